@@ -1,0 +1,224 @@
+//! Causal attention over a paged cache, with grouped queries.
+//!
+//! A tile is up to six queries that share a key-value head. It walks its sequence's cells in blocks, in the
+//! order of their positions, with a running softmax. A masked cell adds exactly zero, so a result is the same
+//! to the bit whichever queries share its tile and however many masked cells are visited.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod cache;
+pub(crate) mod cuda;
+mod plain;
+#[cfg(test)]
+mod tests;
+
+use cache::HalfLine;
+pub use cache::KvCache;
+
+use crate::pool::{Disjoint, Scratch};
+use crate::{BatchLayout, Cpu, PAGE_CELLS, exp};
+
+const LINE: usize = PAGE_CELLS;
+const TILE_QUERIES: usize = 6;
+const BLOCK_PAGES: usize = 16;
+const BLOCK_CELLS: usize = BLOCK_PAGES * PAGE_CELLS;
+
+/// How many heads a layer has, and how long each is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Heads {
+    pub query: usize,
+    pub key_value: usize,
+    pub size: usize,
+}
+
+impl Heads {
+    pub fn query_width(self) -> usize {
+        self.query * self.size
+    }
+
+    pub fn key_width(self) -> usize {
+        self.key_value * self.size
+    }
+
+    /// The length of a row that holds all queries, then all keys, then all values.
+    pub fn qkv_width(self) -> usize {
+        self.query_width() + 2 * self.key_width()
+    }
+
+    /// The size of one token's f16 keys and values.
+    pub fn cell_bytes(self, layers: usize) -> usize {
+        layers * 2 * self.key_width() * size_of::<u16>()
+    }
+}
+
+/// The inner loops, which each instruction set writes its own way.
+trait Lines: Copy {
+    /// Sixteen floats in registers.
+    type Line: Copy;
+
+    fn load(self, values: &[f32; LINE]) -> Self::Line;
+    fn store(self, line: Self::Line) -> [f32; LINE];
+    /// Adds `factors[q * stride + i] * lines[i]` to `sums[q]`, for each `i` in order.
+    fn accumulate<const Q: usize>(
+        self,
+        sums: &mut [Self::Line; Q],
+        factors: &[f32],
+        stride: usize,
+        lines: &[HalfLine],
+    );
+    /// Raises `peak` to the largest score, turns each score into `exp(score - peak)` and returns their sum.
+    fn exponentiate(self, scores: &mut [[f32; LINE]], peak: &mut f32) -> f32;
+    /// A hint that these lines will be read soon.
+    fn prefetch(self, _lines: &[HalfLine]) {}
+}
+
+/// One head of one token.
+#[derive(Clone, Copy)]
+struct Query<'a> {
+    values: &'a [f32],
+    /// How many cells of the page list it sees.
+    visible: usize,
+}
+
+struct Tile<'a> {
+    queries: &'a [Query<'a>],
+    pages: &'a [u32],
+    head: &'a [HalfLine],
+    /// Whether no other tile reads these pages, so that they come from main memory.
+    is_cold: bool,
+}
+
+impl Cpu {
+    /// Writes one row of `query_width` values for each row of `qkv`, whose keys and values must be stored.
+    pub fn attention(
+        &mut self,
+        qkv: &[f32],
+        layout: &BatchLayout,
+        layer: usize,
+        cache: &KvCache,
+        out: &mut [f32],
+    ) {
+        let heads = cache.heads();
+        let group = heads.query / heads.key_value;
+        assert_eq!(
+            (qkv.len(), out.len()),
+            (layout.rows() * heads.qkv_width(), layout.rows() * heads.query_width())
+        );
+        let (isa, out, rows) = (self.isa, Disjoint::new(out), layout.rows());
+        // Tasks are numbered by head and row. Those that start a run of tokens compute it; the rest are empty.
+        let run_tokens = (1..TILE_QUERIES)
+            .find(|tokens| (tokens * group).is_multiple_of(TILE_QUERIES))
+            .unwrap_or(TILE_QUERIES);
+        self.pool.run(heads.key_value * rows, |task, scratch| {
+            let (head, row) = (task / rows, task % rows);
+            let sequence =
+                &layout.sequences()[layout.sequences().partition_point(|sequence| sequence.rows.end <= row)];
+            if !(row - sequence.rows.start).is_multiple_of(run_tokens) {
+                return;
+            }
+            let total = run_tokens.min(sequence.rows.end - row) * group;
+            for first in (0..total).step_by(TILE_QUERIES) {
+                let count = TILE_QUERIES.min(total - first);
+                let places: [_; TILE_QUERIES] = std::array::from_fn(|index| {
+                    let index = first + index.min(count - 1);
+                    (row + index / group, (head * group + index % group) * heads.size)
+                });
+                let queries = places.map(|(row, offset)| Query {
+                    values: &qkv[row * heads.qkv_width() + offset..][..heads.size],
+                    visible: layout.positions()[row] as usize + 1,
+                });
+                let mut pages = &layout.pages()[sequence.pages.clone()];
+                if !layout.visits_masked() {
+                    pages = &pages[..queries[count - 1].visible.div_ceil(PAGE_CELLS)];
+                }
+                let is_cold = first == 0 && row == sequence.rows.start;
+                let tile = Tile { queries: &queries[..count], pages, head: cache.head(layer, head), is_cold };
+                let results = match isa.has_avx2() {
+                    // SAFETY: the features were detected.
+                    #[cfg(target_arch = "x86_64")]
+                    true => unsafe { avx2::attend(&tile, scratch) },
+                    _ => tile.attend(plain::Plain, scratch),
+                };
+                for ((row, offset), result) in places.into_iter().zip(results.chunks(heads.size)) {
+                    // SAFETY: each head of each row belongs to one tile of one task.
+                    unsafe { out.part(row * heads.query_width() + offset, heads.size) }
+                        .copy_from_slice(result);
+                }
+            }
+        });
+    }
+}
+
+impl Tile<'_> {
+    /// Returns each query's result, one after another.
+    #[inline(always)]
+    fn attend<'s>(&self, isa: impl Lines, scratch: &'s mut Scratch) -> &'s [f32] {
+        match self.queries.len() {
+            1 => self.attend_with::<1>(isa, scratch),
+            2 => self.attend_with::<2>(isa, scratch),
+            3 => self.attend_with::<3>(isa, scratch),
+            4 => self.attend_with::<4>(isa, scratch),
+            5 => self.attend_with::<5>(isa, scratch),
+            _ => self.attend_with::<6>(isa, scratch),
+        }
+    }
+
+    #[inline(always)]
+    fn attend_with<'s, const Q: usize>(&self, isa: impl Lines, scratch: &'s mut Scratch) -> &'s [f32] {
+        let size = self.queries[0].values.len();
+        let (scores, rest) = scratch.take::<f32>(Q * (BLOCK_CELLS + 2 * size)).split_at_mut(Q * BLOCK_CELLS);
+        let (queries, results) = rest.split_at_mut(Q * size);
+        let scale = (size as f32).sqrt().recip();
+        for (scaled, query) in queries.chunks_mut(size).zip(self.queries) {
+            scaled.iter_mut().zip(query.values).for_each(|(scaled, value)| *scaled = value * scale);
+        }
+        results.fill(0.0);
+        let page_lines = |page: u32| &self.head[page as usize * 2 * size..][..2 * size];
+        let (mut peaks, mut totals) = ([f32::MIN; Q], [0.0; Q]);
+        let zeros = [isa.load(&[0.0; LINE]); Q];
+
+        for (block, pages) in self.pages.chunks(BLOCK_PAGES).enumerate() {
+            for (index, &page) in pages.iter().enumerate() {
+                if self.is_cold
+                    && let Some(&next) = self.pages.get(block * BLOCK_PAGES + index + 1)
+                {
+                    isa.prefetch(page_lines(next));
+                }
+                let mut sums = zeros;
+                isa.accumulate(&mut sums, queries, size, &page_lines(page)[..size]);
+                for (query, sum) in sums.into_iter().enumerate() {
+                    scores.as_chunks_mut().0[query * BLOCK_PAGES + index] = isa.store(sum);
+                }
+            }
+            for query in 0..Q {
+                let scores = &mut scores[query * BLOCK_CELLS..][..pages.len() * PAGE_CELLS];
+                let visible =
+                    self.queries[query].visible.saturating_sub(block * BLOCK_CELLS).min(scores.len());
+                scores[visible..].fill(f32::NEG_INFINITY);
+                let old_peak = peaks[query];
+                let total = isa.exponentiate(scores.as_chunks_mut().0, &mut peaks[query]);
+                let shrink = exp(old_peak - peaks[query]);
+                totals[query] = totals[query] * shrink + total;
+                results[query * size..][..size].iter_mut().for_each(|result| *result *= shrink);
+            }
+            let (results, parts) = (results.as_chunks_mut().0, size / LINE);
+            for part in 0..parts {
+                let mut sums = zeros;
+                for (query, sum) in sums.iter_mut().enumerate() {
+                    *sum = isa.load(&results[query * parts + part]);
+                }
+                for (index, &page) in pages.iter().enumerate() {
+                    let values = &page_lines(page)[size + part * PAGE_CELLS..][..PAGE_CELLS];
+                    isa.accumulate(&mut sums, &scores[index * PAGE_CELLS..], BLOCK_CELLS, values);
+                }
+                for (query, sum) in sums.into_iter().enumerate() {
+                    results[query * parts + part] = isa.store(sum);
+                }
+            }
+        }
+        for (result, total) in results.chunks_mut(size).zip(totals) {
+            result.iter_mut().for_each(|value| *value /= total);
+        }
+        results
+    }
+}

@@ -1,0 +1,51 @@
+// What all kernels share.
+
+typedef unsigned short Half;
+
+constexpr unsigned WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr unsigned PAGE_CELLS = 16;
+// The dimensions of a head that one tensor-core product covers.
+constexpr unsigned SLICE = 16;
+
+// A kernel that depends on HEAD_SIZE has it in its name: attend_64.
+#define JOIN(name, size) name##_##size
+#define WITH_SIZE(name, size) JOIN(name, size)
+#define SIZED(name) WITH_SIZE(name, HEAD_SIZE)
+
+__device__ __forceinline__ float minus_infinity() {
+    return __uint_as_float(0xff800000u);
+}
+
+// Always finite: a masked cell is multiplied by zero, so an infinity would leak into the next request.
+__device__ __forceinline__ Half to_half(float value) {
+    return round_to_half(fminf(fmaxf(value, -65504.0f), 65504.0f));
+}
+
+__device__ __forceinline__ unsigned pack(Half first, Half second) {
+    return (unsigned)first | (unsigned)second << 16;
+}
+
+// Gives every lane the sum over its aligned group of `lanes`.
+__device__ __forceinline__ float sum_across(unsigned lanes, float value) {
+#pragma unroll
+    for (unsigned distance = lanes / 2; distance > 0; distance /= 2) {
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    }
+    return value;
+}
+
+// The cache of a layer is ordered by page and then by key-value head. Each head has its keys and then its
+// values, as a 16 x 16 block for each slice. A block lies in the order in which `multiply_add` takes its
+// right operand, so that a warp reads it in one coalesced load of 16 bytes a lane.
+constexpr unsigned BLOCK_HALVES = PAGE_CELLS * SLICE;
+
+__device__ __forceinline__ size_t page_start(unsigned page, unsigned head, unsigned heads, unsigned head_size) {
+    return ((size_t)page * heads + head) * (2 * PAGE_CELLS * head_size);
+}
+
+// `inner` is the index that the product sums over: the dimension for keys and the cell for values.
+__device__ __forceinline__ unsigned place_in_block(unsigned outer, unsigned inner) {
+    const unsigned lane = outer % 8 * 4 + inner % 8 / 2;
+    return lane * 8 + outer / 8 * 4 + inner / 8 * 2 + inner % 2;
+}

@@ -1,0 +1,63 @@
+//! Launches and checks `rms_norm.cu`.
+
+use cudarc::driver::PushKernelArg;
+
+use super::normalize;
+use crate::cuda::check::{HALF_TOLERANCE, compare, seeded};
+use crate::cuda::{Batch, Buffer, Gpu, Half, Part, Result, grid, threads_for, word};
+
+/// Which rows of a batch to take.
+#[derive(Clone, Copy)]
+pub enum Rows<'a> {
+    All(&'a Batch),
+    /// There must be at least one.
+    Outputs(&'a Batch),
+}
+
+impl Gpu {
+    /// Normalizes rows of `weight.len()` values, and writes them one after another, ready for a product.
+    pub fn rms_norm(
+        &self,
+        rows: Rows<'_>,
+        values: &Buffer<f32>,
+        weight: &Buffer<f32>,
+        epsilon: f32,
+        out: &mut Buffer<Half>,
+    ) -> Result<()> {
+        let (batch, count, sources) = match rows {
+            Rows::All(batch) => (batch, batch.shape().rows, None),
+            Rows::Outputs(batch) => (batch, batch.shape().outputs, Some(batch.part(Part::OutputRows))),
+        };
+        let columns = weight.len();
+        assert!(batch.shape().rows * columns <= values.len() && count * columns <= out.len());
+        // SAFETY: the arguments are those of `rms_norm`; `values` holds the batch's rows and `out` those taken.
+        unsafe {
+            self.stream
+                .launch_builder(&self.kernels.rms_norm)
+                .arg(values)
+                .arg(&self.address_or_null(sources.as_ref()))
+                .arg(weight)
+                .arg(&epsilon)
+                .arg(&word(columns))
+                .arg(out)
+                .launch(grid(count, 1, threads_for(columns)))
+        }?;
+        Ok(())
+    }
+
+    pub(crate) fn check_rms_norm(&self, rows: usize, columns: usize) -> Result<()> {
+        const EPSILON: f32 = 0.01;
+        let (values, weight) = (seeded(1, rows * columns), seeded(2, columns));
+        let mut expected = values.clone();
+        expected.chunks_mut(columns).for_each(|row| normalize(row, &weight, EPSILON));
+        let (values, weight) = (self.upload(&values)?, self.upload(&weight)?);
+        let batch = self.plain_batch(&vec![0; rows], 1, &[(rows - 1, true)])?;
+        let last = &expected[(rows - 1) * columns..];
+        for (rows, expected) in [(Rows::All(&batch), &expected[..]), (Rows::Outputs(&batch), last)] {
+            let mut out = self.buffer(expected.len())?;
+            self.rms_norm(rows, &values, &weight, EPSILON, &mut out)?;
+            compare("RMSNorm", &self.halves(&out)?, expected, HALF_TOLERANCE)?;
+        }
+        Ok(())
+    }
+}

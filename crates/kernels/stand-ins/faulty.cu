@@ -1,0 +1,48 @@
+// One mistake each, to show that the emulator catches it. They run as two blocks of 64 threads on 128 floats.
+
+#define OWN (blockIdx.x * 64 + threadIdx.x)
+
+extern "C" __global__ void lacks_a_barrier(float* values) {
+    __shared__ float staged[64];
+    staged[threadIdx.x] = values[OWN];
+    __syncthreads();
+    const float opposite = staged[63 - threadIdx.x];
+    staged[threadIdx.x] = opposite;
+    __syncthreads();
+    values[OWN] = staged[0];
+}
+
+extern "C" __global__ void races_between_blocks(float* values) {
+    values[threadIdx.x] += 1.0f;
+}
+
+extern "C" __global__ void reads_unwritten_shared_memory(float* values) {
+    __shared__ float staged[64];
+    if (threadIdx.x < 63) staged[threadIdx.x] = values[OWN];
+    __syncthreads();
+    values[OWN] = staged[threadIdx.x];
+}
+
+extern "C" __global__ void overruns_its_buffer(float* values) {
+    values[OWN + 1] = 1.0f;
+}
+
+extern "C" __global__ void overruns_shared_memory(float* values) {
+    __shared__ float staged[63];
+    staged[threadIdx.x] = values[OWN];
+    __syncthreads();
+    values[OWN] = staged[0];
+}
+
+extern "C" __global__ void loads_misaligned(float* values) {
+    if (OWN == 0) values[0] = ((const uint4*)(values + 2))->x;
+}
+
+extern "C" __global__ void shuffles_in_half_a_warp(float* values) {
+    if (threadIdx.x % 32 < 16) values[OWN] = __shfl_xor_sync(0xffffffffu, values[OWN], 1);
+}
+
+extern "C" __global__ void skips_a_barrier(float* values) {
+    if (threadIdx.x < 32) __syncthreads();
+    values[OWN] = 1.0f;
+}
