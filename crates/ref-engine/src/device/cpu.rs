@@ -1,0 +1,155 @@
+//! The forward pass on the CPU.
+
+use kernels::{Activations, Arena, Cpu, HeadTransform, KvCache, Matrix, PackedMatrix, Rotations, Write};
+
+use super::{Device, Output, Step};
+use crate::Error;
+use crate::model::{Config, Layer, Weights};
+
+pub struct CpuDevice {
+    cpu: Cpu,
+    config: Config,
+    embedding: PackedMatrix,
+    layers: Vec<Layer<PackedMatrix>>,
+    final_norm: Vec<f32>,
+    output: Option<PackedMatrix>,
+    end_tokens: Vec<u32>,
+    cache: KvCache,
+    pages: usize,
+    buffers: Buffers,
+}
+
+/// They grow to the largest step so far, after which a step allocates nothing.
+#[derive(Default)]
+struct Buffers {
+    rotations: Rotations,
+    /// The input of the next product.
+    input: Activations,
+    residual: Vec<f32>,
+    /// Queries, keys and values; later gates and ups.
+    projected: Vec<f32>,
+    attended: Vec<f32>,
+    logits: Vec<f32>,
+    greedy_tokens: Vec<u32>,
+}
+
+impl CpuDevice {
+    pub fn new(mut cpu: Cpu, weights: &Weights, end_tokens: &[u32], pages: usize) -> Result<Self, Error> {
+        let (config, mut arena) = (weights.config.clone(), Arena::default());
+        let mut pack = |matrix: Matrix| match cpu.pack(&matrix, &mut arena) {
+            Ok(packed) if packed.is_finite() => Ok(packed),
+            Ok(_) => Err(Error::usage("the model has weights that are infinite or NaN; download it again")),
+            Err(cause) => Err(Error::runtime(format!(
+                "cannot get memory for the weights: {cause}; free some, or take a Q8_0 file"
+            ))),
+        };
+        // The largest matrices go first, while there is most room for their second copy.
+        let embedding = pack(weights.embedding()?)?;
+        let output = weights.output()?.map(&mut pack).transpose()?;
+        let layers = (0..config.layers)
+            .map(|index| weights.layer(index)?.convert(&mut pack))
+            .collect::<Result<_, _>>()?;
+        let cache = KvCache::new(config.layers, config.heads, pages).map_err(|cause| {
+            Error::runtime(format!("cannot reserve the cache ({cause}); lower --kv-cells"))
+        })?;
+        let (final_norm, end_tokens, buffers) =
+            (weights.final_norm()?, end_tokens.to_vec(), Buffers::default());
+        Ok(Self { cpu, config, embedding, layers, final_norm, output, end_tokens, cache, pages, buffers })
+    }
+
+    /// Runs all layers, and leaves the outputs' rows at the start of the residual.
+    fn transform(&mut self, step: &Step) {
+        let Config { hidden, feed_forward, heads, norm_epsilon: epsilon, .. } = self.config;
+        let Buffers { rotations, input, residual, projected, attended, .. } = &mut self.buffers;
+        let (cpu, mut rows) = (&mut self.cpu, step.tokens.len());
+        let mut residual = prefix(residual, rows * hidden);
+        for (&token, row) in step.tokens.iter().zip(residual.chunks_mut(hidden)) {
+            self.embedding.decode_row(token as usize, row);
+        }
+        rotations.set(step.layout.positions(), &self.config.rope_frequencies);
+
+        for (index, layer) in self.layers.iter().enumerate() {
+            let qkv = prefix(projected, rows * heads.qkv_width());
+            let mut attended = prefix(attended, rows * heads.query_width());
+            let norms = layer.head_norms.as_ref().map(|norms| norms.each_ref().map(Vec::as_slice));
+            cpu.rms_norm(residual, &layer.attention_norm, epsilon, input);
+            cpu.matmul(&layer.qkv, input, Write::Replace, qkv);
+            cpu.rope(
+                qkv,
+                heads,
+                HeadTransform { bias: layer.qkv_bias.as_deref(), norms, epsilon },
+                rotations,
+            );
+            cpu.store(qkv, &step.layout, index, &mut self.cache);
+            cpu.attention(qkv, &step.layout, index, &self.cache, attended);
+            if index + 1 == self.layers.len() {
+                // The cache is complete, so the other rows have no more use.
+                rows = step.outputs.len();
+                residual = keep_rows(residual, hidden, &step.outputs);
+                attended = keep_rows(attended, heads.query_width(), &step.outputs);
+            }
+            cpu.quantize(attended, heads.query_width(), input);
+            cpu.matmul(&layer.attention_output, input, Write::Add, residual);
+
+            let gate_up = prefix(projected, rows * 2 * feed_forward);
+            cpu.rms_norm(residual, &layer.feed_forward_norm, epsilon, input);
+            cpu.matmul(&layer.gate_up, input, Write::Replace, gate_up);
+            cpu.swiglu(gate_up, feed_forward, input);
+            cpu.matmul(&layer.down, input, Write::Add, residual);
+        }
+    }
+
+    fn predict(&mut self, outputs: &[Output]) {
+        let Config { hidden, vocabulary, norm_epsilon, .. } = self.config;
+        let Buffers { input, residual, logits, greedy_tokens, .. } = &mut self.buffers;
+        let logits = prefix(logits, outputs.len() * vocabulary);
+        self.cpu.rms_norm(&residual[..outputs.len() * hidden], &self.final_norm, norm_epsilon, input);
+        self.cpu.matmul(self.output.as_ref().unwrap_or(&self.embedding), input, Write::Replace, logits);
+        for (row, _) in logits.chunks_mut(vocabulary).zip(outputs).filter(|(_, output)| !output.may_end) {
+            self.end_tokens.iter().for_each(|&token| row[token as usize] = f32::NEG_INFINITY);
+        }
+        if outputs.iter().any(|output| !output.needs_logits) {
+            self.cpu.argmax(logits, vocabulary, prefix(greedy_tokens, outputs.len()));
+        }
+    }
+}
+
+impl Device for CpuDevice {
+    fn describe(&self) -> String {
+        format!("the CPU ({})", self.cpu)
+    }
+
+    fn pages(&self) -> usize {
+        self.pages
+    }
+
+    fn execute(&mut self, step: &Step) -> Result<(), Error> {
+        if self.buffers.residual.is_empty() {
+            // The first step is the first time on the thread that will run them all.
+            kernels::let_others_go_first();
+        }
+        self.transform(step);
+        self.predict(&step.outputs);
+        Ok(())
+    }
+
+    fn greedy_token(&self, output: usize) -> u32 {
+        self.buffers.greedy_tokens[output]
+    }
+
+    fn logits(&self, output: usize) -> &[f32] {
+        &self.buffers.logits[output * self.config.vocabulary..][..self.config.vocabulary]
+    }
+}
+
+fn prefix<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    buffer.resize(buffer.len().max(len), T::default());
+    &mut buffer[..len]
+}
+
+fn keep_rows<'a>(values: &'a mut [f32], width: usize, outputs: &[Output]) -> &'a mut [f32] {
+    for (index, output) in outputs.iter().enumerate() {
+        values.copy_within(output.row * width..(output.row + 1) * width, index * width);
+    }
+    &mut values[..outputs.len() * width]
+}

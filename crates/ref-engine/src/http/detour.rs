@@ -1,0 +1,63 @@
+//! The fault of one slow post-processor for all responses.
+
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::channel::Stamped;
+use crate::Error;
+use crate::scheduler::Event;
+
+/// A thread that serves its queue in order.
+pub struct SharedDetokenizer(mpsc::Sender<Work>);
+
+/// A request's way through the shared detokenizer.
+pub struct Detour {
+    queue: mpsc::Sender<Work>,
+    cost: Duration,
+    every_token: bool,
+}
+
+struct Work {
+    stamped: Stamped,
+    cost: Duration,
+    destination: UnboundedSender<Stamped>,
+}
+
+impl SharedDetokenizer {
+    pub fn start() -> Result<Self, Error> {
+        let (queue, inbox) = mpsc::channel::<Work>();
+        let serve = move || {
+            let mut busy_until = Instant::now();
+            for work in inbox.into_iter().filter(|work| !work.destination.is_closed()) {
+                // It sleeps, to leave a small machine's cores to the client, and keeps its own clock, so that
+                // oversleeping does not lower its rate.
+                busy_until = busy_until.max(work.stamped.1) + work.cost;
+                thread::sleep(busy_until.saturating_duration_since(Instant::now()));
+                let _ = work.destination.send(work.stamped);
+            }
+        };
+        thread::Builder::new()
+            .name("detokenizer".into())
+            .spawn(serve)
+            .map_err(Error::while_trying_to("start a thread"))?;
+        Ok(Self(queue))
+    }
+
+    /// A streamed request pays `cost` for every token, any other once.
+    pub fn detour(&self, cost: Duration, streams: bool) -> Detour {
+        Detour { queue: self.0.clone(), cost, every_token: streams }
+    }
+}
+
+impl Detour {
+    pub fn delays(&self, event: Event) -> bool {
+        matches!(event, Event::Token { finish, .. } if self.every_token || finish.is_some())
+    }
+
+    pub fn send(&self, stamped: Stamped, destination: UnboundedSender<Stamped>) {
+        let _ = self.queue.send(Work { stamped, cost: self.cost, destination });
+    }
+}

@@ -1,0 +1,176 @@
+//! OpenAI's chat completions, completions and model list.
+
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::App;
+use super::body::JsonBody;
+use super::error::Refusal;
+use super::generation::{End, Piece, Progress};
+use super::job::{Job, Prompt, Settings};
+use super::reply::{Events, Format, respond};
+use crate::options::Frontend;
+use crate::text::Message;
+
+const DEFAULT_COMPLETION_TOKENS: usize = 16;
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/v1/models", get(models))
+        .route(
+            "/v1/chat/completions",
+            post(async |State(app), JsonBody(body)| complete(app, body, true).await),
+        )
+        .route("/v1/completions", post(async |State(app), JsonBody(body)| complete(app, body, false).await))
+}
+
+async fn models(State(app): State<Arc<App>>) -> Json<Value> {
+    let owner = if app.model.weights.is_some() { "llmbench" } else { "llmbench-simulated" };
+    let model = json!({"id": app.options.model, "object": "model", "created": now(), "owned_by": owner, "max_model_len": app.context});
+    Json(json!({"object": "list", "data": [model]}))
+}
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a JSON object")]
+struct Body {
+    messages: Option<Vec<ChatMessage>>,
+    prompt: Option<Prompt>,
+    max_tokens: Option<usize>,
+    max_completion_tokens: Option<usize>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    #[serde(flatten)]
+    settings: Settings,
+}
+
+#[derive(Deserialize, Default)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct ChatMessage {
+    role: String,
+    content: Option<Content>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected text or a list of text parts; the model takes nothing else")]
+enum Content {
+    Text(String),
+    Parts(Vec<TextPart>),
+}
+
+#[derive(Deserialize)]
+struct TextPart {
+    text: String,
+}
+
+impl From<ChatMessage> for Message {
+    fn from(message: ChatMessage) -> Self {
+        let content = match message.content {
+            None => String::new(),
+            Some(Content::Text(text)) => text,
+            Some(Content::Parts(parts)) => {
+                parts.into_iter().map(|part| part.text).collect::<Vec<_>>().join("\n")
+            }
+        };
+        Self { role: message.role, content }
+    }
+}
+
+async fn complete(app: Arc<App>, body: Body, is_chat: bool) -> Result<Response, Refusal> {
+    let prompt = if is_chat {
+        let messages = body.messages.filter(|messages| !messages.is_empty());
+        let messages = messages.ok_or_else(|| Refusal::invalid("messages must hold at least one message"))?;
+        Prompt::Chat(messages.into_iter().map(Message::from).collect())
+    } else {
+        body.prompt
+            .ok_or_else(|| Refusal::invalid("prompt is missing; messages go to /v1/chat/completions"))?
+    };
+    let max_tokens =
+        body.max_completion_tokens.or(body.max_tokens).or((!is_chat).then_some(DEFAULT_COMPLETION_TOKENS));
+    let streams = body.stream == Some(true);
+    let (prefix, object) = match (is_chat, streams) {
+        (true, true) => ("chatcmpl", "chat.completion.chunk"),
+        (true, false) => ("chatcmpl", "chat.completion"),
+        (false, _) => ("cmpl", "text_completion"),
+    };
+    let id = format!("{prefix}-{:016x}", rand::random::<u64>());
+    let envelope = json!({"id": id, "object": object, "created": now(), "model": app.options.model});
+    let format =
+        OpenAi { envelope, is_chat, options: body.stream_options.unwrap_or_default(), has_sent_role: false };
+    Ok(respond(
+        app,
+        Job { frontend: Frontend::OpenAi, prompt, max_tokens, streams, settings: body.settings },
+        format,
+    )
+    .await)
+}
+
+struct OpenAi {
+    /// The fields that every chunk repeats, and the last chunk's own.
+    envelope: Value,
+    is_chat: bool,
+    options: StreamOptions,
+    has_sent_role: bool,
+}
+
+impl OpenAi {
+    fn wrap(&mut self, choice: Option<Value>, usage: Option<&Progress>) -> &Value {
+        self.envelope["choices"] = Value::Array(choice.into_iter().collect());
+        self.envelope["usage"] = usage.map_or(Value::Null, |progress| {
+            json!({
+                "prompt_tokens": progress.prompt_tokens,
+                "completion_tokens": progress.output_tokens,
+                "total_tokens": progress.prompt_tokens + progress.output_tokens,
+                "prompt_tokens_details": {"cached_tokens": progress.cached_tokens},
+            })
+        });
+        &self.envelope
+    }
+
+    /// `message_key` is where chat puts the text.
+    fn choice(&mut self, piece: &Piece, message_key: &str) -> Value {
+        let reason = piece.end.as_ref().map(|end| if *end == End::Limit { "length" } else { "stop" });
+        let (key, output) = match (self.is_chat, std::mem::replace(&mut self.has_sent_role, true)) {
+            (true, false) => (message_key, json!({"role": "assistant", "content": piece.text})),
+            (true, true) => (message_key, json!({"content": piece.text})),
+            (false, _) => ("text", json!(piece.text)),
+        };
+        json!({"index": 0, key: output, "logprobs": null, "finish_reason": reason})
+    }
+}
+
+impl Format for OpenAi {
+    fn piece(&mut self, piece: &Piece, progress: &Progress, events: &mut Events) {
+        let choice = self.choice(piece, "delta");
+        events.push(
+            self.wrap(Some(choice), (self.options.continuous_usage_stats == Some(true)).then_some(progress)),
+        );
+        if piece.end.is_some() && self.options.include_usage == Some(true) {
+            events.push(self.wrap(None, Some(progress)));
+        }
+    }
+
+    fn whole(&mut self, piece: &Piece, progress: &Progress) -> Value {
+        let choice = self.choice(piece, "message");
+        self.wrap(Some(choice), Some(progress)).clone()
+    }
+
+    fn terminator(&self) -> Option<&'static str> {
+        Some("[DONE]")
+    }
+}

@@ -1,0 +1,65 @@
+//! The shape of a model.
+
+use kernels::{Heads, MAX_COLUMNS};
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub layers: usize,
+    pub hidden: usize,
+    pub feed_forward: usize,
+    pub heads: Heads,
+    pub vocabulary: usize,
+    pub max_context: usize,
+    pub norm_epsilon: f32,
+    /// Radians a position for each of the `heads.size / 2` pairs of a head, with any scaling applied.
+    pub rope_frequencies: Vec<f32>,
+    /// Whether the embedding is also the output projection.
+    pub tied_embedding: bool,
+}
+
+impl Config {
+    /// Checks the sizes, which come from a file, and fills in unscaled `rope_frequencies`.
+    pub(super) fn checked(mut self, rope_base: f64) -> Result<Self, String> {
+        let Heads { query, key_value, size } = self.heads;
+        for (name, value, step, most) in [
+            ("number of layers", self.layers, 1, 1024),
+            ("hidden size", self.hidden, 2, MAX_COLUMNS),
+            ("feed-forward size", self.feed_forward, 2, MAX_COLUMNS),
+            ("vocabulary size", self.vocabulary, 1, 1 << 22),
+            ("context length", self.max_context, 1, 1 << 30),
+            ("head size", size, 16, 256),
+            ("number of key-value heads", key_value, 1, 256),
+            ("number of heads", query, key_value, 256),
+        ] {
+            if value == 0 || value > most || !value.is_multiple_of(step) {
+                return Err(format!(
+                    "its {name} is {value}; the engine needs a multiple of {step} up to {most}"
+                ));
+            }
+        }
+        if !(rope_base >= 1.0 && self.norm_epsilon > 0.0) {
+            return Err("its RoPE base must be at least 1 and its norm epsilon above 0".into());
+        }
+        self.rope_frequencies =
+            (0..size / 2).map(|pair| rope_base.powf(-2.0 * pair as f64 / size as f64) as f32).collect();
+        Ok(self)
+    }
+
+    /// Stretches each pair's wavelength by its divisor.
+    pub(super) fn scale_rope(&mut self, divisor: impl Fn(usize, f32) -> f32) -> Result<(), String> {
+        for (pair, frequency) in self.rope_frequencies.iter_mut().enumerate() {
+            *frequency /= divisor(pair, *frequency);
+            if !frequency.is_finite() {
+                return Err("its RoPE scaling lacks a factor".into());
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn check_architecture(name: &str) -> Result<(), String> {
+    match name {
+        "llama" | "qwen2" | "qwen3" => Ok(()),
+        _ => Err(format!("its architecture is {name:?}; the engine runs llama, qwen2 and qwen3")),
+    }
+}

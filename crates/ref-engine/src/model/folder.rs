@@ -1,0 +1,199 @@
+//! A model in Hugging Face's layout: safetensors beside JSON files.
+
+use std::collections::{BTreeSet, HashMap};
+use std::f32::consts::TAU;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use candle_core::DType;
+use candle_core::safetensors::MmapedSafetensors;
+use kernels::{Format, Heads, Matrix};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::config::check_architecture;
+use super::weights::{Checkpoint, rows_and_columns};
+use super::{Config, Model, Weights};
+use crate::Error;
+use crate::text::{ChatTemplate, Tokenizer};
+
+pub fn load(folder: &Path) -> Result<Model, Error> {
+    if let Some(missing) =
+        ["config.json", "tokenizer.json"].into_iter().find(|file| !folder.join(file).exists())
+    {
+        return Err(Error::in_file(folder)(format!(
+            "it has no {missing}; a model's folder holds config.json, tokenizer.json and safetensors, and a GGUF is named by its file"
+        )));
+    }
+    let config_path = folder.join("config.json");
+    let described: Value = read_json(&config_path)?;
+    let config = parse_config(&described).map_err(Error::in_file(&config_path))?;
+
+    let tokenizer_path = folder.join("tokenizer.json");
+    let json = fs::read(&tokenizer_path).map_err(Error::in_file(&tokenizer_path))?;
+    let tokenizer = Tokenizer::from_json(&json).map_err(Error::in_file(&tokenizer_path))?;
+    let settings: Value = read_json_if_present(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
+    let special =
+        |key: &str| settings[key].as_str().or(settings[key]["content"].as_str()).unwrap_or_default();
+    let template_path = folder.join("chat_template.jinja");
+    let source = template_path
+        .exists()
+        .then(|| fs::read_to_string(&template_path))
+        .transpose()
+        .map_err(Error::in_file(&template_path))?;
+    let source = source.as_deref().or_else(|| default_template(&settings["chat_template"]));
+    let template = ChatTemplate::new(source, special("bos_token"), special("eos_token"));
+
+    let generation: Value = read_json_if_present(&folder.join("generation_config.json"))?.unwrap_or_default();
+    let listed = [&described["eos_token_id"], &generation["eos_token_id"]];
+    let listed =
+        listed.into_iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+    let end_tokens = listed
+        .filter_map(|id| u32::deserialize(id).ok())
+        .chain(tokenizer.id_of(special("eos_token")))
+        .collect();
+
+    Ok(Model::new(Weights::new(config, Shards::open(folder)?), tokenizer, template, end_tokens))
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    serde_json::from_slice(&fs::read(path).map_err(Error::in_file(path))?).map_err(Error::in_file(path))
+}
+
+fn read_json_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    path.exists().then(|| read_json(path)).transpose()
+}
+
+fn default_template(templates: &Value) -> Option<&str> {
+    let named =
+        || templates.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
+    templates.as_str().or_else(named)
+}
+
+#[derive(Deserialize)]
+struct ConfigFile {
+    num_hidden_layers: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    vocab_size: usize,
+    max_position_embeddings: usize,
+    rms_norm_eps: f32,
+    #[serde(default)]
+    tie_word_embeddings: bool,
+    hidden_act: Option<String>,
+    use_sliding_window: Option<bool>,
+    rope_theta: Option<f64>,
+    /// Written by transformers 4.
+    rope_scaling: Option<Rope>,
+    /// Written by transformers 5.
+    rope_parameters: Option<Rope>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Rope {
+    rope_theta: Option<f64>,
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    factor: f32,
+    low_freq_factor: f32,
+    high_freq_factor: f32,
+    original_max_position_embeddings: f32,
+}
+
+fn parse_config(described: &Value) -> Result<Config, String> {
+    check_architecture(described["model_type"].as_str().unwrap_or_default())?;
+    let file = ConfigFile::deserialize(described).map_err(|error| error.to_string())?;
+    if file.use_sliding_window == Some(true) || file.hidden_act.is_some_and(|name| name != "silu") {
+        return Err("the engine has no sliding window and no activation but SiLU".into());
+    }
+    let rope = file.rope_parameters.or(file.rope_scaling).unwrap_or_default();
+    let mut config = Config {
+        layers: file.num_hidden_layers,
+        hidden: file.hidden_size,
+        feed_forward: file.intermediate_size,
+        heads: Heads {
+            query: file.num_attention_heads,
+            key_value: file.num_key_value_heads.unwrap_or(file.num_attention_heads),
+            size: file.head_dim.unwrap_or(file.hidden_size / file.num_attention_heads.max(1)),
+        },
+        vocabulary: file.vocab_size,
+        max_context: file.max_position_embeddings,
+        norm_epsilon: file.rms_norm_eps,
+        rope_frequencies: Vec::new(),
+        tied_embedding: file.tie_word_embeddings,
+    }
+    .checked(rope.rope_theta.or(file.rope_theta).unwrap_or(10_000.0))?;
+    match rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default") {
+        "default" => {}
+        "linear" => config.scale_rope(|_, _| rope.factor)?,
+        "llama3" => config.scale_rope(|_, frequency| {
+            let turns = rope.original_max_position_embeddings * frequency / TAU;
+            let kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor))
+                .clamp(0.0, 1.0);
+            (kept + (1.0 - kept) / rope.factor).recip()
+        })?,
+        other => return Err(format!("its RoPE scaling is {other:?}; the engine has linear and llama3")),
+    }
+    Ok(config)
+}
+
+/// The file that holds each tensor.
+struct Shards(HashMap<String, PathBuf>);
+
+impl Shards {
+    fn open(folder: &Path) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: HashMap<String, String>,
+        }
+        let index_path = folder.join("model.safetensors.index.json");
+        let files: BTreeSet<_> = match read_json_if_present::<Index>(&index_path)? {
+            Some(index) => index.weight_map.into_values().collect(),
+            None => ["model.safetensors".to_owned()].into(),
+        };
+        let mut shards = HashMap::new();
+        for file in files {
+            if Path::new(&file).file_name() != Some(file.as_ref()) {
+                return Err(Error::in_file(&index_path)(format!("{file:?} is not a file of its own folder")));
+            }
+            let path = folder.join(file);
+            shards.extend(map(&path)?.tensors().into_iter().map(|(name, _)| (name, path.clone())));
+        }
+        Ok(Self(shards))
+    }
+}
+
+fn map(path: &Path) -> Result<MmapedSafetensors, Error> {
+    // SAFETY: a model file is not rewritten while it loads, and the mapping ends before the engine serves.
+    unsafe { MmapedSafetensors::new(path) }.map_err(Error::in_file(path))
+}
+
+impl Checkpoint for Shards {
+    fn read(&self, name: &str) -> Result<Option<Matrix>, Error> {
+        let Some(path) = self.0.get(name) else { return Ok(None) };
+        // Mapped anew each time, so that the pages already read do not stay resident.
+        let file = map(path)?;
+        let tensor = file.get(name).map_err(Error::in_file(path))?;
+        let format = match DType::try_from(tensor.dtype()) {
+            Ok(DType::F32) => Format::F32,
+            Ok(DType::F16) => Format::F16,
+            Ok(DType::BF16) => Format::Bf16,
+            _ => {
+                return Err(Error::in_file(path)(format!(
+                    "{name} is {:?}, not F32, F16 or BF16",
+                    tensor.dtype()
+                )));
+            }
+        };
+        let matrix = rows_and_columns(tensor.shape())
+            .and_then(|(rows, columns)| Matrix::new(format, rows, columns, tensor.data().to_vec()));
+        matrix
+            .map(Some)
+            .ok_or_else(|| Error::in_file(path)(format!("{name} has the shape {:?}", tensor.shape())))
+    }
+}

@@ -1,0 +1,85 @@
+//! What the scheduler counts, and its Prometheus form under vLLM's series names.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+const QUEUE_BUCKETS_S: [f64; 9] = [0.001, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0, f64::INFINITY];
+
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    pub cache_usage: f64,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    /// Requests that ended with an end token or a stop string, at their limit, or by a hang-up.
+    pub stopped: usize,
+    pub at_limit: usize,
+    pub aborted: usize,
+    queued: Duration,
+    queued_within: [usize; QUEUE_BUCKETS_S.len()],
+}
+
+impl Stats {
+    pub fn record_queue_time(&mut self, time: Duration) {
+        self.queued += time;
+        for (count, bound) in self.queued_within.iter_mut().zip(QUEUE_BUCKETS_S) {
+            *count += usize::from(time.as_secs_f64() <= bound);
+        }
+    }
+
+    pub fn to_prometheus(self, model: &str) -> String {
+        let model = model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let mut text = String::new();
+        let mut family = |name: &str, kind: &str, help: &str, samples: &[(&str, String, f64)]| {
+            // Writing to a string cannot fail.
+            let _ = writeln!(text, "# HELP llmbench:{name} {help}\n# TYPE llmbench:{name} {kind}");
+            for (suffix, label, value) in samples {
+                let _ = writeln!(text, "llmbench:{name}{suffix}{{model_name=\"{model}\"{label}}} {value}");
+            }
+        };
+        for (name, help, value) in [
+            ("num_requests_running", "Requests that have a slot.", self.running as f64),
+            ("num_requests_waiting", "Requests that wait for a slot.", self.waiting as f64),
+            (
+                "kv_cache_usage_perc",
+                "The share of the cache that running requests hold, 0 to 1.",
+                self.cache_usage,
+            ),
+            ("prompt_tokens_total", "Prompt tokens admitted, cached ones too.", self.prompt_tokens as f64),
+            ("generation_tokens_total", "Tokens generated.", self.generated_tokens as f64),
+            (
+                "prefix_cache_queries_total",
+                "Prompt tokens that could have been cached.",
+                self.prompt_tokens as f64,
+            ),
+            ("prefix_cache_hits_total", "Prompt tokens that were cached.", self.cached_tokens as f64),
+            ("num_preemptions_total", "Always 0: a request starts only once its cells are assured.", 0.0),
+        ] {
+            family(
+                name,
+                if name.ends_with("_total") { "counter" } else { "gauge" },
+                help,
+                &[("", String::new(), value)],
+            );
+        }
+        let ends = [("stop", self.stopped), ("length", self.at_limit), ("abort", self.aborted)];
+        let ends = ends.map(|(reason, count)| ("", format!(",finished_reason=\"{reason}\""), count as f64));
+        family("request_success_total", "counter", "Requests that have ended.", &ends);
+
+        let bounds = QUEUE_BUCKETS_S.map(|bound| format!(",le=\"{bound}\"").replace("inf", "+Inf"));
+        let mut samples: Vec<_> = bounds
+            .into_iter()
+            .zip(self.queued_within)
+            .map(|(le, count)| ("_bucket", le, count as f64))
+            .collect();
+        let [.., admitted] = self.queued_within;
+        samples.extend([
+            ("_sum", String::new(), self.queued.as_secs_f64()),
+            ("_count", String::new(), admitted as f64),
+        ]);
+        family("request_queue_time_seconds", "histogram", "Time from arrival to a slot.", &samples);
+        text
+    }
+}

@@ -1,0 +1,142 @@
+//! Whole forward passes on CUDA against the CPU. `.ci/cuda.sh` runs them through stand-ins for the driver and
+//! cuBLAS; they run on a real card too.
+
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::Instant;
+
+use kernels::Isa;
+
+use super::{assert_close, cpu_device, fixture, load};
+use crate::device::{Card, CpuDevice, CudaDevice, Device, Limits, Output, Step};
+use crate::model::Model;
+use crate::sampling::Sampler;
+use crate::scheduler::{Cancel, Event, Request, Scheduler, Sink};
+use crate::{Error, ServeOptions};
+
+/// The logits spread over about ten. Rounding moves them from those in f32 by up to 0.035 with the GPU's f16
+/// weights and inputs, and by up to 0.015 on the CPU.
+const TOLERANCE: f32 = 0.05;
+
+/// Runs each step on both devices, and answers with the GPU's results.
+struct Twins {
+    gpu: CudaDevice,
+    cpu: CpuDevice,
+}
+
+impl Device for Twins {
+    fn describe(&self) -> String {
+        self.gpu.describe()
+    }
+
+    fn pages(&self) -> usize {
+        self.gpu.pages()
+    }
+
+    fn execute(&mut self, step: &Step) -> Result<(), Error> {
+        let outputs = step.outputs.iter().map(|&output| Output { needs_logits: true, ..output }).collect();
+        self.cpu.execute(&Step {
+            tokens: step.tokens.clone(),
+            layout: step.layout.clone(),
+            outputs,
+            ..*step
+        })?;
+        self.gpu.execute(step)?;
+        let finite = |logits: &[f32]| [logits.iter().map(|logit| logit.clamp(-1e6, 1e6)).collect()];
+        for (index, output) in step.outputs.iter().enumerate() {
+            let expected = self.cpu.logits(index);
+            if output.needs_logits {
+                assert_close(&finite(self.gpu.logits(index)), &finite(expected), TOLERANCE, "CUDA");
+            } else {
+                let chosen = expected[self.gpu.greedy_token(index) as usize];
+                assert!(
+                    expected.iter().all(|&logit| logit <= chosen + TOLERANCE),
+                    "a worse token was chosen"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn greedy_token(&self, output: usize) -> u32 {
+        self.gpu.greedy_token(output)
+    }
+
+    fn logits(&self, output: usize) -> &[f32] {
+        self.gpu.logits(output)
+    }
+}
+
+struct Events(Sender<Event>);
+
+impl Sink for Events {
+    fn send(&mut self, event: Event) {
+        self.0.send(event).unwrap();
+    }
+
+    fn cancelled(&self) -> Option<Cancel> {
+        None
+    }
+}
+
+/// Five requests through three slots: prompts in chunks beside decoding rows, a shared prefix, used pages,
+/// greedy beside sampled outputs, and decoding steps that repeat and so are replayed.
+fn assert_serves_like_the_cpu(model: &Model, kv: &str) {
+    const OUTPUT_TOKENS: usize = 6;
+    let options =
+        ServeOptions::from_flags(&format!("--slots 3 --ctx 64 --prefill-chunk 21 --kv {kv}")).unwrap();
+    let (limits, weights) = (Limits::new(&options, model).unwrap(), model.weights.as_ref().unwrap());
+    let gpu =
+        CudaDevice::new(Card::find(weights, limits).unwrap(), weights, &model.end_tokens, limits).unwrap();
+    let mut twins = Twins { cpu: cpu_device(model, Isa::detect(), gpu.pages()), gpu };
+    let mut scheduler = Scheduler::new(&options, limits, twins.pages(), &model.end_tokens);
+
+    let (sender, events) = mpsc::channel();
+    for (index, prompt) in [10..55, 200..201, 10..45, 100..114, 150..180].into_iter().enumerate() {
+        scheduler.submit(Request {
+            prompt: prompt.collect(),
+            max_tokens: OUTPUT_TOKENS,
+            min_tokens: OUTPUT_TOKENS - 1,
+            sampler: Sampler::new(if index % 3 == 1 { 0.0 } else { 1.0 }, None, 1.0, 7),
+            reuses_prefix: true,
+            arrived: Instant::now(),
+            sink: Box::new(Events(sender.clone())),
+        });
+    }
+    // As in the server, the device works on another thread than the one that opened it.
+    let serve = move || {
+        let mut step = Step::default();
+        while !scheduler.is_idle() {
+            scheduler.plan(&mut step, Instant::now());
+            twins.execute(&step).unwrap();
+            scheduler.advance(&twins);
+        }
+    };
+    thread::spawn(serve).join().unwrap();
+
+    let events: Vec<_> = events.try_iter().collect();
+    assert_eq!(events.iter().filter(|event| matches!(event, Event::Token { .. })).count(), 5 * OUTPUT_TOKENS);
+    assert!(events.iter().any(|event| matches!(event, Event::Started { cached_tokens: 32, .. })));
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
+fn the_tiny_model_gives_the_cpus_logits_with_either_cache() {
+    for kv in ["isolated", "unified"] {
+        assert_serves_like_the_cpu(&Model::load("builtin:tiny", None).unwrap(), kv);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
+fn each_architecture_and_weight_format_gives_the_cpus_logits() {
+    // In order: BF16, F32 with biases, Q8_0, and F16 with head norms.
+    for (name, kv) in [
+        ("llama", "isolated"),
+        ("qwen2", "unified"),
+        ("qwen2/model.gguf", "isolated"),
+        ("qwen3/model.gguf", "unified"),
+    ] {
+        assert_serves_like_the_cpu(&load(&fixture(name)), kv);
+    }
+}

@@ -1,0 +1,227 @@
+//! The scheduler with a real device, stepped by hand.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use kernels::Isa;
+use proptest::prelude::*;
+
+use super::{cpu_device, fixture, load};
+use crate::ServeOptions;
+use crate::device::{CpuDevice, Device, Limits, Step};
+use crate::model::Model;
+use crate::sampling::Sampler;
+use crate::scheduler::{Cancel, Event, Finish, Request, Scheduler, Sink};
+
+#[derive(Default, Clone)]
+struct Answer {
+    tokens: Vec<u32>,
+    cached_tokens: Option<usize>,
+    finish: Option<Finish>,
+    cancelled: Option<Cancel>,
+}
+
+#[derive(Default, Clone)]
+struct Listener(Arc<Mutex<Answer>>);
+
+impl Listener {
+    fn answer(&self) -> Answer {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+impl Sink for Listener {
+    fn send(&mut self, event: Event) {
+        let mut answer = self.0.lock().unwrap();
+        match event {
+            Event::Started { cached_tokens, .. } => answer.cached_tokens = Some(cached_tokens),
+            Event::Token { token, finish } => {
+                answer.tokens.push(token);
+                answer.finish = finish;
+            }
+        }
+    }
+
+    fn cancelled(&self) -> Option<Cancel> {
+        self.answer().cancelled
+    }
+}
+
+struct Rig {
+    scheduler: Scheduler,
+    device: CpuDevice,
+    step: Step,
+}
+
+impl Rig {
+    fn new(model: &Model, flags: &str) -> Self {
+        let options = ServeOptions::from_flags(flags).unwrap();
+        let limits = Limits::new(&options, model).unwrap();
+        let device = cpu_device(model, Isa::detect(), limits.pages(1, 1 << 16));
+        Self {
+            scheduler: Scheduler::new(&options, limits, device.pages(), &model.end_tokens),
+            device,
+            step: Step::default(),
+        }
+    }
+
+    fn submit_with(
+        &mut self,
+        prompt: &[u32],
+        max_tokens: usize,
+        change: impl FnOnce(&mut Request),
+    ) -> Listener {
+        let listener = Listener::default();
+        let (prompt, arrived, sink) = (prompt.to_vec(), Instant::now(), Box::new(listener.clone()));
+        let mut request = Request {
+            prompt,
+            max_tokens,
+            min_tokens: max_tokens,
+            sampler: None,
+            reuses_prefix: true,
+            arrived,
+            sink,
+        };
+        change(&mut request);
+        self.scheduler.submit(request);
+        listener
+    }
+
+    fn submit(&mut self, prompt: &[u32], max_tokens: usize) -> Listener {
+        self.submit_with(prompt, max_tokens, |_| ())
+    }
+
+    /// Returns how many rows each sequence had.
+    fn step(&mut self) -> Vec<usize> {
+        self.scheduler.plan(&mut self.step, Instant::now());
+        self.scheduler.audit();
+        self.device.execute(&self.step).unwrap();
+        self.scheduler.advance(&self.device);
+        self.step.layout.sequences().iter().map(|sequence| sequence.rows.len()).collect()
+    }
+
+    fn finish(&mut self) {
+        while !self.scheduler.is_idle() {
+            assert!(!self.step().is_empty(), "the scheduler is stuck");
+        }
+    }
+}
+
+fn prompt(seed: u32, len: usize) -> Vec<u32> {
+    (0..len as u32).map(|at| 2 + (seed * 31 + at * at * 7 + at * seed) % 280).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(40))]
+
+    #[test]
+    fn a_request_gives_the_same_tokens_alone_and_in_any_company(
+        jobs in prop::collection::vec((0..2u32, 0..70usize, 1..40usize, 1..30usize, any::<bool>(), 0..4usize), 1..10),
+        slots in 1..5usize, chunk in 1..50usize, cells in 144..500usize,
+        mode in prop::sample::select(&["", "--kv unified", "--no-chunked-prefill"]),
+        file in prop::sample::select(&["llama", "qwen2/model.gguf"]),
+    ) {
+        let model = load(&fixture(file));
+        let mut shared = Rig::new(&model, &format!("--ctx 144 --slots {slots} --prefill-chunk {chunk} --kv-cells {cells} {mode}"));
+        let mut pairs = Vec::new();
+        for (index, (family, common, own, max_tokens, samples, pause)) in jobs.into_iter().enumerate() {
+            let prompt = [prompt(family, common), prompt(10 + index as u32, own)].concat();
+            let sample = |request: &mut Request| request.sampler = Sampler::new(f32::from(samples), None, 0.9, 5);
+            let mut fresh = Rig::new(&model, "");
+            pairs.push([&mut shared, &mut fresh].map(|rig| rig.submit_with(&prompt, max_tokens, sample)));
+            fresh.finish();
+            (0..pause * pause).for_each(|_| drop(shared.step()));
+        }
+        shared.finish();
+        for [in_company, alone] in pairs {
+            prop_assert_eq!(in_company.answer().finish, Some(Finish::Limit));
+            prop_assert_eq!(in_company.answer().tokens, alone.answer().tokens);
+        }
+    }
+}
+
+#[test]
+fn a_unified_cache_gives_the_same_tokens_but_visits_what_idle_slots_hold() {
+    let model = Model::load("builtin:tiny", None).unwrap();
+    let [isolated, unified] = ["isolated", "unified"].map(|mode| -> (Vec<_>, Vec<_>) {
+        let mut rig = Rig::new(&model, &format!("--slots 3 --kv {mode}"));
+        let serve = |seed| {
+            let listener = rig.submit(&[prompt(seed, 130), vec![9; 10]].concat(), 20);
+            rig.finish();
+            (listener.answer().tokens, rig.step.layout.pages().len())
+        };
+        (0..5).map(serve).unzip()
+    });
+    assert_eq!(isolated.0, unified.0);
+    assert!(isolated.0.windows(2).all(|pair| pair[0] != pair[1]), "the answers ignore their context");
+    assert_eq!((isolated.1, unified.1), (vec![10; 5], vec![10, 20, 30, 30, 30]));
+}
+
+#[test]
+fn streams_go_on_while_a_long_prompt_is_computed_unless_chunking_is_off() {
+    let rows = |flags| {
+        let mut rig = Rig::new(&load(&fixture("llama")), flags);
+        rig.submit(&prompt(1, 5), 50);
+        rig.step();
+        rig.submit(&prompt(2, 100), 50);
+        rig.submit(&prompt(3, 170), 50);
+        [(); 3].map(|()| rig.step())
+    };
+    assert_eq!(rows("--prefill-chunk 40"), [vec![1, 40], vec![1, 40], vec![1, 20, 20]]);
+    assert_eq!(
+        rows("--prefill-chunk 40 --no-chunked-prefill"),
+        [vec![1, 100], vec![1, 1, 170], vec![1, 1, 1]]
+    );
+}
+
+#[test]
+fn a_prefix_is_shared_with_a_request_that_still_runs() {
+    let mut rig = Rig::new(&load(&fixture("llama")), "");
+    let with_prefix = |seed| [prompt(1, 70), prompt(seed, 20)].concat();
+    rig.submit(&with_prefix(2), 50);
+    rig.step();
+    let reusing = rig.submit(&with_prefix(3), 5);
+    let cold = rig.submit_with(&with_prefix(3), 5, |request| request.reuses_prefix = false);
+    assert_eq!(rig.step(), [1, 26, 90]);
+    rig.finish();
+    assert_eq!((reusing.answer().cached_tokens, cold.answer().cached_tokens), (Some(64), Some(0)));
+    assert_eq!(reusing.answer().tokens, cold.answer().tokens);
+}
+
+#[test]
+fn requests_that_arrive_together_compute_their_prefix_once() {
+    let mut rig = Rig::new(&load(&fixture("llama")), "");
+    let [first, second] = [(); 2].map(|()| rig.submit(&prompt(1, 70), 9));
+    assert_eq!(rig.step(), [70, 6]);
+    rig.finish();
+    assert_eq!(first.answer().tokens, second.answer().tokens);
+}
+
+#[test]
+fn a_cancelled_request_leaves_its_slot_or_the_queue_at_the_next_step() {
+    let mut rig = Rig::new(&load(&fixture("llama")), "--slots 1");
+    let [running, waiting, next] = [1, 2, 3].map(|seed| rig.submit(&prompt(seed, 10 + seed as usize), 100));
+    assert_eq!(rig.step(), [11]);
+    for listener in [&running, &waiting] {
+        listener.0.lock().unwrap().cancelled = Some(Cancel::HungUp);
+    }
+    assert_eq!(rig.step(), [13]);
+    assert_eq!([running, waiting, next].map(|listener| listener.answer().tokens.len()), [1, 0, 1]);
+    assert_eq!(rig.scheduler.stats().aborted, 2);
+}
+
+#[test]
+fn an_end_token_ends_the_answer_unless_it_is_barred() {
+    let mut model = load(&fixture("llama"));
+    let answer = |model: &Model, min_tokens| {
+        let mut rig = Rig::new(model, "");
+        let listener = rig.submit_with(&prompt(1, 9), 8, |request| request.min_tokens = min_tokens);
+        rig.finish();
+        listener.answer()
+    };
+    let free = answer(&model, 8).tokens;
+    model.end_tokens = vec![free[2]];
+    let (ended, barred) = (answer(&model, 2), answer(&model, 8));
+    assert_eq!((&ended.tokens[..], ended.finish), (&free[..3], Some(Finish::EndToken)));
+    assert!(barred.tokens.len() == 8 && !barred.tokens.contains(&free[2]));
+}
