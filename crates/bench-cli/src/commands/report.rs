@@ -1,0 +1,25 @@
+//! `llmbench report`: a saved run in another form.
+
+use std::path::PathBuf;
+
+use crate::exit::{Exit, Result};
+use crate::folder;
+use crate::report::{self, Format};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  llmbench report runs/baseline
+  llmbench report runs/baseline --format csv > steps.csv")]
+pub struct Report {
+    /// A run folder
+    run: PathBuf,
+    #[arg(long, default_value = "table", ignore_case = true)]
+    format: Format,
+}
+
+impl Report {
+    pub fn execute(self) -> Result<Exit> {
+        report::print(&report::render(&folder::open(&self.run)?, self.format)).map(|()| Exit::Success)
+    }
+}

@@ -1,0 +1,116 @@
+//! One row a step, for spreadsheets. A missing figure is an empty cell.
+
+use crate::compare::{Check, Comparison};
+use crate::findings::Finding;
+use crate::run::{Run, Step};
+use crate::stats::Distribution;
+
+pub fn render(run: &Run) -> String {
+    let findings = run.findings();
+    write(run.steps.iter().map(|step| columns(run, step, &findings)))
+}
+
+/// One row a check.
+pub fn of_comparison(comparison: &Comparison) -> String {
+    let row = |check: &Check| {
+        let columns = [
+            ("point", text_cell(Some(&check.point))),
+            ("metric", check.metric.to_string()),
+            ("unit", check.unit.to_owned()),
+            ("baseline", cell(check.baseline)),
+            ("candidate", cell(check.candidate)),
+            ("change", cell(check.change)),
+            ("low", cell(check.interval.map(|[low, _]| low))),
+            ("high", cell(check.interval.map(|[_, high]| high))),
+            ("limit", cell(check.limit)),
+            ("outcome", check.outcome().to_owned()),
+        ];
+        columns.map(|(name, cell)| (name.to_owned(), cell)).into()
+    };
+    write(comparison.checks.iter().map(row))
+}
+
+fn write(rows: impl Iterator<Item = Vec<(String, String)>>) -> String {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    for (place, row) in rows.enumerate() {
+        let (names, cells): (Vec<String>, Vec<String>) = row.into_iter().unzip();
+        // Writing to memory cannot fail.
+        let _ = (place == 0).then(|| writer.write_record(names));
+        let _ = writer.write_record(cells);
+    }
+    String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()).into_owned()
+}
+
+fn cell(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// Keeps a spreadsheet from running foreign text as a formula.
+fn text_cell(text: Option<&str>) -> String {
+    let text = crate::text::printable(text.unwrap_or_default());
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
+}
+
+fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)> {
+    let summary = &step.summary;
+    let slo = summary.slo.as_ref();
+    let shown_here = findings.iter().filter(|finding| finding.steps.contains(&summary.step));
+    let plain = [
+        ("step", summary.step.to_string()),
+        ("label", text_cell(summary.label.as_deref())),
+        ("model", text_cell(run.target_of(step).map(|target| target.model.as_str()))),
+        ("simulated", cell(run.target_of(step).map(|target| target.simulated))),
+        ("concurrency", cell(summary.concurrency)),
+        ("rate_per_s", cell(summary.rate_per_s)),
+        ("mode", summary.mode.name().to_owned()),
+        ("repeat", summary.repeat.to_string()),
+        ("complete", summary.complete.to_string()),
+        ("client_limited", summary.client.is_limited().to_string()),
+        ("sent", summary.requests.sent.to_string()),
+        ("ok", summary.requests.ok.to_string()),
+        ("failed", summary.requests.failed.to_string()),
+        ("cut_off", summary.requests.cut_off.to_string()),
+        ("input_tokens", cell(summary.input_tokens)),
+        ("output_tokens", cell(summary.output_tokens)),
+        ("cached_tokens", cell(summary.cached_tokens)),
+        ("duration_s", cell(summary.duration_s)),
+        ("requests_per_s", cell(summary.requests_per_s)),
+        ("output_tokens_per_s", cell(summary.output_tokens_per_s)),
+        (
+            "steady_output_tokens_per_s",
+            cell(summary.steady.as_ref().and_then(|steady| steady.output_tokens_per_s)),
+        ),
+        ("slo", cell(slo.map(|slo| slo.verdict.name()))),
+        ("attainment", cell(slo.and_then(|slo| slo.attainment))),
+        ("goodput_per_s", cell(slo.and_then(|slo| slo.goodput_per_s))),
+        (
+            "capacity",
+            cell(run.header.capacity.as_ref().map(|found| found.passing_step == Some(summary.step))),
+        ),
+        ("findings", shown_here.map(|finding| finding.code).collect::<Vec<_>>().join(" ")),
+    ];
+    let mut columns: Vec<(String, String)> =
+        plain.into_iter().map(|(name, cell)| (name.to_owned(), cell)).collect();
+    for (metric, spread) in summary.latencies.named() {
+        for (statistic, value) in Distribution::STATISTICS {
+            columns.push((format!("{metric}_{statistic}_ms"), cell(spread.as_ref().map(value))));
+        }
+    }
+    columns
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::StepPlan;
+    use crate::record::Record;
+    use crate::run::Run;
+
+    #[test]
+    fn text_stays_text_and_missing_figures_stay_empty() {
+        let plan = StepPlan { label: Some("=1+1,\"x\"".into()), ..StepPlan::default() };
+        let csv = super::render(&Run::of(vec![(plan, vec![Record::streamed_at(0, [50])])]));
+        let row: std::collections::HashMap<String, String> =
+            csv::Reader::from_reader(csv.as_bytes()).deserialize().next().unwrap().unwrap();
+        assert_eq!((&*row["label"], &*row["ttft_p50_ms"], &*row["tpot_p50_ms"]), ("'=1+1,\"x\"", "50", ""));
+    }
+}

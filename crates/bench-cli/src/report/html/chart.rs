@@ -1,0 +1,331 @@
+//! A chart as data, and its drawing as SVG by plotters.
+
+use std::ops::Range;
+
+use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, ValueFormatter};
+use plotters::coord::types::RangedCoordf64;
+use plotters::element::DashedPathElement;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+use serde::Serialize;
+
+use crate::report::markup::Escaped;
+use crate::text;
+
+/// About twice the size on screen, since plotters draws on whole units.
+const WIDTH: u32 = 1000;
+const HEIGHT: u32 = 560;
+const FONT: (&str, u32) = ("sans-serif", 32);
+
+/// Mid-tones, which show on light and dark alike.
+pub const PALETTE: [RGBColor; 12] = [
+    RGBColor(0x3b, 0x82, 0xf6),
+    RGBColor(0xe8, 0x8a, 0x1a),
+    RGBColor(0x14, 0xa3, 0x8b),
+    RGBColor(0xa8, 0x62, 0xea),
+    RGBColor(0xdb, 0x5a, 0x9f),
+    RGBColor(0x84, 0xa3, 0x1c),
+    RGBColor(0x22, 0xb0, 0xd6),
+    RGBColor(0xa9, 0x76, 0x50),
+    RGBColor(0x6b, 0x7f, 0x9e),
+    RGBColor(0xc9, 0xa8, 0x00),
+    RGBColor(0x3f, 0xae, 0x49),
+    RGBColor(0xf0, 0x7f, 0x6e),
+];
+pub const ALARM: RGBColor = RGBColor(0xe5, 0x3e, 0x3e);
+pub const NEUTRAL: RGBColor = RGBColor(0x88, 0x90, 0x9c);
+
+#[derive(Default)]
+pub struct Chart {
+    pub title: String,
+    pub caption: String,
+    pub x: Axis,
+    pub y: Axis,
+    pub series: Vec<Series>,
+    /// Limits across the chart, by name and height.
+    pub rules: Vec<(String, f64)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Axis {
+    title: String,
+    scale: Scale,
+    /// Found from the data where it is not given.
+    range: Option<Range<f64>>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub enum Scale {
+    #[default]
+    FromZero,
+    /// From zero, with ticks at whole numbers only.
+    Count,
+    Tight,
+    /// Logarithmic where the values span far enough for that to help.
+    Wide,
+    /// Row 0 is at the top. An empty name is not shown.
+    Rows(Vec<String>),
+}
+
+pub struct Series {
+    /// Series of one name share an entry in the legend.
+    pub name: String,
+    pub colour: RGBColor,
+    pub shape: Shape,
+    pub marks: Vec<Mark>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    Dots,
+    Line,
+    /// A line with a dot at each mark.
+    Curve,
+    DashedCurve,
+    Rings,
+    /// Each two marks are the ends of a bar that takes this part of its row.
+    Bars(f64),
+    /// Upright strokes.
+    Ticks,
+}
+
+#[derive(Clone)]
+pub struct Mark {
+    pub x: f64,
+    pub y: f64,
+    /// Replaces the tooltip's two values.
+    pub tip: Option<String>,
+}
+
+impl Mark {
+    pub fn at(x: f64, y: f64) -> Self {
+        Self { x, y, tip: None }
+    }
+
+    pub fn told(x: f64, y: f64, tip: String) -> Self {
+        Self { x, y, tip: Some(tip) }
+    }
+}
+
+impl Series {
+    pub fn new(
+        name: impl Into<String>,
+        colour: RGBColor,
+        shape: Shape,
+        marks: impl IntoIterator<Item = Mark>,
+    ) -> Self {
+        let marks = marks.into_iter().filter(|mark| mark.x.abs() < 1e18 && mark.y.abs() < 1e18).collect();
+        Self { name: name.into(), colour, shape, marks }
+    }
+}
+
+impl Axis {
+    pub fn new(title: impl Into<String>, scale: Scale) -> Self {
+        Self { title: title.into(), scale, range: None }
+    }
+
+    pub fn spanning(self, range: Range<f64>) -> Self {
+        Self { range: Some(range), ..self }
+    }
+
+    fn fitted(&self, values: impl Iterator<Item = f64>) -> Self {
+        let values = values.chain(self.range.iter().flat_map(|range| [range.start, range.end]));
+        let (low, high) =
+            values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
+        let pad = ((high - low) * 0.06).max(high.abs() * 0.002).max(1e-3);
+        let (scale, range) = match &self.scale {
+            Scale::Rows(names) => (self.scale.clone(), -0.6..names.len() as f64 - 0.4),
+            _ if self.range.is_some() => (self.scale.clone(), low..high.max(low + pad)),
+            Scale::Wide if low > 0.0 && high / low > 50.0 => (Scale::Wide, low / 1.2..high * 1.2),
+            Scale::Tight => (Scale::Tight, low - pad..high + pad),
+            Scale::Count => (Scale::Count, 0.0..high.max(1.0) * 1.06),
+            _ => (Scale::FromZero, 0.0..(high * 1.06).max(1e-3)),
+        };
+        Self { title: self.title.clone(), scale, range: Some(range) }
+    }
+}
+
+impl Ranged for Axis {
+    type FormatOption = NoDefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, (from, to): (i32, i32)) -> i32 {
+        match self.scale {
+            Scale::Wide => LogCoord::from(self.range().log_scale()).map(value, (from, to)),
+            Scale::Rows(_) => RangedCoordf64::from(self.range()).map(value, (to, from)),
+            _ => RangedCoordf64::from(self.range()).map(value, (from, to)),
+        }
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
+        if hint.max_num_points() == 0 {
+            return Vec::new();
+        }
+        let even = |hint| RangedCoordf64::from(self.range()).key_points(hint);
+        match &self.scale {
+            Scale::Wide => LogCoord::from(self.range().log_scale()).key_points(hint),
+            Scale::Rows(names) => {
+                (0..names.len()).filter(|row| !names[*row].is_empty()).map(|row| row as f64).collect()
+            }
+            Scale::Count => {
+                even(hint).into_iter().filter(|tick| (tick - tick.round()).abs() < 1e-9).collect()
+            }
+            _ => even(hint),
+        }
+    }
+
+    fn range(&self) -> Range<f64> {
+        self.range.clone().unwrap_or(0.0..1.0)
+    }
+}
+
+impl ValueFormatter<f64> for Axis {
+    fn format_ext(&self, value: &f64) -> String {
+        let short = |value: f64| ((value * 1e4).round() / 1e4 + 0.0).to_string();
+        match &self.scale {
+            Scale::Rows(names) => names.get(*value as usize).map(|name| label(name)).unwrap_or_default(),
+            _ if self.range().end >= 1e7 => short(value / 1e6) + "M",
+            _ if self.range().end >= 1e4 && *value >= 1e3 => short(value / 1e3) + "k",
+            _ => short(*value),
+        }
+    }
+}
+
+/// plotters escapes what it draws.
+fn label(text: &str) -> String {
+    text::printable(&text::excerpt(text, 24))
+}
+
+/// What the page's script needs to show a tooltip: each mark's place, and its values or its text.
+#[derive(Serialize)]
+struct Tips<'a> {
+    axes: [&'a str; 2],
+    series: Vec<(&'a str, Vec<Tip<'a>>)>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Tip<'a> {
+    Values(i32, i32, f32, f32),
+    Text(i32, i32, &'a str),
+}
+
+impl Chart {
+    pub fn is_empty(&self) -> bool {
+        self.series.iter().all(|series| series.marks.is_empty())
+    }
+
+    pub fn write(&self, page: &mut String) {
+        let mut svg = String::new();
+        let Some(tips) = self.draw(&mut svg) else { return };
+        *page += &format!("<figure>\n<h3>{}</h3>\n<ul class=\"legend\">", Escaped(&self.title));
+        let mut named: Vec<&str> = vec![""];
+        for series in self.series.iter().filter(|series| !series.marks.is_empty()) {
+            if !named.contains(&series.name.as_str()) {
+                named.push(&series.name);
+                let RGBColor(red, green, blue) = series.colour;
+                let kind = match series.shape {
+                    Shape::DashedCurve => "dashed",
+                    Shape::Rings => "ring",
+                    _ => "solid",
+                };
+                let name = Escaped(&series.name);
+                *page += &format!(
+                    "<li><i class=\"{kind}\" style=\"color:rgb({red},{green},{blue})\"></i>{name}</li>"
+                );
+            }
+        }
+        *page += &format!("</ul>\n<div class=\"plot\" role=\"img\" aria-label=\"{}\">", Escaped(&self.title));
+        *page += &svg;
+        // JSON has `<` only inside strings, where the escape keeps the script element from ending.
+        let tips = serde_json::to_string(&tips).unwrap_or_default().replace('<', "\\u003c");
+        *page += &format!("<script type=\"application/json\">{tips}</script></div>\n");
+        *page += &format!("<figcaption>{}</figcaption>\n</figure>\n", Escaped(&self.caption));
+    }
+
+    /// Drawing into a string has no way to fail, so its errors are dropped.
+    fn draw(&self, svg: &mut String) -> Option<Tips<'_>> {
+        let marks = || self.series.iter().flat_map(|series| &series.marks);
+        let x = self.x.fitted(marks().map(|mark| mark.x));
+        let y = self.y.fitted(marks().map(|mark| mark.y).chain(self.rules.iter().map(|(_, y)| *y)));
+        let (rows, name_width) = match &y.scale {
+            Scale::Rows(names) => {
+                (names.len() as u32, names.iter().map(|name| label(name).chars().count()).max()?)
+            }
+            _ => (0, 0),
+        };
+        let height = if name_width > 0 { (130 + 52 * rows).max(300) } else { HEIGHT };
+        let area = SVGBackend::with_string(svg, (WIDTH, height)).into_drawing_area();
+        let mut chart = ChartBuilder::on(&area)
+            .margin_top(18)
+            .margin_right(34)
+            .x_label_area_size(90)
+            .y_label_area_size(if rows > 0 { 24 + 15 * name_width as u32 } else { 120 })
+            .build_cartesian_2d(x.clone(), y.clone())
+            .ok()?;
+        (chart.configure_mesh().x_labels(7).y_labels(7).max_light_lines(0).set_all_tick_mark_size(6))
+            .light_line_style(TRANSPARENT)
+            .bold_line_style(NEUTRAL.mix(0.2).stroke_width(2))
+            .axis_style(NEUTRAL.stroke_width(2))
+            .label_style(FONT)
+            .x_desc(&x.title)
+            .y_desc(&y.title)
+            .draw()
+            .ok()?;
+        let row_height = f64::from(height - 108) / f64::from(rows.max(1));
+        let mut tips = Tips { axes: [&self.x.title, &self.y.title], series: Vec::new() };
+        for series in &self.series {
+            let places: Vec<(i32, i32)> =
+                series.marks.iter().map(|mark| chart.backend_coord(&(mark.x, mark.y))).collect();
+            series.draw(&area, &places, row_height)?;
+            let has_values = !matches!(series.shape, Shape::Bars(_) | Shape::Ticks);
+            let marks = series.marks.iter().zip(places).filter_map(|(mark, (x, y))| match &mark.tip {
+                Some(tip) => Some(Tip::Text(x, y, tip)),
+                None => has_values.then_some(Tip::Values(x, y, mark.x as f32, mark.y as f32)),
+            });
+            tips.series.push((&series.name, marks.collect()));
+        }
+        for (name, height) in &self.rules {
+            let [from, to] = [x.range().start, x.range().end].map(|x| chart.backend_coord(&(x, *height)));
+            area.draw(&DashedPathElement::new([from, to], 4, 8, ALARM.stroke_width(3))).ok()?;
+            let style = TextStyle::from(FONT).pos(Pos::new(HPos::Left, VPos::Bottom));
+            area.draw(&Text::new(label(name), (from.0 + 10, from.1 - 4), style)).ok()?;
+        }
+        area.present().ok()?;
+        Some(tips)
+    }
+}
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, plotters::coord::Shift>;
+
+impl Series {
+    fn draw(&self, area: &Area, places: &[(i32, i32)], row_height: f64) -> Option<()> {
+        let (stroke, fill) = (self.colour.stroke_width(4), self.colour.filled());
+        let dots =
+            |size, style| places.iter().try_for_each(|place| area.draw(&Circle::new(*place, size, style)));
+        let line = || area.draw(&PathElement::new(places, stroke));
+        match self.shape {
+            _ if places.is_empty() => Ok(()),
+            Shape::Dots => dots(if places.len() > 40 { 4 } else { 7 }, self.colour.mix(0.75).filled()),
+            Shape::Line if places.len() == 1 => dots(5, fill),
+            Shape::Line => line(),
+            Shape::Curve => line().and(dots(7, fill)),
+            Shape::DashedCurve => {
+                area.draw(&DashedPathElement::new(places.to_vec(), 10, 10, stroke)).and(dots(5, fill))
+            }
+            Shape::Rings => dots(18, stroke),
+            Shape::Bars(part) => places.chunks_exact(2).try_for_each(|ends| {
+                let half = (row_height.min(60.0) * part / 2.0).max(1.0) as i32;
+                let ((left, y), (right, _)) = (ends[0], ends[1]);
+                area.draw(&Rectangle::new([(left, y - half), (right.max(left + 2), y + half)], fill))
+            }),
+            // A row's strokes are one path along the row, which is far smaller than an element for each.
+            Shape::Ticks => places.chunk_by(|a, b| a.1 == b.1).try_for_each(|row| {
+                let half = (row_height.min(50.0) * 0.38) as i32;
+                let path = row.iter().flat_map(|&(x, y)| [(x, y + half), (x, y - half), (x, y + half)]);
+                area.draw(&PathElement::new(path.collect::<Vec<_>>(), self.colour.stroke_width(2)))
+            }),
+        }
+        .ok()
+    }
+}

@@ -1,0 +1,137 @@
+//! Chooses the next load to try from the verdicts so far. No I/O.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Axis {
+    Concurrency,
+    Rate,
+}
+
+/// The boundary is close enough when the loads on its two sides differ by this much, or by one user.
+const RESOLUTION: f64 = 1.06;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Trial {
+    pub load: f64,
+    /// A step long enough to judge by, where others only scout.
+    pub confirming: bool,
+}
+
+pub struct Bracket {
+    axis: Axis,
+    start: f64,
+    lowest: f64,
+    highest: f64,
+    /// The latest verdict at each load.
+    tried: Vec<(Trial, bool)>,
+}
+
+impl Bracket {
+    pub fn new(axis: Axis, start: f64, highest: f64) -> Self {
+        let lowest = if axis == Axis::Concurrency { 1.0 } else { start / 8.0 };
+        let mut bracket = Self { axis, start, lowest, highest, tried: Vec::new() };
+        (bracket.start, bracket.lowest) =
+            (bracket.rounded(start.min(highest)), bracket.rounded(lowest.min(highest)));
+        bracket
+    }
+
+    pub fn learn(&mut self, trial: Trial, passed: bool) {
+        self.tried.retain(|(earlier, _)| earlier.load != trial.load);
+        self.tried.push((trial, passed));
+    }
+
+    /// Stops the climb at `load`.
+    pub fn cap(&mut self, load: f64) {
+        self.highest = load;
+    }
+
+    pub fn lowest_failing(&self) -> Option<Trial> {
+        self.tried
+            .iter()
+            .filter(|(_, passed)| !passed)
+            .map(|(trial, _)| *trial)
+            .min_by(|a, b| a.load.total_cmp(&b.load))
+    }
+
+    /// A pass above a failure was luck.
+    pub fn highest_passing(&self) -> Option<Trial> {
+        let ceiling = self.lowest_failing().map_or(f64::INFINITY, |trial| trial.load);
+        self.tried
+            .iter()
+            .map(|(trial, _)| *trial)
+            .filter(|trial| trial.load < ceiling)
+            .max_by(|a, b| a.load.total_cmp(&b.load))
+    }
+
+    /// `None` once both sides of the boundary are confirmed.
+    pub fn next(&self) -> Option<Trial> {
+        let (low, high) = (self.highest_passing(), self.lowest_failing());
+        let wanted = match (low.map(|trial| trial.load), high.map(|trial| trial.load)) {
+            (None, None) => Some(self.start),
+            (Some(low), None) => (low < self.highest).then(|| self.rounded(low * 2.0).min(self.highest)),
+            (None, Some(high)) => (high > self.lowest).then(|| self.rounded(high / 2.0).max(self.lowest)),
+            (Some(low), Some(high)) => Some(self.rounded((low * high).sqrt()))
+                .filter(|mid| high > low * RESOLUTION && low < *mid && *mid < high),
+        };
+        let unconfirmed = [low, high].into_iter().flatten().find(|trial| !trial.confirming);
+        wanted
+            .map(|load| Trial { load, confirming: false })
+            .or(unconfirmed.map(|trial| Trial { confirming: true, ..trial }))
+    }
+
+    /// Whole users, or a rate of three figures.
+    fn rounded(&self, load: f64) -> f64 {
+        match self.axis {
+            Axis::Concurrency => load.round().max(1.0),
+            Axis::Rate => format!("{load:.2e}").parse().unwrap_or(load),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn search(mut bracket: Bracket, passes: impl Fn(Trial) -> bool) -> (Option<f64>, Vec<Trial>) {
+        let mut trials = Vec::new();
+        while let Some(trial) = bracket.next() {
+            bracket.learn(trial, passes(trial));
+            trials.push(trial);
+            assert!(trials.len() < 60);
+        }
+        (bracket.highest_passing().map(|trial| trial.load), trials)
+    }
+
+    #[test]
+    fn every_small_capacity_is_found_exactly_and_confirmed_from_both_sides() {
+        for capacity in (1..=16).map(f64::from) {
+            let (found, trials) =
+                search(Bracket::new(Axis::Concurrency, 1.0, 4096.0), |trial| trial.load <= capacity);
+            let confirmed: Vec<f64> =
+                trials.iter().filter(|trial| trial.confirming).map(|trial| trial.load).collect();
+            assert_eq!((found, confirmed), (Some(capacity), vec![capacity, capacity + 1.0]));
+            assert!(trials.iter().all(|trial| trial.load <= 2.0 * capacity));
+        }
+    }
+
+    #[test]
+    fn a_confirmation_overrules_a_scout_either_way() {
+        for scouted in [5.0, 11.0] {
+            let passes = |trial: Trial| trial.load <= if trial.confirming { 8.0 } else { scouted };
+            assert_eq!(search(Bracket::new(Axis::Concurrency, 1.0, 4096.0), passes).0, Some(8.0));
+        }
+    }
+
+    #[test]
+    fn a_rate_is_found_from_above_or_below() {
+        for start in [1.0, 100.0] {
+            let found = search(Bracket::new(Axis::Rate, start, 1e4), |trial| trial.load <= 37.0).0.unwrap();
+            assert!((37.0 / RESOLUTION..=37.0).contains(&found), "{found}");
+        }
+    }
+
+    #[test]
+    fn a_search_ends_at_its_limits() {
+        assert_eq!(search(Bracket::new(Axis::Concurrency, 1.0, 100.0), |_| true).0, Some(100.0));
+        assert_eq!(search(Bracket::new(Axis::Rate, 4.0, 100.0), |_| false).0, None);
+    }
+}

@@ -1,0 +1,91 @@
+//! Lets a connection be opened ahead of its request, without sending a byte of HTTP.
+//!
+//! reqwest connects only on behalf of a request. This layer around its connector takes the connection made for
+//! a decoy request, fails the decoy, and hands the connection to the next real request.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+/// How long a request waits for a returning connection, which takes microseconds unless the server has closed it.
+const RETURN_TIME: Duration = Duration::from_millis(2);
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Default)]
+pub struct State {
+    /// The next connection is to be parked, not used.
+    pub parking: bool,
+    /// The last reply's connection may still be on its way back to reqwest's pool.
+    pub returning: bool,
+    /// A request had to wait for a connection to be made.
+    pub dialled: bool,
+    /// reqwest does not let its connection type be named.
+    parked: Option<Box<dyn Any + Send>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Parking(Arc<Mutex<State>>);
+
+impl Parking {
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}
+
+impl<S> tower_layer::Layer<S> for Parking {
+    type Service = Connector<S>;
+
+    fn layer(&self, inner: S) -> Connector<S> {
+        Connector { inner, parking: self.clone() }
+    }
+}
+
+#[derive(Clone)]
+pub struct Connector<S> {
+    inner: S,
+    parking: Parking,
+}
+
+impl<S, R> tower_service::Service<R> for Connector<S>
+where
+    S: tower_service::Service<R, Error = BoxError>,
+    S::Response: Send + 'static,
+    S::Future: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, destination: R) -> Self::Future {
+        let mut state = self.parking.state();
+        if let Some(parked) = state.parked.take().and_then(|parked| parked.downcast().ok()) {
+            return Box::pin(std::future::ready(Ok(*parked)));
+        }
+        // reqwest races this against its pool, and would finish a needless connection even after the pool had won.
+        if std::mem::take(&mut state.returning) {
+            return Box::pin(async {
+                tokio::time::sleep(RETURN_TIME).await;
+                Err("the connection did not return".into())
+            });
+        }
+        let connecting = self.inner.call(destination);
+        if !std::mem::take(&mut state.parking) {
+            state.dialled = true;
+            return Box::pin(connecting);
+        }
+        let parking = self.parking.clone();
+        Box::pin(async move {
+            let connection = connecting.await?;
+            parking.state().parked = Some(Box::new(connection));
+            Err("the connection is parked".into())
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! `--device`, on machines that the stand-ins for the driver and cuBLAS imitate. `.ci/cuda.sh` builds those.
+
+use std::io::{BufRead, BufReader};
+
+use crate::support::{Ran, Sandbox};
+
+const SMALL: &str = "--slots 2 --ctx 64";
+
+/// What `serve` says until it listens or gives up. If it listens it is killed, and so has no exit code.
+fn serve(variables: &str, flags: &str) -> Ran {
+    let (sandbox, line) = (Sandbox::new(), format!("serve --port 0 --model builtin:tiny {flags}"));
+    let mut child = sandbox.command_after(&format!("export {variables};"), &line).spawn().unwrap();
+    if BufReader::new(child.stdout.as_mut().unwrap()).lines().next().is_some() {
+        child.kill().unwrap();
+    }
+    child.wait_with_output().unwrap().into()
+}
+
+#[track_caller]
+fn assert_cuda_is_refused_and_auto_says_why(variables: &str, flags: &str, reason: &str) {
+    serve(variables, &format!("{flags} --device cuda"))
+        .exits(3)
+        .says("cannot use --device cuda")
+        .says(reason);
+    let auto = serve(variables, flags);
+    assert_eq!(auto.says("--device auto chose the CPU").says(reason).says("on the CPU").code, None);
+}
+
+#[test]
+fn without_a_gpu_cuda_is_refused_and_auto_says_why() {
+    assert_cuda_is_refused_and_auto_says_why("CUDA_VISIBLE_DEVICES=-1", SMALL, "NVIDIA driver");
+}
+
+#[test]
+#[ignore = "needs the stand-ins: .ci/cuda.sh"]
+fn on_an_unfit_machine_cuda_is_refused_and_auto_says_why() {
+    for (variables, flags, reason) in [
+        ("CUDA_VISIBLE_DEVICES=-1", SMALL, "sees no GPU"),
+        ("STAND_IN_DRIVER_VERSION=11080", SMALL, "is for CUDA 11.8; update it"),
+        ("STAND_IN_DRIVER_VERSION=12040", SMALL, "NVRTC is 13.0, but the driver is for CUDA 12.4"),
+        ("STAND_IN_CAPABILITY=75", SMALL, "compute capability 7.5"),
+        ("STAND_IN_CAPABILITY=990", SMALL, "NVRTC cannot compile for sm_990"),
+        ("STAND_IN_MEMORY_MIB=16", SMALL, "out of memory"),
+        ("STAND_IN_MEMORY_MIB=500", SMALL, "smaller model"),
+        ("STAND_IN_MEMORY_MIB=600", "--kv-cells 1048576", "512 MiB of cache"),
+    ] {
+        assert_cuda_is_refused_and_auto_says_why(variables, flags, reason);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins: .ci/cuda.sh"]
+fn auto_takes_a_gpu_that_the_model_fits() {
+    let auto = serve("STAND_IN_CAPABILITY=80 STAND_IN_MEMORY_MIB=620", "");
+    assert_eq!(
+        auto.says("--device auto chose the GPU").says("sm_80, CUDA 13.0; self-check passed").code,
+        None
+    );
+}
+
+#[test]
+#[ignore = "needs the stand-ins: .ci/cuda.sh"]
+fn the_self_check_refuses_to_serve_whichever_operation_is_broken() {
+    for (broken, named) in [
+        ("embed", "the embedding"),
+        ("rms_norm", "RMSNorm"),
+        ("rotations_32", "RoPE"),
+        ("rope_and_store_32", "RoPE"),
+        ("attend_32", "attention"),
+        ("merge_32", "attention"),
+        ("swiglu", "SwiGLU"),
+        ("argmax", "argmax"),
+        ("cublas", "the matrix product"),
+        ("graph", "replayed"),
+    ] {
+        serve(&format!("STAND_IN_BREAK={broken}"), SMALL).exits(3).says("failed its self-check").says(named);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-ins: .ci/cuda.sh"]
+fn a_greedy_decoding_step_is_one_small_copy_in_one_replay_and_one_token_out() {
+    let sandbox = Sandbox::new();
+    let line = format!(
+        "sweep --model builtin:tiny --engine '--device cuda {SMALL}' --input-tokens 20 --output-tokens 8 \
+         --requests 1 --out run"
+    );
+    let mut sweep = sandbox.command(&line);
+    Ran::from(sweep.env("STAND_IN_LOG", sandbox.path("calls")).output().unwrap()).exits(0);
+    assert_eq!(sandbox.json("run/run.json")["steps"][0]["output_tokens"], 8);
+    // A token, its position and cell, an output's row and flag, a tile of four words, and two pages.
+    let (calls, step) = (sandbox.read("calls"), "to-device 44\nreplay 1\nto-host 4\n");
+    assert!(calls.ends_with(&step.repeat(5)), "{calls}");
+}

@@ -1,0 +1,18 @@
+//! End-to-end tests that drive the built binary.
+
+mod bisect;
+mod cuda_stand_ins;
+mod endings;
+mod faults;
+mod findings;
+mod formats;
+mod gating;
+mod network;
+mod protocols;
+mod readme;
+mod real;
+mod replicas;
+mod shards;
+mod support;
+mod sweep;
+mod workloads;

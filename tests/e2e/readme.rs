@@ -1,0 +1,84 @@
+//! The README's commands, as they stand there. Only the server's address is put in.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use crate::support::{BINARY, Engine, Sandbox};
+
+const README: &str = include_str!("../../README.md");
+const FIRST: &str = "cargo run --release -- ";
+/// Quicker than the default, and with few enough slots to give a search a sharp boundary.
+const SERVER: &str = "--model builtin:simulated --sim-step-ms 3 --slots 32";
+
+fn blocks() -> impl Iterator<Item = Vec<&'static str>> {
+    README.split("```sh\n").skip(1).map(|rest| rest.lines().take_while(|line| *line != "```").collect())
+}
+
+/// A server's repository in which the last commit but one is slow.
+fn make_repository(sandbox: &Sandbox) {
+    let git = |line: &str| {
+        let mut git = Command::new("git");
+        git.args(["-c", "user.name=test", "-c", "user.email=test@example.invalid"]).args(line.split(' '));
+        assert!(git.current_dir(sandbox.path("")).output().unwrap().status.success(), "git {line}");
+    };
+    git("init");
+    sandbox.write("Makefile", "server: server.sh\n\tcp server.sh server\n");
+    for (subject, decode_ms) in [("first", 0.0), ("culprit", 0.2), ("last", 0.2)] {
+        sandbox.write(
+            "server.sh",
+            format!("#!/bin/sh\nexec '{BINARY}' serve {SERVER} --sim-decode-ms {decode_ms} \"$@\"\n"),
+        );
+        std::fs::set_permissions(sandbox.path("server.sh"), PermissionsExt::from_mode(0o755)).unwrap();
+        git("add server.sh Makefile");
+        git(&format!("commit --allow-empty -m {subject}"));
+    }
+    git("tag v1 HEAD~2");
+}
+
+fn run_block(block: &[&str]) {
+    let (sandbox, engine) = (Sandbox::new(), Engine::start(SERVER));
+    make_repository(&sandbox);
+    for line in block {
+        let arguments =
+            line.strip_prefix("llmbench ").unwrap_or_else(|| panic!("no test knows how to run {line}"));
+        let ran = sandbox.run(&arguments.replace("localhost:8000", &engine.url));
+        // On a busy machine, llmbench is right to withhold a verdict.
+        if ran.code == Some(4) && ran.stdout.contains("client-limited") {
+            continue;
+        }
+        ran.exits(0).says(match arguments.split(' ').next().unwrap() {
+            "sweep" if arguments.contains("--mode both") => "Streaming penalty at concurrency 64",
+            "search" => "Capacity: concurrency",
+            "diagnose" => "[passed] queueing",
+            "gate" => "PASS",
+            "bisect" => "culprit",
+            _ => "Saved in",
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs the model hub and a minute of both cores"]
+fn the_first_command_measures_the_real_model() {
+    let first = blocks().next().unwrap();
+    assert_eq!(first[1..], ["cargo test --release"]);
+    let run = Sandbox::new().measure(first[0].strip_prefix(FIRST).unwrap());
+    assert_eq!(run["plan"]["model"], "HuggingFaceTB/SmolLM2-135M-Instruct");
+    for (step, users) in run["steps"].as_array().unwrap().iter().zip([60, 120]) {
+        assert_eq!(
+            (&step["peak_in_flight"], &step["requests"]["ok"]),
+            (&users.into(), &step["requests"]["sent"])
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs two minutes of real time"]
+fn the_other_commands_do_what_they_say() {
+    assert!(blocks().count() > 5);
+    std::thread::scope(|scope| {
+        for block in blocks().skip(1) {
+            scope.spawn(move || run_block(&block));
+        }
+    });
+}

@@ -1,0 +1,44 @@
+"use strict";
+// The GitHub Action's script, given what a runner would give it.
+const assert = require("node:assert/strict");
+const { spawnSync } = require("node:child_process");
+const fs = require("node:fs");
+const { test } = require("node:test");
+const { binary, file, folder, read, root } = require("./support");
+
+const SWEEP = "sweep --model builtin:simulated --input-tokens 60 --output-tokens 4 --requests 12";
+
+function action(inputs) {
+  for (const name of ["summary", "output"]) fs.writeFileSync(file(name), "");
+  const runner = { GITHUB_STEP_SUMMARY: file("summary"), GITHUB_OUTPUT: file("output") };
+  const env = { ...process.env, ...runner, LLMBENCH: binary, FAIL_ON_INCONCLUSIVE: "true", ...inputs };
+  const { status } = spawnSync(`${root}/action/gate.sh`, { cwd: folder, env });
+  return [status, read("output").trim()];
+}
+
+test("each verdict reaches the exit code, the output and the summary", () => {
+  const label = "--label '$(touch ran) a'";
+  assert.deepEqual(
+    action({ MEASURE: `${SWEEP} ${label} --engine '--error-rate 0.1'`, RUN_FOLDER: "bad", SLO: "errors<1%" }),
+    [1, "verdict=fail"],
+  );
+  assert.match(read("summary"), /^## llmbench gate: fail/);
+  assert.match(read("bad/gate.xml"), /failures="1"/);
+  assert.ok(read("bad/gate.html").includes("$(touch ran) a") && !fs.existsSync(file("ran")));
+
+  const once = { RUN_FOLDER: "a run", BASELINE: "\na run\n", MAX_REGRESSION: "10%" };
+  assert.deepEqual(action({ ...once, MEASURE: SWEEP }), [4, "verdict=inconclusive"]);
+  assert.deepEqual(action({ ...once, FAIL_ON_INCONCLUSIVE: "false" }), [0, "verdict=inconclusive"]);
+
+  // Without the client's own samples, a busy machine cannot keep the run from passing.
+  const steady = (line) =>
+    JSON.stringify({ ...JSON.parse(line), stalls_us: [], busy: 0, start_us: JSON.parse(line).planned_us });
+  for (const name of ["a run/timeline.jsonl", "a run/requests.jsonl"])
+    fs.writeFileSync(file(name), read(name).replace(/.+/g, steady));
+  assert.deepEqual(action({ ...once, NOISE: "1%" }), [0, "verdict=pass"]);
+});
+
+test("a mistake ends the step without a verdict", () => {
+  assert.deepEqual(action({ MEASURE: "sweep --no-such-flag", RUN_FOLDER: "none" }), [2, ""]);
+  assert.deepEqual(action({ MEASURE: "sweep --label 'open", RUN_FOLDER: "none" }), [1, ""]);
+});
