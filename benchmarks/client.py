@@ -1,0 +1,176 @@
+#!/usr/bin/env python3
+"""Measure llmbench's error and cost against a server that records the truth.
+
+`peer` runs it in turns with `vllm-rs bench serve`; `scale` shows how it grows with the job.
+The server gets one core and the client another. Exits 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+INPUT_TOKENS = 128
+REQUESTS_A_STREAM = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    streams: int
+    requests: int
+    output_tokens: int = 100
+    ttft_ms: int = 50
+    gap_ms: int = 10
+
+
+@dataclass(frozen=True)
+class Result:
+    ttft_error_ms: float
+    cpu_us_a_token: float
+    peak_mb: float
+    cpu_s: float
+    client_limited: bool
+
+
+@dataclass(frozen=True)
+class Client:
+    command: Callable[[str, Job, Path], list[str]]
+    # From the output folder to the mean TTFT, the finished requests, and whether it owned up to lateness.
+    read: Callable[[Path], tuple[float, int, bool]]
+
+
+def llmbench(binary: str, tokenizer: str | None) -> Client:
+    def command(url: str, job: Job, out: Path) -> list[str]:
+        flags = f"--url {url} --concurrency {job.streams} --requests {job.requests}"
+        flags += f" --input-tokens {INPUT_TOKENS} --output-tokens {job.output_tokens}"
+        counting = ["--tokenizer", tokenizer] if tokenizer else []
+        return [binary, "sweep", *flags.split(), *counting, "--out", str(out)]
+
+    def read(out: Path) -> tuple[float, int, bool]:
+        step = json.loads((out / "run.json").read_text())["steps"][0]
+        return step["ttft_ms"]["mean"], step["requests"]["ok"], bool(step["client"]["voided"])
+
+    return Client(command, read)
+
+
+def vllm_rs(binary: str, tokenizer: str) -> Client:
+    def command(url: str, job: Job, out: Path) -> list[str]:
+        flags = f"--backend openai-chat --base-url {url} --endpoint /v1/chat/completions --model metronome"
+        flags += f" --max-concurrency {job.streams} --num-prompts {job.requests} --dataset-name random"
+        flags += f" --random-input-len {INPUT_TOKENS} --random-output-len {job.output_tokens} --ignore-eos"
+        flags += " --disable-tqdm --save-result --result-filename result.json"
+        return [binary, "bench", "serve", *flags.split(), "--tokenizer", tokenizer, "--result-dir", str(out)]
+
+    def read(out: Path) -> tuple[float, int, bool]:
+        result = json.loads((out / "result.json").read_text())
+        return result["mean_ttft_ms"], result["completed"], False
+
+    return Client(command, read)
+
+
+def truth(url: str) -> dict[str, Any]:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(250):
+        try:
+            with opener.open(f"{url}/truth", timeout=10) as reply:
+                return dict(json.load(reply))
+        except OSError:
+            time.sleep(0.02)
+    sys.exit("the metronome does not answer")
+
+
+def on_core(core: int, command: list[str], log: Path) -> subprocess.Popen[bytes]:
+    with log.open("wb") as output:
+        return subprocess.Popen(["taskset", "-c", str(core), *command], stdout=output, stderr=output)
+
+
+def measure(client: Client, job: Job, metronome: list[str]) -> Result:
+    server_core, client_core = sorted(os.sched_getaffinity(0))[:2]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as scratch:
+        out, log = Path(scratch), Path(scratch, "client.log")
+        server = on_core(server_core, [*metronome, *map(str, [port, job.ttft_ms, job.gap_ms])], out / "server.log")
+        try:
+            truth(url)
+            process = on_core(client_core, client.command(url, job, out), log)
+            _, status, usage = os.wait4(process.pid, 0)
+            told = truth(url)
+        finally:
+            server.kill()
+            server.wait()
+        if status != 0:
+            sys.exit(f"the client failed:\n{log.read_text()}")
+        ttft_ms, finished, client_limited = client.read(out)
+    if finished != job.requests:
+        sys.exit(f"only {finished} of {job.requests} requests finished")
+    cpu_s = usage.ru_utime + usage.ru_stime
+    error_ms = abs(ttft_ms - told["ttft_ms_mean"])
+    return Result(error_ms, cpu_s * 1e6 / told["tokens"], usage.ru_maxrss / 1024, cpu_s, client_limited)
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+
+
+def against_peer(args: argparse.Namespace, metronome: list[str]) -> bool:
+    clients = [llmbench(args.llmbench, args.tokenizer), vllm_rs(args.vllm_rs, args.tokenizer)]
+    targets = {"ttft_error_ms": 0.5, "cpu_us_a_token": 0.9, "peak_mb": 1.0}
+    row("streams", "median of", "llmbench", "peer", "ratio", "target")
+    met = True
+    for streams in args.streams:
+        results: list[list[Result]] = [[], []]
+        for turn in range(args.rounds):
+            for side in (turn % 2, 1 - turn % 2):
+                results[side].append(measure(clients[side], Job(streams, streams * REQUESTS_A_STREAM), metronome))
+        for name, target in targets.items():
+            ours, theirs = (statistics.median(getattr(result, name) for result in side) for side in results)
+            row(streams, name, ours, theirs, ours / theirs, target)
+            met &= ours / theirs <= target
+        row(streams, "runs client-limited", sum(result.client_limited for result in results[0]), "", "", "")
+    return met
+
+
+def scale(args: argparse.Namespace, metronome: list[str]) -> bool:
+    client = llmbench(args.llmbench, None)
+    jobs = [Job(500, 2_500, 20), Job(500, 25_000, 20), Job(10_000, 10_000, 12, 1000, 1000)]
+    row("streams", "requests", "tokens each", "CPU s", "peak MB", "TTFT error ms", "client-limited")
+    results = [measure(client, job, metronome) for job in jobs]
+    for job, got in zip(jobs, results, strict=True):
+        row(job.streams, job.requests, job.output_tokens, got.cpu_s, got.peak_mb, got.ttft_error_ms, got.client_limited)
+    # A tenth more than tenfold is the noise between two runs.
+    return results[1].cpu_s <= 11 * results[0].cpu_s and results[1].peak_mb <= 10 * results[0].peak_mb
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llmbench", default="target/release/llmbench")
+    parser.add_argument("--metronome", help="another server that takes PORT TTFT_MS GAP_MS and answers /truth")
+    commands = parser.add_subparsers(required=True)
+    peer = commands.add_parser("peer")
+    peer.add_argument("--vllm-rs", required=True, help="the peer's binary")
+    peer.add_argument("--tokenizer", required=True, help="a folder with a tokenizer.json, for both clients")
+    peer.add_argument("--streams", type=int, nargs="+", default=[120, 500])
+    peer.add_argument("--rounds", type=int, default=3)
+    peer.set_defaults(run=against_peer)
+    commands.add_parser("scale").set_defaults(run=scale)
+    args = parser.parse_args()
+    metronome = shlex.split(args.metronome) if args.metronome else [args.llmbench, "metronome"]
+    sys.exit(0 if args.run(args, metronome) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+#!/bin/bash
+# usage: static.sh DIR   Builds the client alone as one static binary, with its completions and man pages, into DIR.
+set -euo pipefail
+out=$(realpath -m "${1:?name a folder}")
+cd "$(dirname "$0")/.."
+
+# Naming the target keeps the flag away from build scripts and macros, which cannot be static. Unless told
+# to use the system call, a static binary reads /dev/urandom.
+target=$(rustc --print host-tuple)
+RUSTFLAGS='-C target-feature=+crt-static --cfg getrandom_backend="linux_getrandom"' CARGO_PROFILE_RELEASE_STRIP=symbols \
+    cargo build --release --locked -p llmbench --no-default-features --target "$target"
+install -D "${CARGO_TARGET_DIR:-target}/$target/release/llmbench" "$out/llmbench"
+
+if readelf --program-headers --dynamic "$out/llmbench" | grep -E 'INTERP|NEEDED'; then
+    echo "the binary is not static" >&2
+    exit 1
+fi
+size=$(stat --format %s "$out/llmbench")
+echo "$out/llmbench is static, and has $size bytes"
+if ((size >= 20000000)); then
+    echo "that is over the limit of 20 MB" >&2
+    exit 1
+fi
+
+mkdir -p "$out/completions"
+"$out/llmbench" completions bash >"$out/completions/llmbench"
+"$out/llmbench" completions zsh >"$out/completions/_llmbench"
+"$out/llmbench" completions fish >"$out/completions/llmbench.fish"
+"$out/llmbench" man --out "$out/man1"
+cp LICENSE "$out"
