@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-ROPE_BASE, EPSILON, CONTEXT = 500_000.0, 1e-5, 2048
+ROPE_BASE, EPSILON, CONTEXT = 500_000.0, 1e-5, 16_384
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Size:
     heads: int
     key_heads: int
     vocabulary: int
+    longest_prompt: int = 8192
     long_prompt: int = 512
     short_prompt: int = 32
     answer: int = 64
@@ -49,7 +50,7 @@ class Size:
 
 
 SIZES = {
-    "tiny": Size(2, 64, 128, 4, 2, 512, long_prompt=48, short_prompt=16, answer=8, streams=3),
+    "tiny": Size(2, 64, 128, 4, 2, 512, longest_prompt=80, long_prompt=48, short_prompt=16, answer=8, streams=3),
     "1b": Size(16, 2048, 8192, 32, 8, 128_256),
     "8b": Size(32, 4096, 14_336, 32, 8, 128_256),
 }
@@ -177,7 +178,7 @@ def serve(binary: Path, folder: Path, size: Size, *flags: str) -> Iterator[str]:
     shipped = sorted(Path(torch.__file__).parent.parent.glob("nvidia/*/lib"))
     path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, shipped)]))
     command = [str(binary), "serve", "--device", "cuda", "--port", "0", "--model", str(folder), *flags]
-    command += ["--slots", str(size.streams), "--prefill-chunk", str(size.long_prompt)]
+    command += ["--slots", str(size.streams), "--kv-cells", str(4 * CONTEXT)]
     environment = {**os.environ, "LD_LIBRARY_PATH": path}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as engine:
         try:
@@ -248,41 +249,61 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 def compare_speed(model: Llama, binary: Path, url: str, folder: Path) -> None:
     size, device = model.size, model.device
 
-    def sweep(users: int, prompt: int, answer: int) -> Any:
-        out = folder / f"run-{users}-{prompt}"
-        load = f"--concurrency {users} --input-tokens {prompt} --output-tokens {answer} --warmup {max(2 * users, 4)}"
+    def sweep(users: int, prompt: int, answer: int, temperature: int = 0) -> Any:
+        out = folder / f"run-{users}-{prompt}-{answer}-{temperature}"
+        load = f"--concurrency {users} --input-tokens {prompt} --output-tokens {answer} --temperature {temperature}"
+        counts = f"--warmup {2 * users} --requests {10 * users}"
         command = [str(binary), "sweep", "--url", url, "--api", "openai-completions", "--out", str(out)]
-        subprocess.run([*command, *load.split()], check=True, stdout=sys.stderr)
+        subprocess.run([*command, *load.split(), *counts.split()], check=True, stdout=sys.stderr)
         step = json.loads((out / "run.json").read_text())["steps"][0]
         if step["requests"]["failed"]:
             sys.exit(f"requests failed: {step['errors']}")
         return step
 
-    def torch_step(sequences: int, rows: int, length: int) -> float:
+    def torch_step(sequences: int, rows: int, length: int, temperature: int = 0) -> float:
         tokens = torch.randint(size.vocabulary, [sequences, rows], device=device)
         cache = model.cache(sequences, length, torch.float16)
-        return seconds(lambda: model.logits(tokens, cache, 1).argmax(-1), device)
 
-    long, short, streams, answer = size.long_prompt, size.short_prompt, size.streams, size.answer
+        def choose() -> Tensor:
+            scores = model.logits(tokens, cache, 1)
+            if temperature:
+                # As `multinomial` draws, but without its checks, which a graph cannot hold.
+                shares = (scores / temperature).softmax(-1, dtype=torch.float32)
+                scores = shares / torch.empty_like(shares).exponential_()
+            return scores.argmax(-1)
+
+        return seconds(choose, device)
+
+    short, streams, answer = size.short_prompt, size.streams, size.answer
     middle = short + answer // 2
-    decode = 1000 / sweep(1, short, answer)["tpot_ms"]["p50"], 1 / torch_step(1, 1, middle)
+
+    def prefill(prompt: int) -> tuple[float, float]:
+        return 1000 * prompt / sweep(1, prompt, 1)["ttft_ms"]["p50"], prompt / torch_step(1, prompt, prompt)
+
+    def one_stream(prompt: int) -> tuple[float, float]:
+        return 1000 / sweep(1, prompt, answer)["tpot_ms"]["p50"], 1 / torch_step(1, 1, prompt + answer // 2)
+
+    def many_streams(temperature: int) -> tuple[float, float]:
+        first, later = torch_step(streams, short, short, temperature), torch_step(streams, 1, middle, temperature)
+        ours = sweep(streams, short, answer, temperature)["output_tokens_per_s"]
+        return ours, streams * answer / (first + (answer - 1) * later)
+
+    decode = one_stream(short)
     rates = {
-        f"prefill, {long} tokens": (
-            1000 * long / sweep(1, long, 1)["ttft_ms"]["p50"],
-            long / torch_step(1, long, long),
-        ),
+        f"prefill, {size.long_prompt:,} tokens": prefill(size.long_prompt),
+        f"prefill, {size.longest_prompt:,} tokens": prefill(size.longest_prompt),
         "decode, one stream": decode,
-        f"{streams} streams, {short} in and {answer} out": (
-            sweep(streams, short, answer)["output_tokens_per_s"],
-            streams * answer / (torch_step(streams, short, short) + (answer - 1) * torch_step(streams, 1, middle)),
-        ),
+        f"the same after {size.longest_prompt:,} tokens": one_stream(size.longest_prompt),
+        f"{streams} streams, {short} in and {answer} out": many_streams(0),
+        "the same at temperature 1": many_streams(1),
     }
     print("\n| tokens a second | llmbench, over HTTP | PyTorch, in process | ratio |\n|---|---|---|---|")
     for name, (ours, theirs) in rates.items():
         print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} |")
 
-    source, target = torch.ones(2, 1 << (30 if device.type == "cuda" else 24), dtype=torch.uint8, device=device)
-    bandwidth = 2 * source.nbytes / seconds(lambda: target.copy_(source), device)
+    # Not `copy_`, which in a graph falls far short of the card's bandwidth.
+    source, target = torch.ones(2, 1 << (29 if device.type == "cuda" else 22), device=device)
+    bandwidth = 2 * source.nbytes / seconds(lambda: torch.neg(source, out=target), device)
     ours, theirs = (rate * model.bytes_per_token(middle) / bandwidth for rate in decode)
     print(f"\nA copy reads and writes {bandwidth / 1e9:,.0f} GB/s in all.")
     print(f"Decoding one stream reaches {ours:.0%} of that in llmbench and {theirs:.0%} in PyTorch.")
@@ -306,12 +327,12 @@ def main() -> int:
         folder, model, passed = Path(name), Llama(SIZES[arguments.size], device), []
         model.save(folder)
         for kv in ["isolated", "unified"]:
-            with serve(binary, folder, model.size, "--kv", kv) as url:
+            with serve(binary, folder, model.size, "--kv", kv, "--prefill-chunk", str(model.size.long_prompt)) as url:
                 passed.append(has_parity(model, url, f"{kv} cache"))
         if not all(passed):
             return 1
         # The tokenizer reads all of a sweep's words as one token, so its prompts would be cache hits.
-        with serve(binary, folder, model.size, "--no-prefix-reuse") as url:
+        with serve(binary, folder, model.size, "--no-prefix-reuse", "--prefill-chunk", str(4 * model.size.long_prompt)) as url:
             compare_speed(model, binary, url, folder)
     return 0
 

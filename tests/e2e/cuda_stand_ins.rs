@@ -66,10 +66,12 @@ fn the_self_check_refuses_to_serve_whichever_operation_is_broken() {
         ("rms_norm", "RMSNorm"),
         ("rotations_32", "RoPE"),
         ("rope_and_store_32", "RoPE"),
-        ("attend_32", "attention"),
+        ("attend_decoding_32", "attention"),
+        ("attend_prompt_32", "attention"),
         ("merge_32", "attention"),
         ("swiglu", "SwiGLU"),
         ("argmax", "argmax"),
+        ("sample", "sampling"),
         ("cublas", "the matrix product"),
         ("graph", "replayed"),
     ] {
@@ -79,16 +81,18 @@ fn the_self_check_refuses_to_serve_whichever_operation_is_broken() {
 
 #[test]
 #[ignore = "needs the stand-ins: .ci/cuda.sh"]
-fn a_greedy_decoding_step_is_one_small_copy_in_one_replay_and_one_token_out() {
-    let sandbox = Sandbox::new();
-    let line = format!(
-        "sweep --model builtin:tiny --engine '--device cuda {SMALL}' --input-tokens 20 --output-tokens 8 \
-         --requests 1 --out run"
-    );
-    let mut sweep = sandbox.command(&line);
-    Ran::from(sweep.env("STAND_IN_LOG", sandbox.path("calls")).output().unwrap()).exits(0);
-    assert_eq!(sandbox.json("run/run.json")["steps"][0]["output_tokens"], 8);
-    // A token, its position and cell, an output's row and flag, a tile of four words, and two pages.
-    let (calls, step) = (sandbox.read("calls"), "to-device 44\nreplay 1\nto-host 4\n");
-    assert!(calls.ends_with(&step.repeat(5)), "{calls}");
+fn a_decoding_step_is_one_small_copy_in_one_replay_and_one_token_out() {
+    for temperature in [0, 1] {
+        let sandbox = Sandbox::new();
+        let line = format!(
+            "sweep --model builtin:tiny --engine '--device cuda {SMALL}' --input-tokens 20 --output-tokens 8 \
+         --temperature {temperature} --requests 1 --out run"
+        );
+        let mut sweep = sandbox.command(&line);
+        Ran::from(sweep.env("STAND_IN_LOG", sandbox.path("calls")).output().unwrap()).exits(0);
+        assert_eq!(sandbox.json("run/run.json")["steps"][0]["output_tokens"], 8);
+        // A token, its position and cell, an output's row, flag and draw of four words, a tile of five words, and two pages.
+        let (calls, step) = (sandbox.read("calls"), "to-device 64\nreplay 1\nto-host 4\n");
+        assert!(calls.ends_with(&step.repeat(5)), "{calls}");
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::Draw;
+
 /// The cache is handed out in pages of this many cells. A cell holds one token's keys and values.
 pub const PAGE_CELLS: usize = 16;
 
@@ -14,6 +16,22 @@ pub struct Sequence {
     pub position: usize,
     /// Its part of [`BatchLayout::pages`].
     pub pages: Range<usize>,
+}
+
+/// A row after which a token is chosen.
+#[derive(Debug, Clone, Copy)]
+pub struct Output {
+    pub row: usize,
+    /// Whether the model's end tokens may be chosen. If not, their logits are minus infinity.
+    pub may_end: bool,
+    /// Without one, the token is the first with the largest logit.
+    pub draw: Option<Draw>,
+}
+
+impl Output {
+    pub fn greedy(row: usize) -> Self {
+        Self { row, may_end: true, draw: None }
+    }
 }
 
 /// The shape of one step, in flat arrays that a device can upload as they are.

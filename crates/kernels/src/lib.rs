@@ -18,6 +18,7 @@ mod memory;
 mod pool;
 mod rms_norm;
 mod rope;
+mod sample;
 mod swiglu;
 #[cfg(test)]
 mod testing;
@@ -25,10 +26,10 @@ mod time_slice;
 
 pub use attention::{Heads, KvCache};
 pub use cpu::{Cpu, Isa};
-pub use layout::{BatchLayout, PAGE_CELLS, Sequence};
-pub use math::exp;
+pub use layout::{BatchLayout, Output, PAGE_CELLS, Sequence};
 pub use matmul::{Activations, MAX_COLUMNS, PackedMatrix, Write};
 pub use matrix::{Format, Matrix};
 pub use memory::Arena;
 pub use rope::{HeadTransform, Rotations};
+pub use sample::Draw;
 pub use time_slice::let_others_go_first;

@@ -12,7 +12,7 @@ const LANES: usize = 32;
 
 /// e^x to five digits: exactly 1 at 0, exactly 0 below -60, and level above 88.
 #[inline(always)]
-pub fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     let power = if x > 88.0 { 88.0 } else { x } * std::f32::consts::LOG2_E;
     let rounded = power + ROUNDER;
     let fraction = power - (rounded - ROUNDER);
@@ -40,8 +40,13 @@ fn larger(a: f32, b: f32) -> f32 {
 }
 
 #[inline(always)]
+pub(crate) fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    fold(values, 0.0, |sum, value| sum + term(value), |a, b| a + b)
+}
+
+#[inline(always)]
 pub(crate) fn sum_of_squares(values: &[f32]) -> f32 {
-    fold(values, 0.0, |sum, value| sum + value * value, |a, b| a + b)
+    sum_of(values, |value| value * value)
 }
 
 /// The largest value that is not NaN.

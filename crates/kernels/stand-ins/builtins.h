@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 
+#include "device_memory.h"
 #include "emulator.h"
 
 #define __global__ __attribute__((noinline))
@@ -24,6 +25,14 @@ struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+
 struct alignas(8) float2 {
     float x, y;
 };
@@ -34,6 +43,10 @@ inline unsigned min(unsigned a, unsigned b) {
 
 inline float rsqrtf(float value) {
     return 1.0f / sqrtf(value);
+}
+
+inline float __fdividef(float dividend, float divisor) {
+    return dividend / divisor;
 }
 
 inline void sincospif(float half_turns, float* sine, float* cosine) {
@@ -49,6 +62,16 @@ T __shfl_xor_sync(unsigned mask, T value, unsigned distance, int line = __builti
 inline unsigned short round_to_half(float value) {
     return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
 }
+
+inline unsigned round_to_halves(float first, float second) {
+    return round_to_half(first) | unsigned(round_to_half(second)) << 16;
+}
+
+inline float power_of_two(float exponent) {
+    return exp2f(exponent);
+}
+
+using device_memory::start_copy, device_memory::await_copies, emulator::await_earlier_kernels;
 
 inline float from_half(unsigned short bits) {
     return _cvtsh_ss(bits);

@@ -99,6 +99,7 @@ int cublasGemmEx(Handle* handle, int a_operation, int b_operation, int m, int n,
         if (handle.workspace && !device_memory::holds(handle.workspace, handle.workspace_bytes)) {
             return "cublasGemmEx: the workspace was freed";
         }
+        device_memory::mark_as_result(c.address);
         std::vector<float> row(k), columns(size_t(n) * k);
         for (size_t j = 0; j < c.columns; j++) b.read(b_operation == OP_N, j, &columns[j * k]);
         for (size_t i = 0; i < c.rows; i++) {

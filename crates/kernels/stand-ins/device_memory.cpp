@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "emulator.h"
 
@@ -34,11 +35,14 @@ struct Access {
 struct History {
     Access write, read;
     unsigned first_read_of_launch;
+    // The block in which a copy to it is under way.
+    unsigned copying_block;
 };
 
 struct Allocation {
     size_t bytes;
     History* histories;
+    bool is_result;
 };
 
 char* map(void* address, size_t bytes, int protection) {
@@ -64,6 +68,9 @@ const size_t shared_bytes = __stop_shared_memory - __start_shared_memory;
 History* const shared_histories = new_histories(shared_bytes);
 Allocation allocations[SLOTS];
 size_t next_slot, in_use;
+constexpr size_t COPY_BYTES = 16;
+// By thread, where its unfinished copies go.
+std::vector<char*> copies[1024];
 
 // The allocation that holds the bytes, or null.
 Allocation* find(uintptr_t address, size_t bytes, size_t& offset) {
@@ -79,6 +86,7 @@ void note(History* histories, size_t bytes, bool is_write, bool is_shared) {
     const auto in_other_thread = [&](Access past) { return past.time == now.time && past.thread != now.thread; };
     const auto in_other_block = [&](unsigned time) { return !is_shared && time >= clock.launch && time < clock.block; };
     for (History* past = histories; past < histories + bytes / GRAIN; past++) {
+        if (past->copying_block == clock.block) fault("an access to an unfinished copy");
         if (in_other_thread(past->write) || in_other_block(past->write.time)) fault("a race with a write");
         if (is_write) {
             if (in_other_thread(past->read) || in_other_block(past->first_read_of_launch)) fault("a race with a read");
@@ -96,9 +104,16 @@ void check(const char* address, size_t bytes, bool is_write) {
     if (in_place < sizeof emulator::place || emulator::is_local(address, bytes)) return;
     size_t offset = address - __start_shared_memory;
     if (offset < shared_bytes) return note(shared_histories + offset / GRAIN, bytes, is_write, true);
-    const Allocation* allocation = find(uintptr_t(address), bytes, offset);
+    Allocation* allocation = find(uintptr_t(address), bytes, offset);
     if (!allocation) fault(is_write ? "a write outside every allocation" : "a read outside every allocation");
+    allocation->is_result |= is_write;
+    if (allocation->is_result && !emulator::has_awaited()) fault("an access before awaiting earlier kernels");
     note(allocation->histories + offset / GRAIN, bytes, is_write, false);
+}
+
+void mark_copy(const char* shared, unsigned block) {
+    History* histories = shared_histories + (shared - __start_shared_memory) / GRAIN;
+    for (size_t at = 0; at < COPY_BYTES / GRAIN; at++) histories[at].copying_block = block;
 }
 
 }  // namespace
@@ -109,7 +124,7 @@ uintptr_t device_memory::allocate(size_t bytes) {
     const size_t slot = next_slot++ % SLOTS;
     char* start = map(slots + slot * SLOT_BYTES, ALIGNMENT + bytes, PROT_READ | PROT_WRITE) + ALIGNMENT;
     std::memset(start, 0xff, bytes);
-    allocations[slot] = {bytes, new_histories(bytes)};
+    allocations[slot] = {bytes, new_histories(bytes), false};
     in_use += bytes;
     return uintptr_t(start);
 }
@@ -132,6 +147,34 @@ bool device_memory::holds(uintptr_t address, size_t bytes) {
 
 size_t device_memory::bytes_in_use() {
     return in_use;
+}
+
+void device_memory::mark_as_result(uintptr_t address) {
+    size_t offset;
+    find(address, 1, offset)->is_result = true;
+}
+
+void device_memory::start_copy(void* shared, const void* global) {
+    char* target = static_cast<char*>(shared);
+    if (size_t(target - __start_shared_memory) >= shared_bytes) fault("a copy to outside shared memory");
+    if ((uintptr_t(shared) | uintptr_t(global)) % COPY_BYTES) fault("a misaligned copy");
+    check(static_cast<const char*>(global), COPY_BYTES, false);
+    check(target, COPY_BYTES, true);
+    std::memcpy(shared, global, COPY_BYTES);
+    mark_copy(target, emulator::clock.block);
+    copies[emulator::place.thread.x].push_back(target);
+}
+
+void device_memory::await_copies() {
+    std::vector<char*>& own = copies[emulator::place.thread.x];
+    for (char* target : own) {
+        // A faulty block may have left this entry behind.
+        if (shared_histories[(target - __start_shared_memory) / GRAIN].copying_block != emulator::clock.block) continue;
+        mark_copy(target, 0);
+        // The write may land as late as now.
+        check(target, COPY_BYTES, true);
+    }
+    own.clear();
 }
 
 #define HOOKS(bytes)                                                                 \

@@ -307,10 +307,11 @@ CUresult cuModuleUnload(CUmodule module) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** arguments,
-                        void** extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
     const auto lock = enter();
+    const auto [grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, attributes, count] = *config;
+    const bool overlaps = count == 1 && attributes->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    require(count == 0 || (overlaps && capability() >= 90), "a launch asks only for overlap, and only from sm_90 on");
     require(functions.count(function), "a kernel's module is loaded");
     require(grid_x - 1 < 0x7fffffff && grid_y - 1 < 0xffff && grid_z - 1 < 0xffff, "a grid is within its limits");
     require(block_x - 1 < 1024 && block_y == 1 && block_z == 1, "a block is a row of 1 to 1024 threads");

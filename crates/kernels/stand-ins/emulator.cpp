@@ -42,6 +42,7 @@ struct Fiber {
     int line;
     unsigned value, distance;
     Fragments* fragments;
+    bool has_awaited;
 };
 
 alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
@@ -62,7 +63,10 @@ void stop_at(Stop stop, int line) {
 }
 
 void start() {
+    running().has_awaited = false;
     (*kernel)();
+    // The next kernel awaits only this one, and relies on it to have awaited the others.
+    if (!has_awaited()) fault("an exit without awaiting earlier kernels");
     stop_at(Stop::Exit, 0);
 }
 
@@ -170,6 +174,14 @@ std::string run(const std::function<void()>& call, Dim grid, unsigned threads, s
         run_block(threads);
     }
     return first_fault;
+}
+
+void await_earlier_kernels() {
+    running().has_awaited = true;
+}
+
+bool has_awaited() {
+    return running().has_awaited;
 }
 
 void barrier(int line) {

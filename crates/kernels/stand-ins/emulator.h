@@ -45,6 +45,8 @@ std::string run(const std::function<void()>& call, Dim grid, unsigned threads, s
 
 // For the running thread. `line` tells one call site from another.
 void barrier(int line);
+void await_earlier_kernels();
+bool has_awaited();
 unsigned shuffle_xor(unsigned mask, unsigned value, unsigned distance, int line);
 void multiply_add(Fragments& fragments, int line);
 [[noreturn]] void fault(const std::string& what);

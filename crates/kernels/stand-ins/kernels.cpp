@@ -7,10 +7,12 @@
 #include "../src/argmax/argmax.cu"
 #include "../src/embedding/embedding.cu"
 #include "../src/rms_norm/rms_norm.cu"
+#include "../src/sample/sample.cu"
 #include "../src/swiglu/swiglu.cu"
 REGISTER(argmax);
 REGISTER(embed);
 REGISTER(rms_norm);
+REGISTER(sample);
 REGISTER(swiglu);
 
 #define HEAD_SIZE 16
@@ -35,3 +37,7 @@ REGISTER(overruns_shared_memory);
 REGISTER(loads_misaligned);
 REGISTER(shuffles_in_half_a_warp);
 REGISTER(skips_a_barrier);
+REGISTER(writes_too_early);
+REGISTER(reads_a_result_too_early);
+REGISTER(never_awaits);
+REGISTER(reads_an_unfinished_copy);

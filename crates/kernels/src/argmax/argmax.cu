@@ -16,12 +16,14 @@ __device__ __forceinline__ Candidate best_of_warp(Candidate best) {
 
 // A block of whole warps for each row. Unless the row may end, its end tokens become minus infinity first.
 extern "C" __global__ void __launch_bounds__(1024)
-    argmax(float* logits, unsigned columns, const unsigned* __restrict__ may_end,
-           const unsigned* __restrict__ end_tokens, unsigned end_token_count, unsigned* __restrict__ out) {
+    argmax(float* logits, unsigned columns, const unsigned* may_end, const unsigned* end_tokens,
+           unsigned end_token_count, unsigned* out) {
+    constexpr unsigned AT_ONCE = 32;
     __shared__ Candidate warp_bests[WARP];
     float* row = logits + (size_t)blockIdx.x * columns;
     const unsigned lane = threadIdx.x % WARP;
 
+    await_earlier_kernels();
     if (threadIdx.x == 0 && !may_end[blockIdx.x]) {
         for (unsigned at = 0; at < end_token_count; at++) row[end_tokens[at]] = minus_infinity();
     }
@@ -29,10 +31,13 @@ extern "C" __global__ void __launch_bounds__(1024)
 
     const Candidate none = {minus_infinity(), 0};
     Candidate best = none;
-#pragma unroll 8
-    for (unsigned column = threadIdx.x; column < columns; column += blockDim.x) {
-        const float value = row[column];
-        if (value > best.value) best = {value, column};
+    for (unsigned first = threadIdx.x; first < columns; first += AT_ONCE * blockDim.x) {
+        float values[AT_ONCE];
+        load_columns(values, row, first, columns, minus_infinity());
+#pragma unroll
+        for (unsigned at = 0; at < AT_ONCE; at++) {
+            if (values[at] > best.value) best = {values[at], first + at * blockDim.x};
+        }
     }
     best = best_of_warp(best);
     if (lane == 0) warp_bests[threadIdx.x / WARP] = best;

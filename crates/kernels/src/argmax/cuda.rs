@@ -1,9 +1,8 @@
 //! Launches and checks `argmax.cu`.
 
-use cudarc::driver::PushKernelArg;
-
+use crate::Output;
 use crate::cuda::check::{compare, reference_cpu, seeded};
-use crate::cuda::{Batch, Buffer, Gpu, Part, Result, grid, threads_for, word};
+use crate::cuda::{Batch, Buffer, Gpu, Grid, Part, Result, threads_for, word};
 
 /// The tokens that end an answer, on the card.
 pub struct EndTokens {
@@ -18,9 +17,22 @@ impl Gpu {
         Ok(EndTokens { tokens: self.upload(tokens)?, count: tokens.len(), highest })
     }
 
-    /// For each output of the batch, of which there must be one, the index of its first largest logit; 0 for
-    /// a row of NaN. Where an output may not end, the logits of `ends` become minus infinity first.
-    pub fn argmax(
+    /// Writes a token for each output of the batch, of which there must be one.
+    pub fn choose_tokens(
+        &self,
+        batch: &Batch,
+        logits: &mut Buffer<f32>,
+        ends: &EndTokens,
+        out: &mut Buffer<u32>,
+    ) -> Result<()> {
+        self.argmax(batch, logits, ends, out)?;
+        // SAFETY: `argmax` has just written the tokens.
+        unsafe { self.sample(batch, logits, out) }
+    }
+
+    /// The index of each output's first largest logit; 0 for a row of NaN. Where an output may not end, the
+    /// logits of `ends` become minus infinity first.
+    fn argmax(
         &self,
         batch: &Batch,
         logits: &mut Buffer<f32>,
@@ -31,17 +43,12 @@ impl Gpu {
         assert!(rows * columns <= logits.len() && rows <= out.len() && ends.highest < columns);
         // SAFETY: the arguments are those of `argmax`; the buffers hold `rows` rows, and a row every end token.
         unsafe {
-            self.stream
-                .launch_builder(&self.kernels.argmax)
-                .arg(logits)
-                .arg(&word(columns))
-                .arg(&batch.part(Part::MayEnd))
-                .arg(&ends.tokens)
-                .arg(&word(ends.count))
-                .arg(out)
-                .launch(grid(rows, 1, threads_for(columns)))
-        }?;
-        Ok(())
+            self.launch(
+                &self.kernels.argmax,
+                Grid(rows, 1, threads_for(columns)),
+                [logits, &columns, &batch.part(Part::MayEnd), &ends.tokens, &ends.count, out],
+            )
+        }
     }
 
     pub(crate) fn check_argmax(&self, columns: usize) -> Result<()> {
@@ -53,7 +60,8 @@ impl Gpu {
         (values[columns + middle], values[columns + last]) = (2.0, 2.0);
         values[2 * columns..3 * columns].fill(f32::NAN);
         (values[3 * columns + middle], values[4 * columns + middle]) = (2.0, 2.0);
-        let outputs: [_; ROWS] = std::array::from_fn(|row| (row, row < 4));
+        let outputs: [_; ROWS] =
+            std::array::from_fn(|row| Output { may_end: row < 4, ..Output::greedy(row) });
 
         let (mut logits, mut out, mut chosen) = (self.upload(&values)?, self.buffer(ROWS)?, [0; ROWS]);
         let batch = self.plain_batch(&[0; ROWS], columns, &outputs)?;

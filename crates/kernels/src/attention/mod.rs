@@ -15,8 +15,9 @@ mod tests;
 use cache::HalfLine;
 pub use cache::KvCache;
 
+use crate::math::exp;
 use crate::pool::{Disjoint, Scratch};
-use crate::{BatchLayout, Cpu, PAGE_CELLS, exp};
+use crate::{BatchLayout, Cpu, PAGE_CELLS};
 
 const LINE: usize = PAGE_CELLS;
 const TILE_QUERIES: usize = 6;

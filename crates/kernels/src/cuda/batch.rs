@@ -3,15 +3,17 @@
 use cudarc::driver::CudaView;
 
 use super::{Buffer, Gpu, Result, word};
-use crate::attention::cuda::{TILE_WORDS, push_tiles};
-use crate::{BatchLayout, Heads};
+use crate::attention::cuda::{Kind, Splitting, TILE_WORDS, Tiling, push_tiles};
+use crate::sample::cuda::{DRAW_WORDS, draw_words};
+use crate::{BatchLayout, Heads, Output};
 
 /// Everything about a batch that launches depend on. Batches of one shape can share a [`super::Graph`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct BatchShape {
     pub rows: usize,
     pub outputs: usize,
-    pub(crate) tiles: usize,
+    pub(crate) decoding: Tiling,
+    pub(crate) prompts: Tiling,
     /// Rises whenever the batch moves to a larger buffer.
     pub generation: u32,
 }
@@ -24,7 +26,9 @@ pub(crate) enum Part {
     Cells,
     OutputRows,
     MayEnd,
-    Tiles,
+    Draws,
+    DecodingTiles,
+    PromptTiles,
     Pages,
 }
 
@@ -33,6 +37,7 @@ pub struct Batch {
     pub(crate) heads: Heads,
     pub(crate) vocabulary: usize,
     pub(crate) pool_pages: usize,
+    pub(crate) splitting: Splitting,
     shape: BatchShape,
     staged: Vec<u32>,
     words: Buffer<u32>,
@@ -44,8 +49,17 @@ impl Batch {
     }
 
     pub(crate) fn part(&self, part: Part) -> CudaView<'_, u32> {
-        let BatchShape { rows, outputs, tiles, .. } = self.shape;
-        let lengths = [rows, rows, rows, outputs, outputs, tiles * TILE_WORDS];
+        let BatchShape { rows, outputs, decoding, prompts, .. } = self.shape;
+        let lengths = [
+            rows,
+            rows,
+            rows,
+            outputs,
+            outputs,
+            outputs * DRAW_WORDS,
+            decoding.tiles * TILE_WORDS,
+            prompts.tiles * TILE_WORDS,
+        ];
         self.words.slice(lengths[..part as usize].iter().sum::<usize>()..)
     }
 }
@@ -54,38 +68,48 @@ impl Gpu {
     /// An empty batch for a model with these heads and this vocabulary, and a cache of `pool_pages`.
     pub fn batch(&self, heads: Heads, vocabulary: usize, pool_pages: usize) -> Result<Batch> {
         let (shape, staged, words) = (BatchShape::default(), Vec::new(), self.buffer(0)?);
-        Ok(Batch { heads, vocabulary, pool_pages, shape, staged, words })
+        Ok(Batch { heads, vocabulary, pool_pages, splitting: self.splitting, shape, staged, words })
     }
 
-    /// Sends a step of at least one row. Each output is a row, and whether it may choose an end token.
+    /// Makes room for steps of this many words in all, so that they keep the batch's generation.
+    pub fn reserve(&self, batch: &mut Batch, words: usize) -> Result<()> {
+        batch.shape = BatchShape { generation: batch.shape.generation + 1, ..BatchShape::default() };
+        batch.words = self.buffer(words)?;
+        Ok(())
+    }
+
+    /// Sends a step of at least one row.
     pub fn fill(
         &self,
         batch: &mut Batch,
         tokens: &[u32],
         layout: &BatchLayout,
-        outputs: impl ExactSizeIterator<Item = (usize, bool)> + Clone,
+        outputs: &[Output],
     ) -> Result<()> {
         let all_below = |indices: &[u32], bound: usize| indices.iter().all(|&index| (index as usize) < bound);
         let rows = layout.rows();
-        assert!(rows > 0 && tokens.len() == rows && outputs.clone().all(|(row, _)| row < rows));
+        assert!(rows > 0 && tokens.len() == rows && outputs.iter().all(|output| output.row < rows));
         assert!(all_below(tokens, batch.vocabulary) && all_below(layout.pages(), batch.pool_pages));
 
         let staged = &mut batch.staged;
         staged.clear();
         staged.extend(tokens.iter().chain(layout.positions()).chain(layout.cells()));
-        staged.extend(outputs.clone().map(|(row, _)| word(row)));
-        staged.extend(outputs.clone().map(|(_, may_end)| u32::from(may_end)));
-        let tiles = push_tiles(layout, batch.heads, staged);
+        staged.extend(outputs.iter().map(|output| word(output.row)));
+        staged.extend(outputs.iter().map(|output| u32::from(output.may_end)));
+        staged.extend(outputs.iter().flat_map(|output| draw_words(output.draw)));
+        let [decoding, prompts] = [Kind::Decoding, Kind::Prompt]
+            .map(|kind| push_tiles(kind, layout, batch.heads, batch.splitting, staged));
         staged.extend_from_slice(layout.pages());
 
-        // Until the copy has started, the shape must not promise anything.
-        let generation = batch.shape.generation + u32::from(staged.len() > batch.words.len());
-        batch.shape = BatchShape { generation, ..BatchShape::default() };
-        if staged.len() > batch.words.len() {
-            batch.words = self.buffer(staged.len() * 4)?;
+        let words = staged.len();
+        if words > batch.words.len() {
+            self.reserve(batch, 4 * words)?;
         }
-        self.stream.memcpy_htod(&staged[..], &mut batch.words)?;
-        batch.shape = BatchShape { rows, outputs: outputs.len(), tiles, generation };
+        // Until the copy has started, the shape must not promise anything.
+        let generation = batch.shape.generation;
+        batch.shape = BatchShape { generation, ..BatchShape::default() };
+        self.stream.memcpy_htod(&batch.staged[..], &mut batch.words)?;
+        batch.shape = BatchShape { rows, outputs: outputs.len(), decoding, prompts, generation };
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use half::f16;
 
 use super::{Batch, Buffer, Gpu, GpuError, Half, Result};
 use crate::attention::cuda::AttentionCase;
-use crate::{BatchLayout, Cpu, Heads, Isa, PAGE_CELLS};
+use crate::{BatchLayout, Cpu, Heads, Isa, Output, PAGE_CELLS};
 
 /// Twice the rounding of an f16.
 pub const HALF_TOLERANCE: f32 = 1e-3;
@@ -16,10 +16,11 @@ impl Gpu {
         self.check_rms_norm(5, hidden)?;
         self.check_swiglu(5, hidden)?;
         self.check_argmax(5003)?;
+        self.check_sample(1503)?;
         for tokens in [1, 19] {
             self.check_matmul(tokens, 72, hidden)?;
         }
-        let sequences = &[(0, 19), (35, 1), (14, 3)];
+        let sequences = &[(0, 19), (70, 1), (62, 3)];
         for is_split in [false, true] {
             for is_unified in [false, true] {
                 let has_transform = is_split != is_unified;
@@ -36,17 +37,12 @@ impl Gpu {
     }
 
     /// One sequence, for operations that do not touch the cache.
-    pub(crate) fn plain_batch(
-        &self,
-        tokens: &[u32],
-        vocabulary: usize,
-        outputs: &[(usize, bool)],
-    ) -> Result<Batch> {
+    pub(crate) fn plain_batch(&self, tokens: &[u32], vocabulary: usize, outputs: &[Output]) -> Result<Batch> {
         let (mut layout, pages) = (BatchLayout::default(), tokens.len().div_ceil(PAGE_CELLS));
         layout.push(0..tokens.len(), 0..pages as u32);
         let mut batch =
             self.batch(Heads { query: 1, key_value: 1, size: self.head_size }, vocabulary, pages)?;
-        self.fill(&mut batch, tokens, &layout, outputs.iter().copied())?;
+        self.fill(&mut batch, tokens, &layout, outputs)?;
         Ok(batch)
     }
 

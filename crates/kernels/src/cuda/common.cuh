@@ -5,10 +5,11 @@ typedef unsigned short Half;
 constexpr unsigned WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr unsigned PAGE_CELLS = 16;
+constexpr float LOG2_E = 1.44269504f;
 // The dimensions of a head that one tensor-core product covers.
 constexpr unsigned SLICE = 16;
 
-// A kernel that depends on HEAD_SIZE has it in its name: attend_64.
+// A kernel that depends on HEAD_SIZE has it in its name: merge_64.
 #define JOIN(name, size) name##_##size
 #define WITH_SIZE(name, size) JOIN(name, size)
 #define SIZED(name) WITH_SIZE(name, HEAD_SIZE)
@@ -18,12 +19,27 @@ __device__ __forceinline__ float minus_infinity() {
 }
 
 // Always finite: a masked cell is multiplied by zero, so an infinity would leak into the next request.
-__device__ __forceinline__ Half to_half(float value) {
-    return round_to_half(fminf(fmaxf(value, -65504.0f), 65504.0f));
+__device__ __forceinline__ float within_half(float value) {
+    return fminf(fmaxf(value, -65504.0f), 65504.0f);
 }
 
-__device__ __forceinline__ unsigned pack(Half first, Half second) {
-    return (unsigned)first | (unsigned)second << 16;
+__device__ __forceinline__ Half to_half(float value) {
+    return round_to_half(within_half(value));
+}
+
+__device__ __forceinline__ unsigned to_halves(float first, float second) {
+    return round_to_halves(within_half(first), within_half(second));
+}
+
+// Reads the columns `first`, `first + blockDim.x` and so on, with all loads in flight at once.
+template <unsigned COUNT>
+__device__ __forceinline__ void load_columns(float (&values)[COUNT], const float* row, unsigned first,
+                                             unsigned columns, float past_the_end) {
+#pragma unroll
+    for (unsigned at = 0; at < COUNT; at++) {
+        const unsigned column = first + at * blockDim.x;
+        values[at] = column < columns ? row[column] : past_the_end;
+    }
 }
 
 // Gives every lane the sum over its aligned group of `lanes`.

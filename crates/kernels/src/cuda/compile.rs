@@ -18,9 +18,12 @@ pub fn source(head_size: usize) -> String {
         "embedding/embedding.cu",
         "rms_norm/rms_norm.cu",
         "rope/rope.cu",
-        "attention/attention.cu",
+        "attention/cuda/tiles.cuh",
+        "attention/cuda/decoding.cu",
+        "attention/cuda/prompt.cu",
         "swiglu/swiglu.cu",
-        "argmax/argmax.cu"
+        "argmax/argmax.cu",
+        "sample/sample.cu"
     );
     format!("#define HEAD_SIZE {head_size}\n{files}")
 }

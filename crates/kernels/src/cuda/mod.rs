@@ -7,6 +7,7 @@ mod batch;
 pub(crate) mod check;
 mod compile;
 mod error;
+mod launch;
 mod libraries;
 #[cfg(test)]
 mod tests;
@@ -16,16 +17,16 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{CUdevice_attribute, CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{
-    CudaContext, CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DeviceRepr, LaunchConfig,
-};
+use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaSlice, CudaStream, DeviceRepr};
 use cudarc::nvrtc::Ptx;
 
 pub(crate) use self::batch::Part;
 pub use self::batch::{Batch, BatchShape};
 pub use self::error::GpuError;
+pub(crate) use self::launch::{Grid, threads_for, word};
 pub use crate::argmax::cuda::EndTokens;
 pub use crate::attention::cuda::GpuCache;
+use crate::attention::cuda::Splitting;
 use crate::matmul::cuda::Blas;
 pub use crate::matmul::cuda::GpuMatrix;
 pub use crate::rms_norm::cuda::Rows;
@@ -40,16 +41,20 @@ pub(crate) type Result<T> = std::result::Result<T, GpuError>;
 pub(crate) const WARP: usize = 32;
 /// The first compute capability with the tensor-core product that attention uses.
 const OLDEST_CAPABILITY: i32 = 8;
+/// The first on which a kernel can start before the one ahead of it has ended.
+const OVERLAPPING_CAPABILITY: i32 = 9;
 
 pub(crate) struct Kernels {
     pub embed: CudaFunction,
     pub rms_norm: CudaFunction,
     pub rotations: CudaFunction,
     pub rope_and_store: CudaFunction,
-    pub attend: CudaFunction,
+    pub attend_decoding: CudaFunction,
+    pub attend_prompt: CudaFunction,
     pub merge: CudaFunction,
     pub swiglu: CudaFunction,
     pub argmax: CudaFunction,
+    pub sample: CudaFunction,
 }
 
 /// The first visible card, with the kernels compiled for it and for one head size.
@@ -60,7 +65,8 @@ pub struct Gpu {
     pub(crate) kernels: Kernels,
     pub(crate) blas: Blas,
     pub(crate) head_size: usize,
-    pub(crate) multiprocessors: usize,
+    pub(crate) splitting: Splitting,
+    overlaps_kernels: bool,
     description: String,
 }
 
@@ -89,15 +95,25 @@ impl Gpu {
             rms_norm: module.load_function("rms_norm")?,
             rotations: sized("rotations")?,
             rope_and_store: sized("rope_and_store")?,
-            attend: sized("attend")?,
+            attend_decoding: sized("attend_decoding")?,
+            attend_prompt: sized("attend_prompt")?,
             merge: sized("merge")?,
             swiglu: module.load_function("swiglu")?,
             argmax: module.load_function("argmax")?,
+            sample: module.load_function("sample")?,
         };
         let multiprocessors =
             context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let description = format!("{name}, sm_{major}{minor}, CUDA {driver}");
-        Ok(Self { blas: Blas::new(&stream)?, stream, kernels, head_size, multiprocessors, description })
+        Ok(Self {
+            blas: Blas::new(&stream)?,
+            stream,
+            kernels,
+            head_size,
+            splitting: Splitting::for_card(multiprocessors),
+            overlaps_kernels: major >= OVERLAPPING_CAPABILITY,
+            description,
+        })
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -148,11 +164,6 @@ impl Gpu {
         let graph = graph?.ok_or_else(|| GpuError::Call("the driver recorded no graph".into()))?;
         Ok(Graph { graph, context: self.stream.context().clone() })
     }
-
-    /// A kernel's argument for a buffer that may be absent.
-    pub(crate) fn address_or_null<T>(&self, buffer: Option<&impl DevicePtr<T>>) -> u64 {
-        buffer.map_or(0, |buffer| buffer.device_ptr(&self.stream).0)
-    }
 }
 
 impl Drop for Gpu {
@@ -192,18 +203,4 @@ impl Drop for Graph {
         // cudarc destroys the graph next, on a thread that may never have had the context.
         let _ = self.context.bind_to_thread();
     }
-}
-
-pub(crate) fn grid(x: usize, y: usize, threads: usize) -> LaunchConfig {
-    LaunchConfig { grid_dim: (word(x), word(y), 1), block_dim: (word(threads), 1, 1), shared_mem_bytes: 0 }
-}
-
-/// A block of whole warps in which each thread takes about four of a row's `columns`.
-pub(crate) fn threads_for(columns: usize) -> usize {
-    columns.div_ceil(4).next_multiple_of(WARP).min(1024)
-}
-
-/// A size as the kernels' `unsigned`.
-pub(crate) fn word(size: usize) -> u32 {
-    u32::try_from(size).expect("the limits on models and steps keep each size within 32 bits")
 }

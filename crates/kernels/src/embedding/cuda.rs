@@ -1,10 +1,8 @@
 //! Launches and checks `embedding.cu`.
 
-use cudarc::driver::PushKernelArg;
-
 use crate::Matrix;
 use crate::cuda::check::{compare, seeded};
-use crate::cuda::{Batch, Buffer, Gpu, GpuMatrix, Part, Result, grid, threads_for, word};
+use crate::cuda::{Batch, Buffer, Gpu, GpuMatrix, Grid, Part, Result, threads_for};
 
 impl Gpu {
     /// Writes the table's row for each token of the batch.
@@ -13,15 +11,12 @@ impl Gpu {
         assert!(batch.vocabulary <= table.rows && rows * columns <= out.len());
         // SAFETY: the arguments are those of `embed`; the tokens lie within the table and the rows within `out`.
         unsafe {
-            self.stream
-                .launch_builder(&self.kernels.embed)
-                .arg(&table.halves)
-                .arg(&batch.part(Part::Tokens))
-                .arg(&word(columns))
-                .arg(out)
-                .launch(grid(rows, 1, threads_for(columns)))
-        }?;
-        Ok(())
+            self.launch(
+                &self.kernels.embed,
+                Grid(rows, 1, threads_for(columns)),
+                [&table.halves, &batch.part(Part::Tokens), &columns, out],
+            )
+        }
     }
 
     pub(crate) fn check_embedding(&self, rows: usize, columns: usize) -> Result<()> {

@@ -1,10 +1,9 @@
 //! Launches and checks `rms_norm.cu`.
 
-use cudarc::driver::PushKernelArg;
-
 use super::normalize;
+use crate::Output;
 use crate::cuda::check::{HALF_TOLERANCE, compare, seeded};
-use crate::cuda::{Batch, Buffer, Gpu, Half, Part, Result, grid, threads_for, word};
+use crate::cuda::{Batch, Buffer, Gpu, Grid, Half, Part, Result, threads_for};
 
 /// Which rows of a batch to take.
 #[derive(Clone, Copy)]
@@ -32,17 +31,12 @@ impl Gpu {
         assert!(batch.shape().rows * columns <= values.len() && count * columns <= out.len());
         // SAFETY: the arguments are those of `rms_norm`; `values` holds the batch's rows and `out` those taken.
         unsafe {
-            self.stream
-                .launch_builder(&self.kernels.rms_norm)
-                .arg(values)
-                .arg(&self.address_or_null(sources.as_ref()))
-                .arg(weight)
-                .arg(&epsilon)
-                .arg(&word(columns))
-                .arg(out)
-                .launch(grid(count, 1, threads_for(columns)))
-        }?;
-        Ok(())
+            self.launch(
+                &self.kernels.rms_norm,
+                Grid(count, 1, threads_for(columns)),
+                [values, &sources.as_ref(), weight, &epsilon, &columns, out],
+            )
+        }
     }
 
     pub(crate) fn check_rms_norm(&self, rows: usize, columns: usize) -> Result<()> {
@@ -51,7 +45,7 @@ impl Gpu {
         let mut expected = values.clone();
         expected.chunks_mut(columns).for_each(|row| normalize(row, &weight, EPSILON));
         let (values, weight) = (self.upload(&values)?, self.upload(&weight)?);
-        let batch = self.plain_batch(&vec![0; rows], 1, &[(rows - 1, true)])?;
+        let batch = self.plain_batch(&vec![0; rows], 1, &[Output::greedy(rows - 1)])?;
         let last = &expected[(rows - 1) * columns..];
         for (rows, expected) in [(Rows::All(&batch), &expected[..]), (Rows::Outputs(&batch), last)] {
             let mut out = self.buffer(expected.len())?;

@@ -1,10 +1,9 @@
 //! Launches `rope.cu`. Attention's check covers it, since only attention reads the cache.
 
-use cudarc::driver::PushKernelArg;
+use crate::cuda::{Batch, Buffer, Gpu, GpuCache, Grid, Half, Part, Result};
 
-use crate::cuda::{Batch, Buffer, Gpu, GpuCache, Half, Part, Result, WARP, grid, word};
-
-const HEADS_PER_BLOCK: usize = 4;
+const HEADS_PER_BLOCK: usize = 16;
+const HEAD_LANES: usize = 8;
 
 /// What happens to each head between its projection and attention.
 #[derive(Clone, Copy)]
@@ -25,14 +24,12 @@ impl Gpu {
         assert!(2 * frequencies.len() == self.head_size && rows * self.head_size <= out.len());
         // SAFETY: the arguments are those of `rotations`; each thread has a frequency and each row room in `out`.
         unsafe {
-            self.stream
-                .launch_builder(&self.kernels.rotations)
-                .arg(&batch.part(Part::Positions))
-                .arg(frequencies)
-                .arg(out)
-                .launch(grid(rows, 1, frequencies.len()))
-        }?;
-        Ok(())
+            self.launch(
+                &self.kernels.rotations,
+                Grid(rows, 1, frequencies.len()),
+                [&batch.part(Part::Positions), frequencies, out],
+            )
+        }
     }
 
     /// Transforms each row of `qkv`. Its queries go to `queries`, and its keys and values to its cell.
@@ -55,21 +52,23 @@ impl Gpu {
         // SAFETY: the arguments are those of `rope_and_store`; the buffers hold the batch's rows, and the
         // cache its cells.
         unsafe {
-            self.stream
-                .launch_builder(&self.kernels.rope_and_store)
-                .arg(qkv)
-                .arg(&self.address_or_null(bias))
-                .arg(&self.address_or_null(norms.map(|norms| &norms[0])))
-                .arg(&self.address_or_null(norms.map(|norms| &norms[1])))
-                .arg(&epsilon)
-                .arg(rotations)
-                .arg(&batch.part(Part::Cells))
-                .arg(&word(heads.query))
-                .arg(&word(heads.key_value))
-                .arg(queries)
-                .arg(&mut cache.layers[layer])
-                .launch(grid(rows, blocks, HEADS_PER_BLOCK * WARP))
-        }?;
-        Ok(())
+            self.launch(
+                &self.kernels.rope_and_store,
+                Grid(rows, blocks, HEADS_PER_BLOCK * HEAD_LANES),
+                [
+                    qkv,
+                    &bias,
+                    &norms.map(|norms| &norms[0]),
+                    &norms.map(|norms| &norms[1]),
+                    &epsilon,
+                    rotations,
+                    &batch.part(Part::Cells),
+                    &heads.query,
+                    &heads.key_value,
+                    queries,
+                    &cache.layers[layer],
+                ],
+            )
+        }
     }
 }

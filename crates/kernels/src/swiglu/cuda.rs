@@ -1,9 +1,7 @@
 //! Launches and checks `swiglu.cu`.
 
-use cudarc::driver::PushKernelArg;
-
 use crate::cuda::check::{HALF_TOLERANCE, compare, seeded};
-use crate::cuda::{Buffer, Gpu, Half, Result, grid, word};
+use crate::cuda::{Buffer, Gpu, Grid, Half, Result};
 
 const THREADS: usize = 256;
 
@@ -19,14 +17,12 @@ impl Gpu {
         assert!(rows * 2 * columns <= gate_up.len() && rows * columns <= out.len());
         // SAFETY: the arguments are those of `swiglu`, and both buffers hold `rows` rows.
         unsafe {
-            self.stream
-                .launch_builder(&self.kernels.swiglu)
-                .arg(gate_up)
-                .arg(&word(columns))
-                .arg(out)
-                .launch(grid(rows, columns.div_ceil(THREADS), THREADS))
-        }?;
-        Ok(())
+            self.launch(
+                &self.kernels.swiglu,
+                Grid(rows, columns.div_ceil(4 * THREADS), THREADS),
+                [gate_up, &columns, out],
+            )
+        }
     }
 
     pub(crate) fn check_swiglu(&self, rows: usize, columns: usize) -> Result<()> {

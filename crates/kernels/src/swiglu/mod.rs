@@ -2,7 +2,8 @@
 
 mod cuda;
 
-use crate::{Activations, Cpu, exp};
+use crate::math::exp;
+use crate::{Activations, Cpu};
 
 impl Cpu {
     /// For each row of `columns` gates and then `columns` values: SiLU(gate) times value, ready for a product.

@@ -1,8 +1,17 @@
-// A thread for each value: rows along the grid's x, columns along its y.
-extern "C" __global__ void swiglu(const float* __restrict__ gate_up, unsigned columns, Half* __restrict__ out) {
-    const unsigned column = blockIdx.y * blockDim.x + threadIdx.x;
-    if (column >= columns) return;
+// A thread for every four values: rows along the grid's x, columns along its y.
+extern "C" __global__ void swiglu(const float* gate_up, unsigned columns, Half* out) {
+    constexpr unsigned AT_ONCE = 4;
+    const unsigned first = blockIdx.y * AT_ONCE * blockDim.x + threadIdx.x;
     const size_t start = (size_t)blockIdx.x * columns;
-    const float gate = gate_up[2 * start + column], up = gate_up[2 * start + columns + column];
-    out[start + column] = to_half(gate / (1.0f + expf(-gate)) * up);
+    float gates[AT_ONCE], ups[AT_ONCE];
+
+    await_earlier_kernels();
+    load_columns(gates, gate_up + 2 * start, first, columns, 0.0f);
+    load_columns(ups, gate_up + 2 * start + columns, first, columns, 0.0f);
+#pragma unroll
+    for (unsigned at = 0; at < AT_ONCE; at++) {
+        const unsigned column = first + at * blockDim.x;
+        const float gated = __fdividef(gates[at], 1.0f + power_of_two(-LOG2_E * gates[at]));
+        if (column < columns) out[start + column] = to_half(gated * ups[at]);
+    }
 }

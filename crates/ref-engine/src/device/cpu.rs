@@ -1,8 +1,11 @@
 //! The forward pass on the CPU.
 
-use kernels::{Activations, Arena, Cpu, HeadTransform, KvCache, Matrix, PackedMatrix, Rotations, Write};
+use kernels::{
+    Activations, Arena, Cpu, HeadTransform, KvCache, Matrix, Output, PAGE_CELLS, PackedMatrix, Rotations,
+    Write,
+};
 
-use super::{Device, Output, Step};
+use super::{Device, Limits, Step};
 use crate::Error;
 use crate::model::{Config, Layer, Weights};
 
@@ -17,6 +20,7 @@ pub struct CpuDevice {
     cache: KvCache,
     pages: usize,
     buffers: Buffers,
+    has_served: bool,
 }
 
 /// They grow to the largest step so far, after which a step allocates nothing.
@@ -30,7 +34,7 @@ struct Buffers {
     projected: Vec<f32>,
     attended: Vec<f32>,
     logits: Vec<f32>,
-    greedy_tokens: Vec<u32>,
+    tokens: Vec<u32>,
 }
 
 impl CpuDevice {
@@ -54,7 +58,33 @@ impl CpuDevice {
         })?;
         let (final_norm, end_tokens, buffers) =
             (weights.final_norm()?, end_tokens.to_vec(), Buffers::default());
-        Ok(Self { cpu, config, embedding, layers, final_norm, output, end_tokens, cache, pages, buffers })
+        Ok(Self {
+            cpu,
+            config,
+            embedding,
+            layers,
+            final_norm,
+            output,
+            end_tokens,
+            cache,
+            pages,
+            buffers,
+            has_served: false,
+        })
+    }
+
+    /// Runs a prompt's step, so that the first request does not pay for cold code and buffers.
+    pub fn rehearse(&mut self, limits: Limits) {
+        /// A model too large for a whole step within this is too slow for a cold start to show.
+        const MOST_MULTIPLICATIONS: usize = 1 << 32;
+        let affordable = MOST_MULTIPLICATIONS / self.config.layer_weights();
+        let rows = limits.prefill_rows.min(limits.context).min(affordable);
+        let Some(row) = rows.checked_sub(1) else { return };
+        let outputs = vec![Output::greedy(row)];
+        let mut step = Step { tokens: vec![0; rows], outputs, ..Step::default() };
+        step.layout.push(0..rows, 0..rows.div_ceil(PAGE_CELLS) as u32);
+        self.transform(&step);
+        self.predict(&step.outputs);
     }
 
     /// Runs all layers, and leaves the outputs' rows at the start of the residual.
@@ -101,16 +131,21 @@ impl CpuDevice {
 
     fn predict(&mut self, outputs: &[Output]) {
         let Config { hidden, vocabulary, norm_epsilon, .. } = self.config;
-        let Buffers { input, residual, logits, greedy_tokens, .. } = &mut self.buffers;
+        let Buffers { input, residual, logits, tokens, .. } = &mut self.buffers;
         let logits = prefix(logits, outputs.len() * vocabulary);
         self.cpu.rms_norm(&residual[..outputs.len() * hidden], &self.final_norm, norm_epsilon, input);
         self.cpu.matmul(self.output.as_ref().unwrap_or(&self.embedding), input, Write::Replace, logits);
         for (row, _) in logits.chunks_mut(vocabulary).zip(outputs).filter(|(_, output)| !output.may_end) {
             self.end_tokens.iter().for_each(|&token| row[token as usize] = f32::NEG_INFINITY);
         }
-        if outputs.iter().any(|output| !output.needs_logits) {
-            self.cpu.argmax(logits, vocabulary, prefix(greedy_tokens, outputs.len()));
-        }
+        tokens.resize(outputs.len(), 0);
+        self.cpu.argmax(logits, vocabulary, tokens);
+        self.cpu.sample(logits, vocabulary, outputs, tokens);
+    }
+
+    #[cfg(test)]
+    pub fn logits(&self, output: usize) -> &[f32] {
+        &self.buffers.logits[output * self.config.vocabulary..][..self.config.vocabulary]
     }
 }
 
@@ -124,7 +159,7 @@ impl Device for CpuDevice {
     }
 
     fn execute(&mut self, step: &Step) -> Result<(), Error> {
-        if self.buffers.residual.is_empty() {
+        if !std::mem::replace(&mut self.has_served, true) {
             // The first step is the first time on the thread that will run them all.
             kernels::let_others_go_first();
         }
@@ -133,12 +168,8 @@ impl Device for CpuDevice {
         Ok(())
     }
 
-    fn greedy_token(&self, output: usize) -> u32 {
-        self.buffers.greedy_tokens[output]
-    }
-
-    fn logits(&self, output: usize) -> &[f32] {
-        &self.buffers.logits[output * self.config.vocabulary..][..self.config.vocabulary]
+    fn tokens(&self) -> &[u32] {
+        &self.buffers.tokens
     }
 }
 

@@ -6,7 +6,7 @@ mod cpu;
 mod cuda;
 mod simulated;
 
-use kernels::{BatchLayout, Cpu, Isa, PAGE_CELLS};
+use kernels::{BatchLayout, Cpu, Isa, Output, PAGE_CELLS};
 
 pub use self::cpu::CpuDevice;
 pub use self::cuda::{Card, CudaDevice};
@@ -33,15 +33,6 @@ pub struct Step {
     pub admitted: usize,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct Output {
-    pub row: usize,
-    /// Whether the model's end tokens may be chosen. If not, their logits are minus infinity.
-    pub may_end: bool,
-    /// Whether the host samples from the logits. If not, it reads only the greedy token.
-    pub needs_logits: bool,
-}
-
 pub trait Device: Send {
     /// What runs the model, for the note at start-up.
     fn describe(&self) -> String;
@@ -52,11 +43,8 @@ pub trait Device: Send {
     /// Writes every row's keys and values to the cache and computes the outputs. An error stops the engine.
     fn execute(&mut self, step: &Step) -> Result<(), Error>;
 
-    /// The first token with the largest logit, for an output of the last step that did not ask for logits.
-    fn greedy_token(&self, output: usize) -> u32;
-
-    /// The logits of an output of the last step that asked for them.
-    fn logits(&self, output: usize) -> &[f32];
+    /// The token of each output of the last step.
+    fn tokens(&self) -> &[u32];
 }
 
 /// The bounds within which a device's steps stay.
@@ -120,7 +108,9 @@ pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box
                 .map_err(Error::while_trying_to("start as many compute threads as --threads asks for"))?;
             let pages =
                 limits.pages(weights.config.heads.cell_bytes(weights.config.layers), DEFAULT_CACHE_BYTES);
-            Box::new(CpuDevice::new(cpu, weights, &model.end_tokens, pages)?)
+            let mut device = CpuDevice::new(cpu, weights, &model.end_tokens, pages)?;
+            device.rehearse(limits);
+            Box::new(device)
         }
     };
     note(format_args!(

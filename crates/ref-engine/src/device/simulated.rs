@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use super::{Device, Step};
 use crate::Error;
 use crate::options::CostModel;
-use crate::text::words::{END, VOCABULARY};
+use crate::text::words::END;
 
 /// A step that starts within this time of the last one's end follows it without a gap, as on a GPU whose
 /// host prepares the next step meanwhile. A late wake-up is thus made good, and the model's rate holds.
@@ -23,27 +23,18 @@ pub struct SimulatedDevice {
     busy_until: Instant,
     /// How many prompts have been begun, which is what drift grows with.
     prompts: usize,
-    /// Each output's greedy token, and whether a sampled answer ends there.
-    outputs: Vec<(u32, bool)>,
-    /// The logits where the answer must go on, and where it ends, so that no temperature changes its length.
-    logits: [Vec<f32>; 2],
+    tokens: Vec<u32>,
 }
 
 impl SimulatedDevice {
     pub fn new(cost: CostModel, pages: usize) -> Self {
-        let logits = [false, true].map(|ends| {
-            (0..VOCABULARY as u32)
-                .map(|token| if (token == END) == ends { 0.0 } else { f32::NEG_INFINITY })
-                .collect()
-        });
         Self {
             cost,
             pages,
             random: ChaCha8Rng::seed_from_u64(0),
             busy_until: Instant::now(),
             prompts: 0,
-            outputs: Vec::new(),
-            logits,
+            tokens: Vec::new(),
         }
     }
 
@@ -83,24 +74,21 @@ impl Device for SimulatedDevice {
     fn execute(&mut self, step: &Step) -> Result<(), Error> {
         let start = if self.busy_until.elapsed() < OVERLAP { self.busy_until } else { Instant::now() };
         self.busy_until = start + self.duration(step);
-        self.outputs.clear();
-        self.outputs.extend(step.outputs.iter().map(|output| {
+        self.tokens.clear();
+        self.tokens.extend(step.outputs.iter().map(|output| {
             let seed = step.tokens[output.row] ^ step.layout.positions()[output.row].rotate_left(12);
-            let ends = output.needs_logits
-                && output.may_end
+            let Some(draw) = output.draw else { return (seed.wrapping_mul(0x9e37_79b9) >> 8) % END };
+            // The end does not depend on the draw's settings, so that no temperature changes an answer's length.
+            let ends = output.may_end
                 && ChaCha8Rng::seed_from_u64(seed.into()).random_range(0..self.cost.answer_tokens) == 0;
-            ((seed.wrapping_mul(0x9e37_79b9) >> 8) % END, ends)
+            if ends { END } else { (f64::from(draw.share) * f64::from(END)) as u32 }
         }));
         thread::sleep(self.busy_until.saturating_duration_since(Instant::now()));
         Ok(())
     }
 
-    fn greedy_token(&self, output: usize) -> u32 {
-        self.outputs[output].0
-    }
-
-    fn logits(&self, output: usize) -> &[f32] {
-        &self.logits[usize::from(self.outputs[output].1)]
+    fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 }
 

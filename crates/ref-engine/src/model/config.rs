@@ -18,6 +18,13 @@ pub struct Config {
 }
 
 impl Config {
+    /// How many weights the matrices of all layers hold.
+    pub fn layer_weights(&self) -> usize {
+        self.layers
+            * self.hidden
+            * (self.heads.qkv_width() + self.heads.query_width() + 3 * self.feed_forward)
+    }
+
     /// Checks the sizes, which come from a file, and fills in unscaled `rope_frequencies`.
     pub(super) fn checked(mut self, rope_base: f64) -> Result<Self, String> {
         let Heads { query, key_value, size } = self.heads;

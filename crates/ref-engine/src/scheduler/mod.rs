@@ -6,13 +6,15 @@ mod stats;
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use kernels::Output;
+
 use cache::Cache;
 pub use stats::Stats;
 
 use crate::ServeOptions;
-use crate::device::{Device, Limits, Output, Step};
+use crate::device::{Device, Limits, Step};
 use crate::options::KvMode;
-use crate::sampling::{Candidates, Sampler};
+use crate::sampling::Sampler;
 
 /// A request that has been checked: it has a prompt, and with its output it fits the context.
 pub struct Request {
@@ -71,7 +73,7 @@ pub struct Scheduler {
     prefill_rows: usize,
     splits_prompts: bool,
     end_tokens: Vec<u32>,
-    candidates: Candidates,
+
     stats: Stats,
 }
 
@@ -85,7 +87,7 @@ impl Scheduler {
             prefill_rows: limits.prefill_rows,
             splits_prompts: !options.faults.no_chunked_prefill,
             end_tokens: end_tokens.to_vec(),
-            candidates: Candidates::default(),
+
             stats: Stats::default(),
         }
     }
@@ -139,8 +141,8 @@ impl Scheduler {
             step.layout.push(start..end, self.cache.pages(running.slot).iter().copied().chain(foreign));
             step.outputs.extend(running.output.map(|_| Output {
                 row: step.tokens.len() - 1,
-                may_end: running.generated >= request.min_tokens,
-                needs_logits: request.sampler.is_some(),
+                may_end: running.generated >= running.request.min_tokens,
+                draw: running.request.sampler.as_mut().map(Sampler::next_draw),
             }));
         }
         step.admitted = self.running.len() - running_before;
@@ -150,10 +152,7 @@ impl Scheduler {
     pub fn advance(&mut self, device: &dyn Device) {
         self.running.retain_mut(|running| {
             let Some(output) = running.output else { return true };
-            let token = match &mut running.request.sampler {
-                Some(sampler) => sampler.draw(device.logits(output), &mut self.candidates),
-                None => device.greedy_token(output),
-            };
+            let token = device.tokens()[output];
             running.last_token = Some(token);
             running.generated += 1;
             self.stats.generated_tokens += 1;

@@ -5,10 +5,10 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Instant;
 
-use kernels::Isa;
+use kernels::{Cpu, Draw, Isa, Output};
 
 use super::{assert_close, cpu_device, fixture, load};
-use crate::device::{Card, CpuDevice, CudaDevice, Device, Limits, Output, Step};
+use crate::device::{Card, CpuDevice, CudaDevice, Device, Limits, Step};
 use crate::model::Model;
 use crate::sampling::Sampler;
 use crate::scheduler::{Cancel, Event, Request, Scheduler, Sink};
@@ -34,37 +34,30 @@ impl Device for Twins {
     }
 
     fn execute(&mut self, step: &Step) -> Result<(), Error> {
-        let outputs = step.outputs.iter().map(|&output| Output { needs_logits: true, ..output }).collect();
-        self.cpu.execute(&Step {
-            tokens: step.tokens.clone(),
-            layout: step.layout.clone(),
-            outputs,
-            ..*step
-        })?;
+        self.cpu.execute(step)?;
         self.gpu.execute(step)?;
         let finite = |logits: &[f32]| [logits.iter().map(|logit| logit.clamp(-1e6, 1e6)).collect()];
-        for (index, output) in step.outputs.iter().enumerate() {
-            let expected = self.cpu.logits(index);
-            if output.needs_logits {
-                assert_close(&finite(self.gpu.logits(index)), &finite(expected), TOLERANCE, "CUDA");
-            } else {
-                let chosen = expected[self.gpu.greedy_token(index) as usize];
-                assert!(
-                    expected.iter().all(|&logit| logit <= chosen + TOLERANCE),
-                    "a worse token was chosen"
-                );
-            }
+        for (index, &output) in step.outputs.iter().enumerate() {
+            let logits = self.gpu.logits(index)?;
+            assert_close(&finite(&logits), &finite(self.cpu.logits(index)), TOLERANCE, "CUDA");
+            let [lowest, highest] = [-1e-4, 1e-4].map(|shift| chosen_by_the_cpu(&logits, output, shift));
+            assert!((lowest..=highest).contains(&self.tokens()[index]), "another token was chosen");
         }
         Ok(())
     }
 
-    fn greedy_token(&self, output: usize) -> u32 {
-        self.gpu.greedy_token(output)
+    fn tokens(&self) -> &[u32] {
+        self.gpu.tokens()
     }
+}
 
-    fn logits(&self, output: usize) -> &[f32] {
-        self.gpu.logits(output)
-    }
+/// With the draw's random number shifted, as rounding may do.
+fn chosen_by_the_cpu(logits: &[f32], output: Output, shift: f32) -> u32 {
+    let (mut cpu, mut token) = (Cpu::new(1, Isa::detect()).unwrap(), [0]);
+    let draw = output.draw.map(|draw| Draw { share: draw.share + shift, ..draw });
+    cpu.argmax(logits, logits.len(), &mut token);
+    cpu.sample(logits, logits.len(), &[Output { draw, ..output }], &mut token);
+    token[0]
 }
 
 struct Events(Sender<Event>);

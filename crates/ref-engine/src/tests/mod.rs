@@ -12,9 +12,9 @@ mod scheduling;
 
 use std::path::{Path, PathBuf};
 
-use kernels::{Cpu, Isa, PAGE_CELLS};
+use kernels::{Cpu, Isa, Output, PAGE_CELLS};
 
-use crate::device::{CpuDevice, Device, Output, Step};
+use crate::device::{CpuDevice, Device, Step};
 use crate::model::Model;
 
 fn fixture(name: &str) -> PathBuf {
@@ -31,14 +31,14 @@ fn cpu_device(model: &Model, isa: Isa, pages: usize) -> CpuDevice {
 }
 
 /// Feeds `tokens` in chunks, and returns the logits after each chunk.
-fn logits_by_chunk(device: &mut dyn Device, tokens: &[u32], chunk: usize) -> Vec<Vec<f32>> {
+fn logits_by_chunk(device: &mut CpuDevice, tokens: &[u32], chunk: usize) -> Vec<Vec<f32>> {
     let mut step = Step::default();
     let run = |(index, rows): (usize, &[u32])| {
         step.tokens = rows.to_vec();
         step.layout.reset(false);
         step.layout
             .push(index * chunk..index * chunk + rows.len(), 0..tokens.len().div_ceil(PAGE_CELLS) as u32);
-        step.outputs = vec![Output { row: rows.len() - 1, may_end: true, needs_logits: true }];
+        step.outputs = vec![Output::greedy(rows.len() - 1)];
         device.execute(&step).unwrap();
         device.logits(0).to_vec()
     };

@@ -22,6 +22,15 @@ fn row_kernels_match_the_cpu_around_every_warp_and_block_size() {
 
 #[test]
 #[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
+fn sampling_matches_the_cpu_at_every_depth_of_its_search() {
+    let gpu = Gpu::open(16).unwrap();
+    for columns in [2, 32, 33, 1025, 40_001] {
+        gpu.check_sample(columns).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
 fn products_match_the_cpu_and_weights_beyond_f16_are_refused() {
     let gpu = Gpu::open(16).unwrap();
     // The last is uploaded in two pieces.
@@ -37,7 +46,7 @@ fn products_match_the_cpu_and_weights_beyond_f16_are_refused() {
 #[test]
 #[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
 fn attention_matches_the_cpu_for_awkward_heads_and_lengths() {
-    let lengths: [&[_]; 3] = [&[(0, 1)], &[(15, 1), (16, 1), (0, 17), (31, 2)], &[(70, 1), (3, 6)]];
+    let lengths: [&[_]; 3] = [&[(0, 1)], &[(15, 1), (16, 1), (0, 17), (31, 2)], &[(70, 1), (62, 6)]];
     for (query, key_value, size) in
         [(19, 1, 16), (2, 1, 32), (9, 3, 64), (3, 3, 80), (7, 1, 128), (2, 1, 256)]
     {
@@ -62,7 +71,7 @@ fn rotations_stay_accurate_at_a_million_positions() {
     let mut layout = BatchLayout::default();
     layout.push(POSITION..POSITION + 1, vec![0; POSITION.div_ceil(PAGE_CELLS)]);
     let mut batch = gpu.batch(Heads { query: 1, key_value: 1, size: 16 }, 1, 1).unwrap();
-    gpu.fill(&mut batch, &[0], &layout, std::iter::empty()).unwrap();
+    gpu.fill(&mut batch, &[0], &layout, &[]).unwrap();
     let mut out = gpu.buffer(16).unwrap();
     gpu.rotations(&batch, &gpu.upload(&frequencies).unwrap(), &mut out).unwrap();
     let angles = frequencies.map(|frequency| POSITION as f32 * frequency);
@@ -79,7 +88,7 @@ fn infinities_and_nan_that_an_earlier_request_left_do_not_leak() {
         let (rows, mut layout) = (qkv.len() / heads.qkv_width(), BatchLayout::default());
         layout.reset(true);
         layout.push(0..rows, 0..2);
-        gpu.fill(&mut batch, &vec![0; rows], &layout, std::iter::empty()).unwrap();
+        gpu.fill(&mut batch, &vec![0; rows], &layout, &[]).unwrap();
         let rotations = &gpu.upload(&vec![1.0; rows * 16]).unwrap();
         let transform = GpuHeadTransform { bias: None, norms: None, epsilon: 0.0, rotations };
         let [mut queries, mut out] = [(); 2].map(|()| gpu.buffer(rows * 16).unwrap());

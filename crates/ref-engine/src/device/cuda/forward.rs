@@ -29,7 +29,7 @@ pub struct Forward {
     queries: Buffer<Half>,
     pub batch: Batch,
     pub logits: Buffer<f32>,
-    pub greedy_tokens: Buffer<u32>,
+    pub tokens: Buffer<u32>,
 }
 
 struct GpuLayer {
@@ -99,9 +99,24 @@ impl Forward {
             queries: gpu.buffer(sizes.queries)?,
             batch: gpu.batch(config.heads, config.vocabulary, pages)?,
             logits: gpu.buffer(sizes.logits)?,
-            greedy_tokens: gpu.buffer(limits.slots)?,
+            tokens: gpu.buffer(limits.slots)?,
             config,
         })
+    }
+
+    /// Has cuBLAS choose and load its kernels for each number of rows. The products are recorded but never run.
+    pub fn choose_products(&mut self, gpu: &Gpu) -> Result<(), GpuError> {
+        /// A larger step takes long enough to hide the choice.
+        const MOST_ROWS: usize = 1024;
+        let Self { layers, input, projected, residual, config, .. } = self;
+        let (layer, most_rows) = (&layers[0], (residual.len() / config.hidden).min(MOST_ROWS));
+        let products = |rows| {
+            gpu.matmul(rows, &layer.qkv, input, Write::Replace, projected)?;
+            gpu.matmul(rows, &layer.attention_output, input, Write::Add, residual)?;
+            gpu.matmul(rows, &layer.gate_up, input, Write::Replace, projected)?;
+            gpu.matmul(rows, &layer.down, input, Write::Add, residual)
+        };
+        gpu.record(|| (1..=most_rows).try_for_each(products)).map(drop)
     }
 
     /// Starts all the work of `batch`. What it launches depends only on the batch's shape.
@@ -130,7 +145,7 @@ impl Forward {
             let output = self.output.as_ref().unwrap_or(&self.embedding);
             gpu.rms_norm(Rows::Outputs(batch), residual, &self.final_norm, epsilon, input)?;
             gpu.matmul(shape.outputs, output, input, Write::Replace, logits)?;
-            gpu.argmax(batch, logits, &self.end_tokens, &mut self.greedy_tokens)?;
+            gpu.choose_tokens(batch, logits, &self.end_tokens, &mut self.tokens)?;
         }
         Ok(())
     }

@@ -40,9 +40,8 @@ impl BufferSizes {
 }
 
 fn weight_bytes(config: &Config) -> usize {
-    let Config { layers, hidden, feed_forward, heads, vocabulary, tied_embedding, .. } = *config;
-    let layer_rows = heads.qkv_width() + heads.query_width() + 3 * feed_forward;
-    2 * hidden * (layers * layer_rows + if tied_embedding { vocabulary } else { 2 * vocabulary })
+    let embeddings = if config.tied_embedding { 1 } else { 2 };
+    2 * (config.layer_weights() + embeddings * config.vocabulary * config.hidden)
 }
 
 /// The cache's size, or why the model does not fit.

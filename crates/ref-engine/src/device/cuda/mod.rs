@@ -6,15 +6,18 @@ mod memory;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use kernels::Output;
 use kernels::cuda::{BatchShape, Gpu, GpuError, Graph};
 
 use self::forward::Forward;
-use super::{Device, Limits, Output, Step};
+use super::{Device, Limits, Step};
 use crate::Error;
 use crate::model::Weights;
 
 /// Bounds the graphs that are kept. The larger a step, the less its launches weigh.
 const MOST_GRAPH_ROWS: usize = 256;
+/// Room for the page lists of any usual step. A step that needs more has the graphs recorded again.
+const BATCH_WORDS: usize = 1 << 22;
 
 /// A card that the model fits, with nothing loaded yet.
 pub struct Card {
@@ -33,18 +36,17 @@ impl Card {
 
 /// The order of the fields drops the graphs before their kernels, and the `Gpu` before the buffers.
 pub struct CudaDevice {
-    /// The shapes of decoding steps so far. One that comes a second time is recorded.
-    graphs: HashMap<BatchShape, Option<Graph>>,
+    /// One for each size of a step that only decodes.
+    graphs: HashMap<BatchShape, Graph>,
     gpu: Gpu,
     forward: Forward,
     pages: usize,
     vocabulary: usize,
-    logits: Vec<f32>,
-    greedy_tokens: Vec<u32>,
+    tokens: Vec<u32>,
 }
 
 impl CudaDevice {
-    /// Checks the kernels on this card, loads the model, and checks a recorded step of it.
+    /// Checks the kernels on this card, loads the model, records its decoding steps and checks one.
     pub fn new(card: Card, weights: &Weights, end_tokens: &[u32], limits: Limits) -> Result<Self, Error> {
         let (Card { gpu, pages }, config) = (card, &weights.config);
         gpu.self_check(config.heads, config.hidden).map_err(failed_self_check)?;
@@ -54,70 +56,79 @@ impl CudaDevice {
             graphs: HashMap::new(),
             pages,
             vocabulary: config.vocabulary,
-            logits: Vec::new(),
-            greedy_tokens: Vec::new(),
+            tokens: Vec::new(),
         };
+        device.rehearse(limits)?;
         device.check_replay()?;
         Ok(device)
     }
 
-    /// Decodes one token directly, another while recording, and the first again from the recording.
+    /// Spares requests the milliseconds that the first step of each size would otherwise cost.
+    fn rehearse(&mut self, limits: Limits) -> Result<(), GpuError> {
+        self.gpu.reserve(&mut self.forward.batch, BATCH_WORDS)?;
+        self.forward.choose_products(&self.gpu)?;
+        let mut step = Step::default();
+        for row in 0..limits.slots.min(MOST_GRAPH_ROWS) {
+            step.tokens.push(0);
+            step.layout.push(0..1, [0]);
+            step.outputs.push(Output::greedy(row));
+            self.send(&step)?;
+            self.graph()?;
+        }
+        Ok(())
+    }
+
+    /// Decodes one token directly, and then another and the first again from the recording.
     fn check_replay(&mut self) -> Result<(), Error> {
         const TOLERANCE: f32 = 0.05;
         let (mut step, last_token) = (Step::default(), self.vocabulary as u32 - 1);
         step.layout.push(0..1, [0]);
-        step.outputs.push(Output { row: 0, may_end: true, needs_logits: true });
-        let mut logits_after = |token| {
+        step.outputs.push(Output::greedy(0));
+        let mut logits_after = |token, may_replay| {
             step.tokens = vec![token];
-            self.run(&step).map(|()| self.logits(0).to_vec()).map_err(failed_self_check)
+            self.run(&step, may_replay).and_then(|()| self.logits(0)).map_err(failed_self_check)
         };
-        let (direct, _, replayed) = (logits_after(0)?, logits_after(last_token)?, logits_after(0)?);
+        let (direct, _, replayed) =
+            (logits_after(0, false)?, logits_after(last_token, true)?, logits_after(0, true)?);
         if direct.iter().zip(replayed).all(|(direct, replayed)| (direct - replayed).abs() <= TOLERANCE) {
             return Ok(());
         }
         Err(failed_self_check("the model's logits are not finite, or differ when a step is replayed"))
     }
 
-    fn run(&mut self, step: &Step) -> Result<(), GpuError> {
-        let (gpu, forward) = (&self.gpu, &mut self.forward);
-        let outputs = step.outputs.iter().map(|output| (output.row, output.may_end));
-        gpu.fill(&mut forward.batch, &step.tokens, &step.layout, outputs)?;
+    fn send(&mut self, step: &Step) -> Result<(), GpuError> {
+        self.gpu.fill(&mut self.forward.batch, &step.tokens, &step.layout, &step.outputs)
+    }
 
-        let shape = forward.batch.shape();
-        if shape.rows == shape.outputs && shape.rows <= MOST_GRAPH_ROWS {
-            self.graphs.retain(|recorded, _| recorded.generation == shape.generation);
-            match self.graphs.entry(shape) {
-                // The direct run also lets cuBLAS load its kernels for this shape.
-                Entry::Vacant(entry) => {
-                    entry.insert(None);
-                    forward.launch(gpu)?;
-                }
-                Entry::Occupied(entry) => {
-                    let graph = match entry.into_mut() {
-                        Some(graph) => graph,
-                        unrecorded => unrecorded.insert(gpu.record(|| forward.launch(gpu))?),
-                    };
-                    // SAFETY: `forward` never replaces a buffer, and the graph was recorded at this shape.
-                    unsafe { graph.replay() }?;
-                }
-            }
+    /// The recording for the shape of the step that was sent last.
+    fn graph(&mut self) -> Result<&Graph, GpuError> {
+        let shape = self.forward.batch.shape();
+        self.graphs.retain(|recorded, _| recorded.generation == shape.generation);
+        Ok(match self.graphs.entry(shape) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(self.gpu.record(|| self.forward.launch(&self.gpu))?),
+        })
+    }
+
+    fn run(&mut self, step: &Step, may_replay: bool) -> Result<(), GpuError> {
+        self.send(step)?;
+        let shape = self.forward.batch.shape();
+        if may_replay && shape.rows == shape.outputs && shape.rows <= MOST_GRAPH_ROWS {
+            // SAFETY: `forward` never replaces a buffer, and the graph was recorded at this shape.
+            unsafe { self.graph()?.replay() }?;
         } else {
-            forward.launch(gpu)?;
+            self.forward.launch(&self.gpu)?;
         }
 
         // This waits for the step, and so reports its faults, even if it has no outputs.
-        self.greedy_tokens.resize(shape.outputs, 0);
-        gpu.download(&forward.greedy_tokens, 0, &mut self.greedy_tokens)?;
-        let mut start = 0;
-        for run in step.outputs.chunk_by(|a, b| a.needs_logits == b.needs_logits) {
-            let end = start + run.len() * self.vocabulary;
-            if run[0].needs_logits {
-                self.logits.resize(self.logits.len().max(end), 0.0);
-                gpu.download(&forward.logits, start, &mut self.logits[start..end])?;
-            }
-            start = end;
-        }
-        Ok(())
+        self.tokens.resize(shape.outputs, 0);
+        self.gpu.download(&self.forward.tokens, 0, &mut self.tokens)
+    }
+
+    /// Fetches the logits of an output of the last step.
+    pub fn logits(&self, output: usize) -> Result<Vec<f32>, GpuError> {
+        let mut logits = vec![0.0; self.vocabulary];
+        self.gpu.download(&self.forward.logits, output * self.vocabulary, &mut logits).map(|()| logits)
     }
 }
 
@@ -137,14 +148,10 @@ impl Device for CudaDevice {
     }
 
     fn execute(&mut self, step: &Step) -> Result<(), Error> {
-        self.run(step).map_err(Error::while_trying_to("run a step on the GPU"))
+        self.run(step, true).map_err(Error::while_trying_to("run a step on the GPU"))
     }
 
-    fn greedy_token(&self, output: usize) -> u32 {
-        self.greedy_tokens[output]
-    }
-
-    fn logits(&self, output: usize) -> &[f32] {
-        &self.logits[output * self.vocabulary..][..self.vocabulary]
+    fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 }
