@@ -9,6 +9,7 @@ The two sides of each comparison run in turns, each time as a new process. Memor
 
 import argparse
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -93,11 +94,19 @@ def serving(command: list[str], port: int) -> Iterator[int]:
             server.wait()
 
 
+def wake_cores() -> None:
+    """Spin on every core for a moment: after a pause, a machine may run any request a tenth slower."""
+    spin = "import time\nend = time.monotonic() + 0.6\nwhile time.monotonic() < end: pass"
+    for spinner in [subprocess.Popen([sys.executable, "-c", spin]) for _ in os.sched_getaffinity(0)]:
+        spinner.wait()
+
+
 def measure(llmbench: str, server: list[str], load: list[str]) -> Run:
     port = free_port()
     with serving(server, port) as pid, tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "run"
         target = ["--url", f"http://127.0.0.1:{port}", "--api", "openai-completions", "--out", str(out)]
+        wake_cores()
         sweep = subprocess.run(
             [llmbench, "sweep", *target, *load], capture_output=True, text=True, check=False
         )
