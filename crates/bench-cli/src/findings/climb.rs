@@ -1,5 +1,6 @@
 //! The shape of a series of times: does it climb, and where does it level off?
 
+use super::knee;
 use crate::stats::median;
 
 /// A straight rise from `start` to `level`, flat from there on, as fitted to a series.
@@ -65,6 +66,11 @@ impl Climb {
         // A request into the last free slot meets a little less than the ones after it.
         let requests = (self.knee + 1.3) as usize;
         (self.length >= requests + (requests / 4).max(4)).then_some(requests)
+    }
+
+    /// With the knee that the rounds behind this climb give, if they are enough to give a better one.
+    pub fn with_knee_of(self, rounds: &[Vec<f64>], scatter: f64) -> Self {
+        Self { knee: knee::of_rounds(rounds, self.length, scatter).unwrap_or(self.knee), ..self }
     }
 
     /// How closely series follow this shape, each at its own scale: their common slope in standard errors.

@@ -9,6 +9,7 @@ pub mod delayed_ack;
 pub mod drift;
 #[cfg(test)]
 mod fixtures;
+mod knee;
 mod overloaded;
 mod poor_overlap;
 pub mod prefill_stall;

@@ -70,7 +70,8 @@ fn after_every_fill(rounds: &[Round], part: Part) -> Option<Climb> {
     let climbing = series.iter().filter(|times| climbs(times)).count();
     // On a server that was already in use the first round has nowhere to climb, and the fills bring a fall.
     let was_used = is_slow(series.first()?);
-    let certainty = pooled.certainty_in(&series[usize::from(was_used)..], Round::scatter(rounds, part));
+    let (after_fills, scatter) = (&series[usize::from(was_used)..], Round::scatter(rounds, part));
+    let certainty = pooled.certainty_in(after_fills, scatter);
     let is_repeated =
         climbing >= 2 || (was_used && climbing == 1 && pooled.is_gradual && pooled.rises(1.3, 10.0));
     let has_shape = pooled.is_gradual || pooled.levels_off_at().is_some_and(|slots| slots <= 3);
@@ -79,7 +80,8 @@ fn after_every_fill(rounds: &[Round], part: Part) -> Option<Climb> {
         || (pooled.rises(1.1, 3.0) && 2 * climbing > series.len() && certainty >= 10.0);
     let is_clear = (is_enough && certainty >= 6.0 && is_repeated)
         || (pooled.rises(1.12, 5.0) && is_fast_only_after_fills(&series, pooled));
-    (is_clear && has_shape && outlasts_idling(rounds, part, pooled)).then_some(pooled)
+    (is_clear && has_shape && outlasts_idling(rounds, part, pooled))
+        .then(|| pooled.with_knee_of(after_fills, scatter))
 }
 
 /// A neighbour's load can spoil every single round, but it only adds time. On a healthy server the fast probes
@@ -178,6 +180,19 @@ mod tests {
         insta::assert_snapshot!(wording(&run));
     }
 
+    fn rounds<const N: usize>(times: &[[u64; N]], input_between: u32) -> Run {
+        let step = |input, pause, times: &[u64]| {
+            (
+                StepPlan { pause: Span(pause), ..closed(1, input, 1) },
+                one_after_another(times.len(), input, |place| vec![times[place]]),
+            )
+        };
+        let round = |times: &[u64; N]| {
+            [step(3000, 0, times), step(3000, SECOND, &[900]), step(input_between, 0, &[5])]
+        };
+        Run::of(times.iter().flat_map(round).collect())
+    }
+
     #[test]
     fn rounds_with_short_prompts_between_outlast_the_noise_that_hides_each() {
         let noisy = [
@@ -185,26 +200,27 @@ mod tests {
             [311, 469, 637, 741, 805, 1176, 839, 793, 1227],
             [387, 734, 702, 873, 1081, 917, 881, 1182, 903],
         ];
-        let step = |input, pause, times: &[u64]| {
-            (
-                StepPlan { pause: Span(pause), ..closed(1, input, 1) },
-                one_after_another(times.len(), input, |place| vec![times[place]]),
-            )
-        };
-        let rounds = |between| {
-            Run::of(
-                noisy
-                    .iter()
-                    .flat_map(|times| {
-                        [step(3000, 0, times), step(3000, SECOND, &[900]), step(between, 0, &[5])]
-                    })
-                    .collect(),
-            )
-        };
-        assert_eq!(rounds(16).findings()[0].evidence["undone_by_short_prompts"], true);
+        assert_eq!(rounds(&noisy, 16).findings()[0].evidence["undone_by_short_prompts"], true);
         assert!(
-            rounds(2000).findings().iter().all(|finding| finding.evidence["undone_by_short_prompts"] != true)
+            rounds(&noisy, 2000)
+                .findings()
+                .iter()
+                .all(|finding| finding.evidence["undone_by_short_prompts"] != true)
         );
+    }
+
+    #[test]
+    fn the_slot_count_is_within_one_on_a_machine_whose_speed_wanders() {
+        // Measured with 15 slots. The least times at each place level off only at the 17th.
+        #[rustfmt::skip]
+        let times = [
+            [210, 243, 244, 242, 266, 387, 354, 354, 384, 406, 559, 530, 703, 773, 735, 556, 612, 586, 907, 931, 966],
+            [239, 260, 293, 329, 369, 463, 512, 572, 624, 604, 635, 657, 702, 758, 813, 790, 794, 800, 808, 798, 798],
+            [208, 247, 258, 258, 262, 432, 470, 508, 550, 547, 416, 636, 506, 521, 549, 601, 619, 561, 655, 804, 748],
+            [138, 169, 192, 228, 267, 332, 344, 368, 416, 429, 454, 482, 502, 538, 563, 627, 596, 673, 826, 570, 647],
+        ];
+        let slots = rounds(&times, 16).findings()[0].evidence["slots"].as_u64().unwrap();
+        assert!(slots.abs_diff(15) <= 1, "{slots}");
     }
 
     #[test]
