@@ -10,11 +10,16 @@ fi
 # shellcheck source=.ci/daemons.sh
 source .ci/daemons.sh
 checkout=$PWD
-# Shared, so that the dependencies are compiled once.
-export CARGO_TARGET_DIR=$checkout/target
+# A copy, so that the dependencies are compiled once and other jobs can go on using the checkout's binary.
+export CARGO_TARGET_DIR=$checkout/target/installs
+rm -rf "$CARGO_TARGET_DIR"
+mkdir -p "$CARGO_TARGET_DIR"
+[[ ! -d target/release ]] || cp -a target/release "$CARGO_TARGET_DIR"
 
-# What is checked is that all is there, and the client compiles in a third of the time unoptimised.
-cargo_install() { cargo install --quiet --locked --config profile.release.package.llmbench.opt-level=0 "$@"; }
+# What is checked is that all is there, and unoptimised code compiles in a third of the time. The kernels stay fast.
+cargo_install() {
+    cargo install --quiet --locked --config=profile.release.package.llmbench{,-ref-engine}.opt-level=0 "$@"
+}
 
 # The main job, every built-in scenario's plan, and one scenario in full.
 use() {
