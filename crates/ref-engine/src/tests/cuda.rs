@@ -1,6 +1,7 @@
 //! Whole forward passes on CUDA against the CPU. `.ci/cuda.sh` runs them through stand-ins for the driver and
 //! cuBLAS; they run on a real card too.
 
+use std::sync::Mutex;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Instant;
@@ -76,6 +77,9 @@ impl Sink for Events {
 /// greedy beside sampled outputs, and decoding steps that repeat and so are replayed.
 fn assert_serves_like_the_cpu(model: &Model, kv: &str) {
     const OUTPUT_TOKENS: usize = 6;
+    /// Closing a device waits for the whole card, which CUDA forbids while another records a graph.
+    static CARD: Mutex<()> = Mutex::new(());
+    let _alone = CARD.lock();
     let options =
         ServeOptions::from_flags(&format!("--slots 3 --ctx 64 --prefill-chunk 21 --kv {kv}")).unwrap();
     let (limits, weights) = (Limits::new(&options, model).unwrap(), model.weights.as_ref().unwrap());
