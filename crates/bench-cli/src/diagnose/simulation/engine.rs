@@ -107,15 +107,16 @@ impl Engine {
     fn admit(&mut self) -> Option<()> {
         self.idle_slots.front()?;
         let (job, slot) = (self.waiting.pop_front()?, self.idle_slots.pop_front()?);
-        let common = |known: &String| known.bytes().zip(job.text.bytes()).take_while(|(a, b)| a == b).count();
-        let uncommon =
-            1.0 - self.prompts.iter().map(common).max().unwrap_or(0) as f64 / job.text.len() as f64;
-        let words = job.text.bytes().filter(|byte| *byte == b' ').count() as f64;
+        // In words, since their lengths differ from run to run and a seed must always take the same course.
+        let own = || job.text.split(' ').skip(1);
+        let common = |known: &String| known.split(' ').skip(1).zip(own()).take_while(|(a, b)| a == b).count();
+        let words = own().count() as f64;
+        let uncommon = words - self.prompts.iter().map(common).max().unwrap_or(0) as f64;
         let cached = match self.profile.illness {
             Illness::NoPrefixReuse => 0,
             Illness::FalseHits => job.input * 3 / 4,
-            _ if uncommon > 0.9 => 0,
-            _ => (job.input - 1).saturating_sub((uncommon * words * self.profile.tokens_per_word) as usize),
+            _ if uncommon > 0.9 * words => 0,
+            _ => (job.input - 1).saturating_sub((uncommon * self.profile.tokens_per_word) as usize),
         } / BLOCK
             * BLOCK;
         self.prompts.push_front(job.text.clone());
