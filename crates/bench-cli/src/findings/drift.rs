@@ -25,11 +25,19 @@ pub fn judge(scope: &Scope) -> Verdict {
         };
     }
     for (round, part) in rounds.iter().flat_map(|round| Part::BOTH.map(|part| (round, part))) {
-        if let Some(floors) = within(&round.series(part)) {
+        if let Some(floors) = within(&round.series(part))
+            && is_borne_out(&round.series_of_same_probe(&rounds, part))
+        {
             return verdict(&[round], part, &floors, false);
         }
     }
     Verdict::unknown("no long series of equal serial requests slowed down")
+}
+
+/// One rising round among several met a neighbour's load, unless most rise, or they do as a whole.
+fn is_borne_out(rounds: &[Vec<f64>]) -> bool {
+    2 * rounds.iter().filter_map(|series| within(series)).count() > rounds.len()
+        || within(&rounds.concat()).is_some()
 }
 
 /// The least time of each round: short fills came before it, so full slots play no part.

@@ -65,6 +65,12 @@ impl<'a> Round<'a> {
         (&a.plan.workload, a.plan.mode) == (&b.plan.workload, b.plan.mode)
     }
 
+    /// The series of each of `rounds` that sent this round's probe, its own too.
+    pub fn series_of_same_probe(&self, rounds: &[Self], part: Part) -> Vec<Vec<f64>> {
+        let same = rounds.iter().filter(|other| Self::is_same_probe(self.steps[0], other.steps[0]));
+        same.map(|round| round.series(part)).collect()
+    }
+
     fn records(&self) -> impl Iterator<Item = &'a Record> {
         self.steps.iter().flat_map(|step| finished(step))
     }

@@ -21,7 +21,11 @@ pub fn judge(scope: &Scope) -> Verdict {
     }
     for (round, part) in rounds.iter().flat_map(|round| Part::BOTH.map(|part| (round, part))) {
         if let Some(climb) = once(round, part)
-            && (!scope.is_diagnosis() || (stays(&rounds, part, climb) && !is_drifting()))
+            && if scope.is_diagnosis() {
+                stays(&rounds, part, climb) && !is_drifting()
+            } else {
+                all_end_slower(round, &rounds, part, climb)
+            }
         {
             return verdict(&[round], part, climb, false);
         }
@@ -114,6 +118,14 @@ fn once(round: &Round, part: Part) -> Option<Climb> {
             && certainty >= 5.0
     };
     Climb::fit(&series).filter(is_clear).or_else(|| Round::pooled(alone, part).filter(is_clear))
+}
+
+/// Any round of the same probe and length fills the slots too, and so cannot end as fast as this one began.
+fn all_end_slower(round: &Round, rounds: &[Round], part: Part, climb: Climb) -> bool {
+    let length = round.series(part).len();
+    let ends_slower =
+        |times: &Vec<f64>| median(times.iter().rev().take(3).copied()) > Some(1.1 * climb.start);
+    round.series_of_same_probe(rounds, part).iter().filter(|times| times.len() >= length).all(ends_slower)
 }
 
 /// Whether the level outlasts idling and holds to the end, on a server whose slots short prompts do not clear.
@@ -221,6 +233,19 @@ mod tests {
         ];
         let slots = rounds(&times, 16).findings()[0].evidence["slots"].as_u64().unwrap();
         assert!(slots.abs_diff(15) <= 1, "{slots}");
+    }
+
+    #[test]
+    fn one_slow_round_among_level_ones_is_neither_pollution_nor_drift() {
+        let rise = |most: u64| std::array::from_fn::<_, 20, _>(|place| 200 + 20 * most.min(place as u64));
+        for (slow, code) in [(rise(8), "slot-pollution"), (rise(20), "drift")] {
+            assert_eq!(codes(&serial(slow)), [code]);
+            let step = |input, times: &[u64]| {
+                (closed(1, input, 1), one_after_another(times.len(), input, |place| vec![times[place]]))
+            };
+            let rounds = [rise(0), slow, rise(0)].map(|times| [step(3000, &times), step(16, &[5])]);
+            assert_eq!(codes(&Run::of(rounds.into_iter().flatten().collect())), [""; 0]);
+        }
     }
 
     #[test]
