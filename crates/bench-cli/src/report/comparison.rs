@@ -3,8 +3,9 @@
 use super::Grid;
 use super::content::{describe, optional};
 use super::document::{Block, Document, Section};
-use crate::compare::{Check, Comparison, Figure, Point};
-use crate::slo::Verdict;
+use crate::analysis::compare::{Check, Comparison, Point};
+use crate::data::metric::Figure;
+use crate::data::verdict::Verdict;
 
 pub fn document(comparison: &Comparison) -> Document {
     let title = match comparison.verdict {

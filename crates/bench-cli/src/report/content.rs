@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use super::Grid;
 use super::document::{Block, Document, Section};
-use crate::plan::{Mode, TargetPlan, TokenSource};
-use crate::run::{Run, Step};
-use crate::shard;
-use crate::stats::{self, StepSummary};
-use crate::text::{self, figure};
+use crate::analysis::run::{Run, Step};
+use crate::analysis::stats::{self, StepSummary};
+use crate::data::plan::{Mode, TargetPlan, TokenSource};
+use crate::data::shard;
+use crate::data::text::{self, figure};
 
 /// The title of the section that ends a search.
 pub const CAPACITY: &str = "Capacity";
@@ -19,11 +19,11 @@ pub fn document(run: &Run) -> Document {
     let mut document = figures(run);
     // Its dozens of small steps serve the checks, and mean little alone.
     if run.plan().is_diagnosis() {
-        let line = |check: crate::findings::Check| {
+        let line = |check: crate::analysis::findings::Check| {
             Block::Text(format!("[{}] {}: {}", check.outcome.name(), check.code, check.detail))
         };
         document.sections =
-            vec![Section::new(CHECKLIST, crate::findings::checklist(run).into_iter().map(line))];
+            vec![Section::new(CHECKLIST, crate::analysis::findings::checklist(run).into_iter().map(line))];
     }
     document
 }

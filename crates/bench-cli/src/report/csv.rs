@@ -1,9 +1,9 @@
 //! One row a step, for spreadsheets. A missing figure is an empty cell.
 
-use crate::compare::{Check, Comparison};
-use crate::findings::Finding;
-use crate::run::{Run, Step};
-use crate::stats::Distribution;
+use crate::analysis::compare::{Check, Comparison};
+use crate::analysis::findings::Finding;
+use crate::analysis::run::{Run, Step};
+use crate::data::metric::Statistic;
 
 pub fn render(run: &Run) -> String {
     let findings = run.findings();
@@ -47,7 +47,7 @@ fn cell(value: Option<impl ToString>) -> String {
 
 /// Keeps a spreadsheet from running foreign text as a formula.
 fn text_cell(text: Option<&str>) -> String {
-    let text = crate::text::printable(text.unwrap_or_default());
+    let text = crate::data::text::printable(text.unwrap_or_default());
     if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
 
@@ -92,8 +92,11 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
     let mut columns: Vec<(String, String)> =
         plain.into_iter().map(|(name, cell)| (name.to_owned(), cell)).collect();
     for (metric, spread) in summary.latencies.named() {
-        for (statistic, value) in Distribution::STATISTICS {
-            columns.push((format!("{metric}_{statistic}_ms"), cell(spread.as_ref().map(value))));
+        for statistic in Statistic::USUAL {
+            columns.push((
+                format!("{metric}_{statistic}_ms"),
+                cell(spread.and_then(|spread| spread.get(statistic))),
+            ));
         }
     }
     columns
@@ -101,9 +104,9 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
 
 #[cfg(test)]
 mod tests {
-    use crate::plan::StepPlan;
-    use crate::record::Record;
-    use crate::run::Run;
+    use crate::analysis::run::Run;
+    use crate::data::plan::StepPlan;
+    use crate::data::record::Record;
 
     #[test]
     fn text_stays_text_and_missing_figures_stay_empty() {

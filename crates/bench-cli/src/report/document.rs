@@ -1,7 +1,7 @@
 //! What a report says, apart from how it is drawn. All text here is plain; each format escapes it for itself.
 
 use super::Grid;
-use crate::findings::Finding;
+use crate::analysis::findings::Finding;
 
 pub struct Document {
     pub title: String,

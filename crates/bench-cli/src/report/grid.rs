@@ -21,8 +21,9 @@ impl Grid {
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.rows
-            .push(cells.into_iter().map(|cell| crate::text::printable(&cell).replace('\n', " ")).collect());
+        self.rows.push(
+            cells.into_iter().map(|cell| crate::data::text::printable(&cell).replace('\n', " ")).collect(),
+        );
     }
 
     pub fn head(&self) -> &[String] {

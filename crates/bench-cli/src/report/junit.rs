@@ -2,10 +2,10 @@
 
 use super::comparison::sentence;
 use super::markup::Escaped;
-use crate::compare::Comparison;
-use crate::findings::{self, Finding, Outcome};
-use crate::run::Run;
-use crate::slo::Verdict;
+use crate::analysis::compare::Comparison;
+use crate::analysis::findings::{self, Finding, Outcome};
+use crate::analysis::run::Run;
+use crate::data::verdict::Verdict;
 
 struct Case {
     group: String,

@@ -49,7 +49,7 @@ fn escaped(text: &str) -> String {
 /// empty comment breaks those up.
 fn inline(text: &str) -> String {
     let mut line = String::new();
-    for c in crate::text::printable(text).chars() {
+    for c in crate::data::text::printable(text).chars() {
         match c {
             '\n' => line.push(' '),
             '<' => line += "&lt;",

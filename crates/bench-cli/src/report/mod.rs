@@ -12,11 +12,10 @@ mod markup;
 mod table;
 mod vllm;
 
-use std::io::{ErrorKind, IsTerminal, Write};
+use std::io::IsTerminal;
 
-use crate::compare::{Comparison, Terms};
-use crate::exit::{Failure, Result};
-use crate::run::Run;
+use crate::analysis::compare::{Comparison, Terms};
+use crate::analysis::run::Run;
 pub use grid::Grid;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -80,15 +79,4 @@ pub fn render_comparison(comparison: &Comparison, format: ComparisonFormat) -> S
 fn in_colour() -> bool {
     let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     cfg!(not(test)) && is_wanted && std::io::stdout().is_terminal() && console::colors_enabled()
-}
-
-/// Writes results to standard output. A reader that has left, such as `head`, is no error.
-pub fn print(text: &str) -> Result<()> {
-    let mut stdout = std::io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::cannot_measure(format!("cannot write the report: {error}")))
-        }
-        _ => Ok(()),
-    }
 }

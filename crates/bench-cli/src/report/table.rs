@@ -4,9 +4,9 @@ use console::{Style, measure_text_width, pad_str};
 
 use super::content::{CAPACITY, CHECKLIST, load};
 use super::document::{Block, Document};
-use crate::findings::{Finding, Severity};
-use crate::run::Run;
-use crate::text;
+use crate::analysis::findings::{Finding, Severity};
+use crate::analysis::run::Run;
+use crate::data::text;
 
 pub const WIDTH: usize = 80;
 

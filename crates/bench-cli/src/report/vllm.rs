@@ -3,12 +3,12 @@
 
 use serde_json::{Value, json};
 
-use crate::plan::Pattern;
-use crate::protocol::Api;
-use crate::record::Record;
-use crate::run::{Run, Step};
-use crate::stats;
-use crate::units::{Micros, SECOND, to_ms, to_seconds};
+use crate::analysis::run::{Run, Step};
+use crate::analysis::stats;
+use crate::data::api::Api;
+use crate::data::plan::Pattern;
+use crate::data::record::Record;
+use crate::data::units::{Micros, SECOND, to_ms, to_seconds};
 
 pub fn render(run: &Run) -> String {
     run.steps.iter().map(|step| format!("{}\n", result(run, step))).collect()
@@ -109,8 +109,8 @@ fn busiest_second(records: &[&Record], began: Micros) -> Option<u64> {
 mod tests {
     use serde_json::{Value, json};
 
-    use crate::record::Record;
-    use crate::run::Run;
+    use crate::analysis::run::Run;
+    use crate::data::record::Record;
 
     #[test]
     fn figures_follow_vllms_definitions() {

@@ -2,7 +2,8 @@
 
 use super::chart::{ALARM, Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::spaced;
-use crate::compare::{Check, Comparison, Figure};
+use crate::analysis::compare::{Check, Comparison};
+use crate::data::metric::Figure;
 use crate::report::comparison::sentence;
 
 const MOST_POINTS: usize = 8;
@@ -67,7 +68,7 @@ fn repeats(title: &str, checks: &[&Check]) -> Chart {
     let side = |side: usize, name: &str| {
         let marks = checks.iter().zip(0_u32..).flat_map(|(check, row)| {
             spaced(&check.repeats[side], MOST_REPEATS).filter_map(move |value| {
-                let tip = format!("{} {} {}", check.metric, crate::text::figure(*value), check.unit);
+                let tip = format!("{} {} {}", check.metric, crate::data::text::figure(*value), check.unit);
                 Some(Mark::told(
                     percent(value / check.baseline?),
                     f64::from(row) + 0.3 * side as f64 - 0.15,

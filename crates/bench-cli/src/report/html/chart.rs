@@ -9,8 +9,8 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 use serde::Serialize;
 
+use crate::data::text;
 use crate::report::markup::Escaped;
-use crate::text;
 
 /// About twice the size on screen, since plotters draws on whole units.
 const WIDTH: u32 = 1000;

@@ -3,10 +3,10 @@
 use plotters::style::RGBColor;
 
 use super::chart::PALETTE;
-use crate::compare::{Comparison, Point};
-use crate::record::Record;
-use crate::run::{Run, Step};
-use crate::units::Micros;
+use crate::analysis::compare::{Comparison, Point};
+use crate::analysis::run::{Run, Step};
+use crate::data::record::Record;
+use crate::data::units::Micros;
 
 /// One point of one run, with its repeats.
 pub struct Group<'a> {

@@ -2,10 +2,11 @@
 
 use super::chart::{Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::{Group, spaced};
-use crate::run::Run;
-use crate::slo::{Metric, Slo};
-use crate::stats::{self, Distribution};
-use crate::text::{figure, milliseconds};
+use crate::analysis::run::Run;
+use crate::analysis::stats::{self, Distribution};
+use crate::data::metric::Metric;
+use crate::data::slo::Slo;
+use crate::data::text::{figure, milliseconds};
 
 const MOST_LOADS: usize = 100;
 
@@ -38,9 +39,7 @@ fn throughput(group: &Group, in_tokens: bool) -> Option<f64> {
 }
 
 fn latency(group: &Group, metric: Metric, statistic: fn(Distribution) -> f64) -> Option<f64> {
-    stats::mean(
-        group.steps().filter_map(|step| step.summary.latencies.named()[metric as usize].1.map(statistic)),
-    )
+    stats::mean(group.steps().filter_map(|step| step.summary.latencies.get(metric).map(statistic)))
 }
 
 /// The load with the most throughput for its latency, if a higher load shows that the curve bends there.

@@ -12,10 +12,10 @@ use super::Grid;
 use super::content::{CAPACITY, CHECKLIST};
 use super::document::{Block, Document, Section};
 use super::markup::Escaped;
-use crate::compare::{Comparison, Point};
-use crate::findings::Finding;
-use crate::run::Run;
-use crate::slo::Slo;
+use crate::analysis::compare::{Comparison, Point};
+use crate::analysis::findings::Finding;
+use crate::analysis::run::Run;
+use crate::data::slo::Slo;
 use chart::Chart;
 use group::{Group, spaced};
 
@@ -179,6 +179,6 @@ fn flat(value: &Value) -> String {
                 fields.map(|(key, value)| format!("{key}: {}", flat(value))).collect::<Vec<_>>().join(", ")
             )
         }
-        other => crate::text::excerpt(&other.to_string(), 2000),
+        other => crate::data::text::excerpt(&other.to_string(), 2000),
     }
 }

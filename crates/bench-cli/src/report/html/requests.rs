@@ -2,13 +2,13 @@
 
 use super::chart::{ALARM, Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::{Group, spaced};
-use crate::plan::Mode;
-use crate::record::Record;
-use crate::run::Run;
-use crate::slo::Metric;
-use crate::text::milliseconds;
-use crate::timeline::ServerSample;
-use crate::units::{Micros, to_ms, to_seconds};
+use crate::analysis::run::Run;
+use crate::data::metric::Metric;
+use crate::data::plan::Mode;
+use crate::data::record::Record;
+use crate::data::text::milliseconds;
+use crate::data::timeline::ServerSample;
+use crate::data::units::{Micros, to_ms, to_seconds};
 
 const MOST_DOTS: usize = 1200;
 const MOST_GROUPS: usize = PALETTE.len();
@@ -173,7 +173,7 @@ pub fn distributions(groups: &[Group]) -> Vec<Chart> {
     let chart = |metric: Metric| {
         let mut is_sampled = false;
         let curve = |group: &Group| {
-            let spreads = group.steps().filter_map(|step| step.summary.latencies.named()[metric as usize].1);
+            let spreads = group.steps().filter_map(|step| step.summary.latencies.get(metric));
             let stride =
                 spreads.map(|spread| spread.count as usize).sum::<usize>().div_ceil(MOST_SAMPLES).max(1);
             is_sampled |= stride > 1;

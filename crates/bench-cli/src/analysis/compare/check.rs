@@ -1,0 +1,210 @@
+//! One figure at one point, on both sides.
+
+use serde::Serialize;
+
+use super::estimate::{BOUND_RISK, Estimate, Evidence, Sample, counting_variance};
+use super::{Pair, Point};
+use crate::analysis::run::Step;
+use crate::analysis::stats;
+use crate::data::metric::{Figure, Metric};
+use crate::data::verdict::Verdict;
+
+/// The part by which mean answer lengths may differ and still count as equal.
+const EQUAL_LENGTHS: f64 = 0.05;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Check {
+    pub point: String,
+    /// The point's place among the comparison's pairs.
+    #[serde(skip)]
+    pub pair: usize,
+    pub metric: Figure,
+    pub unit: &'static str,
+    /// The mean over repeats; geometric, but for the error rate.
+    pub baseline: Option<f64>,
+    pub candidate: Option<f64>,
+    /// Candidate over baseline; for the error rate, candidate less baseline.
+    pub change: Option<f64>,
+    pub interval: Option<[f64; 2]>,
+    /// The share by which the figure may get worse. Absent without a gate.
+    pub limit: Option<f64>,
+    pub verdict: Option<Verdict>,
+    pub repeats_to_settle: Option<usize>,
+    /// Why the figure cannot be judged.
+    pub doubt: Option<&'static str>,
+    /// Repeats that were left out because llmbench ran late enough to bend this figure.
+    pub left_out: usize,
+    /// The figure in each repeat of the baselines, and of the candidate.
+    pub repeats: [Vec<f64>; 2],
+    #[serde(skip)]
+    pub estimate: Option<Estimate>,
+}
+
+/// The mean answer length on each side, where they differ.
+pub struct UnequalOutput {
+    pub lengths: [f64; 2],
+    pub in_tokens: bool,
+}
+
+impl Pair<'_> {
+    fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.baselines.iter().chain([&self.candidate]).flat_map(|point| point.steps.iter().copied())
+    }
+
+    /// Chunks are no measure of tokens between two servers.
+    fn counts_tokens(&self) -> bool {
+        let mut answered = self.steps().map(|step| &step.summary).filter(|step| step.requests.ok > 0);
+        answered.all(|step| step.counts_tokens())
+    }
+
+    pub fn unequal_output(&self) -> Option<UnequalOutput> {
+        let in_tokens = self.counts_tokens();
+        let length = |points: &[Point]| {
+            let lengths = points.iter().flat_map(|point| &point.steps).map(|step| step.summary.mean_lengths);
+            stats::mean(
+                lengths.filter_map(|lengths| if in_tokens { lengths.output } else { lengths.output_chars }),
+            )
+        };
+        let lengths = [length(&self.baselines)?, length(std::slice::from_ref(&self.candidate))?];
+        // Words vary in length, so characters differ more than tokens by chance.
+        let tolerance = EQUAL_LENGTHS * if in_tokens { 1.0 } else { 3.0 };
+        ((lengths[1] / lengths[0] - 1.0).abs() > tolerance).then_some(UnequalOutput { lengths, in_tokens })
+    }
+
+    /// `setting` holds all of the evidence but its samples. `None` if neither side has the figure.
+    pub fn check(&self, place: usize, metric: Figure, setting: &Evidence) -> Option<Check> {
+        let (in_tokens, is_unequal) = (self.counts_tokens(), self.unequal_output().is_some());
+        let is_e2e = matches!(metric, Figure::Latency(Metric::E2e, _));
+        let per_token = in_tokens && (metric == Figure::Throughput || is_e2e && is_unequal);
+        let mut left_out = 0;
+        let mut samples = |point: &Point| -> Vec<Sample> {
+            let sample = |step: &&Step| {
+                let value =
+                    Some(metric.to_scale(metric.of(step, per_token)?)).filter(|value| value.is_finite())?;
+                left_out += usize::from(metric.is_bent_in(step));
+                (!metric.is_bent_in(step)).then_some(Sample { value, at: step.summary.step as f64 })
+            };
+            point.steps.iter().filter_map(sample).collect()
+        };
+        let (baselines, candidate) =
+            (self.baselines.iter().map(&mut samples).collect(), samples(&self.candidate));
+        let mut evidence = Evidence { baselines, candidate, ..setting.clone() };
+        if metric == Figure::Errors {
+            evidence = Evidence { noise: 0.0, counting: counting_variance(self.counts()), ..evidence };
+        }
+        let sides = [evidence.baselines.concat(), evidence.candidate.clone()];
+        if sides.iter().all(Vec::is_empty) && left_out == 0 {
+            return None;
+        }
+        let [baseline, candidate] = sides
+            .each_ref()
+            .map(|side| stats::mean(side.iter().map(|s| s.value)).map(|mean| metric.off_scale(mean)));
+        let estimate = evidence.estimate();
+        let doubt = match estimate.as_ref().map(|estimate| estimate.margin(BOUND_RISK)) {
+            None | Some(None) if left_out > 0 => Some("llmbench ran late enough to bend it"),
+            None => Some("only one side has it"),
+            Some(None) => Some("one repeat a side shows no noise; measure with --repeats 5"),
+            _ if is_unequal && !in_tokens && (is_e2e || metric == Figure::Throughput) => {
+                Some("the answers differ in length and nothing counted their tokens; pass --tokenizer")
+            }
+            _ => None,
+        };
+        Some(Check {
+            point: self.title.clone(),
+            pair: place,
+            metric,
+            unit: metric.unit(per_token),
+            baseline,
+            candidate,
+            change: estimate.as_ref().map(|estimate| metric.off_scale(estimate.shift)),
+            interval: None,
+            limit: None,
+            verdict: None,
+            repeats_to_settle: None,
+            doubt,
+            left_out,
+            repeats: sides.map(|side| side.iter().map(|sample| metric.off_scale(sample.value)).collect()),
+            estimate,
+        })
+    }
+
+    /// The failed and the sent requests of each side.
+    fn counts(&self) -> [(f64, f64); 2] {
+        [&self.baselines[..], std::slice::from_ref(&self.candidate)].map(|points| {
+            let requests = points.iter().flat_map(|point| &point.steps).map(|step| step.summary.requests);
+            requests.fold((0.0, 0.0), |(failed, sent), more| {
+                (failed + more.failed as f64, sent + more.sent as f64)
+            })
+        })
+    }
+}
+
+impl Check {
+    pub fn bound(&mut self, risk: f64) {
+        self.interval = self.estimate.as_ref().and_then(|estimate| {
+            let margin = estimate.margin(risk)?;
+            let [a, b] = [-margin, margin].map(|margin| self.metric.off_scale(estimate.shift + margin));
+            Some([a.min(b), a.max(b)])
+        });
+    }
+
+    pub fn judge(&mut self, alarm_risk: f64) {
+        let Some(limit) = self.limit.map(|share| self.metric.shift_of(share)) else { return };
+        let estimate = self.estimate.as_ref().filter(|_| self.doubt.is_none());
+        let verdict = estimate.map_or(Verdict::Inconclusive, |estimate| estimate.verdict(limit, alarm_risk));
+        self.verdict = Some(verdict);
+        self.repeats_to_settle = (estimate.filter(|_| verdict == Verdict::Inconclusive))
+            .and_then(|estimate| estimate.repeats_to_settle(limit, alarm_risk));
+    }
+
+    /// The verdict; without a gate, which side of no change the interval lies on.
+    pub fn outcome(&self) -> &'static str {
+        let shifts = self
+            .interval
+            .filter(|_| self.doubt.is_none())
+            .map(|ends| ends.map(|end| self.metric.to_scale(end)));
+        match (self.verdict, shifts) {
+            (Some(verdict), _) => verdict.name(),
+            (None, None) => "unknown",
+            (None, Some(ends)) if ends.iter().all(|end| *end > 0.0) => "worse",
+            (None, Some(ends)) if ends.iter().all(|end| *end < 0.0) => "better",
+            _ => "within noise",
+        }
+    }
+}
+
+impl Figure {
+    /// A step that was cut short counts for its errors alone.
+    fn of(self, step: &Step, per_token: bool) -> Option<f64> {
+        let summary = &step.summary;
+        match self {
+            Self::Errors => summary.requests.error_rate(),
+            _ if !summary.complete => None,
+            Self::Throughput if per_token => summary.output_tokens_per_s,
+            Self::Throughput | Self::Requests => summary.requests_per_s,
+            Self::Latency(metric, statistic) => {
+                let ms = summary.latencies.get(metric)?.get(statistic)?;
+                Some(if per_token { ms / summary.mean_lengths.output? } else { ms })
+            }
+        }
+    }
+
+    fn is_bent_in(self, step: &Step) -> bool {
+        let client = &step.summary.client;
+        match self {
+            Self::Latency(metric, statistic) => client.doubts(metric.name(), &statistic.to_string()),
+            Self::Throughput | Self::Requests => client.voided.contains(&"throughput"),
+            Self::Errors => client.voided.contains(&"errors"),
+        }
+    }
+
+    fn unit(self, per_token: bool) -> &'static str {
+        match (self, per_token) {
+            (Self::Latency(..), false) => "ms",
+            (Self::Latency(..), true) => "ms/tok",
+            (Self::Throughput, false) | (Self::Requests, _) => "req/s",
+            (Self::Throughput, true) => "tok/s",
+            (Self::Errors, _) => "share",
+        }
+    }
+}

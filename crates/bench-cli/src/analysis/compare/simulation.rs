@@ -1,0 +1,198 @@
+//! The gate's error rates, by seeded simulation. `--nocapture` prints the tables of `docs/gating.md`.
+//!
+//! Each trial has the four default checks. TTFT, TPOT and throughput have independent noise, which is the hardest
+//! case for both false alarms and passes, and a regression strikes only one of them.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::{Binomial, StandardNormal, StudentT};
+
+use super::estimate::{ENOUGH_BASELINES, Evidence, Sample, counting_variance};
+use super::{ASSUMED_NOISE, FALSE_ALARMS, Figure, GatePlan, Role};
+use crate::data::metric::{Metric, Statistic};
+use crate::data::plan::Mode;
+use crate::data::turns::Turns;
+use crate::data::verdict::Verdict;
+
+const TRIALS: u32 = 4000;
+const REQUESTS: u64 = 100;
+const REPEATS: u32 = Turns::DEFAULT_REPEATS;
+
+#[derive(Clone, Copy, Default)]
+struct World {
+    /// Standard deviations from repeat to repeat, and from run to run.
+    noise: f64,
+    between_runs: f64,
+    /// The machine slows by this share each turn.
+    drift: f64,
+    /// Noise follows Student's t with three degrees of freedom, at the same standard deviation.
+    heavy_tails: bool,
+    /// The chance that a request fails, on either side.
+    errors: f64,
+    /// Of the candidate's TTFT.
+    regression: f64,
+}
+
+const CALM: World =
+    World { noise: 0.02, between_runs: 0.0, drift: 0.0, heavy_tails: false, errors: 0.0, regression: 0.0 };
+
+/// The shares of trials that passed and failed.
+#[derive(Clone, Copy)]
+struct Rates {
+    pass: f64,
+    fail: f64,
+}
+
+impl World {
+    fn deviate(self, rng: &mut ChaCha8Rng) -> f64 {
+        if self.heavy_tails {
+            rng.sample(StudentT::new(3.0).unwrap()) / 3_f64.sqrt()
+        } else {
+            rng.sample(StandardNormal)
+        }
+    }
+
+    fn sample(self, figure: Figure, role: Role, turn: u32, rng: &mut ChaCha8Rng) -> Sample {
+        let at = f64::from(turn);
+        let is_struck = role == Role::Candidate && figure == Figure::Latency(Metric::Ttft, Statistic::P50);
+        let regression = if is_struck { figure.shift_of(self.regression) } else { 0.0 };
+        let value = regression + self.drift * at + self.noise * self.deviate(rng);
+        Sample { value: if figure == Figure::Errors { self.error_rate(rng) } else { value }, at }
+    }
+
+    fn error_rate(self, rng: &mut ChaCha8Rng) -> f64 {
+        rng.sample(Binomial::new(REQUESTS, self.errors).unwrap()) as f64 / REQUESTS as f64
+    }
+
+    /// `ab` with a budget of `max_repeats`.
+    fn ab(self, max_repeats: u32, rng: &mut ChaCha8Rng) -> Verdict {
+        let turns = Turns { repeats: REPEATS, max_repeats, candidate_targets: 1 };
+        let empty = Evidence { baselines: vec![Vec::new()], in_turns: true, ..Evidence::default() };
+        let mut evidence = vec![empty; limits().len()];
+        for repeat in 0..max_repeats {
+            for (role, turn) in Role::in_turn(repeat).into_iter().zip(2 * repeat..) {
+                for ((figure, _), evidence) in limits().into_iter().zip(&mut evidence) {
+                    let side = if role == Role::Candidate {
+                        &mut evidence.candidate
+                    } else {
+                        &mut evidence.baselines[0]
+                    };
+                    side.push(self.sample(figure, role, turn, rng));
+                }
+            }
+            if turns.is_look(repeat + 1) {
+                match verdict(&evidence, FALSE_ALARMS * turns.alarm_share(repeat + 1)) {
+                    Verdict::Inconclusive => {}
+                    settled => return settled,
+                }
+            }
+        }
+        Verdict::Inconclusive
+    }
+
+    /// `gate`, with `--noise` if it is stated.
+    fn gate(self, baselines: usize, stated: Option<f64>, rng: &mut ChaCha8Rng) -> Verdict {
+        let mut run = |figure, role| -> Vec<Sample> {
+            let level = if figure == Figure::Errors { 0.0 } else { self.between_runs * self.deviate(rng) };
+            let samples = (0..REPEATS).map(|repeat| self.sample(figure, role, repeat, rng));
+            samples.map(|sample| Sample { value: sample.value + level, ..sample }).collect()
+        };
+        let noise = stated.unwrap_or(if baselines < ENOUGH_BASELINES { ASSUMED_NOISE } else { 0.0 });
+        let evidence = limits().into_iter().map(|(figure, _)| Evidence {
+            baselines: (0..baselines).map(|_| run(figure, Role::Baseline)).collect(),
+            candidate: run(figure, Role::Candidate),
+            noise: if figure == Figure::Errors { 0.0 } else { noise },
+            ..Evidence::default()
+        });
+        verdict(&evidence.collect::<Vec<_>>(), FALSE_ALARMS)
+    }
+}
+
+fn limits() -> Vec<(Figure, f64)> {
+    GatePlan::default().limits(Mode::Stream)
+}
+
+fn verdict(evidence: &[Evidence], false_alarms: f64) -> Verdict {
+    let judge = |((figure, limit), one): ((Figure, f64), &Evidence)| {
+        let counts = |samples: &[Sample]| {
+            let sent = (REQUESTS * samples.len() as u64) as f64;
+            (REQUESTS as f64 * samples.iter().map(|sample| sample.value).sum::<f64>(), sent)
+        };
+        let counting = counting_variance([counts(&one.baselines.concat()), counts(&one.candidate)]);
+        let one = Evidence { counting: counting.filter(|_| figure == Figure::Errors), ..one.clone() };
+        one.estimate().unwrap().verdict(figure.shift_of(limit), false_alarms / evidence.len() as f64)
+    };
+    limits().into_iter().zip(evidence).map(judge).max().unwrap()
+}
+
+/// The rates between equal servers, and with a regression of 10%.
+fn row(name: &str, world: World, trial: impl Fn(World, &mut ChaCha8Rng) -> Verdict) -> [Rates; 2] {
+    let [equal, worse] = [0.0, 0.1].map(|regression| rates(World { regression, ..world }, &trial));
+    let cells =
+        [equal.fail, equal.pass, worse.fail, worse.pass].map(|share| format!("{:.1}%", share * 100.0));
+    println!("| {name} | {} |", cells.join(" | "));
+    [equal, worse]
+}
+
+fn rates(world: World, trial: impl Fn(World, &mut ChaCha8Rng) -> Verdict) -> Rates {
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    let verdicts: Vec<Verdict> = (0..TRIALS).map(|_| trial(world, &mut rng)).collect();
+    let share =
+        |wanted| verdicts.iter().filter(|verdict| **verdict == wanted).count() as f64 / f64::from(TRIALS);
+    Rates { pass: share(Verdict::Pass), fail: share(Verdict::Fail) }
+}
+
+#[test]
+fn ab_meets_its_error_rates() {
+    let budget = Turns::default_budget(REPEATS);
+    let mut misses = Vec::new();
+    for (name, world) in [
+        ("2% noise", CALM),
+        ("2% noise, drift", World { drift: 0.01, ..CALM }),
+        ("2% noise, heavy tails", World { heavy_tails: true, ..CALM }),
+        ("2% noise, drift, heavy tails", World { drift: 0.01, heavy_tails: true, ..CALM }),
+    ] {
+        let [equal, worse] = row(&format!("`ab` | {name}"), world, |world, rng| world.ab(budget, rng));
+        let [five_equal, five] =
+            row(&format!("`ab --max-repeats 5` | {name}"), world, |world, rng| world.ab(REPEATS, rng));
+        let is_met = equal.fail.max(five_equal.fail) <= 0.01
+            && equal.pass >= 0.95
+            && worse.fail.min(five.fail) >= 0.95;
+        misses.extend((!is_met).then_some(name));
+    }
+    for (name, world) in [
+        ("2% noise; 2% of requests fail", World { errors: 0.02, ..CALM }),
+        ("5% noise", World { noise: 0.05, ..CALM }),
+        ("15% noise, drift, heavy tails", World { noise: 0.15, drift: 0.01, heavy_tails: true, ..CALM }),
+    ] {
+        let [equal, _] = row(&format!("`ab` | {name}"), world, |world, rng| world.ab(budget, rng));
+        misses.extend((equal.fail > 0.01).then_some(name));
+    }
+    let at_the_limit = rates(World { regression: 0.05, ..CALM }, |world, rng| world.ab(budget, rng));
+    println!("a regression of exactly the limit passes `ab` in {:.1}%", at_the_limit.pass * 100.0);
+    assert_eq!(misses, [""; 0]);
+}
+
+#[test]
+fn gate_meets_its_error_rates() {
+    let between = |between_runs| World { between_runs, ..CALM };
+    let mut misses = Vec::new();
+    // The last column is the least share of regressions that must be caught.
+    for (name, world, baselines, stated, power) in [
+        ("one baseline | none", CALM, 1, None, 0.95),
+        ("one baseline | none; heavy tails", World { heavy_tails: true, ..CALM }, 1, None, 0.95),
+        ("one baseline | 1%", between(0.01), 1, None, 0.0),
+        ("one baseline, `--noise 3%` | 3%", between(0.03), 1, Some(0.03), 0.0),
+        ("3 baselines | 1%", between(0.01), 3, None, 0.0),
+        ("5 baselines | 1%", between(0.01), 5, None, 0.0),
+        ("10 baselines | 1%", between(0.01), 10, None, 0.95),
+        ("10 baselines | 3%", between(0.03), 10, None, 0.0),
+    ] {
+        let [equal, worse] = row(name, world, |world, rng| world.gate(baselines, stated, rng));
+        misses.extend((equal.fail > 0.01 || worse.fail < power).then_some(name));
+    }
+    // The price of an assumption that is wrong, which the manual warns of.
+    let [equal, _] = row("one baseline | 3%", between(0.03), |world, rng| world.gate(1, None, rng));
+    assert!(equal.fail > 0.01);
+    assert_eq!(misses, [""; 0]);
+}

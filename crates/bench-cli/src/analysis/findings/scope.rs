@@ -1,0 +1,129 @@
+//! What a rule looks at: the steps of one target, and in a diagnosis those of one experiment.
+
+use crate::analysis::run::{Run, Step};
+use crate::data::plan::TargetPlan;
+use crate::data::record::Record;
+use crate::data::units::to_ms;
+
+/// The parts of a diagnosis. A saved step names its own by its label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Experiment {
+    Sizing,
+    Serial,
+    ShortFills,
+    OutputLengths,
+    Connections,
+    Prefixes,
+    Ladder,
+    Modes,
+    Injection,
+    HangUps,
+    PromptLengths,
+}
+
+impl Experiment {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Sizing => "sizing",
+            Self::Serial => "serial probes",
+            Self::ShortFills => "short fills",
+            Self::OutputLengths => "output lengths",
+            Self::Connections => "connections",
+            Self::Prefixes => "repeated prefixes",
+            Self::Ladder => "ladder",
+            Self::Modes => "both modes",
+            Self::Injection => "injected prompt",
+            Self::HangUps => "hang-ups",
+            Self::PromptLengths => "prompt lengths",
+        }
+    }
+
+    pub fn includes(self, step: &Step) -> bool {
+        step.plan.label.as_deref() == Some(self.label())
+    }
+}
+
+pub struct Scope<'a> {
+    pub run: &'a Run,
+    pub target: &'a TargetPlan,
+    pub steps: Vec<&'a Step>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn each(run: &'a Run) -> impl Iterator<Item = Self> {
+        run.plan().targets.iter().enumerate().map(move |(index, target)| Self {
+            run,
+            target,
+            steps: run.steps.iter().filter(|step| step.plan.target == index).collect(),
+        })
+    }
+
+    pub fn is_diagnosis(&self) -> bool {
+        self.run.plan().is_diagnosis()
+    }
+
+    /// The steps of `experiment`; in any other run, all.
+    pub fn of(&self, experiment: Experiment) -> Vec<&'a Step> {
+        self.steps.iter().copied().filter(|step| !self.is_diagnosis() || experiment.includes(step)).collect()
+    }
+}
+
+/// How a finding names a step. An experiment's label would mean nothing to the reader.
+pub fn title(step: &Step) -> String {
+    use Experiment::{Ladder, Modes, OutputLengths, Serial};
+    let is_experiment =
+        [Serial, OutputLengths, Ladder, Modes].iter().any(|experiment| experiment.includes(step));
+    if is_experiment { step.plan.load.pattern.to_string() } else { step.plan.title() }
+}
+
+pub fn numbers<'a>(steps: impl IntoIterator<Item = &'a &'a Step>) -> Vec<usize> {
+    let mut numbers: Vec<usize> = steps.into_iter().map(|step| step.summary.step).collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    numbers
+}
+
+pub fn finished(step: &Step) -> impl Iterator<Item = &Record> {
+    step.records.iter().filter(|record| record.is_ok())
+}
+
+/// From the actual start, so that nothing that held the request inside llmbench is laid to the server.
+pub fn first_output_ms(record: &Record) -> Option<f64> {
+    let first = record.chunks_us.first().filter(|_| !record.is_failed())?;
+    Some(to_ms(first.saturating_sub(record.start_us)))
+}
+
+pub fn last_output_ms(record: &Record) -> Option<f64> {
+    Some(to_ms(record.chunks_us.last().filter(|_| record.is_ok())?.saturating_sub(record.start_us)))
+}
+
+/// The length of the prompt: as counted, else as built.
+pub fn prompt_tokens(record: &Record) -> Option<u32> {
+    record.input_tokens.or(record.asked_input_tokens)
+}
+
+pub fn least(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    values.into_iter().reduce(f64::min)
+}
+
+pub fn most(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    values.into_iter().reduce(f64::max)
+}
+
+/// Whether llmbench's own lateness could account for half of an effect on the typical request in most steps.
+pub fn lateness_explains(steps: &[&Step], effect_ms: f64) -> bool {
+    let explains = |step: &&&Step| {
+        let client = &step.summary.client;
+        client.is_saturated()
+            || client.bends.iter().any(|bend| bend.statistic == "p50" && 2.0 * bend.bend_ms >= effect_ms)
+    };
+    2 * steps.iter().filter(explains).count() >= steps.len().max(1)
+}
+
+/// Whether llmbench's own loop stood still for half of `pause_ms` in every step.
+pub fn stall_explains(steps: &[&Step], pause_ms: f64) -> bool {
+    steps.iter().all(|step| {
+        let client = &step.summary.client;
+        client.is_saturated() || client.loop_lateness_max_ms.is_some_and(|late| 2.0 * late >= pause_ms)
+    })
+}

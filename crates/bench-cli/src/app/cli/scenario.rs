@@ -1,0 +1,269 @@
+//! Scenario files: the flags of `sweep` as TOML, with a list of steps that each change some of them.
+
+use std::io::Read;
+use std::path::Path;
+
+use toml::{Table, Value};
+
+use super::{Flags, Settings};
+use crate::data::exit::{Failure, Result};
+use crate::data::text;
+
+const FORMAT: i64 = 1;
+const LARGEST_FILE: u64 = 1 << 20;
+/// Keys whose values are read relative to the scenario file.
+const PATHS: [&str; 4] = ["dataset", "trace", "ca-cert", "tokenizer"];
+
+macro_rules! built_in {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../../scenarios/", $name, ".toml")))),*]
+    };
+}
+
+const BUILT_IN: &[(&str, &str)] = built_in![
+    "smoke",
+    "chat",
+    "rag",
+    "summarise",
+    "agents",
+    "streaming-overload",
+    "streaming-overload-fixed",
+    "frontend-penalty",
+    "frontend-penalty-fixed",
+    "fake-streaming",
+    "fake-streaming-fixed",
+    "slot-slowdown",
+    "slot-slowdown-fixed",
+    "idle-slots",
+    "idle-slots-fixed"
+];
+
+pub struct Scenario {
+    pub name: String,
+    pub description: String,
+    base: Section,
+    steps: Vec<Section>,
+}
+
+#[derive(Clone, Default)]
+struct Section {
+    flags: Flags,
+    /// What holds only when the bundled engine is the target.
+    bundled: Flags,
+}
+
+impl Scenario {
+    /// A file, or else a built-in name.
+    pub fn load(name: &str) -> Result<Self> {
+        let path = Path::new(name);
+        if let Some((_, toml)) = BUILT_IN.iter().find(|(known, _)| *known == name && !path.is_file()) {
+            return Self::parse(name, toml, Path::new(""));
+        }
+        let toml = read_text(path).map_err(|error| {
+            let names: Vec<&str> = BUILT_IN.iter().map(|(name, _)| *name).collect();
+            let hint = text::closest(name, names.clone())
+                .map(|near| format!(" Did you mean {near}?"))
+                .unwrap_or_default();
+            Failure::usage(format!(
+                "cannot read the scenario {name}: {error}.{hint} Built in: {}",
+                names.join(", ")
+            ))
+        })?;
+        Self::parse(name, &toml, &path.with_file_name(""))
+    }
+
+    pub fn built_in() -> Result<Vec<Self>> {
+        BUILT_IN.iter().map(|(name, toml)| Self::parse(name, toml, Path::new(""))).collect()
+    }
+
+    fn parse(name: &str, toml: &str, folder: &Path) -> Result<Self> {
+        let bad = |message: String| Failure::usage(format!("{name}: {message}"));
+        // The parser's own report quotes the line, which may hold a key.
+        let mut table: Table = toml.parse().map_err(|error: toml::de::Error| {
+            let line = error
+                .span()
+                .map_or(0, |span| toml.bytes().take(span.start).filter(|byte| *byte == b'\n').count())
+                + 1;
+            bad(format!("line {line}: {}", error.message()))
+        })?;
+        if let Some(format) = table.remove("format").filter(|format| format.as_integer() != Some(FORMAT)) {
+            return Err(bad(format!("it has format {format}, and this llmbench reads format {FORMAT}")));
+        }
+        let description = table
+            .remove("description")
+            .as_ref()
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .trim()
+            .to_owned();
+        let steps = match table.remove("steps") {
+            None => Vec::new(),
+            Some(Value::Array(steps)) => steps,
+            Some(_) => return Err(bad("write each step under its own [[steps]]".into())),
+        };
+        let step = |(step, number): (Value, usize)| {
+            Section::parse(step, folder).map_err(|cause| bad(format!("step {number}: {cause}")))
+        };
+        let steps = steps.into_iter().zip(1..).map(step).collect::<Result<_>>()?;
+        Ok(Self {
+            name: name.to_owned(),
+            description,
+            base: Section::parse(table.into(), folder).map_err(bad)?,
+            steps,
+        })
+    }
+
+    /// The settings of each step, with `flags` over them.
+    pub fn settings(&self, flags: &Flags) -> Result<Vec<Settings>> {
+        let only_the_base = [Section::default()];
+        let steps = if self.steps.is_empty() { &only_the_base[..] } else { &self.steps };
+        let settle = |(step, number): (&Section, usize)| {
+            let general = self.base.flags.under(&step.flags).under(flags);
+            let chosen = if ["url", "serve", "backend", "endpoint"].iter().any(|name| general.has(name)) {
+                general
+            } else {
+                self.base.flags.under(&self.base.bundled).under(&step.flags).under(&step.bundled).under(flags)
+            };
+            let place = if self.steps.is_empty() {
+                self.name.clone()
+            } else {
+                format!("{}, step {number}", self.name)
+            };
+            chosen.settings().map_err(|failure| failure.within(place))
+        };
+        steps.iter().zip(1..).map(settle).collect()
+    }
+}
+
+impl Section {
+    fn parse(value: Value, folder: &Path) -> Result<Self, String> {
+        let Value::Table(mut table) = value else { return Err("it is not a table of settings".into()) };
+        let mut bundled = match table.remove("bundled") {
+            Some(Value::Table(bundled)) => bundled,
+            Some(_) => return Err("`bundled` is not a table of settings".into()),
+            None => Table::new(),
+        };
+        // Wherever it stands, it must not get in the way of --url.
+        if let Some(engine) = table.remove("engine") {
+            bundled.entry("engine").or_insert(engine);
+        }
+        Ok(Self { flags: flags(table, folder)?, bundled: flags(bundled, folder)? })
+    }
+}
+
+fn flags(table: Table, folder: &Path) -> Result<Flags, String> {
+    let (names, mut flags) = (Flags::names(), Flags::default());
+    for (key, value) in table {
+        let name = key.replace('_', "-");
+        if !names.contains(&name) {
+            let known = names.iter().map(String::as_str).chain(["steps", "bundled", "description", "format"]);
+            let hint = super::hints::setting_for(&name)
+                .or(text::closest(&name, known))
+                .map(|near| format!(" Did you mean `{near}`?"))
+                .unwrap_or_default();
+            return Err(format!(
+                "unknown key `{key}`.{hint} The keys are the flags of `llmbench sweep --help`."
+            ));
+        }
+        let values = match value {
+            Value::Array(values) if values.is_empty() => return Err(format!("`{key}` is an empty list")),
+            Value::Array(values) => values,
+            value => vec![value],
+        };
+        let text = |value: Value| match value {
+            Value::String(path)
+                if PATHS.contains(&name.as_str()) && (name != "tokenizer" || folder.join(&path).exists()) =>
+            {
+                folder.join(path).into_os_string()
+            }
+            Value::String(text) => text.into(),
+            Value::Table(_) => serde_json::json!(value).to_string().into(),
+            other => other.to_string().into(),
+        };
+        flags.set(&name, values.into_iter().map(text));
+    }
+    Ok(flags)
+}
+
+/// Reads UTF-8 or UTF-16, with or without a byte order mark.
+fn read_text(path: &Path) -> std::io::Result<String> {
+    let mut text = String::new();
+    let file = std::fs::File::open(path)?.take(LARGEST_FILE + 1);
+    encoding_rs_io::DecodeReaderBytes::new(file).read_to_string(&mut text)?;
+    if text.len() as u64 > LARGEST_FILE {
+        return Err(std::io::Error::other("it is over the limit of 1 MiB"));
+    }
+    Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SCENARIO: &str = r#"
+        concurrency = [2, 4]
+        burst = true
+        input_tokens = 2000
+        extra-body = { top_k = 1 }
+        [bundled]
+        model = "builtin:tiny"
+        input-tokens = 50
+        [[steps]]
+        label = "closed"
+        [[steps]]
+        rate = "2/s"
+    "#;
+
+    fn settings(toml: &str, given: &[(&str, &str)]) -> Result<Vec<Settings>> {
+        let mut flags = Flags::default();
+        given.iter().for_each(|(name, value)| flags.set(name, [value]));
+        Scenario::parse("s.toml", toml, Path::new(""))?.settings(&flags)
+    }
+
+    #[test]
+    fn a_step_replaces_the_load_and_keeps_the_rest() {
+        let steps = settings(SCENARIO, &[]).unwrap();
+        assert_eq!((&steps[0].load.concurrency[..], steps[0].load.burst), (&[2, 4][..], true));
+        assert!(
+            steps[1].load.concurrency.is_empty() && !steps[1].load.burst && steps[1].load.rate.len() == 1
+        );
+        assert_eq!(steps[1].target.extra_body.as_deref(), Some(r#"{"top_k":1}"#));
+        assert_eq!(steps[1].workload.input_tokens[0].mean(), 50.0);
+    }
+
+    #[test]
+    fn flags_win_and_a_url_drops_what_was_for_the_bundled_engine() {
+        let steps = settings(SCENARIO, &[("url", "h:1"), ("concurrency", "9")]).unwrap();
+        assert!(steps.iter().all(|step| step.load.concurrency == [9] && step.load.rate.is_empty()));
+        assert_eq!(
+            (steps[0].target.model.as_deref(), steps[0].workload.input_tokens[0].mean()),
+            (None, 2000.0)
+        );
+    }
+
+    #[test]
+    fn mistakes_are_named_with_their_place() {
+        for (toml, expected) in [
+            ("concurency = 2", "s.toml: unknown key `concurency`. Did you mean `concurrency`?"),
+            (
+                "[[steps]]\n[[steps]]\nrate = 2",
+                "s.toml, step 2: invalid value '2' for '--rate <RATE>': a rate needs its unit",
+            ),
+            ("seed = 1\napi-key = sk-123", "s.toml: line 2: "),
+            ("max_tokens = 2", "s.toml: unknown key `max_tokens`. Did you mean `output-tokens`?"),
+            ("format = 2", "s.toml: it has format 2"),
+        ] {
+            let message = settings(toml, &[]).err().unwrap().message;
+            assert!(message.starts_with(expected) && !message.contains("sk-123"), "{message}");
+        }
+    }
+
+    #[test]
+    fn every_built_in_scenario_makes_a_plan() {
+        for scenario in Scenario::built_in().unwrap() {
+            let draft =
+                crate::app::planner::DraftPlan::new(&scenario.settings(&Flags::default()).unwrap()).unwrap();
+            assert!(!draft.steps.is_empty() && !scenario.description.is_empty(), "{}", scenario.name);
+        }
+    }
+}

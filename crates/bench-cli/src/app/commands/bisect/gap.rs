@@ -1,0 +1,47 @@
+//! The regression that is hunted, and whether a revision has it.
+
+use crate::analysis::compare::{BOUND_RISK, Check, Comparison};
+use crate::data::verdict::Verdict;
+
+/// The checks that the bad revision fails. Others are ignored, so that their noise holds up nothing.
+pub struct Gap {
+    checks: Vec<Check>,
+    /// The point and the SLO.
+    slos: Vec<(String, String)>,
+}
+
+impl Gap {
+    pub fn shown_by(ends: &Comparison) -> Self {
+        let slos = ends.slos.iter().filter(|slo| slo.verdict == Verdict::Fail);
+        Self {
+            checks: ends
+                .checks
+                .iter()
+                .filter(|check| check.verdict == Some(Verdict::Fail))
+                .cloned()
+                .collect(),
+            slos: slos.map(|slo| (slo.point.clone(), slo.slo.to_string())).collect(),
+        }
+    }
+
+    pub fn judge(&self, revision: &Comparison) -> Verdict {
+        let checks = self.checks.iter().map(|wanted| {
+            let same = |check: &&Check| (check.pair, check.metric) == (wanted.pair, wanted.metric);
+            revision.checks.iter().find(same).map_or(Verdict::Inconclusive, |check| match check.verdict {
+                Some(Verdict::Inconclusive) if is_nearer_good(check, wanted) == Some(true) => Verdict::Pass,
+                verdict => verdict.unwrap_or(Verdict::Inconclusive),
+            })
+        });
+        let slos =
+            revision.slos.iter().filter(|slo| self.slos.contains(&(slo.point.clone(), slo.slo.to_string())));
+        checks.chain(slos.map(|slo| slo.verdict)).max().unwrap_or(Verdict::Inconclusive)
+    }
+}
+
+/// On a noisy machine a revision may never be shown to lie within the limit, though it plainly lacks a large
+/// regression: its estimate is within the limit, and its bound below half of the gap.
+fn is_nearer_good(check: &Check, gap: &Check) -> Option<bool> {
+    let estimate = check.estimate.as_ref().filter(|_| check.doubt.is_none())?;
+    let is_within = estimate.shift <= check.metric.shift_of(check.limit?);
+    Some(is_within && estimate.shift + estimate.margin(BOUND_RISK)? < gap.estimate.as_ref()?.shift / 2.0)
+}

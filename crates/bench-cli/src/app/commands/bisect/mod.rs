@@ -1,0 +1,218 @@
+//! `llmbench bisect`: the commit that made a server slower.
+
+mod gap;
+mod git;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::ab_test::{AbFlags, SideFailure};
+use super::measure::{Context, with_context};
+use crate::analysis::compare::Comparison;
+use crate::analysis::run::Run;
+use crate::app::cli::{Flags, Settings};
+use crate::app::terminal;
+use crate::data::exit::{Exit, Failure, Result};
+use crate::data::folder::Folder;
+use crate::data::secrets;
+use crate::data::turns::Role;
+use crate::data::verdict::Verdict;
+use crate::load::process::Process;
+use gap::Gap;
+use git::{Commit, Worktree};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  llmbench bisect --good b6000 --bad master --build 'cmake -B build && cmake --build build -t llama-server' \\
+                  --serve 'build/bin/llama-server -m /models/m.gguf --port {port}' --input-tokens 2500
+
+Both commands run at the top of a temporary worktree. The last line of the output is the first bad commit.
+
+Exit codes: 0 found, 2 --bad is no worse than --good, 3 one of those two does not build or start, 4 inconclusive.")]
+#[command(mut_arg("serve", |flag| flag.required(true).help("A shell command that starts a revision's server on {port}")))]
+#[command(mut_arg("url", |flag| flag.help("Where a command without {port} will listen")))]
+pub struct Bisect {
+    /// A revision without the regression
+    #[arg(long, value_name = "REV")]
+    good: String,
+    /// A later revision that has it
+    #[arg(long, value_name = "REV")]
+    bad: String,
+    /// A shell command that builds a revision; where it fails, the revision is skipped
+    #[arg(long, value_name = "COMMAND")]
+    build: Option<String>,
+    #[command(flatten)]
+    ab_test: AbFlags,
+}
+
+struct Bisection<'a> {
+    command: &'a Bisect,
+    arms: &'a [Settings],
+    /// The good revision stays built here, to be measured afresh against each of the others.
+    baseline: Worktree,
+    candidate: Worktree,
+}
+
+impl Bisect {
+    pub fn execute(self) -> Result<Exit> {
+        self.build.iter().for_each(|build| secrets::register_in_command(build));
+        let arms = self.ab_test.arms(&Flags::default())?;
+        let ab_test = self.ab_test.ab_test(&arms, &arms)?;
+        let out = arms.first().and_then(|arm| arm.out.as_deref());
+        Folder::check(out)?;
+        let (good, bad) = (Commit::named(&self.good)?, Commit::named(&self.bad)?);
+        if good == bad || !bad.descends_from(&good) {
+            return Err(Failure::usage(format!(
+                "--good {} must be an ancestor of --bad {}",
+                self.good, self.bad
+            )));
+        }
+        if arms.iter().any(|arm| arm.dry_run) {
+            let commits = git::suspects(&bad, &[good])?.len();
+            let text = format!(
+                "{}{commits} commits need about {} comparisons.\n",
+                ab_test.dry_run(),
+                comparisons(commits) + 1
+            );
+            return terminal::print(&text).map(|()| Exit::Success);
+        }
+        with_context(async |context| {
+            let bisection = Bisection {
+                command: &self,
+                arms: &arms,
+                baseline: Worktree::add(&good)?,
+                candidate: Worktree::add(&bad)?,
+            };
+            let (gap, folder) = bisection.confirm(context, &good, &bad, out).await?;
+            bisection.narrow(context, good, bad, &gap, &folder).await
+        })
+    }
+}
+
+fn comparisons(commits: usize) -> u32 {
+    commits.next_power_of_two().ilog2()
+}
+
+impl Bisection<'_> {
+    /// Shows that the ends differ. That comparison is the run in the run folder, and the others go below it.
+    async fn confirm(
+        &self,
+        context: &mut Context,
+        good: &Commit,
+        bad: &Commit,
+        out: Option<&Path>,
+    ) -> Result<(Gap, PathBuf)> {
+        terminal::say(&format!("Checking that {} is worse than {}", bad.describe(), good.describe()));
+        self.build(context, &self.baseline).await.map_err(|failure| failure.within("--good"))?;
+        let folder = out.map_or_else(Folder::unused_path, Path::to_owned);
+        let run = self.measure(context, bad, &folder, |so_far| so_far.is_open()).await.map_err(|failed| {
+            failed.failure.within(if failed.role == Role::Candidate { "--bad" } else { "--good" })
+        })?;
+        match Comparison::so_far(&run).and_then(|ends| Some((ends.verdict?, Gap::shown_by(&ends)))) {
+            Some((Verdict::Fail, gap)) => Ok((gap, folder)),
+            Some((Verdict::Pass, _)) => Err(Failure::usage(
+                "--bad is no worse than --good, so there is nothing to find; check that the workload shows the regression",
+            )),
+            _ => Err(Failure {
+                exit: Exit::Inconclusive,
+                message: "--bad cannot be told from --good, so the search would follow noise; raise --max-repeats or --requests".into(),
+            }),
+        }
+    }
+
+    async fn narrow(
+        &self,
+        context: &mut Context,
+        good: Commit,
+        mut bad: Commit,
+        gap: &Gap,
+        folder: &Path,
+    ) -> Result<Exit> {
+        let (mut good, mut skipped) = (vec![good], Vec::new());
+        let suspects = loop {
+            let suspects = git::suspects(&bad, &good)?;
+            let Some(commit) =
+                suspects.iter().find(|commit| **commit != bad && !skipped.contains(*commit)).cloned()
+            else {
+                break suspects;
+            };
+            terminal::say(&format!("\n{} commits are left; trying {}", suspects.len(), commit.describe()));
+            let is_open = |so_far: &Comparison| gap.judge(so_far) == Verdict::Inconclusive;
+            let verdict = match self.measure(context, &commit, &folder.join(commit.short()), is_open).await {
+                Ok(run) => Comparison::so_far(&run).map_or(Verdict::Inconclusive, |revision| {
+                    let verdict = gap.judge(&revision);
+                    if verdict == Verdict::Pass && revision.verdict != Some(verdict) {
+                        terminal::say(
+                            "Whatever a gate would make of it, it plainly lacks the regression that --bad has.",
+                        );
+                    }
+                    verdict
+                }),
+                Err(SideFailure { role: Role::Candidate, failure }) if failure.exit != Exit::Interrupted => {
+                    terminal::say(&failure.message);
+                    Verdict::Inconclusive
+                }
+                Err(failed) => {
+                    let last_good = good.last().map_or("", Commit::short);
+                    terminal::say(&format!("To go on from here: --good {last_good} --bad {}", bad.short()));
+                    return Err(failed.failure);
+                }
+            };
+            terminal::print(&format!(
+                "\n{}: {}\n",
+                ["good", "skipped", "bad"][verdict as usize],
+                commit.describe()
+            ))?;
+            match verdict {
+                Verdict::Pass => good.push(commit),
+                Verdict::Inconclusive => skipped.push(commit),
+                Verdict::Fail => bad = commit,
+            }
+        };
+        if suspects.len() > 1 {
+            let lines: String = suspects.iter().map(|commit| format!("  {}\n", commit.describe())).collect();
+            terminal::print(&format!("\nSkipped commits hide the first bad one. It is one of:\n{lines}"))?;
+            return Ok(Exit::Inconclusive);
+        }
+        terminal::print(&format!("\nThe first bad commit is {}\n{}\n", bad.describe(), bad.0))
+            .map(|()| Exit::Success)
+    }
+
+    async fn measure(
+        &self,
+        context: &mut Context,
+        commit: &Commit,
+        out: &Path,
+        is_open: impl Fn(&Comparison) -> bool,
+    ) -> Result<Run, SideFailure> {
+        let prepared = async {
+            self.candidate.check_out(commit)?;
+            self.build(context, &self.candidate).await?;
+            self.command.ab_test.ab_test(self.arms, self.arms)
+        };
+        let mut ab_test = prepared.await.map_err(|failure| SideFailure { role: Role::Candidate, failure })?;
+        ab_test.set_directory(Role::Baseline, &self.baseline.path);
+        ab_test.set_directory(Role::Candidate, &self.candidate.path);
+        ab_test.measure(context, Some(out), is_open).await
+    }
+
+    async fn build(&self, context: &Context, worktree: &Worktree) -> Result<()> {
+        let Some(command) = &self.command.build else { return Ok(()) };
+        terminal::say(&format!("Building: {command}"));
+        let mut build = Process::shell(command, Some(&worktree.path))?;
+        while !context.interrupt.is_cancelled() {
+            match build.exit_status() {
+                Some(status) if status.success() => return Ok(()),
+                Some(status) => {
+                    return Err(Failure::cannot_measure(format!(
+                        "the build {}",
+                        build.exit_report(status).await
+                    )));
+                }
+                None => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
+        Err(Failure { exit: Exit::Interrupted, message: "interrupted".into() })
+    }
+}

@@ -1,0 +1,70 @@
+//! `llmbench completions` and `llmbench man`: what a shell and `man` need, from the definitions behind `--help`.
+
+use std::path::PathBuf;
+
+use clap::CommandFactory;
+
+use crate::app::cli::Cli;
+use crate::app::terminal;
+use crate::data::exit::{Exit, Failure, Result};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  llmbench completions bash > ~/.local/share/bash-completion/completions/llmbench
+  llmbench completions zsh > ~/.zfunc/_llmbench
+  llmbench completions fish > ~/.config/fish/completions/llmbench.fish")]
+pub struct Completions {
+    #[arg(ignore_case = true)]
+    shell: clap_complete::Shell,
+}
+
+impl Completions {
+    pub fn execute(self) -> Result<Exit> {
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut Cli::command(), "llmbench", &mut script);
+        terminal::print(&String::from_utf8_lossy(&script)).map(|()| Exit::Success)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  llmbench man sweep | man -l -
+  llmbench man --out ~/.local/share/man/man1        then: man llmbench-sweep")]
+pub struct Man {
+    /// The command whose page is printed [default: the main page]
+    command: Option<String>,
+    /// Write every page into this folder instead
+    #[arg(long, value_name = "DIR", conflicts_with = "command")]
+    out: Option<PathBuf>,
+}
+
+impl Man {
+    pub fn execute(self) -> Result<Exit> {
+        let mut main = Cli::command().disable_help_subcommand(true);
+        main.build();
+        let Some(folder) = &self.out else {
+            let command = self.command.as_ref().map_or(Some(&main), |name| main.find_subcommand(name));
+            let command = command
+                .ok_or_else(|| Failure::usage("there is no such command; `llmbench --help` lists them"))?;
+            return terminal::print(&page(command)).map(|()| Exit::Success);
+        };
+        let mut commands = main.get_subcommands().filter(|command| !command.is_hide_set()).chain([&main]);
+        let write = |command: &clap::Command| {
+            std::fs::write(folder.join(clap_mangen::Man::new(command.clone()).get_filename()), page(command))
+        };
+        let written = std::fs::create_dir_all(folder).and_then(|()| commands.try_for_each(write));
+        written
+            .map(|()| Exit::Success)
+            .map_err(|error| Failure::usage(format!("cannot write the pages: {error}; choose another --out")))
+    }
+}
+
+fn page(command: &clap::Command) -> String {
+    let mut roff = Vec::new();
+    // Writing to memory cannot fail.
+    let _ = clap_mangen::Man::new(command.clone()).render(&mut roff);
+    // Examples stay unwrapped, so that they can be pasted.
+    String::from_utf8_lossy(&roff).replace(".SH EXTRA\n", ".SH NOTES AND EXAMPLES\n.nf\n")
+}

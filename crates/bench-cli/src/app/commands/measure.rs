@@ -1,0 +1,173 @@
+//! What every command that sends load begins and ends with.
+
+use std::path::Path;
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Handle};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::analysis::run::Run;
+use crate::app::planner::DraftPlan;
+use crate::app::servers::Servers;
+use crate::app::session::Session;
+use crate::app::{cli, terminal};
+use crate::data::exit::{Exit, Failure, Result};
+use crate::data::folder::Folder;
+use crate::data::plan::Plan;
+use crate::data::secrets;
+use crate::load::clock::Clock;
+use crate::load::endpoint::Endpoint;
+use crate::report::{self, Format};
+
+/// The surroundings of a measurement. Dropping it ends the servers that were started.
+pub struct Context {
+    pub clock: Clock,
+    /// Cancelled by Ctrl-C or SIGTERM.
+    pub interrupt: CancellationToken,
+    pub servers: Servers,
+}
+
+/// Runs `work` on this thread, with a worker for each core behind it.
+pub fn with_context<T>(work: impl AsyncFnOnce(&mut Context) -> Result<T>) -> Result<T> {
+    let workers = start_workers()
+        .map_err(|error| Failure::cannot_measure(format!("cannot start the runtime: {error}")))?;
+    workers.block_on(async {
+        let mut context =
+            Context { clock: Clock::real(), interrupt: on_signals()?, servers: Servers::default() };
+        work(&mut context).await
+    })
+}
+
+/// The workers last as long as the process, so that a name lookup that hangs cannot hold up the exit.
+fn start_workers() -> std::io::Result<Handle> {
+    // With one core there is no work to steal, and the plain scheduler costs less for each token.
+    let has_one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
+    let runtime = if has_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() }
+        .enable_all()
+        .build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
+
+fn on_signals() -> Result<CancellationToken> {
+    let listen = |kind| {
+        signal(kind).map_err(|error| Failure::cannot_measure(format!("cannot listen for signals: {error}")))
+    };
+    // With a handler, a file that outgrows its limit is a write error like a full disk, not the end of the process.
+    drop(listen(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
+    let interrupt = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        let (mut signals, interrupt) = (listen(kind)?, interrupt.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            interrupt.cancel();
+            // One press can arrive twice, from the terminal and from a parent; a later one means "now".
+            let pressed = std::time::Instant::now();
+            while signals.recv().await.is_some() {
+                if pressed.elapsed().as_millis() > 500 {
+                    std::process::exit(Exit::Interrupted as i32);
+                }
+            }
+        });
+    }
+    Ok(interrupt)
+}
+
+/// Raises the limit on open files as far as allowed, and refuses a load that would still run into it.
+pub fn make_room_for(connections: u64) -> Result<()> {
+    const OWN_USE: u64 = 64;
+    const USUAL_MOST: u64 = 16_384;
+    // macOS reports no hard limit, and refuses a soft one above its own.
+    const FALLBACKS: [u64; 2] = [1 << 20, 10_240];
+    let limit = getrlimit(Resource::Nofile);
+    let raise = |to: &u64| {
+        setrlimit(Resource::Nofile, rustix::process::Rlimit { current: Some(*to), ..limit }).is_ok()
+    };
+    let current = limit.current.unwrap_or(u64::MAX);
+    let allowed =
+        limit.maximum.into_iter().chain(FALLBACKS).filter(|to| *to > current).find(raise).unwrap_or(current);
+    if connections + OWN_USE > allowed {
+        return Err(Failure::usage(format!(
+            "{connections} connections need {} open files, and this process may have {allowed}; raise the hard limit (ulimit -Hn)",
+            connections + OWN_USE
+        )));
+    }
+    // Linux stalls a threaded process for milliseconds each time its table of descriptors doubles. Taking a
+    // high number once grows the table now, and not in the middle of a step.
+    let highest = (connections + OWN_USE).max(USUAL_MOST).min(allowed) - 1;
+    drop(rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest.try_into().unwrap_or(0)));
+    Ok(())
+}
+
+impl Context {
+    /// Starts and probes every target of the draft, and settles the defaults that depend on them.
+    pub async fn connect(&mut self, draft: &mut DraftPlan) -> Result<Vec<Endpoint>> {
+        make_room_for(draft.most_connections())?;
+        let mut endpoints = Vec::new();
+        for (target, spec) in draft.targets.iter().enumerate() {
+            let connecting = self.servers.connect(spec, draft.needs(target), self.clock);
+            let endpoint =
+                self.interrupt.run_until_cancelled(connecting).await.ok_or_else(Failure::interrupted)??;
+            let plan = &endpoint.plan;
+            terminal::say(&format!(
+                "Target: {} at {}, --api {}",
+                plan.model,
+                plan.urls().join(", "),
+                plan.api
+            ));
+            if let Some(url) = &plan.metrics_url {
+                terminal::say(&format!("Server metrics: {url}"));
+            }
+            endpoints.push(endpoint);
+        }
+        draft.fill_defaults(&endpoints);
+        draft.check_fit(&endpoints)?;
+        Ok(endpoints)
+    }
+
+    /// Creates the run folder. Targets keep their order, and `plan` gets the command line.
+    pub fn session(&self, plan: Plan, endpoints: Vec<Endpoint>, out: Option<&Path>) -> Result<Session> {
+        let plan = Plan { command: secrets::scrub_arguments(cli::arguments()), ..plan };
+        let mut session = Session::new(plan, Some(Folder::create(out)?), self.clock, self.interrupt.clone());
+        for endpoint in endpoints {
+            session.add_target(endpoint);
+        }
+        Ok(session)
+    }
+
+    /// Saves and prints the run, however the measuring ended. Fails if it did, or if no request succeeded.
+    pub async fn conclude(&mut self, mut session: Session, measured: Result<()>) -> Result<Run> {
+        session.run.header.complete = measured.is_ok();
+        let saved = session.save().and_then(|()| {
+            session
+                .folder
+                .as_ref()
+                .map_or(Ok(()), |folder| folder.save_report(&report::render(&session.run, Format::Html)))
+        });
+        terminal::say("");
+        let printed = terminal::print(&report::render(&session.run, Format::Table));
+        for death in self.servers.deaths().await {
+            terminal::say(&format!("\nwarning: {death}"));
+        }
+        if let Some(folder) = session.folder.as_ref().filter(|_| saved.is_ok()) {
+            terminal::say(&format!("\nSaved in {}", folder.path().display()));
+        }
+        measured.and(saved).and(printed)?;
+        let requests = || session.run.steps.iter().map(|step| step.summary.requests);
+        // With more shards than users or requests, some have nothing to send.
+        let is_idle =
+            session.run.plan().partial_shards().is_some() && requests().all(|requests| requests.sent == 0);
+        if !is_idle && requests().all(|requests| requests.ok == 0) {
+            let only_cut_off = requests().all(|requests| requests.failed == 0);
+            let advice = if only_cut_off {
+                "none finished in time, so raise --duration"
+            } else {
+                "the errors are listed above"
+            };
+            return Err(Failure::cannot_measure(format!("no request succeeded; {advice}")));
+        }
+        Ok(session.run)
+    }
+}

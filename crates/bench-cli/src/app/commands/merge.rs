@@ -1,0 +1,66 @@
+//! `llmbench merge`: the shards of a run as one run.
+
+use std::path::{Path, PathBuf};
+
+use crate::analysis::merge::{Part, merge};
+use crate::app::terminal;
+use crate::data::exit::{Exit, Failure, Result};
+use crate::data::folder::{self, Folder};
+use crate::data::verdict::Verdict;
+use crate::report::{self, Format};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  llmbench merge runs/part-0 runs/part-1 runs/part-2 --out runs/whole
+  llmbench merge runs/job --out runs/whole        the folders shard-0, shard-1, … within it
+
+Exit codes: 0 merged, 1 an SLO failed, 2 a shard is missing, repeated or mismatched, 4 an SLO cannot be judged.")]
+pub struct Merge {
+    /// The shards' run folders, or a folder that holds them
+    #[arg(value_name = "RUN", required = true)]
+    runs: Vec<PathBuf>,
+    /// The merged run's folder [default: runs/DATE-TIME]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Merge although shards are missing; the run is then incomplete, and passes no gate
+    #[arg(long)]
+    allow_missing: bool,
+}
+
+impl Merge {
+    pub fn execute(self) -> Result<Exit> {
+        Folder::check(self.out.as_deref())?;
+        let read =
+            |path: PathBuf| Ok(Part { name: path.display().to_string(), recording: folder::read(&path)? });
+        let parts: Vec<Part> =
+            self.runs.iter().flat_map(|path| shards_in(path)).map(read).collect::<Result<_>>()?;
+        let (merged, warnings) = merge(parts, self.allow_missing)?;
+        warnings.iter().for_each(|warning| terminal::say(&format!("warning: {warning}.")));
+        let mut folder = Folder::create(self.out.as_deref())?;
+        folder.append(&merged.records, &merged.entries)?;
+        let run = merged.into_run();
+        folder.save_run(&run.document())?;
+        folder.save_report(&report::render(&run, Format::Html))?;
+        terminal::print(&report::render(&run, Format::Table))?;
+        terminal::say(&format!("\nSaved in {}", folder.path().display()));
+        if run.steps.iter().all(|step| step.summary.requests.ok == 0) {
+            return Err(Failure::cannot_measure("no request succeeded in any shard; see the notes above"));
+        }
+        let is_doubtful = !run.header.complete || run.steps.iter().any(|step| step.summary.overlaps_poorly());
+        let doubt = (is_doubtful && !run.plan().slos.is_empty()).then_some(Verdict::Inconclusive);
+        Ok(run.slo_verdict().max(doubt).map_or(Exit::Success, |verdict| verdict.exit()))
+    }
+}
+
+/// The folders that `--shard auto` made within `path`; without any, `path` itself.
+fn shards_in(path: &Path) -> Vec<PathBuf> {
+    let entries = path.read_dir().into_iter().flatten().flatten();
+    let mut shards: Vec<PathBuf> = entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"shard-"))
+        .map(|entry| entry.path())
+        .filter(|path| folder::holds_a_run(path))
+        .collect();
+    shards.sort();
+    if shards.is_empty() { vec![path.to_owned()] } else { shards }
+}

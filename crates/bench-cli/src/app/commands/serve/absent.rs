@@ -1,0 +1,25 @@
+//! Stands in for the engine in the client-only build.
+
+use crate::data::exit::{Exit, Failure, Result};
+
+#[derive(clap::Args)]
+pub struct Serve {
+    #[arg(hide = true, allow_hyphen_values = true, trailing_var_arg = true)]
+    _ignored: Vec<String>,
+}
+
+fn absent() -> Failure {
+    Failure::usage(
+        "this build of llmbench has no engine; name a server with --url or --serve, or install the full build",
+    )
+}
+
+impl Serve {
+    pub fn execute(self) -> Result<Exit> {
+        Err(absent())
+    }
+}
+
+pub async fn fetch_model_for(_arguments: &[&str]) -> Result<()> {
+    Err(absent())
+}

@@ -1,0 +1,24 @@
+//! The commands: arguments, planning, measuring sessions and the terminal. Only this layer prints.
+
+pub mod cli;
+pub mod commands;
+pub mod experiments;
+pub mod hub;
+pub mod planner;
+pub mod servers;
+pub mod session;
+pub mod terminal;
+#[cfg(test)]
+mod tests;
+
+use std::process::ExitCode;
+
+/// Runs the command line that this process was started with, and gives its exit code.
+pub fn main() -> ExitCode {
+    terminal::show_notes();
+    let exit = cli::parse().and_then(commands::execute).unwrap_or_else(|failure| {
+        terminal::say(&format!("error: {}", failure.message));
+        failure.exit
+    });
+    ExitCode::from(exit as u8)
+}

@@ -1,0 +1,98 @@
+//! How long a plan will take.
+
+use super::DraftPlan;
+use crate::data::plan::{Load, Pattern, StepPlan, Workload};
+use crate::data::text;
+use crate::data::units::to_seconds;
+use crate::load::endpoint::{Endpoint, Pace};
+
+/// For a plan that has met no server.
+pub(super) const ASSUMED: Pace = Pace {
+    first_token_s: 0.05,
+    per_input_token_s: 1e-4,
+    per_output_token_s: 0.02,
+    prefill_tokens_per_s: 1e4,
+};
+
+/// How long a step or its warm-up takes if every user is served at `pace`.
+pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64 {
+    let (input, output) = workload.mean_lengths();
+    let each = pace.seconds(input, output);
+    let turns = f64::from(workload.turns.unwrap_or(1));
+    let thinking = to_seconds(workload.think_time.0) * (turns - 1.0) / turns;
+    let for_requests = |requests: u64| {
+        let users = load.pattern.concurrency().or(load.max_concurrency).map(f64::from);
+        let serving = users.map_or(0.0, |users| (requests as f64 / users).ceil() * (each + thinking));
+        serving.max(load.pattern.rate_per_s().map_or(0.0, |rate| requests as f64 / turns / rate))
+    };
+    let planned = match (&load.pattern, &workload.dataset) {
+        (Pattern::Trace { speed }, Some(file)) => Some(to_seconds(file.sample.span().0) / speed + each),
+        _ => load.requests.map(for_requests),
+    };
+    let limits = [planned, load.duration.map(|duration| to_seconds(duration.0))];
+    limits.into_iter().flatten().reduce(f64::min).unwrap_or(0.0)
+}
+
+/// The bundled engine has only so much arithmetic, however many users wait. Of other servers that is not known.
+fn step_seconds(step: &StepPlan, endpoint: Option<&Endpoint>) -> f64 {
+    let pace = endpoint.map_or(ASSUMED, |endpoint| endpoint.pace);
+    let phase = |load: &Load| {
+        let alone = phase_seconds(&step.workload, load, pace);
+        let (input, output) = step.workload.mean_lengths();
+        match (endpoint.and_then(super::defaults::engine_speed), load.requests, load.duration) {
+            (Some(tokens_per_s), Some(requests), None) => {
+                alone.max(requests as f64 * (input + output) / tokens_per_s)
+            }
+            _ => alone,
+        }
+    };
+    to_seconds(step.pause.0) + phase(&step.load.warm_up()) + phase(&step.load)
+}
+
+impl DraftPlan {
+    /// `endpoints` are the targets as far as they have been met.
+    pub fn duration_in_words(&self, endpoints: &[Endpoint]) -> String {
+        let steps = &self.steps;
+        let seconds = |step: &StepPlan| step_seconds(step, endpoints.get(step.target));
+        let count = if steps.len() == 1 { "1 step".to_owned() } else { format!("{} steps", steps.len()) };
+        if let Some((slot, last)) = self.timetable().and_then(|mut table| table.steps.pop()).zip(steps.last())
+        {
+            let total = to_seconds(slot.warm_up_us.unwrap_or(slot.measured_us)) + seconds(last);
+            return format!(
+                "{count} at set times, estimated duration {} from --start-at",
+                text::roughly(total)
+            );
+        }
+        let total = text::roughly(steps.iter().map(seconds).sum());
+        let is_timed =
+            |step: &StepPlan| step.load.pattern.concurrency().is_none() || step.load.requests.is_none();
+        let is_known =
+            |step: &StepPlan| endpoints.get(step.target).and_then(super::defaults::engine_speed).is_some();
+        if steps.iter().all(|step| is_timed(step) || is_known(step)) {
+            format!("{count}, estimated duration {total}")
+        } else if endpoints.is_empty() {
+            format!("{count}, estimated duration {total} at 50 tokens a second for each user")
+        } else {
+            format!("{count}, estimated duration {total} or more: that is at the server's speed for one user")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::app::cli::Settings;
+
+    #[test]
+    fn a29_a_long_plan_is_announced_as_long() {
+        let estimate = |flags| {
+            let mut draft = DraftPlan::new(&[Settings::from_line(flags)]).unwrap();
+            draft.fill_defaults(&[]);
+            draft.duration_in_words(&[])
+        };
+        assert!(
+            estimate("-c 1,64 -n 1000 --output-tokens 1250").starts_with("2 steps, estimated duration 7.1 h")
+        );
+        assert_eq!(estimate("--rate 2/s,120/min -n 60 --pause 5s"), "2 steps, estimated duration 70 s");
+    }
+}

@@ -1,0 +1,85 @@
+//! When each step begins under `--start-at`. It follows from the flags alone, so shards agree on it unasked.
+
+use super::estimate::{ASSUMED, phase_seconds};
+use crate::data::plan::{Load, Pattern, StepPlan, StepTimes, Timetable};
+use crate::data::units::{Micros, SECOND, Span, to_seconds};
+use crate::load::endpoint::Pace;
+
+/// For saving one phase and preparing the next.
+const CHANGEOVER: Micros = 2 * SECOND;
+/// 25 tokens a second for each user: no server's own pace may enter, since each shard would measure another.
+const LOADED: Pace = Pace {
+    first_token_s: 2.0 * ASSUMED.first_token_s,
+    per_input_token_s: 2.0 * ASSUMED.per_input_token_s,
+    per_output_token_s: 2.0 * ASSUMED.per_output_token_s,
+    ..ASSUMED
+};
+
+/// `step_time` is set aside for each phase that does not end at a set time.
+pub fn timetable(steps: &[StepPlan], start_unix_us: u64, step_time: Option<Span>) -> Timetable {
+    let mut next: Micros = 0;
+    let mut slots = Vec::new();
+    for step in steps {
+        let mut reserve = |load: &Load| {
+            let begins = next;
+            next = (begins + allowance(step, load, step_time) + CHANGEOVER).min(Span::LONGEST);
+            begins
+        };
+        let warm_up = (step.load.warmup > 0).then(|| reserve(&step.load.warm_up()));
+        let measured = reserve(&step.load);
+        slots.push(StepTimes { warm_up_us: warm_up, measured_us: measured });
+        next += steps.get(slots.len()).map_or(0, |following| following.pause.0);
+    }
+    Timetable { start_unix_us, steps: slots }
+}
+
+fn allowance(step: &StepPlan, load: &Load, step_time: Option<Span>) -> Micros {
+    let estimate = || {
+        // Random arrivals may take longer than their mean: four standard deviations are allowed for.
+        let overhang = match (&load.pattern, load.requests) {
+            (Pattern::Rate { rate, burstiness }, Some(requests)) => {
+                let (input, output) = step.workload.mean_lengths();
+                let deviation = burstiness.map_or(0.0, |shape| (requests as f64 / shape).sqrt());
+                let turns = f64::from(step.workload.turns.unwrap_or(1));
+                let last_conversation = turns * LOADED.seconds(input, output)
+                    + (turns - 1.0) * to_seconds(step.workload.think_time.0);
+                4.0 * deviation / rate.per_second() + last_conversation
+            }
+            (Pattern::Closed { ramp, .. }, _) => to_seconds(ramp.0),
+            _ => 0.0,
+        };
+        let seconds = phase_seconds(&step.workload, load, LOADED) + overhang;
+        Span((seconds.ceil() as Micros).saturating_mul(SECOND).min(Span::LONGEST))
+    };
+    match (load.duration, load.requests) {
+        (Some(duration), None) => duration.0,
+        (Some(duration), Some(_)) => duration.min(step_time.unwrap_or(duration)).0,
+        (None, _) => step_time.unwrap_or_else(estimate).0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::app::cli::Settings;
+    use crate::app::planner::DraftPlan;
+
+    fn starts(flags: &str, step_time: Option<Span>) -> Vec<(Option<u64>, u64)> {
+        let mut draft = DraftPlan::new(&[Settings::from_line(flags)]).unwrap();
+        draft.fill_defaults(&[]);
+        let seconds = |slot: &StepTimes| (slot.warm_up_us.map(|at| at / SECOND), slot.measured_us / SECOND);
+        timetable(&draft.steps, 0, step_time).steps.iter().map(seconds).collect()
+    }
+
+    #[test]
+    fn a_timed_step_gets_its_duration_and_the_pause_after_it() {
+        assert_eq!(starts("-c 1,2,3 --duration 30s --pause 5s", None), [(None, 0), (None, 37), (None, 74)]);
+    }
+
+    #[test]
+    fn a_counted_step_or_warm_up_gets_an_estimate_or_the_time_given() {
+        let flags = "-c 10,20 -n 40 --warmup 10 --input-tokens 500 --output-tokens 95 --burst";
+        assert_eq!(starts(flags, None), [(Some(0), 6), (Some(24), 30)]);
+        assert_eq!(starts(flags, Some(Span(60 * SECOND))), [(Some(0), 62), (Some(124), 186)]);
+    }
+}

@@ -1,0 +1,260 @@
+//! A run in progress: measures steps one after another, and saves as it goes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::{Rng, SeedableRng};
+use tokio_util::sync::CancellationToken;
+
+use crate::analysis::run::{Run, Step};
+use crate::app::terminal::{self, StepProgress};
+use crate::data::exit::{Exit, Failure, Result};
+use crate::data::folder::Folder;
+use crate::data::header::{FORMAT, Header};
+use crate::data::plan::{Plan, StepPlan};
+use crate::data::record::{Phase, Record};
+use crate::load::clock::Clock;
+use crate::load::driver::{Drive, Inbox, watched};
+
+use crate::data::timeline::{Entry, StepEnd, Timeline};
+use crate::data::units::{SECOND, to_seconds, unix_now};
+use crate::load::endpoint::Endpoint;
+use crate::load::workload::{self, PromptBuilder, ShardCursor};
+
+/// How often finished requests are written out, and so the most that `kill -9` can lose.
+const SAVE_EVERY: Duration = Duration::from_millis(100);
+
+pub struct Session {
+    pub run: Run,
+    /// Absent for a run that is only held in memory.
+    pub folder: Option<Folder>,
+    pub clock: Clock,
+    interrupt: CancellationToken,
+    endpoints: Vec<Arc<Endpoint>>,
+    /// Absent where each step is chosen from the last.
+    planned_steps: Option<usize>,
+}
+
+/// What one phase of a step left behind.
+#[derive(Default)]
+struct Recorded {
+    records: Vec<Record>,
+    timeline: Timeline,
+}
+
+impl Session {
+    pub fn new(plan: Plan, folder: Option<Folder>, clock: Clock, interrupt: CancellationToken) -> Self {
+        let planned_steps = Some(plan.steps.len()).filter(|steps| *steps > 0);
+        let header = Header {
+            format: FORMAT,
+            llmbench: env!("CARGO_PKG_VERSION").into(),
+            origin_unix_us: unix_now().saturating_sub(clock.now()),
+            plan,
+            ..Header::default()
+        };
+        Self {
+            run: Run { header, steps: Vec::new() },
+            folder,
+            clock,
+            interrupt,
+            endpoints: Vec::new(),
+            planned_steps,
+        }
+    }
+
+    /// Gives the number by which steps name the target.
+    pub fn add_target(&mut self, endpoint: Endpoint) -> usize {
+        let plan = &mut self.run.header.plan;
+        plan.model.get_or_insert_with(|| endpoint.plan.model.clone());
+        plan.targets.push(endpoint.plan.clone());
+        self.endpoints.push(Arc::new(endpoint));
+        self.endpoints.len() - 1
+    }
+
+    /// Puts a restarted server in a target's place, or adds it as the next target.
+    pub fn set_target(&mut self, target: usize, endpoint: Endpoint) {
+        match self.endpoints.get_mut(target) {
+            Some(known) => *known = Arc::new(endpoint),
+            None => drop(self.add_target(endpoint)),
+        }
+    }
+
+    /// Adds a step to the plan and measures it, for commands that choose each step from the last.
+    pub async fn measure(&mut self, step: StepPlan) -> Result<&Step> {
+        self.run.header.plan.steps.push(step);
+        self.measure_planned().await?;
+        Ok(&self.run.steps[self.run.steps.len() - 1])
+    }
+
+    /// Measures the plan's remaining steps. After an error, `run` still holds what was measured.
+    pub async fn measure_planned(&mut self) -> Result<()> {
+        self.save()?;
+        while self.run.steps.len() < self.run.plan().steps.len() {
+            let index = self.run.steps.len();
+            let mut recorded = Recorded::default();
+            let outcome = self.warm_up_and_measure(index, &mut recorded).await;
+            if !recorded.timeline.ends.is_empty() || !recorded.records.is_empty() {
+                self.run.steps.push(Step::new(self.run.plan(), index, recorded.records, recorded.timeline));
+            }
+            outcome.and(self.save())?;
+            if self.interrupt.is_cancelled() {
+                return Err(Failure {
+                    exit: Exit::Interrupted,
+                    message: "interrupted; what was measured is saved".into(),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.folder.as_ref().map_or(Ok(()), |folder| folder.save_run(&self.run.document()))
+    }
+
+    async fn warm_up_and_measure(&mut self, index: usize, recorded: &mut Recorded) -> Result<()> {
+        let plan = self.run.plan().steps[index].clone();
+        let timetable = self.run.plan().timetable.as_ref();
+        // Shards that start together have no other secret in common, and it is new for every run.
+        let mut salts = rand_chacha::ChaCha8Rng::seed_from_u64(
+            timetable.map_or_else(rand::random, |table| table.start_unix_us),
+        );
+        salts.set_stream(index as u64);
+        let salt = salts.random();
+        if timetable.is_none() {
+            self.interrupt.run_until_cancelled(tokio::time::sleep(Duration::from_micros(plan.pause.0))).await;
+        }
+        if plan.load.warmup > 0 {
+            // It drains before the measured part begins, so that no token is counted in the wrong one.
+            let warm_up = StepPlan { load: plan.load.warm_up(), ..plan.clone() };
+            self.drive(index, warm_up, Phase::WarmUp, [salt, salts.random()], &mut Recorded::default())
+                .await?;
+        }
+        self.drive(index, plan, Phase::Measured, [salt, salts.random()], recorded).await
+    }
+
+    /// Sleeps until shortly before the phase's place in the timetable, and gives that place on the run's clock.
+    async fn await_start(&self, step: usize, phase: Phase) -> Option<i64> {
+        /// For building the first prompts and opening connections.
+        const PREPARATION: i64 = 3 * SECOND as i64 / 2;
+        let timetable = self.run.plan().timetable.as_ref()?;
+        let slot = timetable.steps.get(step)?;
+        let offset = slot.warm_up_us.filter(|_| phase == Phase::WarmUp).unwrap_or(slot.measured_us);
+        let due =
+            (timetable.start_unix_us + offset).cast_signed() - self.run.header.origin_unix_us.cast_signed();
+        let wait = due - self.clock.now().cast_signed();
+        if wait > 2 * PREPARATION {
+            let wait = crate::data::text::roughly(to_seconds(wait.cast_unsigned()));
+            terminal::say(&format!("Waiting {wait} for the set time of step {}.", step + 1));
+        }
+        let wakes = self.clock.instant((due - PREPARATION).max(0).cast_unsigned());
+        self.interrupt.run_until_cancelled(tokio::time::sleep_until(wakes)).await;
+        Some(due)
+    }
+
+    /// Says at once what went wrong with a step's start or end.
+    fn remark_on(&self, step: usize, timeline: &Timeline) {
+        if let Some(late) = timeline.ends.iter().find_map(StepEnd::lateness) {
+            let was_punctual = |last: &&Step| last.timeline.ends.iter().all(|end| end.lateness().is_none());
+            let remedy = match self.run.steps.last().filter(was_punctual) {
+                _ if self.run.plan().steps[step].load.warmup > 0 => {
+                    "Set --start-at further ahead, or raise --step-time if the warm-up overran"
+                }
+                None => "Set --start-at further ahead",
+                Some(last) if last.plan.load.requests.is_some() => {
+                    "The last step overran its time; raise --step-time"
+                }
+                Some(_) => "Saving the last step took too long; add --pause",
+            };
+            terminal::say(&format!("warning: {late}. {remedy}."));
+        }
+        if let Some(reason) = timeline.stopped() {
+            terminal::say(&format!("Stopped early: {reason}"));
+        }
+    }
+
+    /// The driver runs on the runtime's workers. This future stays on the calling thread, and does the counting,
+    /// writing and drawing there.
+    async fn drive(
+        &mut self,
+        step: usize,
+        plan: StepPlan,
+        phase: Phase,
+        [salt, pass_seed]: [u64; 2],
+        recorded: &mut Recorded,
+    ) -> Result<()> {
+        let due = self.await_start(step, phase).await;
+        if self.interrupt.is_cancelled() {
+            return Ok(());
+        }
+        let shard =
+            self.run.plan().shards.as_ref().and_then(|shards| shards.each().next()).unwrap_or_default();
+        let (endpoint, clock, inbox) = (self.endpoints[plan.target].clone(), self.clock, Inbox::default());
+        let sent_the_file = |earlier: &Step| earlier.plan.workload.dataset == plan.workload.dataset;
+        let file_was_sent = phase == Phase::WarmUp || self.run.steps.iter().any(sent_the_file);
+        let builder = PromptBuilder {
+            words: endpoint.words.clone(),
+            tokenizer: endpoint.tokenizer.clone(),
+            calibration: endpoint.plan.calibration,
+            salt,
+            pass_seed,
+            salts_are_common: due.is_some(),
+            file_was_sent,
+            cursor: ShardCursor::new(shard, plan.load.pattern.concurrency()),
+        };
+        let conversations = workload::conversations(&plan, builder);
+        let own = self.run.plan().share_of(&plan);
+        let mut progress = StepProgress::new(step, self.planned_steps, &own, phase, clock.now());
+        let stop = self.interrupt.child_token();
+        let _stop_on_error = stop.clone().drop_guard();
+        let drive = Drive {
+            step,
+            phase,
+            plan,
+            shard,
+            due,
+            endpoint: endpoint.clone(),
+            clock,
+            inbox: inbox.clone(),
+            stop,
+        };
+        let mut driving = tokio::spawn(watched(drive, conversations));
+        loop {
+            let ended = tokio::time::timeout(SAVE_EVERY, &mut driving).await;
+            let pending = std::mem::take(&mut *inbox.lock());
+            let records: Vec<Record> =
+                pending.requests.into_iter().map(|finished| endpoint.count_tokens(finished)).collect();
+            let entries: Vec<Entry> = pending.events.into_iter().map(|event| Entry { step, event }).collect();
+            let saved = self.folder.as_mut().map_or(Ok(()), |folder| folder.append(&records, &entries));
+            progress.update(&records, clock.now());
+            recorded.records.extend(records);
+            entries.into_iter().for_each(|entry| recorded.timeline.push(entry.event));
+            saved?;
+            if let Ok(ended) = ended {
+                drop(progress);
+                self.remark_on(step, &recorded.timeline);
+                return ended
+                    .map_err(|error| Failure::cannot_measure(format!("the load driver failed: {error}")));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+impl Session {
+    /// Runs the sweep that `flags` describe against `transport`, on the simulated clock and without a preflight.
+    pub async fn simulate(flags: &str, transport: impl crate::load::transport::Transport + 'static) -> Run {
+        let mut session = Self::simulated(flags, transport);
+        session.measure_planned().await.unwrap();
+        session.run
+    }
+
+    /// The same, planned but not yet measured.
+    pub fn simulated(flags: &str, transport: impl crate::load::transport::Transport + 'static) -> Self {
+        let mut draft =
+            crate::app::planner::DraftPlan::new(&[crate::app::cli::Settings::from_line(flags)]).unwrap();
+        draft.fill_defaults(&[]);
+        let mut session = Self::new(draft.plan(), None, Clock::simulated(), CancellationToken::new());
+        session.add_target(crate::load::target::TargetSpec::draft_for_test(flags, transport));
+        session
+    }
+}

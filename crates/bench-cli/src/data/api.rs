@@ -1,0 +1,84 @@
+//! The API that a target speaks, and the variant of it that the preflight settled on.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Api {
+    #[default]
+    OpenaiChat,
+    OpenaiCompletions,
+    OpenaiResponses,
+    Anthropic,
+    Triton,
+    TritonGrpc,
+    Llamacpp,
+    Ollama,
+    Tgi,
+    Sglang,
+}
+
+impl std::fmt::Display for Api {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(clap::ValueEnum::to_possible_value(self).unwrap_or_default().get_name())
+    }
+}
+
+/// The optional parts of a request. Servers differ in which they accept, and the preflight finds out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Dialect {
+    /// Absent leaves sampling to the server's default.
+    pub temperature: Option<f64>,
+    pub ignore_eos: bool,
+    /// Ask for token counts at the end of a stream.
+    pub stream_usage: bool,
+    /// Ask for running token counts with every chunk.
+    pub chunk_usage: bool,
+    pub limit_field: LimitField,
+    /// Whether each message repeats all the text so far. Absent leaves it at the API's default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cumulative: Option<bool>,
+    /// Send one text where the API also has a route for conversations.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub single_prompt: bool,
+    /// What the model declares, if Triton told.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub triton: Option<TritonModel>,
+}
+
+/// OpenAI chat has two names for the output limit, and some servers honour only one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitField {
+    #[default]
+    MaxTokens,
+    MaxCompletionTokens,
+}
+
+impl LimitField {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::MaxTokens => "max_tokens",
+            Self::MaxCompletionTokens => "max_completion_tokens",
+        }
+    }
+}
+
+/// What a model's configuration says about calling it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TritonModel {
+    pub inputs: Vec<TritonInput>,
+    /// Every tensor has a batch dimension in front.
+    pub batched: bool,
+    /// The model can send several responses to one request.
+    pub decoupled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TritonInput {
+    pub name: String,
+    /// KServe's name: `BYTES`, `INT32` and so on.
+    pub datatype: String,
+}

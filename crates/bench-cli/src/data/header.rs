@@ -1,0 +1,49 @@
+//! What `run.json` holds besides the figures.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::plan::Plan;
+use crate::data::record::Record;
+use crate::data::timeline::Entry;
+use crate::data::verdict::Verdict;
+
+/// The version of the run folder's layout.
+pub const FORMAT: u32 = 1;
+
+/// The part of `run.json` that is not computed from the records.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Header {
+    pub format: u32,
+    /// Every planned step was measured.
+    pub complete: bool,
+    /// The version of llmbench that measured.
+    pub llmbench: String,
+    /// The wall-clock time from which every other moment counts, in microseconds since 1970.
+    pub origin_unix_us: u64,
+    pub plan: Plan,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Capacity>,
+}
+
+/// The content of a run folder, with no figure computed.
+#[derive(Clone, Debug, Default)]
+pub struct Recording {
+    pub header: Header,
+    pub records: Vec<Record>,
+    pub entries: Vec<Entry>,
+}
+
+/// The answer of a search, as `run.json` holds it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capacity {
+    pub concurrency: Option<u32>,
+    pub rate_per_s: Option<f64>,
+    pub verdict: Verdict,
+    /// The confirming steps on the two sides of the boundary.
+    pub passing_step: Option<usize>,
+    pub failing_step: Option<usize>,
+    /// The answer in words, with what ended the climb.
+    pub summary: String,
+}

@@ -1,0 +1,133 @@
+//! The names of what is measured, as SLOs, gate limits, comparisons and reports all spell them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::data::text;
+use crate::data::units::serde_as_text;
+
+/// A latency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Metric {
+    Ttft,
+    Tpot,
+    Itl,
+    E2e,
+}
+
+/// One number that sums up the samples of a latency.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Statistic {
+    Mean,
+    /// Above 0 and below 100.
+    Percentile(f64),
+    Max,
+}
+
+/// One number of a step: `ttft.p99`, `throughput`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Figure {
+    Latency(Metric, Statistic),
+    /// Output tokens a second.
+    Throughput,
+    /// Finished requests a second.
+    Requests,
+    /// The share of requests that failed.
+    Errors,
+}
+serde_as_text!(Figure);
+
+impl Metric {
+    pub const ALL: [Self; 4] = [Self::Ttft, Self::Tpot, Self::Itl, Self::E2e];
+
+    pub fn name(self) -> &'static str {
+        ["ttft", "tpot", "itl", "e2e"][self as usize]
+    }
+
+    /// Also knows vLLM's `e2el`.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|known| known.name() == name).or((name == "e2el").then_some(Self::E2e))
+    }
+}
+
+impl Statistic {
+    pub const P50: Self = Self::Percentile(50.0);
+    pub const P90: Self = Self::Percentile(90.0);
+    pub const P95: Self = Self::Percentile(95.0);
+    pub const P99: Self = Self::Percentile(99.0);
+    /// Those that every step states.
+    pub const USUAL: [Self; 6] = [Self::Mean, Self::P50, Self::P90, Self::P95, Self::P99, Self::Max];
+
+    fn named(name: &str) -> Option<Self> {
+        match name {
+            "mean" => Some(Self::Mean),
+            "median" => Some(Self::P50),
+            "max" => Some(Self::Max),
+            _ => {
+                let percent: f64 = name.strip_prefix('p')?.parse().ok()?;
+                (percent > 0.0 && percent < 100.0).then_some(Self::Percentile(percent))
+            }
+        }
+    }
+}
+
+impl Figure {
+    const OTHERS: [Self; 3] = [Self::Errors, Self::Throughput, Self::Requests];
+
+    /// Its name without the statistic.
+    pub fn metric_name(self) -> &'static str {
+        match self {
+            Self::Latency(metric, _) => metric.name(),
+            Self::Throughput => "throughput",
+            Self::Requests => "requests",
+            Self::Errors => "errors",
+        }
+    }
+
+    pub fn more_is_better(self) -> bool {
+        matches!(self, Self::Throughput | Self::Requests)
+    }
+
+    pub fn needs_streaming(self) -> bool {
+        matches!(self, Self::Latency(metric, _) if metric != Metric::E2e)
+    }
+}
+
+impl FromStr for Figure {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let (first, statistic) = name.split_once('.').unwrap_or((name, ""));
+        if let Some(metric) = Metric::named(first) {
+            return Statistic::named(statistic).map(|statistic| Self::Latency(metric, statistic)).ok_or_else(
+                || format!("say which figure of it: {first}.p99, {first}.p50, {first}.mean or {first}.max"),
+            );
+        }
+        Self::OTHERS.into_iter().find(|known| known.metric_name() == name).ok_or_else(|| {
+            let known = [&Metric::ALL.map(Metric::name)[..], &Self::OTHERS.map(Self::metric_name)].concat();
+            let hint = text::closest(first, known.clone())
+                .map(|near| format!(" (did you mean {near}?)"))
+                .unwrap_or_default();
+            format!("unknown metric {first:?}{hint}; there are {}", known.join(", "))
+        })
+    }
+}
+
+impl fmt::Display for Statistic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mean => f.write_str("mean"),
+            Self::Percentile(percent) => write!(f, "p{percent}"),
+            Self::Max => f.write_str("max"),
+        }
+    }
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Latency(metric, statistic) => write!(f, "{}.{statistic}", metric.name()),
+            other => f.write_str(other.metric_name()),
+        }
+    }
+}

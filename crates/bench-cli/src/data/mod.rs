@@ -1,0 +1,18 @@
+//! What is saved: units, metric names, the plan, records and the run folder. It knows no other layer.
+
+pub mod api;
+pub mod exit;
+pub mod folder;
+pub mod gate;
+pub mod header;
+pub mod metric;
+pub mod plan;
+pub mod record;
+pub mod secrets;
+pub mod shard;
+pub mod slo;
+pub mod text;
+pub mod timeline;
+pub mod turns;
+pub mod units;
+pub mod verdict;

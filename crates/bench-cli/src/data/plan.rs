@@ -1,0 +1,334 @@
+//! What a run measures, with every effective setting. It is saved in `run.json`, so it holds no secret.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::api::{Api, Dialect};
+use crate::data::gate::GatePlan;
+use crate::data::shard::Shards;
+use crate::data::slo::Slo;
+use crate::data::units::{Lengths, Micros, Rate, Span};
+use crate::load::workload::DataFile;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Plan {
+    /// The command line, without its secrets.
+    pub command: Vec<String>,
+    pub scenario: Option<String>,
+    /// The first target's model.
+    pub model: Option<String>,
+    pub slos: Vec<Slo>,
+    pub gate: GatePlan,
+    pub targets: Vec<TargetPlan>,
+    /// The load of all shards together.
+    pub steps: Vec<StepPlan>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shards: Option<Shards>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timetable: Option<Timetable>,
+    /// The finding codes that `diagnose` tests for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<String>,
+    /// The checks whose experiments did not fit into the time limit.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub out_of_time: Vec<String>,
+}
+
+impl Plan {
+    pub fn is_diagnosis(&self) -> bool {
+        !self.checks.is_empty()
+    }
+
+    /// Present when the run holds only a part of the load that the server met.
+    pub fn partial_shards(&self) -> Option<&Shards> {
+        self.shards.as_ref().filter(|shards| shards.is_partial())
+    }
+
+    /// How many processes recorded each step.
+    pub fn senders(&self) -> usize {
+        self.shards.as_ref().map_or(1, |shards| shards.indices.len())
+    }
+
+    /// `step` as far as this run holds it.
+    pub fn share_of(&self, step: &StepPlan) -> StepPlan {
+        self.partial_shards().map_or_else(|| step.clone(), |shards| shards.share(step))
+    }
+}
+
+impl Shards {
+    /// The step as these shards alone send it.
+    pub fn share(&self, step: &StepPlan) -> StepPlan {
+        let (load, turns) = (&step.load, u64::from(step.workload.turns.unwrap_or(1).max(1)));
+        let part = |total: u32| self.each().map(|shard| shard.part_of(total.into())).sum::<u64>() as u32;
+        let requests =
+            |total| self.each().map(|shard| shard.requests(total, turns, load.pattern.concurrency())).sum();
+        let pattern = match load.pattern.clone() {
+            Pattern::Closed { concurrency, ramp } => Pattern::Closed { concurrency: part(concurrency), ramp },
+            Pattern::Rate { rate, burstiness } => {
+                Pattern::Rate { rate: rate.part(self.indices.len() as f64, self.count.into()), burstiness }
+            }
+            other => other,
+        };
+        let load = Load {
+            pattern,
+            requests: load.requests.map(requests),
+            warmup: requests(load.warmup),
+            max_concurrency: load.max_concurrency.map(part),
+            ..*load
+        };
+        StepPlan { load, ..step.clone() }
+    }
+}
+
+/// When the steps are to begin, so that shards stay lined up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timetable {
+    pub start_unix_us: u64,
+    pub steps: Vec<StepTimes>,
+}
+
+/// Counted from the timetable's start.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepTimes {
+    pub warm_up_us: Option<Micros>,
+    pub measured_us: Micros,
+}
+
+/// A server and the way it is spoken to, as the preflight settled them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TargetPlan {
+    pub url: String,
+    /// Every server that shares the load, `url` among them. Empty where there is one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<String>,
+    pub api: Api,
+    pub model: String,
+    /// The command that llmbench started the server with.
+    pub serve: Option<String>,
+    pub bundled: bool,
+    /// The server says that it runs a cost model, not a language model.
+    pub simulated: bool,
+    pub context_tokens: Option<u32>,
+    pub dialect: Dialect,
+    pub extra_body: Option<serde_json::Value>,
+    /// Names only.
+    pub headers: Vec<String>,
+    pub proxy: Option<String>,
+    pub http2: bool,
+    pub insecure: bool,
+    pub timeout: Span,
+    pub idle_timeout: Span,
+    pub tokenizer: Option<String>,
+    pub calibration: Calibration,
+    /// The Prometheus page that is read during each step.
+    pub metrics_url: Option<String>,
+    /// How far the server's clock was ahead of the client's, give or take two seconds.
+    pub clock_lead_s: Option<i64>,
+}
+
+impl TargetPlan {
+    pub fn urls(&self) -> &[String] {
+        if self.replicas.is_empty() { std::slice::from_ref(&self.url) } else { &self.replicas }
+    }
+}
+
+/// How a prompt of so many words turns into tokens: `overhead + tokens_per_word × words`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calibration {
+    /// What the chat template and special tokens add.
+    pub overhead: f64,
+    pub tokens_per_word: f64,
+    /// `None` when nothing could count, and a word is taken for a token.
+    pub source: Option<TokenSource>,
+}
+
+impl Default for Calibration {
+    fn default() -> Self {
+        Self { overhead: 0.0, tokens_per_word: 1.0, source: None }
+    }
+}
+
+/// Who counted tokens, from the most trusted to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TokenSource {
+    Server,
+    Tokenizer,
+    Chunks,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepPlan {
+    /// Set by a scenario or an experiment. Steps that differ only in mode or repeat share it.
+    pub label: Option<String>,
+    /// An index into the plan's targets.
+    pub target: usize,
+    pub mode: Mode,
+    pub repeat: u32,
+    /// Idle time before the step.
+    pub pause: Span,
+    pub workload: Workload,
+    pub load: Load,
+}
+
+impl StepPlan {
+    /// Whether `other` measures the same thing, be it in another mode or repeat.
+    pub fn same_point(&self, other: &Self) -> bool {
+        (&self.label, self.target, &self.workload, &self.load)
+            == (&other.label, other.target, &other.workload, &other.load)
+    }
+
+    /// How a sentence names the step: `concurrency 60, non-stream, repeat 2`.
+    pub fn title(&self) -> String {
+        let mut parts: Vec<String> = self.label.iter().cloned().collect();
+        parts.push(self.load.pattern.to_string());
+        parts.extend((self.mode == Mode::NonStream).then(|| self.mode.name().to_owned()));
+        parts.extend((self.repeat > 0).then(|| format!("repeat {}", self.repeat)));
+        parts.join(", ")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    #[default]
+    Stream,
+    NonStream,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stream => "stream",
+            Self::NonStream => "non-stream",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Workload {
+    /// The whole first prompt as the server counts it. Absent where a file's rows decide.
+    pub input_tokens: Option<Lengths>,
+    pub output_tokens: Option<Lengths>,
+    /// The file of `--dataset` or `--trace`.
+    pub dataset: Option<DataFile>,
+    /// A row that is sent again gets no fresh words in front.
+    pub verbatim: bool,
+    pub shared_prefix: Option<SharedPrefix>,
+    /// Absent means one, or as many as a dataset's row has.
+    pub turns: Option<u32>,
+    /// The mean of an exponential wait between an answer and the next turn.
+    pub think_time: Span,
+    pub mix: Vec<WeightedModel>,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SharedPrefix {
+    pub tokens: u32,
+    /// The part of the prompts that starts with a shared prefix.
+    pub share: f64,
+    /// How many different prefixes there are.
+    pub groups: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WeightedModel {
+    pub model: String,
+    pub weight: f64,
+}
+
+/// The step ends at `requests` or `duration`, whichever comes first, or when its trace does.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Load {
+    pub pattern: Pattern,
+    pub requests: Option<u64>,
+    pub duration: Option<Span>,
+    pub warmup: u64,
+    pub max_concurrency: Option<u32>,
+    /// Every request opens a connection of its own, and the time for that counts.
+    pub new_connections: bool,
+    /// Users that start together queue behind each other, which a steady load does not. With this, each one's first
+    /// request is warm-up, and the measured ones follow without a break.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lead_in: bool,
+}
+
+impl Load {
+    /// The load of the warm-up.
+    pub fn warm_up(&self) -> Self {
+        let pattern = if matches!(self.pattern, Pattern::Trace { .. }) {
+            Pattern::closed(1)
+        } else {
+            self.pattern.clone()
+        };
+        Self { pattern, requests: Some(self.warmup), duration: None, lead_in: false, ..*self }
+    }
+
+    pub fn lead_in_requests(&self) -> u64 {
+        self.pattern.concurrency().filter(|_| self.lead_in).map_or(0, u64::from)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Pattern {
+    /// Users start evenly over `ramp`; each sends its next request when the last has ended.
+    Closed { concurrency: u32, ramp: Span },
+    /// Gaps are gamma distributed with shape `burstiness`: 1 is Poisson, and absent is constant.
+    Rate { rate: Rate, burstiness: Option<f64> },
+    /// The workload's file on its own clock, `speed` times as fast.
+    Trace { speed: f64 },
+    /// Single requests at set times, in order, for experiments.
+    Script { arrivals: Vec<Arrival> },
+}
+
+/// One request of a script. Its lengths take the place of the workload's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arrival {
+    pub at: Span,
+    pub input_tokens: u32,
+    pub output_tokens: u32,
+    /// Counted from its start; it is then recorded as cut off.
+    pub hang_up_after: Option<Span>,
+}
+
+impl Default for Pattern {
+    fn default() -> Self {
+        Self::closed(1)
+    }
+}
+
+impl Pattern {
+    /// Wide enough for one request's set-up to end before the next begins, and no divisor of a round token gap.
+    const STAGGER_MICROS: u64 = 370;
+
+    /// A closed loop with the default staggered start.
+    pub fn closed(concurrency: u32) -> Self {
+        Self::Closed { concurrency, ramp: Span(u64::from(concurrency) * Self::STAGGER_MICROS) }
+    }
+
+    pub fn concurrency(&self) -> Option<u32> {
+        if let Self::Closed { concurrency, .. } = self { Some(*concurrency) } else { None }
+    }
+
+    pub fn rate_per_s(&self) -> Option<f64> {
+        if let Self::Rate { rate, .. } = self { Some(rate.per_second()) } else { None }
+    }
+}
+
+impl std::fmt::Display for Pattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Closed { concurrency, .. } => write!(f, "concurrency {concurrency}"),
+            Self::Rate { rate, .. } => write!(f, "rate {rate:.4}"),
+            Self::Trace { speed } if *speed == 1.0 => write!(f, "trace"),
+            Self::Trace { speed } => write!(f, "trace x{speed}"),
+            Self::Script { .. } => write!(f, "script"),
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! One request as it went: a line of `requests.jsonl`, and the source of every figure.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::plan::TokenSource;
+use crate::data::units::Micros;
+use crate::data::{secrets, text};
+
+/// Every moment is in microseconds from the run's origin.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub step: usize,
+    pub phase: Phase,
+    /// The conversation's place in the step's workload.
+    pub index: u64,
+    pub user: u32,
+    pub turn: u32,
+    /// Set in a mix of models.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// The server's URL, where there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shard: Option<u32>,
+    pub planned_us: Micros,
+    /// How long after its planned start the request waited behind `--max-concurrency`.
+    pub queued_us: Micros,
+    pub start_us: Micros,
+    pub first_byte_us: Option<Micros>,
+    /// The first output that is not reasoning.
+    pub answer_us: Option<Micros>,
+    pub end_us: Micros,
+    pub streamed: bool,
+    pub connection: Reuse,
+    pub outcome: Outcome,
+    pub error: Option<Fault>,
+    pub finish_reason: Option<String>,
+    pub asked_input_tokens: Option<u32>,
+    pub asked_output_tokens: u32,
+    /// How much of the prompt repeats an earlier one on purpose.
+    pub shared_tokens: u32,
+    pub input_tokens: Option<u32>,
+    pub input_source: Option<TokenSource>,
+    pub cached_tokens: Option<u32>,
+    pub output_tokens: Option<u32>,
+    pub output_source: Option<TokenSource>,
+    /// Known only where the server counts as it streams.
+    pub first_chunk_tokens: Option<u32>,
+    pub output_chars: u64,
+    /// When each chunk of output arrived; one entry for a whole reply.
+    pub chunks_us: Vec<Micros>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Phase {
+    WarmUp,
+    #[default]
+    Measured,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    #[default]
+    Ok,
+    Failed,
+    /// llmbench hung up: at the deadline, on Ctrl-C, or on purpose.
+    CutOff,
+}
+
+/// What the request had to do to get a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reuse {
+    /// One was open before the planned start.
+    #[default]
+    Ready,
+    /// Connecting was part of the request's time.
+    New,
+    /// The server had closed the idle connection, so the request went again on a new one.
+    Resent,
+}
+
+/// Why a request failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub message: String,
+}
+
+impl Fault {
+    const LONGEST_MESSAGE: usize = 400;
+
+    pub fn new(kind: FaultKind, message: impl AsRef<str>) -> Self {
+        // Redacted before it is cut, or half a key could remain.
+        let message = text::excerpt(&secrets::redact(message.as_ref()), Self::LONGEST_MESSAGE);
+        Self { kind, message: text::printable(&message) }
+    }
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.kind {
+            FaultKind::Http(status) => write!(f, "HTTP {status}: {}", self.message),
+            _ => f.write_str(&self.message),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    Connect,
+    Tls,
+    Reset,
+    Http(u16),
+    StreamError,
+    Truncated,
+    Empty,
+    Stall,
+    Timeout,
+    TooLarge,
+    BadResponse,
+    /// This machine ran out of descriptors or ports: no fault of the server's.
+    ClientResources,
+}
+crate::data::units::serde_as_text!(FaultKind);
+
+impl FaultKind {
+    const NAMES: [(Self, &str); 11] = [
+        (Self::Connect, "connect"),
+        (Self::Tls, "tls"),
+        (Self::Reset, "reset"),
+        (Self::StreamError, "stream_error"),
+        (Self::Truncated, "truncated"),
+        (Self::Empty, "empty"),
+        (Self::Stall, "stall"),
+        (Self::Timeout, "timeout"),
+        (Self::TooLarge, "too_large"),
+        (Self::BadResponse, "bad_response"),
+        (Self::ClientResources, "client_resources"),
+    ];
+}
+
+impl std::fmt::Display for FaultKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Http(status) => write!(f, "http_{status}"),
+            _ => f.write_str(Self::NAMES.iter().find(|(kind, _)| kind == self).map_or("", |(_, name)| name)),
+        }
+    }
+}
+
+impl std::str::FromStr for FaultKind {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let http = || text.strip_prefix("http_")?.parse().ok().map(Self::Http);
+        let named = Self::NAMES.iter().find(|(_, name)| *name == text).map(|(kind, _)| *kind);
+        named.or_else(http).ok_or_else(|| format!("unknown kind of error {text:?}"))
+    }
+}
+
+impl Record {
+    /// Counts its moments from an origin that lies `by` earlier.
+    pub fn shift(&mut self, by: Micros) {
+        let moments = [&mut self.planned_us, &mut self.start_us, &mut self.end_us].into_iter();
+        let optional = [&mut self.first_byte_us, &mut self.answer_us].into_iter().flatten();
+        moments.chain(optional).chain(&mut self.chunks_us).for_each(|at| *at = at.saturating_add(by));
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.outcome == Outcome::Ok
+    }
+
+    pub fn is_failed(&self) -> bool {
+        self.outcome == Outcome::Failed
+    }
+
+    /// The chunk times that may enter latency figures other than TTFT.
+    fn whole_stream(&self) -> &[Micros] {
+        if self.is_ok() && self.streamed { &self.chunks_us } else { &[] }
+    }
+
+    pub fn ttft(&self) -> Option<Micros> {
+        let first = self.chunks_us.first().filter(|_| self.streamed && !self.is_failed())?;
+        Some(first.saturating_sub(self.planned_us))
+    }
+
+    pub fn e2e(&self) -> Option<Micros> {
+        Some(self.chunks_us.last().filter(|_| self.is_ok())?.saturating_sub(self.planned_us))
+    }
+
+    /// The tokens that came after the first chunk; the divisor of TPOT.
+    pub fn later_tokens(&self) -> Option<u32> {
+        self.output_tokens?.checked_sub(self.first_chunk_tokens.unwrap_or(1)).filter(|tokens| *tokens > 0)
+    }
+
+    /// In microseconds, with a fraction.
+    pub fn tpot(&self) -> Option<f64> {
+        let [first, .., last] = self.whole_stream() else { return None };
+        Some(last.saturating_sub(*first) as f64 / f64::from(self.later_tokens()?))
+    }
+
+    /// Each pair of neighbouring chunk times.
+    pub fn chunk_pairs(&self) -> impl Iterator<Item = (Micros, Micros)> + '_ {
+        self.whole_stream().windows(2).map(|pair| (pair[0], pair[1]))
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = Micros> + '_ {
+        self.chunk_pairs().map(|(earlier, later)| later.saturating_sub(earlier))
+    }
+
+    /// How long after it could have gone the request went: llmbench's own delay.
+    pub fn send_lateness(&self) -> Micros {
+        self.start_us.saturating_sub(self.planned_us).saturating_sub(self.queued_us)
+    }
+}
+
+#[cfg(test)]
+impl Record {
+    /// A successful stream of one token a chunk, with times in milliseconds.
+    pub fn streamed_at(planned_ms: u64, chunks_ms: impl IntoIterator<Item = u64>) -> Self {
+        let chunks_us: Vec<Micros> = chunks_ms.into_iter().map(|ms| ms * 1000).collect();
+        Self {
+            planned_us: planned_ms * 1000,
+            start_us: planned_ms * 1000,
+            end_us: chunks_us.last().copied().unwrap_or(planned_ms * 1000),
+            streamed: true,
+            asked_output_tokens: chunks_us.len() as u32,
+            output_tokens: Some(chunks_us.len() as u32),
+            output_source: Some(TokenSource::Server),
+            chunks_us,
+            ..Self::default()
+        }
+    }
+}

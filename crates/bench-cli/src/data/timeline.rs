@@ -1,0 +1,134 @@
+//! What happened around the requests: the lines of `timeline.jsonl`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::units::{MILLISECOND, Micros, to_ms};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub step: usize,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Event {
+    Client(ClientSample),
+    Server(ServerSample),
+    End(StepEnd),
+}
+
+impl Event {
+    pub fn at_us(&self) -> Micros {
+        match self {
+            Self::Client(sample) => sample.at_us,
+            Self::Server(sample) => sample.at_us,
+            Self::End(end) => end.at_us,
+        }
+    }
+
+    /// Counts its moments from an origin that lies `by` earlier.
+    pub fn shift(&mut self, by: Micros) {
+        let later = |at: &mut Micros| *at = at.saturating_add(by);
+        match self {
+            Self::Client(sample) => {
+                let stalls = sample.stalls_us.iter_mut().flat_map(|(from, to)| [from, to]);
+                stalls.chain([&mut sample.from_us, &mut sample.at_us]).for_each(later);
+            }
+            Self::Server(sample) => later(&mut sample.at_us),
+            Self::End(end) => {
+                end.began_us.iter_mut().chain(&mut end.cut_at_us).chain([&mut end.at_us]).for_each(later)
+            }
+        }
+    }
+}
+
+/// How punctual llmbench's own event loop was between two moments.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClientSample {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shard: Option<u32>,
+    pub from_us: Micros,
+    pub at_us: Micros,
+    pub mean_late_us: Micros,
+    pub max_late_us: Micros,
+    /// The part of the time in which the busiest thread had work waiting.
+    pub busy: f64,
+    /// Spans in which a read could have lain unseen.
+    pub stalls_us: Vec<(Micros, Micros)>,
+}
+
+/// One reading of the server's own metrics. What the server does not publish is absent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServerSample {
+    pub at_us: Micros,
+    /// Requests that wait to be admitted.
+    pub queued: Option<f64>,
+    pub running: Option<f64>,
+    /// The part of the KV cache in use, from 0 to 1.
+    pub kv_use: Option<f64>,
+    /// The part of the prompt tokens since the step began that came from the cache, from 0 to 1.
+    pub prefix_hit_rate: Option<f64>,
+    /// Since the step began.
+    pub preemptions: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepEnd {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shard: Option<u32>,
+    /// Where the step's schedule began.
+    pub began_us: Option<Micros>,
+    /// How long after its place in the timetable that was.
+    pub late_us: Micros,
+    pub at_us: Micros,
+    /// When the deadline or an interruption ended the step, rather than its last request.
+    pub cut_at_us: Option<Micros>,
+    pub interrupted: bool,
+    /// Why the step was given up early.
+    pub stopped: Option<String>,
+    /// Requests that were due but still behind `--max-concurrency` at the deadline.
+    pub unsent: u64,
+}
+
+impl StepEnd {
+    /// In words, if the step began noticeably after its place in the timetable.
+    pub fn lateness(&self) -> Option<String> {
+        const NOTICEABLE: Micros = 20 * MILLISECOND;
+        let who = self.shard.map_or("the step".into(), |shard| format!("shard {shard}"));
+        (self.late_us > NOTICEABLE)
+            .then(|| format!("{who} began {} late", crate::data::text::milliseconds(to_ms(self.late_us))))
+    }
+}
+
+/// One step's part of the timeline.
+#[derive(Clone, Debug, Default)]
+pub struct Timeline {
+    pub client: Vec<ClientSample>,
+    pub server: Vec<ServerSample>,
+    /// One for each shard, but for those that were killed during the step.
+    pub ends: Vec<StepEnd>,
+}
+
+impl Timeline {
+    pub fn push(&mut self, event: Event) {
+        match event {
+            Event::Client(sample) => self.client.push(sample),
+            Event::Server(sample) => self.server.push(sample),
+            Event::End(end) => self.ends.push(end),
+        }
+    }
+
+    pub fn cut_at(&self) -> Option<Micros> {
+        self.ends.iter().filter_map(|end| end.cut_at_us).max()
+    }
+
+    /// Why the step was given up early.
+    pub fn stopped(&self) -> Option<&String> {
+        self.ends.iter().find_map(|end| end.stopped.as_ref())
+    }
+}

@@ -1,0 +1,242 @@
+//! A server's URL, in whichever form the user had it to hand.
+
+use base64::Engine;
+use url::{Host, Url};
+
+use crate::data::api::Api;
+use crate::data::exit::{Failure, Result};
+use crate::data::secrets;
+
+/// The endings of a whole route, the more specific first, and the API that each belongs to.
+const ROUTES: [(&str, Option<Api>); 10] = [
+    ("/chat/completions", Some(Api::OpenaiChat)),
+    ("/completions", Some(Api::OpenaiCompletions)),
+    ("/responses", Some(Api::OpenaiResponses)),
+    ("/messages", Some(Api::Anthropic)),
+    ("/completion", Some(Api::Llamacpp)),
+    ("/api/chat", Some(Api::Ollama)),
+    (OLLAMA_GENERATE, Some(Api::Ollama)),
+    ("/generate_stream", Some(Api::Tgi)),
+    // TGI and SGLang share it.
+    ("/generate", None),
+    ("/models", None),
+];
+const OLLAMA_GENERATE: &str = "/api/generate";
+
+#[derive(Clone, PartialEq)]
+pub struct Address {
+    /// With its credentials and query, which go with every request and into no output.
+    url: Url,
+    root: String,
+    /// What stands for `/v1`: gateways serve the same routes below other names.
+    v1: String,
+    /// The API that the URL's route names.
+    pub api: Option<Api>,
+    /// The model that a Triton route names.
+    pub model: Option<String>,
+}
+
+impl Address {
+    pub fn parse(text: &str) -> Result<Self> {
+        Ok(Self::of_server(text, Self::checked_url(text, "--url", "http://localhost:8000")?))
+    }
+
+    /// One page, which the empty route leads to. `usual_path` stands in where the URL has none.
+    pub fn of_page(text: &str, flag: &str, usual_path: &str) -> Result<Self> {
+        let url = Self::checked_url(text, flag, &format!("http://localhost:8002{usual_path}"))?;
+        let root = if url.path() == "/" { usual_path } else { url.path() }.to_owned();
+        Ok(Self { root, v1: String::new(), api: None, model: None, url })
+    }
+
+    fn checked_url(text: &str, flag: &str, example: &str) -> Result<Url> {
+        // The text is never echoed: if it does not parse, its password cannot be told from the rest.
+        let bad = |cause: &dyn std::fmt::Display| {
+            Failure::usage(format!("{flag}: {cause}; write it like {example}"))
+        };
+        let (scheme, rest) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
+        let scheme = match scheme {
+            "grpc" => "http",
+            "grpcs" => "https",
+            other => other,
+        };
+        let url = Url::parse(&format!("{scheme}://{rest}")).map_err(|e| bad(&e))?;
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(bad(&format!("the scheme {} is not http or https", url.scheme())));
+        }
+        register_secrets(&url);
+        Ok(url)
+    }
+
+    fn of_server(text: &str, url: Url) -> Self {
+        let path = url.path().trim_end_matches('/');
+        let grpc = ["grpc://", "grpcs://"]
+            .iter()
+            .any(|scheme| text.trim().starts_with(scheme))
+            .then_some(Api::TritonGrpc);
+        if let Some((root, rest)) = path.split_once("/v2/models/") {
+            let model = ["/generate_stream", "/generate"].iter().find_map(|action| rest.strip_suffix(action));
+            let model =
+                percent_encoding::percent_decode_str(model.unwrap_or(rest)).decode_utf8_lossy().into_owned();
+            let (root, v1) = (root.to_owned(), format!("{root}/v1"));
+            return Self { root, v1, api: grpc.or(Some(Api::Triton)), model: Some(model), url };
+        }
+        let route = ROUTES.iter().find_map(|(ending, api)| Some((path.strip_suffix(ending)?, *api)));
+        let base = route.map_or(path, |(base, _)| base);
+        let root = base.strip_suffix("/v1").unwrap_or(base).to_owned();
+        let is_below_v1 = route.is_some_and(|(_, api)| match api {
+            Some(api) => api.needs_model() && api != Api::Ollama,
+            None => path.ends_with("/models"),
+        });
+        let v1 = if is_below_v1 { base.to_owned() } else { format!("{root}/v1") };
+        let mut address = Self { root, v1, api: grpc.or(route.and_then(|(_, api)| api)), model: None, url };
+        address.api = address.api.or(address.is_anthropic().then_some(Api::Anthropic));
+        address
+    }
+
+    pub fn is_anthropic(&self) -> bool {
+        self.url.host_str() == Some("api.anthropic.com")
+    }
+
+    /// Whether the URL names a route for one text, in an API that also has one for conversations.
+    pub fn wants_single_prompt(&self) -> bool {
+        self.url.path().trim_end_matches('/').ends_with(OLLAMA_GENERATE)
+    }
+
+    /// Whether the scheme, host and port are the same. A key goes to no other place.
+    pub fn same_origin(&self, other: &Self) -> bool {
+        self.url.origin() == other.url.origin()
+    }
+
+    /// Another page of the same server.
+    pub fn page(&self, route: &str) -> Self {
+        Self { root: format!("{}{route}", self.root), ..self.clone() }
+    }
+
+    /// A page on another port of the same host, without this address's credentials.
+    pub fn page_on_port(&self, port: u16, path: &str) -> Option<Self> {
+        Self::of_page(&format!("{}://{}:{port}", self.url.scheme(), self.url.host()?), "", path).ok()
+    }
+
+    pub fn url(&self, route: &str) -> Url {
+        let mut url = self.url.clone();
+        url.set_path(&match route.strip_prefix("/v1/") {
+            Some(rest) => format!("{}/{rest}", self.v1),
+            None => format!("{}{route}", self.root),
+        });
+        url
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.url.scheme() == "https"
+    }
+
+    pub fn port(&self) -> u16 {
+        self.url.port_or_known_default().unwrap_or(80)
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        let is_local = |ip: std::net::IpAddr| ip.to_canonical().is_loopback() || ip.is_unspecified();
+        match self.url.host() {
+            Some(Host::Ipv4(ip)) => is_local(ip.into()),
+            Some(Host::Ipv6(ip)) => is_local(ip.into()),
+            Some(Host::Domain(name)) => name.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
+            None => false,
+        }
+    }
+}
+
+fn register_secrets(url: &Url) {
+    let decode = |part: &str| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned();
+    let secret = url.password().unwrap_or(url.username());
+    if !secret.is_empty() {
+        secrets::register(secret);
+        secrets::register(&decode(secret));
+        let basic = format!("{}:{}", decode(url.username()), decode(url.password().unwrap_or_default()));
+        secrets::register(&base64::engine::general_purpose::STANDARD.encode(basic));
+    }
+    url.query_pairs().for_each(|(name, value)| secrets::register_header(&name, &value));
+}
+
+/// The server's root, without credentials.
+impl std::fmt::Display for Address {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}", self.url.origin().ascii_serialization(), self.root)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chat_url(text: &str) -> String {
+        Address::parse(text).unwrap().url("/v1/chat/completions").to_string()
+    }
+
+    #[test]
+    fn every_form_of_url_reaches_the_same_route() {
+        for form in [
+            "h:8000",
+            "http://h:8000/",
+            "http://h:8000/v1/",
+            "http://h:8000/v1/chat/completions",
+            "h:8000/v1/models",
+        ] {
+            assert_eq!(chat_url(form), "http://h:8000/v1/chat/completions", "{form}");
+        }
+        assert_eq!(chat_url("https://h/team/v1"), "https://h/team/v1/chat/completions");
+        assert_eq!(
+            chat_url("https://h/deploy/x/chat/completions?v=2"),
+            "https://h/deploy/x/chat/completions?v=2"
+        );
+        assert_eq!(Address::parse("h/v1/completions").unwrap().api, Some(Api::OpenaiCompletions));
+    }
+
+    #[test]
+    fn a_whole_route_names_its_api_and_is_reached_again() {
+        for (route, api) in [
+            ("/v1/responses", Some(Api::OpenaiResponses)),
+            ("/v1/messages", Some(Api::Anthropic)),
+            ("/completion", Some(Api::Llamacpp)),
+            ("/api/chat", Some(Api::Ollama)),
+            ("/api/generate", Some(Api::Ollama)),
+            ("/generate_stream", Some(Api::Tgi)),
+            ("/generate", None),
+            ("/v2/models/org/m/versions/2/generate_stream", Some(Api::Triton)),
+        ] {
+            let address = Address::parse(&format!("h:1/team{route}")).unwrap();
+            assert_eq!((address.api, address.url(route).path()), (api, &*format!("/team{route}")));
+            assert_eq!(address.url("/v1/models").path(), "/team/v1/models", "{route}");
+            assert_eq!(address.wants_single_prompt(), route == "/api/generate");
+            assert_eq!(address.model.as_deref(), (api == Some(Api::Triton)).then_some("org/m/versions/2"));
+        }
+        let grpc = Address::parse("grpcs://h:8001").unwrap();
+        assert_eq!((grpc.api, grpc.is_tls()), (Some(Api::TritonGrpc), true));
+        assert_eq!(Address::parse("https://api.anthropic.com").unwrap().api, Some(Api::Anthropic));
+    }
+
+    #[test]
+    fn a_page_on_another_port_has_no_credentials() {
+        let address = Address::parse("http://ann:pw-74x@[::1]:8000/v1?key=k-75xx").unwrap();
+        assert_eq!(
+            address.page_on_port(8002, "/metrics").unwrap().url("").as_str(),
+            "http://[::1]:8002/metrics"
+        );
+    }
+
+    #[test]
+    fn credentials_are_neither_shown_nor_echoed() {
+        assert_eq!(Address::parse("http://ann:pw-71x@h:1/v1?key=k-72xx").unwrap().to_string(), "http://h:1");
+        assert_eq!(secrets::redact("pw-71x k-72xx YW5uOnB3LTcxeA=="), "[redacted] [redacted] [redacted]");
+        assert!(!Address::parse("http://ann:pw-73x@h:port").err().unwrap().message.contains("pw-73x"));
+    }
+
+    #[test]
+    fn loopback_is_known_in_every_spelling() {
+        for host in
+            ["localhost", "api.localhost", "127.0.0.1", "127.8.0.1", "[::1]", "0.0.0.0", "[::ffff:127.0.0.1]"]
+        {
+            assert!(Address::parse(host).unwrap().is_loopback(), "{host}");
+        }
+        assert!(!Address::parse("localhost.example").unwrap().is_loopback());
+    }
+}

@@ -1,0 +1,143 @@
+//! A server that is ready to be measured, and all that is needed to address it.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::data::api::Api;
+use crate::data::plan::{TargetPlan, TokenSource};
+use crate::data::record::Record;
+use crate::data::units::Micros;
+use crate::load::driver::Finished;
+use crate::load::monitors::server_metrics::Source;
+use crate::load::protocol::Ask;
+use crate::load::tokenizer::Tokenizer;
+use crate::load::transport::{Connection, Request, Transport};
+use crate::load::workload::{Prompt, Words};
+
+#[derive(Clone)]
+pub struct Endpoint {
+    pub plan: TargetPlan,
+    pub transport: Arc<dyn Transport>,
+    /// As given; the plan's copy has lost its secrets.
+    pub extra_body: Option<Value>,
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    pub words: Words,
+    /// How long before a planned start its connection is opened.
+    pub connect_lead: Micros,
+    pub pace: Pace,
+    pub metrics: Option<Source>,
+    /// The replicas after the first, each as its own preflight found it.
+    pub others: Vec<Endpoint>,
+}
+
+/// The server's speed for one user, as the preflight saw it. It serves estimates only.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    pub first_token_s: f64,
+    pub per_input_token_s: f64,
+    pub per_output_token_s: f64,
+    /// The longer probe's prompt over its whole wait.
+    pub prefill_tokens_per_s: f64,
+}
+
+impl Pace {
+    pub fn seconds(self, input_tokens: f64, output_tokens: f64) -> f64 {
+        self.first_token_s + self.per_input_token_s * input_tokens + self.per_output_token_s * output_tokens
+    }
+}
+
+impl Endpoint {
+    pub fn replica_count(&self) -> usize {
+        1 + self.others.len()
+    }
+
+    pub fn replica(&self, index: usize) -> &Self {
+        index.checked_sub(1).and_then(|other| self.others.get(other)).unwrap_or(self)
+    }
+
+    /// One for each replica. Nothing is opened yet.
+    pub fn connections(&self) -> Vec<Box<dyn Connection>> {
+        (0..self.replica_count()).map(|index| self.replica(index).transport.connection()).collect()
+    }
+
+    /// Shares the load with `other`. Their metrics add up, and so are of use only if every replica has them.
+    pub fn add_replica(&mut self, other: Self) {
+        self.plan.replicas = [self.plan.urls(), other.plan.urls()].concat();
+        self.connect_lead = self.connect_lead.max(other.connect_lead);
+        self.metrics = self.metrics.take().zip(other.metrics.clone()).map(|(own, added)| own.and(added));
+        self.others.push(other);
+    }
+
+    /// The same server, addressed in another API.
+    pub fn speaking(&self, api: Api) -> Self {
+        let transport = self.transport.speaking(api).unwrap_or_else(|| self.transport.clone());
+        Self { plan: TargetPlan { api, ..self.plan.clone() }, transport, ..self.clone() }
+    }
+
+    pub fn request(&self, prompt: &Prompt, stream: bool) -> Request {
+        let ask = Ask {
+            model: prompt.model.as_deref().unwrap_or(&self.plan.model),
+            messages: &prompt.messages,
+            output_tokens: prompt.output_tokens,
+            stream,
+            dialect: &self.plan.dialect,
+        };
+        let protocol = self.plan.api.protocol();
+        let mut body = protocol.body(&ask);
+        if let Some(extra) = &self.extra_body {
+            overlay(&mut body, extra);
+        }
+        Request { route: protocol.route(&ask), body: Some(protocol.encode(&ask, body)) }
+    }
+
+    pub fn counts_prompts_itself(&self) -> bool {
+        self.plan.calibration.source == Some(TokenSource::Tokenizer)
+    }
+
+    /// Fills in the counts that the server left out: from the tokenizer, else from the chunks of a stream.
+    pub fn count_tokens(&self, finished: Finished) -> Record {
+        let Finished { reply, prompt } = finished;
+        let mut record = reply.record;
+        let count = |text: &str| self.tokenizer.as_ref()?.count(text);
+        if let Some(tokens) = prompt.as_deref().and_then(count) {
+            (record.input_tokens, record.input_source) = (Some(tokens), Some(TokenSource::Tokenizer));
+        }
+        if record.output_tokens.is_none() && !record.chunks_us.is_empty() {
+            let tokenized =
+                count(&(reply.reasoning + &reply.text)).map(|tokens| (tokens, TokenSource::Tokenizer));
+            let chunks = record.streamed.then_some((record.chunks_us.len() as u32, TokenSource::Chunks));
+            (record.output_tokens, record.output_source) = tokenized.or(chunks).unzip();
+        }
+        record
+    }
+}
+
+/// A JSON merge patch: objects merge, `null` removes, anything else replaces.
+fn overlay(body: &mut Value, extra: &Value) {
+    let (Value::Object(fields), Value::Object(extra_fields)) = (&mut *body, extra) else {
+        return body.clone_from(extra);
+    };
+    for (name, value) in extra_fields {
+        if value.is_null() {
+            fields.shift_remove(name);
+        } else {
+            overlay(fields.entry(name).or_insert(Value::Null), value);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn an_extra_body_merges_replaces_and_removes() {
+        let mut body = json!({"temperature": 0, "ignore_eos": true, "options": {"a": 1}});
+        super::overlay(
+            &mut body,
+            &json!({"temperature": 0.7, "ignore_eos": null, "options": {"b": 2}, "top_k": 5}),
+        );
+        assert_eq!(body, json!({"temperature": 0.7, "options": {"a": 1, "b": 2}, "top_k": 5}));
+    }
+}

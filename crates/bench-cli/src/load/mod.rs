@@ -1,0 +1,17 @@
+//! From a plan to records: workloads, schedules, protocols, transports and the driver.
+
+pub mod address;
+pub mod clock;
+pub mod driver;
+pub mod endpoint;
+pub mod location;
+pub mod message;
+pub mod monitors;
+pub mod preflight;
+pub mod process;
+pub mod protocol;
+pub mod schedule;
+pub mod target;
+pub mod tokenizer;
+pub mod transport;
+pub mod workload;

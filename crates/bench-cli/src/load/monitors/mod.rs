@@ -1,0 +1,4 @@
+//! What is watched beside the requests while a step runs.
+
+pub mod lateness;
+pub mod server_metrics;

@@ -1,0 +1,222 @@
+//! Maps each server's series to the five quantities of a `ServerSample`. No I/O.
+
+use std::collections::BTreeMap;
+
+use super::exposition::Series;
+use crate::data::timeline::ServerSample;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Quantity {
+    Queued,
+    Running,
+    KvUse,
+    KvBlocksUsed,
+    KvBlocks,
+    /// Counters of prompt tokens.
+    Hits,
+    Misses,
+    Queries,
+    /// A gauge, from a server without those counters.
+    HitRate,
+    /// A counter, or a gauge of paused requests: each rise counts.
+    Preemptions,
+}
+
+fn quantity(series: &Series) -> Option<Quantity> {
+    use Quantity::*;
+    let (server, name) = series.name.split_once([':', '_'])?;
+    // The ranks of one SGLang scheduler repeat its values, and a series for one priority repeats part of the total.
+    let is_repeat =
+        ["tp_rank", "pp_rank"].iter().any(|rank| series.label(rank).is_some_and(|rank| rank != "0"))
+            && series.label("dp_rank").is_none_or(|rank| rank == "0")
+            || series.label("priority").is_some_and(|priority| !priority.is_empty());
+    Some(match (if server == "llmbench" { "vllm" } else { server }, name) {
+        ("vllm" | "trtllm", "num_requests_waiting") => Queued,
+        ("vllm" | "trtllm", "num_requests_running") => Running,
+        ("vllm", "kv_cache_usage_perc" | "gpu_cache_usage_perc") => KvUse,
+        ("vllm", "prefix_cache_hits_total" | "gpu_prefix_cache_hits_total") => Hits,
+        ("vllm", "prefix_cache_queries_total" | "gpu_prefix_cache_queries_total") => Queries,
+        ("vllm", "gpu_prefix_cache_hit_rate") => HitRate,
+        ("vllm", "num_preemptions_total") => Preemptions,
+        ("trtllm", "kv_cache_utilization") => KvUse,
+        ("trtllm", "kv_cache_hit_rate") => HitRate,
+        ("trtllm", "num_paused_requests") => Preemptions,
+        ("sglang", _) if is_repeat => return None,
+        ("sglang", "num_queue_reqs") => Queued,
+        ("sglang", "num_running_reqs") => Running,
+        ("sglang", "token_usage") => KvUse,
+        ("sglang", "cache_hit_rate") => HitRate,
+        ("sglang", "num_retracted_requests_total") => Preemptions,
+        ("llamacpp", "requests_deferred") => Queued,
+        ("llamacpp", "requests_processing") => Running,
+        ("llamacpp", "kv_cache_usage_ratio") => KvUse,
+        ("llamacpp", "prompt_tokens_cached_total") => Hits,
+        ("llamacpp", "prompt_tokens_total") => Misses,
+        ("tgi", "queue_size") => Queued,
+        ("tgi", "batch_current_size") => Running,
+        // Triton's own queue stands before the engine's, so the two add up.
+        ("nv", "inference_pending_request_count") => Queued,
+        ("nv", "trt_llm_request_metrics") => match series.label("request_type")? {
+            "waiting" => Queued,
+            "active" => Running,
+            _ => return None,
+        },
+        ("nv", "trt_llm_kv_cache_block_metrics") => match series.label("kv_cache_block_type")? {
+            "used" => KvBlocksUsed,
+            "max" => KvBlocks,
+            _ => return None,
+        },
+        ("nv", "trt_llm_inflight_batcher_metrics") => {
+            match series.label("inflight_batcher_specific_metric")? {
+                "paused_requests" => Preemptions,
+                _ => return None,
+            }
+        }
+        _ => return None,
+    })
+}
+
+/// One page: for each quantity, the sum of its series and their number.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reading(BTreeMap<Quantity, (f64, u32)>);
+
+impl Reading {
+    pub fn of(page: &str) -> Self {
+        let mut reading = Self::default();
+        // Most of a page is histograms.
+        let lines = page.lines().filter(|line| !line.contains("_bucket{"));
+        for series in lines.filter_map(Series::parse) {
+            if let Some(quantity) = quantity(&series) {
+                let (sum, count) = reading.0.entry(quantity).or_default();
+                (*sum, *count) = (*sum + series.value, *count + 1);
+            }
+        }
+        reading
+    }
+
+    fn sum(&self, quantity: Quantity) -> Option<f64> {
+        self.0.get(&quantity).map(|(sum, _)| *sum)
+    }
+
+    fn mean(&self, quantity: Quantity) -> Option<f64> {
+        self.0.get(&quantity).map(|(sum, count)| sum / f64::from(*count))
+    }
+}
+
+/// Turns counters, which run from the server's start, into their growth during one step.
+pub struct Tally {
+    last: Option<Reading>,
+    growth: BTreeMap<Quantity, f64>,
+}
+
+impl Tally {
+    /// Without a reading from before the step, growth counts from the first one in it.
+    pub fn since(before: Option<Reading>) -> Self {
+        Self { last: before, growth: BTreeMap::new() }
+    }
+
+    /// The sample's time is left to the caller.
+    pub fn sample(&mut self, reading: Reading) -> ServerSample {
+        use Quantity::*;
+        for quantity in [Hits, Misses, Queries, Preemptions] {
+            if let Some((now, last)) = reading.sum(quantity).zip(self.last.as_ref()) {
+                // Some servers publish a counter only once it has left zero.
+                *self.growth.entry(quantity).or_default() +=
+                    (now - last.sum(quantity).unwrap_or(0.0)).max(0.0);
+            }
+        }
+        let grown = |quantity| self.growth.get(&quantity).copied();
+        let queries = grown(Queries).or(grown(Hits).zip(grown(Misses)).map(|(hits, misses)| hits + misses));
+        let sample = ServerSample {
+            at_us: 0,
+            queued: reading.sum(Queued),
+            running: reading.sum(Running),
+            kv_use: reading.mean(KvUse).or(share(reading.sum(KvBlocksUsed), reading.sum(KvBlocks))),
+            prefix_hit_rate: share(grown(Hits), queries).or(reading.mean(HitRate)),
+            preemptions: grown(Preemptions),
+        };
+        if reading != Reading::default() {
+            self.last = Some(reading);
+        }
+        sample
+    }
+}
+
+fn share(part: Option<f64>, whole: Option<f64>) -> Option<f64> {
+    Some((part? / whole.filter(|whole| *whole > 0.0)?).min(1.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Queued, running, KV use, hit rate and preemptions on the last page; the first is from before the step.
+    fn values(pages: &[&str]) -> [Option<f64>; 5] {
+        let mut tally = Tally::since(Some(Reading::of(pages[0])));
+        let samples: Vec<_> = pages[1..].iter().map(|page| tally.sample(Reading::of(page))).collect();
+        let last = samples.last().unwrap();
+        [last.queued, last.running, last.kv_use, last.prefix_hit_rate, last.preemptions]
+    }
+
+    #[test]
+    fn recorded_pages_of_real_servers_are_understood() {
+        let page = |name| crate::load::protocol::testing::capture(name).body;
+        assert_eq!(
+            values(&["", &page("vllm/metrics_under_load")]),
+            [Some(0.0), Some(16.0), Some(0.007814407814407787), Some(0.0), Some(0.0)]
+        );
+        assert_eq!(values(&["", &page("llama.cpp/metrics")]), [Some(0.0), Some(0.0), None, None, None]);
+        assert_eq!(values(&["", &page("triton/metrics")]), [Some(0.0), None, None, None, None]);
+    }
+
+    #[test]
+    fn counters_count_from_the_start_of_the_step_and_survive_a_restart() {
+        let page = |hits: u32, queries: u32, preemptions: u32| {
+            format!(
+                "vllm:prefix_cache_hits_total {hits}\nvllm:prefix_cache_queries_total {queries}\nvllm:num_preemptions_total {preemptions}"
+            )
+        };
+        assert_eq!(values(&[&page(900, 1000, 7), &page(925, 1100, 9)])[3..], [Some(0.25), Some(2.0)]);
+        assert_eq!(values(&[&page(900, 1000, 7), &page(900, 1000, 7)])[3..], [None, Some(0.0)]);
+        assert_eq!(
+            values(&[&page(0, 0, 7), &page(0, 0, 9), "", &page(0, 0, 0), &page(1, 2, 1)])[3..],
+            [Some(0.5), Some(3.0)]
+        );
+        assert_eq!(Tally::since(None).sample(Reading::of(&page(9, 10, 7))), ServerSample::default());
+    }
+
+    #[test]
+    fn engines_add_up_and_their_shares_average() {
+        let page = "vllm:num_requests_waiting{engine=\"0\"} 2\nvllm:num_requests_waiting{engine=\"1\"} 3\n\
+                    vllm:gpu_cache_usage_perc{engine=\"0\"} 0.25\nvllm:gpu_cache_usage_perc{engine=\"1\"} 0.75";
+        assert_eq!(values(&["", page]), [Some(5.0), None, Some(0.5), None, None]);
+    }
+
+    #[test]
+    fn the_other_servers_names_are_mapped() {
+        let all = [Some(3.0), Some(4.0), Some(0.5), Some(0.25), Some(1.0)];
+        let sglang = "sglang:num_queue_reqs{tp_rank=\"0\"} 3\nsglang:num_queue_reqs{tp_rank=\"1\"} 3\n\
+                      sglang:num_running_reqs 4\nsglang_token_usage 0.5\nsglang:cache_hit_rate 0.25\n\
+                      sglang:num_retracted_requests_total 1";
+        assert_eq!(values(&["", sglang]), all);
+        let trtllm = "trtllm_num_requests_waiting 3\ntrtllm_num_requests_running 4\ntrtllm_kv_cache_utilization 0.5\n\
+                      trtllm_kv_cache_hit_rate 0.25\ntrtllm_num_paused_requests 1";
+        assert_eq!(values(&["", trtllm]), all);
+        let triton = r#"nv_inference_pending_request_count{model="ensemble"} 1
+            nv_trt_llm_request_metrics{request_type="waiting"} 2
+            nv_trt_llm_request_metrics{request_type="active"} 4
+            nv_trt_llm_request_metrics{request_type="max"} 64
+            nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="used"} 50
+            nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="max"} 100
+            nv_trt_llm_inflight_batcher_metrics{inflight_batcher_specific_metric="paused_requests"} 1"#;
+        assert_eq!(values(&["", triton]), [all[0], all[1], all[2], None, all[4]]);
+        assert_eq!(
+            values(&["", "tgi_queue_size 3\ntgi_batch_current_size 4"]),
+            [all[0], all[1], None, None, None]
+        );
+        assert_eq!(
+            values(&["", "llamacpp:prompt_tokens_cached_total 1\nllamacpp:prompt_tokens_total 3"])[3],
+            all[3]
+        );
+    }
+}

@@ -1,0 +1,53 @@
+//! Learns from two probes how words become tokens, and roughly how fast the server is.
+
+use super::dialect::SHORT_PROBE_WORDS;
+use super::probe::Prober;
+use crate::data::plan::Calibration;
+use crate::data::record::Record;
+use crate::data::units::to_seconds;
+use crate::load::endpoint::Pace;
+
+/// `short` is the record of a probe of `SHORT_PROBE_WORDS`.
+pub async fn calibrate(prober: &mut Prober, short: &Record, longest_prompt: u32) {
+    const FEWEST_WORDS: usize = 3 * SHORT_PROBE_WORDS;
+    let mut words = (longest_prompt as usize).clamp(FEWEST_WORDS, prober.endpoint.words.len());
+    let long = loop {
+        match prober.ask(words).await {
+            Ok(record) => break Some(record),
+            // With several tokens a word, the probe may not have fitted the context.
+            Err(_) if words / 3 >= FEWEST_WORDS => words /= 3,
+            Err(_) => break None,
+        }
+    };
+    let long = long.as_ref().unwrap_or(short);
+    prober.endpoint.plan.calibration = fit(short, long, words);
+    prober.endpoint.pace = pace(short, long, words);
+}
+
+fn fit(short: &Record, long: &Record, long_words: usize) -> Calibration {
+    let uncalibrated = Calibration { source: long.input_source, ..Calibration::default() };
+    let Some((few, many)) = short.input_tokens.zip(long.input_tokens) else { return uncalibrated };
+    let tokens_per_word = (f64::from(many) - f64::from(few)) / (long_words - SHORT_PROBE_WORDS) as f64;
+    // No tokenizer is outside this range: the server reports a constant, or cut the prompt.
+    if !(0.5..=16.0).contains(&tokens_per_word) {
+        return uncalibrated;
+    }
+    let overhead = (f64::from(few) - tokens_per_word * SHORT_PROBE_WORDS as f64).max(0.0);
+    Calibration { overhead, tokens_per_word, ..uncalibrated }
+}
+
+fn pace(short: &Record, long: &Record, long_words: usize) -> Pace {
+    let first_output =
+        |record: &Record| to_seconds(record.chunks_us.first().unwrap_or(&record.end_us) - record.start_us);
+    let long_tokens = long.input_tokens.map_or(long_words as f64, f64::from).max(1.0);
+    // The first probe may have met a cold server, so only the lesser wait is taken as fixed.
+    let first_token_s = first_output(short).min(first_output(long));
+    let added_tokens =
+        (long_tokens - short.input_tokens.map_or(SHORT_PROBE_WORDS as f64, f64::from)).max(1.0);
+    Pace {
+        first_token_s,
+        per_input_token_s: (first_output(long) - first_token_s) / added_tokens,
+        per_output_token_s: long.tpot().unwrap_or(0.0) / 1e6,
+        prefill_tokens_per_s: long_tokens / first_output(long).max(1e-6),
+    }
+}

@@ -1,0 +1,220 @@
+//! Before any load: is the server there, what does it serve, and what does it accept?
+
+mod calibrate;
+mod detect;
+mod dialect;
+mod discover;
+pub mod metrics;
+mod probe;
+mod triton;
+
+use std::time::Duration;
+
+use crate::data::api::Api;
+use crate::data::exit::{Failure, Result};
+use crate::data::record::{Fault, FaultKind, Record};
+use crate::data::text;
+use crate::data::units::Span;
+use crate::load::clock::Clock;
+use crate::load::endpoint::Endpoint;
+use crate::load::process::Process;
+use crate::load::protocol::UNNAMED_MODEL;
+use discover::ServedModel;
+use probe::Prober;
+
+/// A server that fails some requests is still worth measuring, so one failed probe proves nothing.
+const TRIES: u32 = 4;
+
+/// What the preflight must know of the steps to come.
+#[derive(Clone, Copy, Debug)]
+pub struct Needs {
+    pub streaming: bool,
+    /// In tokens; it sizes the calibration probe.
+    pub longest_prompt: u32,
+}
+
+pub struct Preflight<'a> {
+    pub needs: Needs,
+    /// Whether the user or the URL chose the API.
+    pub api_is_fixed: bool,
+    /// How long a server may take to come up.
+    pub wait: Span,
+    pub process: Option<&'a mut Process>,
+    pub clock: Clock,
+}
+
+enum ProbeError {
+    Fault(Fault),
+    NoModel,
+}
+
+impl Preflight<'_> {
+    /// Completes an endpoint that holds only what the user gave.
+    pub async fn run(mut self, mut draft: Endpoint) -> Result<Endpoint> {
+        let (give_up_at, mut tries, mut waiting) = (self.clock.now() + self.wait.0, 0, false);
+        let mut served = Vec::new();
+        loop {
+            let error = match self.attempt(&mut draft, &mut served).await {
+                Ok(endpoint) => return Ok(endpoint),
+                Err(error) => error,
+            };
+            // A command that ends well may have left its server running in the background.
+            if let Some(process) = &mut self.process
+                && let Some(status) = process.exit_status().filter(|status| !status.success())
+            {
+                return Err(Failure::cannot_measure(format!(
+                    "the server {}",
+                    process.exit_report(status).await
+                )));
+            }
+            match &error {
+                ProbeError::Fault(fault) if is_starting(fault) && self.clock.now() < give_up_at => {
+                    if !std::mem::replace(&mut waiting, true) {
+                        // That a server which was just started does not answer yet is no news.
+                        let why =
+                            if self.process.is_some() { " to start".into() } else { format!(" ({fault})") };
+                        log::info!("Waiting up to {} for {}{why}", self.wait, draft.plan.url);
+                    }
+                }
+                ProbeError::Fault(fault) if is_transient(fault) && tries + 1 < TRIES => tries += 1,
+                // The server speaks the protocol and answers badly; how often is what the run will show.
+                ProbeError::Fault(fault) if is_broken_answer(fault) => {
+                    log::info!("warning: {TRIES} probes failed ({fault}); measuring without calibration.");
+                    let mut endpoint = with_model(draft, &served).unwrap_or_else(|draft| *draft);
+                    let described = discover::dialect(&mut endpoint, self.needs).await;
+                    return described
+                        .map(|()| endpoint.clone())
+                        .map_err(|fault| explain(&ProbeError::Fault(fault), &endpoint, &served));
+                }
+                _ => return Err(explain(&error, &draft, &served)),
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Leaves in `draft` and `served` what it learnt, even where it then fails.
+    async fn attempt(
+        &self,
+        draft: &mut Endpoint,
+        served: &mut Vec<ServedModel>,
+    ) -> Result<Endpoint, ProbeError> {
+        let listed =
+            if self.api_is_fixed { discover::models(draft).await } else { detect::by_listing(draft).await };
+        *served = match listed {
+            // A key may be good for generating and not for listing.
+            Err(Fault { kind: FaultKind::Http(_), .. }) if !draft.plan.model.is_empty() => Vec::new(),
+            listed => listed.map_err(ProbeError::Fault)?,
+        };
+        let (mut prober, short) = match self.probe(draft.clone(), served).await {
+            Err(error) if !self.api_is_fixed => {
+                self.probe_others(draft, served, &error).await.ok_or(error)?
+            }
+            probed => probed?,
+        };
+        calibrate::calibrate(&mut prober, &short, self.needs.longest_prompt).await;
+        discover::after_first_use(&mut prober.endpoint).await;
+        Ok(prober.endpoint)
+    }
+
+    async fn probe(&self, draft: Endpoint, served: &[ServedModel]) -> Result<(Prober, Record), ProbeError> {
+        let mut endpoint = with_model(draft, served).map_err(|_| ProbeError::NoModel)?;
+        discover::dialect(&mut endpoint, self.needs).await.map_err(ProbeError::Fault)?;
+        let mut prober = Prober::new(endpoint, self.needs.streaming, self.clock).await;
+        let short = dialect::settle(&mut prober).await.map_err(ProbeError::Fault)?;
+        Ok((prober, short))
+    }
+
+    /// The first other API in which the server produces output.
+    async fn probe_others(
+        &self,
+        draft: &Endpoint,
+        served: &[ServedModel],
+        error: &ProbeError,
+    ) -> Option<(Prober, Record)> {
+        let fault = if let ProbeError::Fault(fault) = error { Some(fault) } else { None };
+        for api in detect::alternatives(draft.plan.api, fault, is_unlisted(&draft.plan.model, served)) {
+            match self.probe(draft.speaking(api), served).await {
+                // OpenAI's other API has the same shape of reply, so even an empty answer shows that it is spoken.
+                Ok((prober, short)) if api == Api::OpenaiCompletions || !short.chunks_us.is_empty() => {
+                    return Some((prober, short));
+                }
+                _ => {}
+            }
+        }
+        None
+    }
+}
+
+fn is_unlisted(model: &str, served: &[ServedModel]) -> bool {
+    !model.is_empty() && !served.is_empty() && !served.iter().any(|served| served.answers_to(model))
+}
+
+/// Takes the first served model unless one was named. Gives the endpoint back as an error if there is none.
+fn with_model(mut endpoint: Endpoint, served: &[ServedModel]) -> Result<Endpoint, Box<Endpoint>> {
+    let plan = &mut endpoint.plan;
+    if let Some(model) = served.iter().find(|model| plan.model.is_empty() || model.answers_to(&plan.model)) {
+        (plan.model, plan.context_tokens, plan.simulated) =
+            (model.name.clone(), model.context_tokens, model.simulated);
+    }
+    // The engine's Triton routes take any name.
+    plan.simulated |= matches!(served, [only] if only.simulated);
+    if plan.model.is_empty() && !plan.api.needs_model() {
+        plan.model = UNNAMED_MODEL.into();
+    }
+    if plan.model.is_empty() { Err(Box::new(endpoint)) } else { Ok(endpoint) }
+}
+
+fn is_starting(fault: &Fault) -> bool {
+    matches!(
+        fault.kind,
+        FaultKind::Connect | FaultKind::Reset | FaultKind::Timeout | FaultKind::Http(502..=504)
+    )
+}
+
+fn is_broken_answer(fault: &Fault) -> bool {
+    matches!(
+        fault.kind,
+        FaultKind::StreamError | FaultKind::Truncated | FaultKind::Stall | FaultKind::TooLarge
+    )
+}
+
+fn is_transient(fault: &Fault) -> bool {
+    is_broken_answer(fault)
+        || matches!(fault.kind, FaultKind::Reset | FaultKind::Timeout | FaultKind::Http(429 | 500..))
+}
+
+fn explain(error: &ProbeError, draft: &Endpoint, served: &[ServedModel]) -> Failure {
+    let (url, model) = (&draft.plan.url, &draft.plan.model);
+    let ProbeError::Fault(fault) = error else {
+        return Failure::cannot_measure(format!(
+            "{url} lists no model. Check --url, or name the model with --model."
+        ));
+    };
+    let advice = match fault.kind {
+        FaultKind::Connect => {
+            "Is the server running there? Check --url, or add --wait 5min if it is still starting.".into()
+        }
+        FaultKind::Tls => {
+            "Pass its authority's certificate with --ca-cert, or skip the check with --insecure. \
+                           If it does not speak TLS, use http://."
+                .into()
+        }
+        FaultKind::Http(401 | 403) => "Pass a valid key with --api-key or LLMBENCH_API_KEY.".into(),
+        FaultKind::Http(502..=504) => "If it is still loading, add --wait 5min.".into(),
+        FaultKind::Http(429) => "It is refusing single requests; try again when it has room.".into(),
+        FaultKind::Http(_) if is_unlisted(model, served) => {
+            let names: Vec<&str> = served.iter().map(|model| model.name.as_str()).collect();
+            format!("It does not list --model {model}. It serves: {}", text::excerpt(&names.join(", "), 600))
+        }
+        FaultKind::Http(400 | 422) => "Check --model and --extra-body.".into(),
+        FaultKind::Timeout => {
+            "It may be overloaded or stuck; --timeout sets how long a request may take.".into()
+        }
+        FaultKind::Reset | FaultKind::BadResponse if draft.plan.api.is_triton() => {
+            "Check --url and --api: Triton has one port for triton (8000) and another for triton-grpc (8001)."
+                .into()
+        }
+        _ => "Check --url (http or https, and the path) and --api.".into(),
+    };
+    Failure::cannot_measure(format!("cannot measure {url}: {fault} [{}]\n{advice}", fault.kind))
+}

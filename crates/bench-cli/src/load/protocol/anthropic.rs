@@ -1,0 +1,177 @@
+//! Anthropic's Messages API.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::json::{self, Text, non_empty};
+use super::{Ask, Dialect, Parser, Protocol, Update, Usage, finish_reason};
+use crate::data::record::Fault;
+use crate::load::message::Role;
+
+pub struct Messages;
+
+impl Protocol for Messages {
+    fn route(&self, _: &Ask) -> String {
+        "/v1/messages".into()
+    }
+
+    fn body(&self, ask: &Ask) -> Value {
+        let mut body = json!({"model": ask.model, "max_tokens": ask.output_tokens, "stream": ask.stream});
+        ask.add_sampling(&mut body);
+        let (system, turns): (Vec<_>, Vec<_>) =
+            ask.messages.iter().partition(|message| message.role == Role::System);
+        if !system.is_empty() {
+            let texts: Vec<&str> = system.iter().map(|message| message.content.as_str()).collect();
+            body["system"] = texts.join("\n\n").into();
+        }
+        body["messages"] = json!(turns);
+        body
+    }
+
+    fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
+        Box::new(Reader::default())
+    }
+}
+
+/// An event of a stream, or a whole message.
+#[derive(Deserialize)]
+struct Reply<'a> {
+    #[serde(borrow, rename = "type")]
+    kind: Option<Text<'a>>,
+    #[serde(borrow)]
+    delta: Option<Block<'a>>,
+    #[serde(borrow)]
+    content_block: Option<Block<'a>>,
+    #[serde(borrow)]
+    content: Option<Vec<Block<'a>>>,
+    #[serde(borrow)]
+    stop_reason: Option<Text<'a>>,
+    message: Option<Start>,
+    usage: Option<Counts>,
+    error: Option<IgnoredAny>,
+}
+
+/// A block of content, or a change to one or to the message.
+#[derive(Deserialize)]
+struct Block<'a> {
+    #[serde(borrow)]
+    text: Option<Text<'a>>,
+    #[serde(borrow)]
+    thinking: Option<Text<'a>>,
+    #[serde(borrow)]
+    partial_json: Option<Text<'a>>,
+    /// Of a tool.
+    #[serde(borrow)]
+    name: Option<Text<'a>>,
+    input: Option<serde_json::Map<String, Value>>,
+    #[serde(borrow)]
+    stop_reason: Option<Text<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Start {
+    usage: Option<Counts>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+struct Counts {
+    /// Leaves out what the two cache counts hold.
+    input_tokens: Option<u32>,
+    cache_creation_input_tokens: Option<u32>,
+    cache_read_input_tokens: Option<u32>,
+    output_tokens: Option<u32>,
+}
+
+/// Keeps the input counts, since a later event may replace some of them and leave out the rest.
+#[derive(Default)]
+struct Reader {
+    new: Option<u32>,
+    written: Option<u32>,
+    cached: Option<u32>,
+}
+
+impl Reader {
+    fn usage(&mut self, counts: Counts) -> Usage {
+        self.new = counts.input_tokens.or(self.new);
+        self.written = counts.cache_creation_input_tokens.or(self.written);
+        self.cached = counts.cache_read_input_tokens.or(self.cached);
+        let input = [self.new, self.written, self.cached].into_iter().flatten().reduce(u32::saturating_add);
+        Usage { input, cached: self.cached, output: counts.output_tokens }
+    }
+}
+
+impl Parser for Reader {
+    fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {
+        if json::is_done(message) {
+            return Ok(Update::end());
+        }
+        let reply: Reply = json::parse(message)?;
+        let kind = json::text(reply.kind);
+        if reply.error.is_some() || kind == "error" {
+            return Err(json::stream_error(message));
+        }
+        // The opening event's output count is provisional.
+        let opening = reply.message.and_then(|start| start.usage);
+        let counts = reply.usage.or(opening.map(|counts| Counts { output_tokens: None, ..counts }));
+        let mut update = Update {
+            usage: counts.map(|counts| self.usage(counts)).unwrap_or_default(),
+            end: kind == "message_stop",
+            ..Update::default()
+        };
+        let mut stop_reason = reply.stop_reason;
+        for block in reply.content.into_iter().flatten().chain(reply.content_block).chain(reply.delta) {
+            update.text += json::text(block.text);
+            update.reasoning += json::text(block.thinking);
+            update.tool_call += non_empty(block.partial_json).or(non_empty(block.name)).unwrap_or_default();
+            if let Some(input) = block.input.filter(|input| !input.is_empty()) {
+                update.tool_call += Cow::from(Value::Object(input).to_string());
+            }
+            stop_reason = block.stop_reason.or(stop_reason);
+        }
+        update.finish_reason = finish_reason(stop_reason, "max_tokens");
+        Ok(update)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::data::api::Api;
+    use crate::data::record::FaultKind;
+    use crate::load::protocol::testing::{Answer, events, read};
+
+    const START: &str = r#"{"type":"message_start","message":{"content":[],"usage":{"input_tokens":2,"cache_creation_input_tokens":10,"cache_read_input_tokens":30,"output_tokens":1}}}"#;
+
+    #[test]
+    fn thinking_and_tool_calls_are_output_and_pings_and_signatures_are_not() {
+        let stream = events(&[
+            START,
+            r#"{"type":"ping"}"#,
+            r#"{"type":"content_block_delta","delta":{"type":"thinking_delta","thinking":"hm"}}"#,
+            r#"{"type":"content_block_delta","delta":{"type":"signature_delta","signature":"c2ln"}}"#,
+            r#"{"type":"content_block_start","content_block":{"type":"tool_use","name":"f","input":{}}}"#,
+            r#"{"type":"content_block_delta","delta":{"type":"input_json_delta","partial_json":"{}"}}"#,
+            r#"{"type":"message_delta","delta":{"stop_reason":"tool_use"},"usage":{"input_tokens":3,"output_tokens":9}}"#,
+            r#"{"type":"message_stop"}"#,
+        ]);
+        let expected = Answer::of("hmf{}", 3).counts(43, 9).cached(30).because("tool_use");
+        assert_eq!(read(Api::Anthropic, true, stream), Ok(expected));
+    }
+
+    #[test]
+    fn a_whole_message_joins_its_blocks() {
+        let reply = r#"{"type":"message","content":[{"type":"text","text":"a"},{"type":"text","text":"b"}],"stop_reason":"max_tokens","usage":{"input_tokens":5,"output_tokens":2}}"#;
+        assert_eq!(
+            read(Api::Anthropic, false, reply),
+            Ok(Answer::of("ab", 1).counts(5, 2).because("length"))
+        );
+    }
+
+    #[test]
+    fn overload_after_status_200_is_a_failure() {
+        let error = r#"{"type":"error","error":{"type":"overloaded_error","message":"busy"}}"#;
+        assert_eq!(read(Api::Anthropic, true, events(&[START, error])), Err(FaultKind::StreamError));
+    }
+}

@@ -1,0 +1,77 @@
+//! llama.cpp's own completion API.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::json::{self, Text};
+use super::{Ask, Dialect, Parser, Protocol, UNNAMED_MODEL, Update, Usage, finish_reason};
+use crate::data::record::Fault;
+
+pub struct Completion;
+
+impl Protocol for Completion {
+    fn route(&self, _: &Ask) -> String {
+        "/completion".into()
+    }
+
+    fn body(&self, ask: &Ask) -> Value {
+        let mut body = json!({"n_predict": ask.output_tokens, "stream": ask.stream});
+        // Only a server that routes between several models reads it.
+        if ask.model != UNNAMED_MODEL {
+            body["model"] = ask.model.into();
+        }
+        ask.add_sampling(&mut body);
+        body["prompt"] = ask.prompt().into();
+        body
+    }
+
+    fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
+        Box::new(Reader)
+    }
+}
+
+#[derive(Deserialize)]
+struct Reply<'a> {
+    #[serde(borrow)]
+    content: Option<Text<'a>>,
+    stop: Option<bool>,
+    #[serde(borrow)]
+    stop_type: Option<Text<'a>>,
+    tokens_predicted: Option<u32>,
+    tokens_evaluated: Option<u32>,
+    timings: Option<Timings>,
+    error: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+struct Timings {
+    /// The cache hit. `tokens_cached` is not: it is the slot's length at the end.
+    cache_n: Option<u32>,
+    prompt_n: Option<u32>,
+    predicted_n: Option<u32>,
+}
+
+struct Reader;
+
+impl Parser for Reader {
+    fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {
+        let reply: Reply = json::parse(message)?;
+        if reply.error.is_some() {
+            return Err(json::stream_error(message));
+        }
+        let (timings, end) = (reply.timings.unwrap_or_default(), reply.stop == Some(true));
+        let timed_input = timings.prompt_n.map(|new| new.saturating_add(timings.cache_n.unwrap_or(0)));
+        Ok(Update {
+            text: json::text(reply.content),
+            usage: Usage {
+                input: reply.tokens_evaluated.or(timed_input),
+                cached: timings.cache_n,
+                output: reply.tokens_predicted.or(timings.predicted_n),
+            },
+            finish_reason: finish_reason(reply.stop_type.filter(|_| end), "limit"),
+            end,
+            ..Update::default()
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Ollama's own API: `/api/chat`, or `/api/generate` where the URL names that.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::json::{self, Text, non_empty};
+use super::openai::{ToolCall, tool_call_text};
+use super::{Ask, Dialect, Framing, Parser, Protocol, Update, Usage};
+use crate::data::record::Fault;
+
+pub struct Ollama;
+
+impl Protocol for Ollama {
+    fn route(&self, ask: &Ask) -> String {
+        if ask.dialect.single_prompt { "/api/generate" } else { "/api/chat" }.into()
+    }
+
+    fn body(&self, ask: &Ask) -> Value {
+        let mut body =
+            json!({"model": ask.model, "stream": ask.stream, "options": {"num_predict": ask.output_tokens}});
+        if let Some(temperature) = ask.dialect.temperature {
+            body["options"]["temperature"] = temperature.into();
+        }
+        if ask.dialect.single_prompt {
+            body["prompt"] = ask.prompt().into();
+        } else {
+            body["messages"] = json!(ask.messages);
+        }
+        body
+    }
+
+    fn framing(&self) -> Framing {
+        Framing::Lines
+    }
+
+    fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
+        Box::new(Reader)
+    }
+}
+
+#[derive(Deserialize)]
+struct Reply<'a> {
+    #[serde(borrow)]
+    message: Option<Content<'a>>,
+    #[serde(borrow)]
+    response: Option<Text<'a>>,
+    #[serde(borrow)]
+    thinking: Option<Text<'a>>,
+    done: Option<bool>,
+    #[serde(borrow)]
+    done_reason: Option<Text<'a>>,
+    prompt_eval_count: Option<u32>,
+    eval_count: Option<u32>,
+    error: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+struct Content<'a> {
+    #[serde(borrow)]
+    content: Option<Text<'a>>,
+    #[serde(borrow)]
+    thinking: Option<Text<'a>>,
+    tool_calls: Option<Vec<ToolCall>>,
+}
+
+struct Reader;
+
+impl Parser for Reader {
+    fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {
+        let reply: Reply = json::parse(message)?;
+        if reply.error.is_some() {
+            return Err(json::stream_error(message));
+        }
+        let content = reply.message.unwrap_or_default();
+        Ok(Update {
+            text: json::text(content.content.or(reply.response)),
+            reasoning: json::text(content.thinking.or(reply.thinking)),
+            tool_call: tool_call_text(content.tool_calls.unwrap_or_default()).into(),
+            usage: Usage { input: reply.prompt_eval_count, cached: None, output: reply.eval_count },
+            finish_reason: non_empty(reply.done_reason),
+            end: reply.done == Some(true),
+        })
+    }
+}

@@ -1,0 +1,67 @@
+//! How text is made for one target and phase of a step.
+
+use std::sync::Arc;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use super::Words;
+use crate::data::plan::Calibration;
+use crate::data::shard::Shard;
+use crate::load::tokenizer::Tokenizer;
+
+#[derive(Clone, Default)]
+pub struct PromptBuilder {
+    pub words: Words,
+    pub calibration: Calibration,
+    /// Decides the shared prefixes. It is new for every step, and the same for a step's warm-up.
+    pub salt: u64,
+    /// Decides the salt of each further pass through a file. It is new for every phase.
+    pub pass_seed: u64,
+    /// Every shard has these two.
+    pub salts_are_common: bool,
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    /// The server has had, or will have, the workload's rows in another step or phase.
+    pub file_was_sent: bool,
+    pub cursor: ShardCursor,
+}
+
+/// Whose conversation is being written. Every shard draws the lengths of all, and writes the text of its own.
+#[derive(Clone, Copy, Default)]
+pub struct ShardCursor {
+    shard: Shard,
+    users: Option<u32>,
+    next_place: u64,
+    pub(super) is_foreign: bool,
+}
+
+impl ShardCursor {
+    pub fn new(shard: Shard, users: Option<u32>) -> Self {
+        Self { shard, users, ..Self::default() }
+    }
+
+    /// Moves on to the next conversation, and tells whether it is another shard's.
+    pub(super) fn advance(&mut self) -> bool {
+        self.is_foreign = !self.shard.owns(self.next_place, self.users);
+        self.next_place += 1;
+        self.is_foreign
+    }
+}
+
+impl PromptBuilder {
+    /// Appends the words of shared block `id`, which are the same throughout the step.
+    pub(super) fn append_shared(&self, text: &mut String, id: u64, words: usize) {
+        if !self.cursor.is_foreign {
+            let mut rng = ChaCha8Rng::seed_from_u64(self.salt);
+            rng.set_stream(id);
+            self.words.append(text, words, &mut rng);
+        }
+    }
+
+    /// Appends words that no seed repeats, so that no cache has seen them.
+    pub(super) fn append_fresh(&self, text: &mut String, words: usize) {
+        if !self.cursor.is_foreign {
+            self.words.append(text, words, &mut rand::rng());
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Prompts of random words, at the lengths asked for.
+
+use rand::Rng;
+use rand_chacha::ChaCha8Rng;
+
+use super::{Conversation, Message, Prompt, PromptBuilder, Turn};
+use crate::data::plan::{Arrival, StepPlan, Workload};
+use crate::data::units::Lengths;
+use crate::load::schedule::{Draw, seeded};
+
+pub struct Synthetic {
+    workload: Workload,
+    builder: PromptBuilder,
+    rng: ChaCha8Rng,
+}
+
+impl Synthetic {
+    pub fn new(step: &StepPlan, builder: PromptBuilder) -> Self {
+        Self {
+            workload: step.workload.clone(),
+            builder,
+            rng: seeded(step.workload.seed, step.repeat, Draw::Lengths),
+        }
+    }
+
+    fn lengths(&mut self) -> (u32, u32) {
+        let mut draw = |lengths: Option<Lengths>| lengths.map_or(1, |lengths| lengths.draw(&mut self.rng));
+        (draw(self.workload.input_tokens), draw(self.workload.output_tokens))
+    }
+
+    pub fn scripted(&mut self, arrival: Arrival) -> Conversation {
+        let hang_up_after = arrival.hang_up_after.map(|wait| wait.0);
+        let opening = Prompt { hang_up_after, ..self.opening((arrival.input_tokens, arrival.output_tokens)) };
+        Conversation { at: arrival.at.0, opening, ..Conversation::default() }
+    }
+
+    fn opening(&mut self, (input_tokens, output_tokens): (u32, u32)) -> Prompt {
+        let calibration = self.builder.calibration;
+        let (mut text, mut words, mut shared_tokens) =
+            (String::new(), calibration.words_for_prompt(input_tokens), 0);
+        if let Some(prefix) =
+            self.workload.shared_prefix.filter(|prefix| self.rng.random::<f64>() < prefix.share)
+        {
+            // One word is the request's own, unless the prefix is the whole of every prompt.
+            let is_whole = self.workload.input_tokens == Some(Lengths::Fixed(prefix.tokens));
+            let shared_words = calibration.words_in(prefix.tokens.into()).min(words - usize::from(!is_whole));
+            self.builder.append_shared(
+                &mut text,
+                self.rng.random_range(0..prefix.groups.max(1)).into(),
+                shared_words,
+            );
+            (words, shared_tokens) = (words - shared_words, prefix.tokens.min(input_tokens));
+        }
+        self.builder.append_fresh(&mut text, words);
+        Prompt {
+            messages: vec![Message::user(text)],
+            input_tokens: Some(input_tokens),
+            output_tokens,
+            shared_tokens,
+            ..Prompt::default()
+        }
+    }
+
+    /// As long as an opening without its shared prefix.
+    fn follow_up(&mut self) -> Turn {
+        let (input_tokens, output_tokens) = self.lengths();
+        let own_tokens =
+            input_tokens.saturating_sub(self.workload.shared_prefix.map_or(0, |prefix| prefix.tokens));
+        let mut content = String::new();
+        self.builder.append_fresh(&mut content, self.builder.calibration.words_in(own_tokens.into()).max(1));
+        Turn {
+            think_time: 0,
+            prompt: Prompt { messages: vec![Message::user(content)], output_tokens, ..Prompt::default() },
+        }
+    }
+}
+
+impl Iterator for Synthetic {
+    type Item = Conversation;
+
+    fn next(&mut self) -> Option<Conversation> {
+        let is_foreign = self.builder.cursor.advance();
+        let lengths = self.lengths();
+        let opening = self.opening(lengths);
+        let follow_ups = (1..self.workload.turns.unwrap_or(1)).map(|_| self.follow_up()).collect();
+        Some(Conversation { at: 0, opening, follow_ups, is_foreign })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use crate::data::plan::{SharedPrefix, StepPlan, WeightedModel, Workload};
+    use crate::data::units::{Lengths, SECOND, Span};
+    use crate::load::workload::{Conversation, PromptBuilder, conversations};
+
+    fn take(workload: &Workload, count: usize) -> Vec<Conversation> {
+        let builder = PromptBuilder { salt: rand::random(), ..PromptBuilder::default() };
+        let step = StepPlan { workload: workload.clone(), ..StepPlan::default() };
+        conversations(&step, builder).take(count).collect()
+    }
+
+    fn start(conversation: &Conversation, words: usize) -> String {
+        conversation.opening.text().split_whitespace().take(words).collect()
+    }
+
+    #[test]
+    fn a30_one_seed_repeats_lengths_but_never_text() {
+        let workload = Workload { input_tokens: Some(Lengths::Uniform(20, 400)), ..Workload::default() };
+        let (first, second) = (take(&workload, 200), take(&workload, 200));
+        let lengths = |run: &[Conversation]| {
+            run.iter().map(|c| c.opening.text().split_whitespace().count()).collect::<Vec<_>>()
+        };
+        assert_eq!(lengths(&first), lengths(&second));
+        assert_eq!(first.iter().chain(&second).map(|c| start(c, 8)).collect::<HashSet<_>>().len(), 400);
+    }
+
+    #[test]
+    fn the_chosen_share_of_prompts_starts_with_one_of_the_prefixes() {
+        let shared_prefix = Some(SharedPrefix { tokens: 50, share: 0.75, groups: 3 });
+        let all = take(
+            &Workload { input_tokens: Some(Lengths::Fixed(80)), shared_prefix, ..Workload::default() },
+            1000,
+        );
+        let sharing: Vec<_> = all.iter().filter(|c| c.opening.shared_tokens == 50).collect();
+        assert!((710..790).contains(&sharing.len()), "{}", sharing.len());
+        assert_eq!(sharing.iter().map(|c| start(c, 50)).collect::<HashSet<_>>().len(), 3);
+        assert_eq!(all.iter().map(|c| start(c, 80)).collect::<HashSet<_>>().len(), 1000);
+        assert!(all.iter().all(|c| c.opening.text().split_whitespace().count() == 80));
+    }
+
+    #[test]
+    fn a25_think_times_differ_between_users_and_repeat_between_runs() {
+        let workload = Workload { turns: Some(2), think_time: Span(SECOND), ..Workload::default() };
+        let think_times =
+            || take(&workload, 64).iter().map(|c| c.follow_ups[0].think_time).collect::<Vec<_>>();
+        assert_eq!(think_times(), think_times());
+        assert_eq!(think_times().into_iter().collect::<HashSet<_>>().len(), 64);
+    }
+
+    #[test]
+    fn models_are_mixed_by_weight() {
+        let mix = [("base", 3.0), ("adapter", 1.0)]
+            .map(|(model, weight)| WeightedModel { model: model.into(), weight });
+        let all = take(&Workload { mix: mix.into(), ..Workload::default() }, 2000);
+        let adapters = all.iter().filter(|c| c.opening.model.as_deref() == Some("adapter")).count();
+        assert!((440..560).contains(&adapters), "{adapters}");
+    }
+}

@@ -1,0 +1,78 @@
+//! Text of a chosen length in tokens, made of common English words that nearly every vocabulary holds whole.
+
+use std::sync::Arc;
+
+use rand::Rng;
+use rand::seq::{IndexedRandom, SliceRandom};
+
+use crate::data::plan::Calibration;
+use crate::load::tokenizer::Tokenizer;
+
+#[derive(Clone)]
+pub struct Words(Arc<[&'static str]>);
+
+impl Default for Words {
+    fn default() -> Self {
+        Self(include_str!("words.txt").split_whitespace().collect())
+    }
+}
+
+impl Words {
+    /// Keeps the words that are one token each, if there are enough; lengths are then exact without ever
+    /// tokenizing a prompt.
+    pub fn for_tokenizer(tokenizer: &Tokenizer) -> Self {
+        const ENOUGH: usize = 100;
+        let all = Self::default();
+        let lead = tokenizer.count("and");
+        let is_one_token = |word: &&str| tokenizer.count(&format!("and {word}")) == lead.map(|lead| lead + 1);
+        let single: Arc<[&str]> = all.0.iter().copied().filter(is_one_token).collect();
+        if single.len() >= ENOUGH { Self(single) } else { all }
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Every word has its space in front, so that texts can be joined without changing their tokens.
+    pub fn append(&self, text: &mut String, count: usize, rng: &mut impl Rng) {
+        text.reserve(count * 6);
+        text.extend((0..count).filter_map(|_| self.0.choose(rng)).flat_map(|word| [" ", word]));
+    }
+
+    /// Up to `count` words with none repeated: the fairest sample of their cost in tokens.
+    pub fn sample(&self, count: usize, rng: &mut impl Rng) -> String {
+        let mut words = self.0.to_vec();
+        words.shuffle(rng);
+        words.into_iter().take(count).flat_map(|word| [" ", word]).collect()
+    }
+}
+
+impl Calibration {
+    /// The words that add `tokens` to a prompt.
+    pub fn words_in(self, tokens: f64) -> usize {
+        (tokens / self.tokens_per_word).round() as usize
+    }
+
+    /// The words of a prompt that the server counts as `tokens`. Where the template alone is that long, a few
+    /// words still keep prompts apart.
+    pub fn words_for_prompt(self, tokens: u32) -> usize {
+        const FEWEST: usize = 4;
+        if f64::from(tokens) <= self.overhead {
+            FEWEST
+        } else {
+            self.words_in(f64::from(tokens) - self.overhead).max(1)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a32_a_tiny_length_still_gives_a_prompt() {
+        assert_eq!(Calibration::default().words_for_prompt(1), 1);
+        assert_eq!(Calibration { overhead: 30.0, ..Calibration::default() }.words_for_prompt(1), 4);
+        assert_eq!(Calibration { tokens_per_word: 6.0, ..Calibration::default() }.words_for_prompt(1), 1);
+    }
+}
