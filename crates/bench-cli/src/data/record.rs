@@ -44,8 +44,18 @@ pub struct Record {
     pub input_tokens: Option<u32>,
     pub input_source: Option<TokenSource>,
     pub cached_tokens: Option<u32>,
+    /// Of all choices together, with reasoning and tokens without text.
     pub output_tokens: Option<u32>,
     pub output_source: Option<TokenSource>,
+    /// The part of the output that the server counts as reasoning, streamed or not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_tokens: Option<u32>,
+    /// The part of the output whose text never came: hidden reasoning, or tokens after the last text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub textless_tokens: Option<u32>,
+    /// How many answers were generated side by side. Absent means one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub choices: Option<u32>,
     /// Known only where the server counts as it streams.
     pub first_chunk_tokens: Option<u32>,
     pub output_chars: u64,
