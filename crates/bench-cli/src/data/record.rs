@@ -32,6 +32,12 @@ pub struct Record {
     /// The first output that is not reasoning.
     pub answer_us: Option<Micros>,
     pub end_us: Micros,
+    /// How long the user waited after this request failed, before its next one. It is part of no latency.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub backoff_us: Micros,
+    /// Every chunk has a receive time of its own from the kernel, which a stall of llmbench cannot have moved.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub kernel_stamped: bool,
     pub streamed: bool,
     pub connection: Reuse,
     pub outcome: Outcome,
@@ -61,6 +67,10 @@ pub struct Record {
     pub output_chars: u64,
     /// When each chunk of output arrived; one entry for a whole reply.
     pub chunks_us: Vec<Micros>,
+}
+
+fn is_zero(time: &Micros) -> bool {
+    *time == 0
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

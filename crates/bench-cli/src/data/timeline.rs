@@ -93,6 +93,12 @@ pub struct StepEnd {
     pub stopped: Option<String>,
     /// Requests that were due but still behind `--max-concurrency` at the deadline.
     pub unsent: u64,
+    /// llmbench was stalled across the deadline, so `cut_at_us` is where the stall began: this much too early.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_to_stall_us: Option<Micros>,
+    /// The last error of a server that was down when the step ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_down: Option<String>,
 }
 
 impl StepEnd {

@@ -129,6 +129,7 @@ impl Drive {
             interrupted: stopped && given_up.is_none(),
             stopped: given_up,
             unsent,
+            ..StepEnd::default()
         }
     }
 
