@@ -1,6 +1,7 @@
 //! A server's URL, in whichever form the user had it to hand.
 
 use base64::Engine;
+use http::{HeaderMap, HeaderValue};
 use url::{Host, Url};
 
 use crate::data::api::Api;
@@ -124,6 +125,13 @@ impl Address {
             None => format!("{}{route}", self.root),
         });
         url
+    }
+
+    /// What a request in `api` carries: the protocol's headers, and the user's `own`, which win.
+    pub fn headers(&self, api: Api, key: Option<&HeaderValue>, own: &HeaderMap) -> HeaderMap {
+        let mut headers = api.protocol().headers(&self.url, key);
+        headers.extend(own.clone());
+        headers
     }
 
     pub fn is_tls(&self) -> bool {

@@ -2,14 +2,19 @@
 
 use std::borrow::Cow;
 
+use http::{HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use url::Url;
 
+use super::headers::bearer;
 use super::json::{self, Text, non_empty};
 use super::{Ask, Dialect, Parser, Protocol, Update, Usage, finish_reason};
 use crate::data::record::Fault;
 use crate::load::message::Role;
+
+const HOST: &str = "api.anthropic.com";
 
 pub struct Messages;
 
@@ -29,6 +34,16 @@ impl Protocol for Messages {
         }
         body["messages"] = json!(turns);
         body
+    }
+
+    fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+        // Servers that imitate this API may know only the bearer; Anthropic takes that for another kind of key.
+        let mut headers = bearer(key.filter(|_| url.host_str() != Some(HOST)));
+        headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
+        if let Some(key) = key {
+            headers.insert("x-api-key", key.clone());
+        }
+        headers
     }
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {

@@ -6,6 +6,7 @@ mod capture_tests;
 mod cumulative;
 mod decoder;
 mod framing;
+mod headers;
 mod json;
 pub mod kserve;
 mod llamacpp;
@@ -22,7 +23,9 @@ mod triton_grpc;
 use std::borrow::Cow;
 
 use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
+use url::Url;
 
 use crate::data::api::{Api, Dialect};
 use crate::data::record::{Fault, FaultKind};
@@ -95,6 +98,14 @@ pub trait Protocol: Sync {
     /// The bytes of `body`, after `--extra-body` has been merged into it.
     fn encode(&self, _: &Ask, body: Value) -> Bytes {
         body.to_string().into()
+    }
+    /// What every request to the server at `url` carries, the API key included.
+    fn headers(&self, _url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+        headers::bearer(key)
+    }
+    /// Whether requests are gRPC calls, which need HTTP/2 and carry their status in trailers.
+    fn is_grpc(&self) -> bool {
+        self.framing() == Framing::Grpc
     }
     /// The lowest output limit that the API allows.
     fn fewest_tokens(&self) -> u32 {

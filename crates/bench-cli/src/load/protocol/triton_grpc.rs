@@ -4,8 +4,11 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
+use http::header::{HeaderMap, HeaderValue, TE};
 use serde_json::Value;
+use url::Url;
 
+use super::headers::bearer;
 use super::kserve::{self, InferRequest, InferResponse, ModelName, Parameter, StreamInferResponse, Tensor};
 use super::triton::{self, Outputs};
 use super::{Ask, Dialect, Framing, Parser, Protocol, Update};
@@ -50,6 +53,12 @@ impl Protocol for StreamInfer {
             request.raw_input_contents.push(contents);
         }
         kserve::frame(&request)
+    }
+
+    fn headers(&self, _: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+        let mut headers = bearer(key);
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+        headers
     }
 
     fn framing(&self) -> Framing {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, DATE, HeaderMap, HeaderValue, LOCATION, TE};
+use http::header::{CONNECTION, CONTENT_TYPE, DATE, HeaderMap, HeaderValue, LOCATION};
 use http_body::Body;
 use rustix::io::Errno;
 
@@ -38,47 +38,6 @@ pub struct Options {
     pub http2: bool,
 }
 
-/// What an API needs of HTTP.
-#[derive(Clone, Copy, PartialEq)]
-enum ApiHeaders {
-    Plain,
-    Anthropic,
-    Grpc,
-}
-
-impl ApiHeaders {
-    fn of(api: Api) -> Self {
-        match api {
-            Api::Anthropic => Self::Anthropic,
-            Api::TritonGrpc => Self::Grpc,
-            _ => Self::Plain,
-        }
-    }
-
-    /// The user's own headers, and what the API needs besides.
-    fn headers(self, address: &Address, own: &HeaderMap, key: Option<&HeaderValue>) -> HeaderMap {
-        let mut headers = own.clone();
-        // Servers that imitate Anthropic's API may know only the bearer; Anthropic takes that for another kind of key.
-        if let Some(key) = key.filter(|_| !(self == Self::Anthropic && address.is_anthropic()))
-            && let Ok(mut bearer) = HeaderValue::from_bytes(&[b"Bearer ", key.as_bytes()].concat())
-        {
-            bearer.set_sensitive(true);
-            headers.entry(AUTHORIZATION).or_insert(bearer);
-        }
-        match self {
-            Self::Plain => {}
-            Self::Anthropic => {
-                headers.entry("anthropic-version").or_insert(HeaderValue::from_static("2023-06-01"));
-                if let Some(key) = key {
-                    headers.entry("x-api-key").or_insert(key.clone());
-                }
-            }
-            Self::Grpc => drop(headers.insert(TE, HeaderValue::from_static("trailers"))),
-        }
-        headers
-    }
-}
-
 #[derive(Clone)]
 pub struct Http(Arc<Shared>);
 
@@ -86,7 +45,7 @@ struct Shared {
     address: Address,
     options: Options,
     key: Option<HeaderValue>,
-    manner: ApiHeaders,
+    grpc: bool,
     headers: HeaderMap,
     http2: bool,
     tls: rustls::ClientConfig,
@@ -97,9 +56,9 @@ struct Shared {
 
 impl Http {
     pub fn new(address: Address, options: Options, key: Option<HeaderValue>, api: Api) -> Result<Self> {
-        let (proxy, manner) = (proxy_for(&address), ApiHeaders::of(api));
-        let headers = manner.headers(&address, &options.headers, key.as_ref());
-        let http2 = options.http2 || manner == ApiHeaders::Grpc;
+        let (proxy, grpc) = (proxy_for(&address), api.protocol().is_grpc());
+        let headers = address.headers(api, key.as_ref(), &options.headers);
+        let http2 = options.http2 || grpc;
         let needs_roots = address.is_tls() || proxy.as_ref().is_some_and(|proxy| proxy.starts_with("https"));
         let tls = tls::config(options.ca_cert.as_deref(), options.insecure || !needs_roots, http2)?;
         let (reusing, clock_lead_s) = (AtomicBool::new(true), OnceLock::new());
@@ -107,7 +66,7 @@ impl Http {
             address,
             options,
             key,
-            manner,
+            grpc,
             headers,
             http2,
             tls,
@@ -156,9 +115,10 @@ impl Transport for Http {
     }
 
     fn speaking(&self, api: Api) -> Option<Arc<dyn Transport>> {
-        let Shared { address, options, key, manner, .. } = &*self.0;
-        let other = (*manner != ApiHeaders::of(api))
-            .then(|| Self::new(address.clone(), options.clone(), key.clone(), api));
+        let Shared { address, options, key, grpc, headers, .. } = &*self.0;
+        let differs = *grpc != api.protocol().is_grpc()
+            || *headers != address.headers(api, key.as_ref(), &options.headers);
+        let other = differs.then(|| Self::new(address.clone(), options.clone(), key.clone(), api));
         Some(Arc::new(other?.ok()?))
     }
 }
@@ -208,8 +168,7 @@ impl Line {
             Err(error) => return (Err(error), true),
         };
         let url = self.shared.address.url(&request.route);
-        let content_type =
-            if self.shared.manner == ApiHeaders::Grpc { "application/grpc" } else { "application/json" };
+        let content_type = if self.shared.grpc { "application/grpc" } else { "application/json" };
         let outgoing = match &request.body {
             Some(body) => client
                 .post(url)
@@ -275,7 +234,7 @@ impl Connection for Line {
                     format!("moved to {location}; use that as --url"),
                 ));
             }
-            if self.shared.manner == ApiHeaders::Grpc {
+            if self.shared.grpc {
                 grpc::check_headers(response.headers())?;
             }
             self.body = Some(response.into());
