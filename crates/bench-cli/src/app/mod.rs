@@ -2,6 +2,7 @@
 
 pub mod cli;
 pub mod commands;
+pub mod engine;
 pub mod experiments;
 pub mod hub;
 pub mod planner;
@@ -16,7 +17,7 @@ use std::process::ExitCode;
 /// Runs the command line that this process was started with, and gives its exit code.
 pub fn main() -> ExitCode {
     terminal::show_notes();
-    let exit = cli::parse().and_then(commands::execute).unwrap_or_else(|failure| {
+    let exit = commands::parse().and_then(commands::execute).unwrap_or_else(|failure| {
         terminal::say(&format!("error: {}", failure.message));
         failure.exit
     });

@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::app::commands::serve;
-use crate::app::{hub, terminal};
+use crate::app::{engine, hub, terminal};
 use crate::data::exit::{Exit, Failure, Result};
 use crate::load::address::Address;
 use crate::load::clock::Clock;
@@ -109,7 +108,7 @@ async fn launch(location: &Location) -> Result<(Address, Option<Process>)> {
         }
         Location::Bundled { .. } => {
             let arguments = location.serve_arguments();
-            serve::fetch_model_for(&arguments).await?;
+            engine::fetch_model_for(&arguments).await?;
             terminal::say(&format!(
                 "Starting the bundled engine: {}",
                 location.command().unwrap_or_default()

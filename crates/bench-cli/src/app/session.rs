@@ -250,8 +250,7 @@ impl Session {
 
     /// The same, planned but not yet measured.
     pub fn simulated(flags: &str, transport: impl crate::load::transport::Transport + 'static) -> Self {
-        let mut draft =
-            crate::app::planner::DraftPlan::new(&[crate::app::cli::Settings::from_line(flags)]).unwrap();
+        let mut draft = crate::app::planner::DraftPlan::from_line(flags);
         draft.fill_defaults(&[]);
         let mut session = Self::new(draft.plan(), None, Clock::simulated(), CancellationToken::new());
         session.add_target(crate::load::target::TargetSpec::draft_for_test(flags, transport));

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ValueEnum, value_parser};
 
+use crate::app::planner::Modes;
 use crate::data::exit::{Failure, Result};
 use crate::data::plan::{Load, Mode, Pattern};
 use crate::data::units::{self, Rate, Span};
@@ -44,7 +45,7 @@ pub struct LoadFlags {
     pub warmup: u64,
     /// `both` measures each load in the two modes in turns, and gives the streaming penalty
     #[arg(long, default_value = "stream", ignore_case = true)]
-    pub mode: Modes,
+    pub mode: ModeFlag,
     /// How often the whole sweep is run
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(1..=1000))]
     pub repeats: u32,
@@ -70,20 +71,18 @@ pub enum Arrivals {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Modes {
+pub enum ModeFlag {
     Stream,
     NonStream,
     Both,
 }
 
-impl Modes {
-    /// Which goes first alternates, so that a server that warms up or tires favours neither.
-    pub fn in_turn(self, turn: usize) -> Vec<Mode> {
-        match self {
-            Self::Stream => vec![Mode::Stream],
-            Self::NonStream => vec![Mode::NonStream],
-            Self::Both if turn.is_multiple_of(2) => vec![Mode::Stream, Mode::NonStream],
-            Self::Both => vec![Mode::NonStream, Mode::Stream],
+impl From<ModeFlag> for Modes {
+    fn from(flag: ModeFlag) -> Self {
+        match flag {
+            ModeFlag::Stream => Self::Only(Mode::Stream),
+            ModeFlag::NonStream => Self::Only(Mode::NonStream),
+            ModeFlag::Both => Self::Both,
         }
     }
 }
@@ -114,19 +113,19 @@ impl LoadFlags {
         Ok(patterns.into_iter().map(|pattern| self.load(pattern)).collect())
     }
 
-    pub fn load(&self, pattern: Pattern) -> Load {
+    fn load(&self, pattern: Pattern) -> Load {
         let Self { requests, duration, warmup, max_concurrency, new_connections, .. } = *self;
         Load { pattern, requests, duration, warmup, max_concurrency, new_connections, lead_in: false }
     }
 
-    pub fn closed(&self, concurrency: u32) -> Pattern {
+    fn closed(&self, concurrency: u32) -> Pattern {
         match self.ramp.or(self.burst.then_some(Span(0))) {
             Some(ramp) => Pattern::Closed { concurrency, ramp },
             None => Pattern::closed(concurrency),
         }
     }
 
-    pub fn at_rate(&self, rate: Rate) -> Result<Pattern> {
+    fn at_rate(&self, rate: Rate) -> Result<Pattern> {
         let burstiness = match (self.arrivals, self.burstiness) {
             (None | Some(Arrivals::Gamma), Some(shape)) => Some(shape),
             (Some(_), Some(_)) => return Err(Failure::usage("--burstiness shapes gamma arrivals only")),

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::{Flags, Settings};
+use super::flags::Flags;
+use super::settings::Settings;
 use crate::data::exit::{Failure, Result};
 use crate::data::text;
 
@@ -117,7 +118,7 @@ impl Scenario {
     pub fn settings(&self, flags: &Flags) -> Result<Vec<Settings>> {
         let only_the_base = [Section::default()];
         let steps = if self.steps.is_empty() { &only_the_base[..] } else { &self.steps };
-        let settle = |(step, number): (&Section, usize)| {
+        let settings_of = |(step, number): (&Section, usize)| {
             let general = self.base.flags.under(&step.flags).under(flags);
             let chosen = if ["url", "serve", "backend", "endpoint"].iter().any(|name| general.has(name)) {
                 general
@@ -131,7 +132,7 @@ impl Scenario {
             };
             chosen.settings().map_err(|failure| failure.within(place))
         };
-        steps.iter().zip(1..).map(settle).collect()
+        steps.iter().zip(1..).map(settings_of).collect()
     }
 }
 
@@ -199,6 +200,8 @@ fn read_text(path: &Path) -> std::io::Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::app::cli::settings::run_spec;
+    use crate::app::planner::DraftPlan;
 
     const SCENARIO: &str = r#"
         concurrency = [2, 4]
@@ -262,7 +265,7 @@ mod tests {
     fn every_built_in_scenario_makes_a_plan() {
         for scenario in Scenario::built_in().unwrap() {
             let draft =
-                crate::app::planner::DraftPlan::new(&scenario.settings(&Flags::default()).unwrap()).unwrap();
+                DraftPlan::new(run_spec(&scenario.settings(&Flags::default()).unwrap()).unwrap()).unwrap();
             assert!(!draft.steps.is_empty() && !scenario.description.is_empty(), "{}", scenario.name);
         }
     }

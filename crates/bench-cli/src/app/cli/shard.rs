@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::app::planner::Start;
 use crate::data::exit::{Failure, Result};
 use crate::data::shard::Shard;
 use crate::data::units::{SECOND, Span, to_seconds};
@@ -20,10 +21,10 @@ pub struct ShardFlags {
     shard: Option<Choice>,
     /// When the first step begins, in seconds since 1970; every later step then begins at a set time too
     #[arg(long = "start-at", value_name = "UNIX_SECONDS", value_parser = unix_micros)]
-    pub start_unix_us: Option<u64>,
+    start_unix_us: Option<u64>,
     /// With --start-at, the time set aside for each step or warm-up that ends by count [default: at 25 tokens a second a user]
     #[arg(long, value_name = "TIME", value_parser = Span::positive)]
-    pub step_time: Option<Span>,
+    step_time: Option<Span>,
 }
 
 /// What is absent comes from the environment.
@@ -138,6 +139,10 @@ impl ShardFlags {
         Ok(Some(Shard { index, count }))
     }
 
+    pub fn start(&self) -> Option<Start> {
+        Some(Start { unix_us: self.start_unix_us?, step_time: self.step_time })
+    }
+
     /// Shards that share a command line need folders apart.
     pub fn folder(&self, out: Option<&Path>, shard: Option<Shard>) -> Option<PathBuf> {
         match shard.filter(|_| self.shard.is_some_and(|choice| choice.index.is_none())) {
@@ -149,14 +154,23 @@ impl ShardFlags {
 
 #[cfg(test)]
 mod tests {
+    use clap::Parser;
+
     use super::*;
-    use crate::app::cli::Settings;
+
+    #[derive(Parser)]
+    #[command(no_binary_name = true)]
+    struct Line {
+        #[command(flatten)]
+        sharding: ShardFlags,
+    }
 
     fn resolve(flags: &str, environment: &[(&str, &str)]) -> Result<Option<(u32, u32)>, String> {
         let variable = |name: &str| {
             environment.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string())
         };
-        let shard = Settings::from_line(flags).sharding.resolve(variable, 1_800_000_000 * SECOND);
+        let shard =
+            Line::parse_from(flags.split_whitespace()).sharding.resolve(variable, 1_800_000_000 * SECOND);
         shard.map(|shard| shard.map(|shard| (shard.index, shard.count))).map_err(|failure| failure.message)
     }
 

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Arg, ArgAction};
 
-use super::Flags;
+use super::flags::Flags;
 use crate::data::exit::{Failure, Result};
 
 const HOST: &str = "127.0.0.1";
@@ -33,14 +33,14 @@ const REWRITTEN: [&str; 11] = [
     "random-range-ratio",
 ];
 /// What llmbench does anyway, or has no use for.
-const IDLE_SWITCHES: [&str; 5] =
+const IGNORED_SWITCHES: [&str; 5] =
     ["ignore-eos", "trust-remote-code", "disable-tqdm", "save-result", "save-detailed"];
-const IDLE_VALUES: [&str; 2] = ["percentile-metrics", "metric-percentiles"];
+const IGNORED_VALUES: [&str; 2] = ["percentile-metrics", "metric-percentiles"];
 
 pub fn arguments() -> impl Iterator<Item = Arg> {
     let flag = |name: &'static str| Arg::new(name).long(name).hide(true);
-    let with_values = RENAMED.iter().map(|(name, _)| *name).chain(REWRITTEN).chain(IDLE_VALUES).map(flag);
-    with_values.chain(IDLE_SWITCHES.map(|name| flag(name).action(ArgAction::SetTrue)))
+    let with_values = RENAMED.iter().map(|(name, _)| *name).chain(REWRITTEN).chain(IGNORED_VALUES).map(flag);
+    with_values.chain(IGNORED_SWITCHES.map(|name| flag(name).action(ArgAction::SetTrue)))
 }
 
 /// Rewrites the command line, before it is laid over a scenario.
@@ -50,13 +50,13 @@ pub fn translate(flags: &mut Flags) -> Result<()> {
             "note: every run is saved; `llmbench report RUN --format vllm` writes vLLM's result file",
         );
     }
-    // That is vLLM's default rate. It stays in place for `settle`.
+    // That is vLLM's default rate. It stays in place for `add_defaults`.
     match number::<f64>(flags, "request-rate")?.or(flags.has("num-prompts").then_some(f64::INFINITY)) {
         Some(f64::INFINITY) => flags.set("request-rate", ["inf"]),
         Some(rate) => flags.set("rate", [format!("{rate}/s")]),
         None => {}
     }
-    for name in IDLE_SWITCHES.into_iter().chain(IDLE_VALUES) {
+    for name in IGNORED_SWITCHES.into_iter().chain(IGNORED_VALUES) {
         flags.take(name);
     }
     for (theirs, ours) in RENAMED {
@@ -69,7 +69,7 @@ pub fn translate(flags: &mut Flags) -> Result<()> {
 }
 
 /// Adds vLLM's defaults, for what no layer has set.
-pub fn settle(flags: &mut Flags) {
+pub fn add_defaults(flags: &mut Flags) {
     let (backend, endpoint) = (flags.take("backend"), flags.take("endpoint"));
     if (endpoint.is_some() || (backend.is_some() && !flags.has("url"))) && !flags.has("serve") {
         let base = flags.take("url").unwrap_or_else(|| format!("http://{HOST}:{PORT}"));
@@ -173,53 +173,4 @@ fn workload(flags: &mut Flags) -> Result<()> {
         flags.set("shared-prefix", [prefix.to_string()]);
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::{Args, FromArgMatches};
-
-    use crate::app::cli::{Flags, Settings};
-    use crate::app::planner::DraftPlan;
-
-    fn parse(flags: &str) -> Flags {
-        let command = Flags::augment_args(clap::Command::new("sweep").no_binary_name(true));
-        Flags::from_arg_matches(&command.get_matches_from(flags.split(' '))).unwrap()
-    }
-
-    fn plan(flags: &str) -> DraftPlan {
-        DraftPlan::new(&[parse(flags).settings().unwrap()]).unwrap()
-    }
-
-    #[test]
-    fn over_a_scenario_they_act_as_ours_do() {
-        let over_chat = |flags| {
-            DraftPlan::new(&crate::app::cli::Scenario::load("chat").unwrap().settings(&parse(flags)).unwrap())
-                .unwrap()
-        };
-        let (theirs, ours) = (over_chat("--base-url h:1 --num-prompts 90"), over_chat("--url h:1 -n 90"));
-        assert_eq!(theirs.steps, ours.steps);
-        assert!(theirs.targets == ours.targets);
-    }
-
-    #[test]
-    fn vllms_command_lines_make_the_same_plans_as_ours() {
-        for (theirs, ours) in [
-            (
-                "--backend openai-chat --base-url http://h:1 --endpoint /v1/chat/completions --max-concurrency 8 --request-rate inf \
-                 --num-prompts 40 --dataset-name random --random-input-len 64 --random-output-len 9 --ignore-eos",
-                "--api openai-chat --url h:1/v1/chat/completions -c 8 -n 40 --input-tokens 64 --output-tokens 9",
-            ),
-            (
-                "--backend vllm --port 9 --request-rate 2.5 --max-concurrency 4 --dataset-name random --random-range-ratio 0.5 --random-prefix-len 10",
-                "--api openai-completions --url 127.0.0.1:9 --rate 2.5/s --max-concurrency 4 --input-tokens 522..1546 \
-                 --output-tokens 64..192 --shared-prefix 10",
-            ),
-            ("--base-url h:1 --num-prompts 50", "--url h:1 -c 50 -n 50"),
-        ] {
-            let (theirs, expected) = (plan(theirs), DraftPlan::new(&[Settings::from_line(ours)]).unwrap());
-            assert_eq!(theirs.steps, expected.steps);
-            assert!(theirs.targets == expected.targets, "{ours}");
-        }
-    }
 }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use crate::data::exit::{Failure, Result};
 use crate::data::plan::{SharedPrefix, WeightedModel, Workload};
 use crate::data::units::{self, Lengths, Span};
-use crate::load::workload::DataFile;
 
 #[derive(clap::Args, Clone)]
 pub struct WorkloadFlags {
@@ -53,35 +52,26 @@ fn weighted_model(text: &str) -> Result<WeightedModel, String> {
 }
 
 impl WorkloadFlags {
-    /// One for each pair of input and output length. A length that was not given stays open.
-    pub fn workloads(&self, dataset: Option<DataFile>) -> Result<Vec<Workload>> {
+    /// Without its lengths and its file, which the planner adds.
+    pub fn workload(&self, has_file: bool) -> Result<Workload> {
         let shared_prefix = self.shared_prefix()?;
-        if self.think_time.is_some_and(|time| time.0 > 0) && self.turns.is_none() && dataset.is_none() {
+        if self.think_time.is_some_and(|time| time.0 > 0) && self.turns.is_none() && !has_file {
             return Err(Failure::usage("--think-time is the wait between turns, so it needs --turns"));
         }
-        if self.verbatim && dataset.is_none() {
+        if self.verbatim && !has_file {
             return Err(Failure::usage(
                 "--verbatim is for a file's rows; for a prefix that repeats, use --shared-prefix",
             ));
         }
-        let or_open = |given: &[Lengths]| {
-            if given.is_empty() { vec![None] } else { given.iter().copied().map(Some).collect() }
-        };
-        let mut workloads = Vec::new();
-        for input_tokens in or_open(&self.input_tokens) {
-            workloads.extend(or_open(&self.output_tokens).into_iter().map(|output_tokens| Workload {
-                input_tokens,
-                output_tokens,
-                dataset: dataset.clone(),
-                verbatim: self.verbatim,
-                shared_prefix,
-                turns: self.turns,
-                think_time: self.think_time.unwrap_or_default(),
-                mix: self.mix.clone(),
-                seed: self.seed,
-            }));
-        }
-        Ok(workloads)
+        Ok(Workload {
+            verbatim: self.verbatim,
+            shared_prefix,
+            turns: self.turns,
+            think_time: self.think_time.unwrap_or_default(),
+            mix: self.mix.clone(),
+            seed: self.seed,
+            ..Workload::default()
+        })
     }
 
     fn shared_prefix(&self) -> Result<Option<SharedPrefix>> {

@@ -48,9 +48,9 @@ impl Ab {
         let (baseline, candidate) =
             (self.side("--baseline", &self.baseline)?, self.side("--candidate", &self.candidate)?);
         let ab_test = self.ab_test.ab_test(&baseline, &candidate)?;
-        let out = candidate.first().and_then(|arm| arm.out.as_deref());
+        let out = candidate.first().and_then(|step| step.out.as_deref());
         Folder::check(out)?;
-        if candidate.iter().any(|arm| arm.dry_run) {
+        if candidate.iter().any(|step| step.dry_run) {
             return terminal::print(&ab_test.dry_run()).map(|()| Exit::Success);
         }
         with_context(async |context| {
@@ -75,7 +75,7 @@ impl Ab {
             })?;
             target.set("url", [url]);
         }
-        self.ab_test.arms(&target)
+        self.ab_test.settings(&target)
     }
 }
 

@@ -7,8 +7,8 @@ use clap::value_parser;
 use super::measure::Context;
 use crate::analysis::compare::Comparison;
 use crate::analysis::run::Run;
-use crate::app::cli::{Flags, Scenario, Settings, ShardFlags};
-use crate::app::planner::DraftPlan;
+use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
+use crate::app::planner::{self, DraftPlan};
 use crate::app::servers::Servers;
 use crate::app::session::Session;
 use crate::app::terminal;
@@ -36,7 +36,7 @@ pub struct AbFlags {
 
 impl AbFlags {
     /// The settings of one side, with `target` over the flags.
-    pub fn arms(&self, target: &Flags) -> Result<Vec<Settings>> {
+    pub fn settings(&self, target: &Flags) -> Result<Vec<Settings>> {
         let flags = self.flags.under(target);
         match &self.scenario {
             Some(name) => Scenario::load(name)?.settings(&flags),
@@ -45,7 +45,7 @@ impl AbFlags {
     }
 
     pub fn ab_test(&self, baseline: &[Settings], candidate: &[Settings]) -> Result<AbTest> {
-        let given = candidate.iter().map(|arm| arm.load.repeats).max().unwrap_or(1);
+        let given = candidate.iter().map(|step| step.load.repeats).max().unwrap_or(1);
         let repeats = if given > 1 || self.flags.has("repeats") { given } else { Turns::DEFAULT_REPEATS };
         let repeats = match self.max_repeats {
             Some(most) if most < repeats && self.flags.has("repeats") => {
@@ -70,15 +70,15 @@ pub struct AbTest {
     scenario: Option<String>,
 }
 
-/// Why a ab_test has no result, and whose turn it was.
+/// Why an A/B test has no result, and whose turn it was.
 pub struct SideFailure {
     pub role: Role,
     pub failure: Failure,
 }
 
-fn one_repeat(arms: &[Settings]) -> Result<DraftPlan> {
-    arms.iter().try_for_each(|arm| arm.sharding.refuse("a comparison in turns"))?;
-    let mut draft = DraftPlan::new(arms)?;
+fn one_repeat(settings: &[Settings]) -> Result<DraftPlan> {
+    settings.iter().try_for_each(|step| step.sharding.refuse("a comparison in turns"))?;
+    let mut draft = DraftPlan::new(cli::run_spec(settings)?)?;
     draft.steps.retain(|step| step.repeat == 0);
     Ok(draft)
 }
@@ -100,11 +100,11 @@ impl AbTest {
         let Turns { repeats, max_repeats, .. } = self.turns;
         format!(
             "{}That is one turn. Each side gets from {repeats} to {max_repeats}.\n",
-            super::sweep::describe(&both)
+            planner::describe(&both)
         )
     }
 
-    /// Takes turns until a look finds the comparison no longer `is_open`, then saves and prints it.
+    /// Takes turns until the comparison is no longer `is_open`, then saves and prints it.
     pub async fn measure(
         mut self,
         context: &mut Context,
@@ -163,8 +163,8 @@ impl AbTest {
         repeat: u32,
     ) -> Result<()> {
         let first_target = if role == Role::Candidate { 0 } else { self.turns.candidate_targets };
-        let is_opening = session.run.steps.is_empty();
-        if self.starts(role) && !is_opening {
+        let is_first_turn = session.run.steps.is_empty();
+        if self.starts(role) && !is_first_turn {
             for (endpoint, target) in self.connect(context, role).await?.into_iter().zip(first_target..) {
                 session.set_target(target, endpoint);
             }

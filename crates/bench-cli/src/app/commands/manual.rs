@@ -2,9 +2,6 @@
 
 use std::path::PathBuf;
 
-use clap::CommandFactory;
-
-use crate::app::cli::Cli;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 
@@ -20,9 +17,9 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn execute(self) -> Result<Exit> {
+    pub fn execute(self, mut main: clap::Command) -> Result<Exit> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "llmbench", &mut script);
+        clap_complete::generate(self.shell, &mut main, "llmbench", &mut script);
         terminal::print(&String::from_utf8_lossy(&script)).map(|()| Exit::Success)
     }
 }
@@ -41,8 +38,8 @@ pub struct Man {
 }
 
 impl Man {
-    pub fn execute(self) -> Result<Exit> {
-        let mut main = Cli::command().disable_help_subcommand(true);
+    pub fn execute(self, main: clap::Command) -> Result<Exit> {
+        let mut main = main.disable_help_subcommand(true);
         main.build();
         let Some(folder) = &self.out else {
             let command = self.command.as_ref().map_or(Some(&main), |name| main.find_subcommand(name));

@@ -29,11 +29,11 @@ impl RunScenario {
             }
         };
         let scenario = Scenario::load(&name)?;
-        let arms = scenario.settings(&self.flags)?;
+        let steps = scenario.settings(&self.flags)?;
         if !scenario.description.is_empty() {
             terminal::say(&scenario.description);
         }
-        super::sweep::sweep(&arms, Some(name))
+        super::sweep::sweep(&steps, Some(name))
     }
 }
 

@@ -1,7 +1,7 @@
 //! `llmbench search`: the highest load that meets the SLOs.
 
 use super::measure::{make_room_for, with_context};
-use crate::app::cli::{Flags, ShardFlags};
+use crate::app::cli::{self, Flags, ShardFlags};
 use crate::app::experiments::search::{Axis, Search};
 use crate::app::planner::DraftPlan;
 use crate::data::exit::{Exit, Failure, Result};
@@ -24,7 +24,7 @@ Examples:
 pub struct SearchCommand {
     /// What to raise [default: concurrency, or rate with --rate]
     #[arg(long, ignore_case = true)]
-    by: Option<Axis>,
+    by: Option<By>,
     /// The highest load to try: users, or a rate with its unit [default: 4096, or 10000/s]
     #[arg(long, value_name = "LOAD")]
     max: Option<String>,
@@ -32,9 +32,19 @@ pub struct SearchCommand {
     flags: Flags,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum By {
+    Concurrency,
+    Rate,
+}
+
 impl SearchCommand {
     pub fn execute(mut self) -> Result<Exit> {
-        let axis = self.by.unwrap_or(if self.flags.has("rate") { Axis::Rate } else { Axis::Concurrency });
+        let axis = match self.by {
+            Some(By::Rate) => Axis::Rate,
+            None if self.flags.has("rate") => Axis::Rate,
+            Some(By::Concurrency) | None => Axis::Concurrency,
+        };
         let (own, other) = if axis == Axis::Rate { ("rate", "concurrency") } else { ("concurrency", "rate") };
         if let Some(flag) =
             [other, "trace", "repeats", "dry-run"].into_iter().find(|flag| self.flags.has(flag))
@@ -49,7 +59,7 @@ impl SearchCommand {
         }
         let settings = self.flags.settings()?;
         settings.sharding.refuse("search")?;
-        let mut draft = DraftPlan::open_ended(&settings)?;
+        let mut draft = DraftPlan::open_ended(cli::run_spec(std::slice::from_ref(&settings))?)?;
         if draft.slos.is_empty() {
             return Err(Failure::usage("search needs an objective, such as --slo 'ttft.p99<500ms'"));
         }
@@ -59,6 +69,7 @@ impl SearchCommand {
             ));
         }
         let highest = self.highest(axis)?;
+        let load = draft.steps[0].load.clone();
         Folder::check(settings.out.as_deref())?;
         with_context(async |context| {
             make_room_for(0)?;
@@ -71,7 +82,9 @@ impl SearchCommand {
                 axis,
                 start,
                 highest,
-                load: &settings.load,
+                load,
+                ramp: settings.load.ramp,
+                burst: settings.load.burst,
                 request_s: endpoints[0].pace.seconds(input, output),
                 template,
             };

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::measure::{make_room_for, with_context};
-use crate::app::cli::Flags;
-use crate::app::experiments::selftest::metronome::{self, Beat};
+use crate::app::cli::{self, Flags};
+use crate::app::experiments::selftest::metronome::{self, Timing};
 use crate::app::experiments::selftest::{self, GAP_MS, TTFT_MS};
 use crate::app::planner::DraftPlan;
 use crate::app::session::Session;
@@ -22,7 +22,7 @@ Examples:
   llmbench selftest
   llmbench selftest --max-streams 256 --out runs/selftest")]
 pub struct Selftest {
-    /// Climb no higher than this
+    /// The most streams to try
     #[arg(long, value_name = "N", default_value = "16384", value_parser = clap::value_parser!(u32).range(1..))]
     max_streams: u32,
     /// Save the steps as a run folder
@@ -46,7 +46,7 @@ impl Selftest {
             ] {
                 flags.set(name, [value]);
             }
-            let mut draft = DraftPlan::new(&[flags.settings()?])?;
+            let mut draft = DraftPlan::new(cli::run_spec(&[flags.settings()?])?)?;
             let mut endpoints = context.connect(&mut draft).await?;
             let server = endpoints[0].transport.clone();
             let folder = self.out.as_deref().map(|out| Folder::create(Some(out))).transpose()?;
@@ -55,18 +55,18 @@ impl Selftest {
             let most_streams = (0..32)
                 .map(|halvings| self.max_streams >> halvings)
                 .find(|streams| make_room_for((*streams).into()).is_ok());
-            let mut rungs = Vec::new();
-            let climbed = selftest::climb(
+            let mut levels = Vec::new();
+            let measured = selftest::measure_levels(
                 &mut session,
                 &*server,
                 &draft.steps[0],
                 most_streams.unwrap_or(1),
-                &mut rungs,
+                &mut levels,
             )
             .await;
-            session.run.header.complete = climbed.is_ok();
-            terminal::print(&selftest::render(&rungs)).and(climbed).and(session.save())?;
-            Ok(if selftest::highest_trusted(&rungs).is_some() { Exit::Success } else { Exit::Inconclusive })
+            session.run.header.complete = measured.is_ok();
+            terminal::print(&selftest::render(&levels)).and(measured).and(session.save())?;
+            Ok(if selftest::highest_trusted(&levels).is_some() { Exit::Success } else { Exit::Inconclusive })
         })
     }
 }
@@ -84,12 +84,12 @@ pub struct Metronome {
 impl Metronome {
     pub fn execute(self) -> Result<Exit> {
         make_room_for(0)?;
-        let beat =
-            Beat { first: Duration::from_millis(self.ttft_ms), gap: Duration::from_millis(self.gap_ms) };
+        let timing =
+            Timing { first: Duration::from_millis(self.ttft_ms), gap: Duration::from_millis(self.gap_ms) };
         let half_the_cores = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(half_the_cores).enable_all().build();
-        let served = runtime.and_then(|runtime| runtime.block_on(metronome::serve(self.port, beat)));
+        let served = runtime.and_then(|runtime| runtime.block_on(metronome::serve(self.port, timing)));
         served
             .map(|()| Exit::Success)
             .map_err(|error| Failure::cannot_measure(format!("the metronome failed: {error}")))

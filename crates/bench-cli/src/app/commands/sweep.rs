@@ -1,14 +1,12 @@
 //! `llmbench sweep`: measures each step of a plan.
 
 use super::measure::with_context;
-use crate::app::cli::{Flags, Settings};
-use crate::app::planner::DraftPlan;
+use crate::app::cli::{self, Flags, Settings};
+use crate::app::planner::{self, DraftPlan};
 use crate::app::terminal;
 use crate::data::exit::{Exit, Result};
 use crate::data::folder::Folder;
-use crate::data::plan::{Plan, StepPlan};
-use crate::load::location::Location;
-use crate::report::Grid;
+use crate::data::plan::Plan;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -30,12 +28,12 @@ impl Sweep {
     }
 }
 
-pub fn sweep(arms: &[Settings], scenario: Option<String>) -> Result<Exit> {
-    let mut draft = DraftPlan::new(arms)?;
+pub fn sweep(steps: &[Settings], scenario: Option<String>) -> Result<Exit> {
+    let mut draft = DraftPlan::new(cli::run_spec(steps)?)?;
     Folder::check(draft.out.as_deref())?;
-    if arms.iter().any(|arm| arm.dry_run) {
+    if steps.iter().any(|step| step.dry_run) {
         draft.fill_defaults(&[]);
-        return terminal::print(&describe(&draft)).map(|()| Exit::Success);
+        return terminal::print(&planner::describe(&draft)).map(|()| Exit::Success);
     }
     with_context(async |context| {
         let endpoints = context.connect(&mut draft).await?;
@@ -46,39 +44,4 @@ pub fn sweep(arms: &[Settings], scenario: Option<String>) -> Result<Exit> {
         let run = context.conclude(session, measured).await?;
         Ok(run.slo_verdict().map_or(Exit::Success, |verdict| verdict.exit()))
     })
-}
-
-pub fn describe(draft: &DraftPlan) -> String {
-    let mut text = String::new();
-    for target in &draft.targets {
-        let place = match &target.location {
-            Location::Url(address) => [address]
-                .into_iter()
-                .chain(&target.replicas)
-                .map(ToString::to_string)
-                .collect::<Vec<_>>()
-                .join(", "),
-            started => started.command().unwrap_or_default(),
-        };
-        text += &format!("Target: {}\n", crate::data::text::printable(&place));
-    }
-    let plan = draft.plan();
-    if let Some(shard) = draft.shard {
-        text += &format!("Shard {} of {}, with this share of each step:\n", shard.index, shard.count);
-    }
-    let mut grid = Grid::new(&["#", "step"], &["tokens in", "out", "warm-up", "requests", "duration"]);
-    for (index, step) in plan.steps.iter().map(|step| plan.share_of(step)).enumerate() {
-        let StepPlan { workload, load, .. } = &step;
-        let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
-        grid.row([
-            index.to_string(),
-            step.title(),
-            or_dash(workload.input_tokens.map(|lengths| lengths.to_string())),
-            or_dash(workload.output_tokens.map(|lengths| lengths.to_string())),
-            load.warmup.to_string(),
-            or_dash(load.requests.map(|requests| requests.to_string())),
-            or_dash(load.duration.map(|duration| duration.to_string())),
-        ]);
-    }
-    format!("{text}\n{}\n{}\n", grid.render(), draft.duration_in_words(&[]))
 }

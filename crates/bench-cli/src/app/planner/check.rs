@@ -1,37 +1,17 @@
 //! Plans that cannot work are refused before any load, and those that would mislead are warned of.
 
-use super::DraftPlan;
-use crate::app::cli::Settings;
+use super::spec::Start;
 use crate::app::terminal;
 use crate::data::api::Api;
 use crate::data::exit::{Failure, Result};
-use crate::data::gate::GatePlan;
 use crate::data::plan::{Mode, StepPlan};
+use crate::data::shard::Shard;
 use crate::data::slo::Slo;
 use crate::data::units::Lengths;
 use crate::load::endpoint::Endpoint;
 
 /// Every user's conversation is written before the step begins.
 const MOST_TOKENS_HELD: f64 = 2e9;
-
-pub fn whole_run_settings(arms: &[Settings]) -> Result<()> {
-    let gate = |arm: &Settings| arm.gate.over(GatePlan::default());
-    for ([first, other], number) in arms.array_windows().zip(2..) {
-        let differences = [
-            ("`slo`", first.slo != other.slo),
-            ("`out`", first.out != other.out),
-            ("`dry-run`", first.dry_run != other.dry_run),
-            ("`max-regression` or `noise`", gate(first) != gate(other)),
-            ("`shard`, `start-at` or `step-time`", first.sharding != other.sharding),
-        ];
-        if let Some((key, _)) = differences.into_iter().find(|(_, differs)| *differs) {
-            return Err(Failure::usage(format!(
-                "step {number} of the scenario changes {key}, which holds for the whole run; set it above the first [[steps]]"
-            )));
-        }
-    }
-    Ok(())
-}
 
 /// Refuses an objective that no step measures.
 pub fn check_slos(slos: &[Slo], steps: &[StepPlan]) -> Result<()> {
@@ -43,86 +23,80 @@ pub fn check_slos(slos: &[Slo], steps: &[StepPlan]) -> Result<()> {
     }
 }
 
-impl DraftPlan {
-    pub(super) fn check(&self) -> Result<()> {
-        check_slos(&self.slos, &self.steps)?;
-        let shard = self.shard.unwrap_or_default();
-        for StepPlan { workload, load, .. } in &self.steps {
-            if let Some(cap) = load.max_concurrency.filter(|cap| *cap < shard.count) {
-                return Err(Failure::usage(format!(
-                    "--max-concurrency {cap} cannot be split over {} shards; raise it, or use fewer shards",
-                    shard.count
-                )));
-            }
-            let users = shard.part_of(load.pattern.concurrency().unwrap_or(32).into());
-            let held =
-                (users * u64::from(workload.turns.unwrap_or(1))).min(load.requests.unwrap_or(u64::MAX));
-            if held as f64 * workload.mean_lengths().0 > MOST_TOKENS_HELD {
-                return Err(Failure::usage(
-                    "the users' conversations hold more than the limit of 2 billion tokens at once; lower \
-                     --concurrency, --turns or --input-tokens, or split the load with --shard",
-                ));
-            }
+pub fn check_steps(steps: &[StepPlan], shard: Shard, start: Option<Start>) -> Result<()> {
+    for StepPlan { workload, load, .. } in steps {
+        if let Some(cap) = load.max_concurrency.filter(|cap| *cap < shard.count) {
+            return Err(Failure::usage(format!(
+                "--max-concurrency {cap} cannot be split over {} shards; raise it, or use fewer shards",
+                shard.count
+            )));
         }
-        let is_timed = |step: &StepPlan| {
-            step.load.requests.is_none() && step.load.duration.is_some() && step.load.warmup == 0
-        };
-        if self.sharding.step_time.is_some() && self.steps.iter().all(is_timed) {
+        let users = shard.part_of(load.pattern.concurrency().unwrap_or(32).into());
+        let held = (users * u64::from(workload.turns.unwrap_or(1))).min(load.requests.unwrap_or(u64::MAX));
+        if held as f64 * workload.mean_lengths().0 > MOST_TOKENS_HELD {
             return Err(Failure::usage(
-                "--step-time is for steps that end by count, and these end by --duration; leave it out",
+                "the users' conversations hold more than the limit of 2 billion tokens at once; lower \
+                     --concurrency, --turns or --input-tokens, or split the load with --shard",
             ));
         }
-        if shard.count > 1 && self.sharding.start_unix_us.is_none() {
-            terminal::say(
-                "note: without --start-at, shards neither wait for each other nor share their prefixes.",
-            );
-        }
-        Ok(())
     }
+    let is_timed = |step: &StepPlan| {
+        step.load.requests.is_none() && step.load.duration.is_some() && step.load.warmup == 0
+    };
+    if start.is_some_and(|start| start.step_time.is_some()) && steps.iter().all(is_timed) {
+        return Err(Failure::usage(
+            "--step-time is for steps that end by count, and these end by --duration; leave it out",
+        ));
+    }
+    if shard.count > 1 && start.is_none() {
+        terminal::say(
+            "note: without --start-at, shards neither wait for each other nor share their prefixes.",
+        );
+    }
+    Ok(())
+}
 
-    /// What needs the servers, and the defaults filled in.
-    pub fn check_fit(&self, endpoints: &[Endpoint]) -> Result<()> {
-        let mut warnings = Vec::new();
-        for (step, endpoint) in self.steps.iter().filter_map(|step| Some((step, endpoints.get(step.target)?)))
+/// The checks that need the preflight's results. In an `open_ended` plan the counts are not final.
+pub fn check_fit(steps: &[StepPlan], endpoints: &[Endpoint], open_ended: bool) -> Result<()> {
+    let mut warnings = Vec::new();
+    for (step, endpoint) in steps.iter().filter_map(|step| Some((step, endpoints.get(step.target)?))) {
+        let (workload, target) = (&step.workload, &endpoint.plan);
+        if workload.mix.len() > 1 && matches!(target.api, Api::Tgi | Api::Sglang) {
+            return Err(Failure::usage(format!(
+                "--api {} names no model, so --mix would do nothing; use --api openai-chat",
+                target.api
+            )));
+        }
+        let turns = workload.turns.filter(|_| workload.dataset.is_none()).unwrap_or(1);
+        if let Some((users, requests)) = step.load.pattern.concurrency().zip(step.load.requests)
+            && requests.div_ceil(turns.into()) < users.into()
+            && !open_ended
         {
-            let (workload, target) = (&step.workload, &endpoint.plan);
-            if workload.mix.len() > 1 && matches!(target.api, Api::Tgi | Api::Sglang) {
-                return Err(Failure::usage(format!(
-                    "--api {} names no model, so --mix would do nothing; use --api openai-chat",
-                    target.api
-                )));
-            }
-            let turns = workload.turns.filter(|_| workload.dataset.is_none()).unwrap_or(1);
-            if let Some((users, requests)) = step.load.pattern.concurrency().zip(step.load.requests)
-                && requests.div_ceil(turns.into()) < users.into()
-                && !self.open_ended
-            {
-                warnings.push(format!(
-                    "{requests} requests are too few to keep {users} users busy; raise --requests"
-                ));
-            }
-            let Some(input) = workload.input_tokens else { continue };
-            if let (Lengths::Fixed(shortest) | Lengths::Uniform(shortest, _), Some(context)) =
-                (input, target.context_tokens)
-                && shortest >= context
-            {
-                return Err(Failure::usage(format!(
-                    "--input-tokens {input} does not fit the server's context of {context} tokens; lower it, or raise \
+            warnings.push(format!(
+                "{requests} requests are too few to keep {users} users busy; raise --requests"
+            ));
+        }
+        let Some(input) = workload.input_tokens else { continue };
+        if let (Lengths::Fixed(shortest) | Lengths::Uniform(shortest, _), Some(context)) =
+            (input, target.context_tokens)
+            && shortest >= context
+        {
+            return Err(Failure::usage(format!(
+                "--input-tokens {input} does not fit the server's context of {context} tokens; lower it, or raise \
                      the server's context"
-                )));
-            }
-            if input.mean() <= target.calibration.overhead {
-                warnings.push(format!(
+            )));
+        }
+        if input.mean() <= target.calibration.overhead {
+            warnings.push(format!(
                     "the chat template alone is {:.0} tokens, so prompts will be longer than --input-tokens {input}; \
                      --api openai-completions has no template",
                     target.calibration.overhead
                 ));
-            }
         }
-        let mut said = std::collections::HashSet::new();
-        for warning in warnings.iter().filter(|warning| said.insert(*warning)) {
-            terminal::say(&format!("warning: {warning}."));
-        }
-        Ok(())
     }
+    let mut said = std::collections::HashSet::new();
+    for warning in warnings.iter().filter(|warning| said.insert(*warning)) {
+        terminal::say(&format!("warning: {warning}."));
+    }
+    Ok(())
 }

@@ -1,6 +1,5 @@
 //! The lengths and counts that apply where the user gave none.
 
-use super::DraftPlan;
 use crate::app::terminal;
 use crate::data::plan::{Load, Pattern, StepPlan};
 use crate::data::units::{Lengths, SECOND, Span};
@@ -8,48 +7,39 @@ use crate::load::endpoint::Endpoint;
 use crate::load::workload::{DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Size {
-    input: u32,
+pub struct Size {
+    pub input: u32,
     output: u32,
-    requests_a_user: u64,
+    requests_per_user: u64,
 }
 
-const fn size(input: u32, output: u32, requests_a_user: u64) -> Size {
-    Size { input, output, requests_a_user }
+const fn size(input: u32, output: u32, requests_per_user: u64) -> Size {
+    Size { input, output, requests_per_user }
 }
 
 const STANDARD: Size = size(DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS, 4);
-/// For the bundled engine, which may have only a laptop's cores. The rungs lie far apart, so that one machine
+/// For the bundled engine, which may have only a laptop's cores. The sizes lie far apart, so that one machine
 /// keeps choosing the same.
-const LADDER: [Size; 5] = [STANDARD, size(128, 64, 4), size(64, 32, 4), size(48, 16, 3), size(40, 8, 2)];
+const SIZES: [Size; 5] = [STANDARD, size(128, 64, 4), size(64, 32, 4), size(48, 16, 3), size(40, 8, 2)];
 const BUNDLED_BUDGET_S: f64 = 130.0;
 /// Mixed prefill and decode of short requests against one long prefill.
 const BATCH_EFFICIENCY: f64 = 0.8;
 const FEWEST_REQUESTS: u64 = 20;
 const RATE_DURATION: Span = Span(30 * SECOND);
 
-impl DraftPlan {
-    /// `endpoints` are the targets as far as they have been met.
-    pub fn fill_defaults(&mut self, endpoints: &[Endpoint]) {
-        for target in 0..self.targets.len() {
-            let mut steps: Vec<&mut StepPlan> =
-                self.steps.iter_mut().filter(|step| step.target == target).collect();
-            let is_open = steps.iter().all(|step| step.workload.has_no_lengths());
-            let engine = endpoints
-                .get(target)
-                .filter(|_| is_open)
-                .and_then(|engine| Some((engine, engine_speed(engine)?)));
-            let size = engine.map_or(STANDARD, |(engine, tokens_per_s)| {
-                let size = fitting(&steps, tokens_per_s);
-                terminal::say(&format!(
-                    "The engine reads about {:.0} tokens a second here, so the workload is --input-tokens {} --output-tokens {}.",
-                    engine.pace.prefill_tokens_per_s, size.input, size.output
-                ));
-                size
-            });
-            steps.iter_mut().for_each(|step| fill(step, size));
-        }
-    }
+/// Fills in the steps of one target. `endpoint` is absent before the preflight.
+pub fn fill_defaults(mut steps: Vec<&mut StepPlan>, endpoint: Option<&Endpoint>) {
+    let is_open = steps.iter().all(|step| step.workload.has_no_lengths());
+    let engine = endpoint.filter(|_| is_open).and_then(|engine| Some((engine, engine_speed(engine)?)));
+    let size = engine.map_or(STANDARD, |(engine, tokens_per_s)| {
+        let size = largest_that_fits(&steps, tokens_per_s);
+        terminal::say(&format!(
+            "The engine reads about {:.0} tokens a second here, so the workload is --input-tokens {} --output-tokens {}.",
+            engine.pace.prefill_tokens_per_s, size.input, size.output
+        ));
+        size
+    });
+    steps.iter_mut().for_each(|step| fill(step, size));
 }
 
 /// The tokens a second, in and out, that the bundled engine computes under load. Absent for other servers.
@@ -70,7 +60,7 @@ impl crate::data::plan::Workload {
 }
 
 /// The largest size that ends within the budget, and that the engine can keep up with at a rate.
-fn fitting(steps: &[&mut StepPlan], tokens_per_s: f64) -> Size {
+pub fn largest_that_fits(steps: &[&mut StepPlan], tokens_per_s: f64) -> Size {
     // One user's decode is bound by memory, not arithmetic.
     const LONE_DECODE_COST: f64 = 8.0;
     let seconds = |size: &Size, step: &StepPlan| {
@@ -85,7 +75,7 @@ fn fitting(steps: &[&mut StepPlan], tokens_per_s: f64) -> Size {
         }
     };
     let fits = |size: &&Size| steps.iter().map(|step| seconds(size, step)).sum::<f64>() <= BUNDLED_BUDGET_S;
-    *LADDER.iter().find(fits).unwrap_or(&LADDER[LADDER.len() - 1])
+    *SIZES.iter().find(fits).unwrap_or(&SIZES[SIZES.len() - 1])
 }
 
 fn filled(step: &StepPlan, size: Size) -> Load {
@@ -94,14 +84,14 @@ fn filled(step: &StepPlan, size: Size) -> Load {
         load.requests = load
             .pattern
             .concurrency()
-            .map(|users| step.workload.requests_for(users, size.requests_a_user).max(FEWEST_REQUESTS));
+            .map(|users| step.workload.requests_for(users, size.requests_per_user).max(FEWEST_REQUESTS));
         load.duration = load.pattern.rate_per_s().map(|_| RATE_DURATION);
     }
     load
 }
 
 pub fn most_dataset_requests(users: u32) -> u64 {
-    (u64::from(users) * STANDARD.requests_a_user).max(1000)
+    (u64::from(users) * STANDARD.requests_per_user).max(1000)
 }
 
 fn fill(step: &mut StepPlan, size: Size) {
@@ -119,41 +109,4 @@ fn fill(step: &mut StepPlan, size: Size) {
     workload.input_tokens.get_or_insert(Lengths::Fixed((prefix + size.input).min(Lengths::LONGEST)));
     workload.output_tokens.get_or_insert(Lengths::Fixed(size.output));
     step.load = filled(step, size);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::app::cli::Settings;
-
-    fn draft(flags: &str) -> DraftPlan {
-        DraftPlan::new(&[Settings::from_line(flags)]).unwrap()
-    }
-
-    #[test]
-    fn a29_each_step_gets_a_budget_of_its_own() {
-        let mut plan = draft("-c 1,8,64");
-        plan.fill_defaults(&[]);
-        assert_eq!(
-            plan.steps.iter().map(|step| step.load.requests.unwrap()).collect::<Vec<_>>(),
-            [20, 32, 256]
-        );
-    }
-
-    #[test]
-    fn every_user_gets_a_whole_conversation() {
-        let mut plan = draft("-c 64 --turns 8");
-        plan.fill_defaults(&[]);
-        assert_eq!(plan.steps[0].load.requests, Some(512));
-    }
-
-    #[test]
-    fn a_slower_machine_gets_a_smaller_workload() {
-        let mut plan = draft("-c 60,120");
-        let steps: Vec<_> = plan.steps.iter_mut().collect();
-        assert_eq!(
-            [50_000.0, 650.0, 300.0, 10.0].map(|speed| fitting(&steps, speed).input),
-            [256, 64, 48, 40]
-        );
-    }
 }

@@ -1,12 +1,12 @@
 //! How long a plan will take.
 
-use super::DraftPlan;
-use crate::data::plan::{Load, Pattern, StepPlan, Workload};
+use super::defaults::engine_speed;
+use crate::data::plan::{Load, Pattern, StepPlan, Timetable, Workload};
 use crate::data::text;
 use crate::data::units::to_seconds;
 use crate::load::endpoint::{Endpoint, Pace};
 
-/// For a plan that has met no server.
+/// The speed that is assumed before the preflight: 50 tokens a second for each user.
 pub(super) const ASSUMED: Pace = Pace {
     first_token_s: 0.05,
     per_input_token_s: 1e-4,
@@ -33,13 +33,13 @@ pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64
     limits.into_iter().flatten().reduce(f64::min).unwrap_or(0.0)
 }
 
-/// The bundled engine has only so much arithmetic, however many users wait. Of other servers that is not known.
+/// The bundled engine's total throughput is known, and limits a step however many users it has.
 fn step_seconds(step: &StepPlan, endpoint: Option<&Endpoint>) -> f64 {
     let pace = endpoint.map_or(ASSUMED, |endpoint| endpoint.pace);
     let phase = |load: &Load| {
         let alone = phase_seconds(&step.workload, load, pace);
         let (input, output) = step.workload.mean_lengths();
-        match (endpoint.and_then(super::defaults::engine_speed), load.requests, load.duration) {
+        match (endpoint.and_then(engine_speed), load.requests, load.duration) {
             (Some(tokens_per_s), Some(requests), None) => {
                 alone.max(requests as f64 * (input + output) / tokens_per_s)
             }
@@ -49,50 +49,23 @@ fn step_seconds(step: &StepPlan, endpoint: Option<&Endpoint>) -> f64 {
     to_seconds(step.pause.0) + phase(&step.load.warm_up()) + phase(&step.load)
 }
 
-impl DraftPlan {
-    /// `endpoints` are the targets as far as they have been met.
-    pub fn duration_in_words(&self, endpoints: &[Endpoint]) -> String {
-        let steps = &self.steps;
-        let seconds = |step: &StepPlan| step_seconds(step, endpoints.get(step.target));
-        let count = if steps.len() == 1 { "1 step".to_owned() } else { format!("{} steps", steps.len()) };
-        if let Some((slot, last)) = self.timetable().and_then(|mut table| table.steps.pop()).zip(steps.last())
-        {
-            let total = to_seconds(slot.warm_up_us.unwrap_or(slot.measured_us)) + seconds(last);
-            return format!(
-                "{count} at set times, estimated duration {} from --start-at",
-                text::roughly(total)
-            );
-        }
-        let total = text::roughly(steps.iter().map(seconds).sum());
-        let is_timed =
-            |step: &StepPlan| step.load.pattern.concurrency().is_none() || step.load.requests.is_none();
-        let is_known =
-            |step: &StepPlan| endpoints.get(step.target).and_then(super::defaults::engine_speed).is_some();
-        if steps.iter().all(|step| is_timed(step) || is_known(step)) {
-            format!("{count}, estimated duration {total}")
-        } else if endpoints.is_empty() {
-            format!("{count}, estimated duration {total} at 50 tokens a second for each user")
-        } else {
-            format!("{count}, estimated duration {total} or more: that is at the server's speed for one user")
-        }
+/// `endpoints` are the targets whose preflight has run.
+pub fn duration_in_words(steps: &[StepPlan], timetable: Option<Timetable>, endpoints: &[Endpoint]) -> String {
+    let seconds = |step: &StepPlan| step_seconds(step, endpoints.get(step.target));
+    let count = if steps.len() == 1 { "1 step".to_owned() } else { format!("{} steps", steps.len()) };
+    if let Some((times, last)) = timetable.and_then(|mut table| table.steps.pop()).zip(steps.last()) {
+        let total = to_seconds(times.warm_up_us.unwrap_or(times.measured_us)) + seconds(last);
+        return format!("{count} at set times, estimated duration {} from --start-at", text::roughly(total));
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::app::cli::Settings;
-
-    #[test]
-    fn a29_a_long_plan_is_announced_as_long() {
-        let estimate = |flags| {
-            let mut draft = DraftPlan::new(&[Settings::from_line(flags)]).unwrap();
-            draft.fill_defaults(&[]);
-            draft.duration_in_words(&[])
-        };
-        assert!(
-            estimate("-c 1,64 -n 1000 --output-tokens 1250").starts_with("2 steps, estimated duration 7.1 h")
-        );
-        assert_eq!(estimate("--rate 2/s,120/min -n 60 --pause 5s"), "2 steps, estimated duration 70 s");
+    let total = text::roughly(steps.iter().map(seconds).sum());
+    let is_timed =
+        |step: &StepPlan| step.load.pattern.concurrency().is_none() || step.load.requests.is_none();
+    let is_known = |step: &StepPlan| endpoints.get(step.target).and_then(engine_speed).is_some();
+    if steps.iter().all(|step| is_timed(step) || is_known(step)) {
+        format!("{count}, estimated duration {total}")
+    } else if endpoints.is_empty() {
+        format!("{count}, estimated duration {total} at 50 tokens a second for each user")
+    } else {
+        format!("{count}, estimated duration {total} or more: that is at the server's speed for one user")
     }
 }

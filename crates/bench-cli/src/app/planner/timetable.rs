@@ -1,4 +1,4 @@
-//! When each step begins under `--start-at`. It follows from the flags alone, so shards agree on it unasked.
+//! When each step begins under `--start-at`. It follows from the flags alone, so shards need not talk to agree on it.
 
 use super::estimate::{ASSUMED, phase_seconds};
 use crate::data::plan::{Load, Pattern, StepPlan, StepTimes, Timetable};
@@ -18,7 +18,7 @@ const LOADED: Pace = Pace {
 /// `step_time` is set aside for each phase that does not end at a set time.
 pub fn timetable(steps: &[StepPlan], start_unix_us: u64, step_time: Option<Span>) -> Timetable {
     let mut next: Micros = 0;
-    let mut slots = Vec::new();
+    let mut times = Vec::new();
     for step in steps {
         let mut reserve = |load: &Load| {
             let begins = next;
@@ -27,10 +27,10 @@ pub fn timetable(steps: &[StepPlan], start_unix_us: u64, step_time: Option<Span>
         };
         let warm_up = (step.load.warmup > 0).then(|| reserve(&step.load.warm_up()));
         let measured = reserve(&step.load);
-        slots.push(StepTimes { warm_up_us: warm_up, measured_us: measured });
-        next += steps.get(slots.len()).map_or(0, |following| following.pause.0);
+        times.push(StepTimes { warm_up_us: warm_up, measured_us: measured });
+        next += steps.get(times.len()).map_or(0, |following| following.pause.0);
     }
-    Timetable { start_unix_us, steps: slots }
+    Timetable { start_unix_us, steps: times }
 }
 
 fn allowance(step: &StepPlan, load: &Load, step_time: Option<Span>) -> Micros {
@@ -55,31 +55,5 @@ fn allowance(step: &StepPlan, load: &Load, step_time: Option<Span>) -> Micros {
         (Some(duration), None) => duration.0,
         (Some(duration), Some(_)) => duration.min(step_time.unwrap_or(duration)).0,
         (None, _) => step_time.unwrap_or_else(estimate).0,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::app::cli::Settings;
-    use crate::app::planner::DraftPlan;
-
-    fn starts(flags: &str, step_time: Option<Span>) -> Vec<(Option<u64>, u64)> {
-        let mut draft = DraftPlan::new(&[Settings::from_line(flags)]).unwrap();
-        draft.fill_defaults(&[]);
-        let seconds = |slot: &StepTimes| (slot.warm_up_us.map(|at| at / SECOND), slot.measured_us / SECOND);
-        timetable(&draft.steps, 0, step_time).steps.iter().map(seconds).collect()
-    }
-
-    #[test]
-    fn a_timed_step_gets_its_duration_and_the_pause_after_it() {
-        assert_eq!(starts("-c 1,2,3 --duration 30s --pause 5s", None), [(None, 0), (None, 37), (None, 74)]);
-    }
-
-    #[test]
-    fn a_counted_step_or_warm_up_gets_an_estimate_or_the_time_given() {
-        let flags = "-c 10,20 -n 40 --warmup 10 --input-tokens 500 --output-tokens 95 --burst";
-        assert_eq!(starts(flags, None), [(Some(0), 6), (Some(24), 30)]);
-        assert_eq!(starts(flags, Some(Span(60 * SECOND))), [(Some(0), 62), (Some(124), 186)]);
     }
 }

@@ -1,7 +1,7 @@
 //! `llmbench bisect`: the commit that made a server slower.
 
-mod gap;
 mod git;
+mod regression;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,8 +18,8 @@ use crate::data::secrets;
 use crate::data::turns::Role;
 use crate::data::verdict::Verdict;
 use crate::load::process::Process;
-use gap::Gap;
 use git::{Commit, Worktree};
+use regression::Regression;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -48,7 +48,7 @@ pub struct Bisect {
 
 struct Bisection<'a> {
     command: &'a Bisect,
-    arms: &'a [Settings],
+    settings: &'a [Settings],
     /// The good revision stays built here, to be measured afresh against each of the others.
     baseline: Worktree,
     candidate: Worktree,
@@ -57,9 +57,9 @@ struct Bisection<'a> {
 impl Bisect {
     pub fn execute(self) -> Result<Exit> {
         self.build.iter().for_each(|build| secrets::register_in_command(build));
-        let arms = self.ab_test.arms(&Flags::default())?;
-        let ab_test = self.ab_test.ab_test(&arms, &arms)?;
-        let out = arms.first().and_then(|arm| arm.out.as_deref());
+        let settings = self.ab_test.settings(&Flags::default())?;
+        let ab_test = self.ab_test.ab_test(&settings, &settings)?;
+        let out = settings.first().and_then(|step| step.out.as_deref());
         Folder::check(out)?;
         let (good, bad) = (Commit::named(&self.good)?, Commit::named(&self.bad)?);
         if good == bad || !bad.descends_from(&good) {
@@ -68,7 +68,7 @@ impl Bisect {
                 self.good, self.bad
             )));
         }
-        if arms.iter().any(|arm| arm.dry_run) {
+        if settings.iter().any(|step| step.dry_run) {
             let commits = git::suspects(&bad, &[good])?.len();
             let text = format!(
                 "{}{commits} commits need about {} comparisons.\n",
@@ -80,12 +80,12 @@ impl Bisect {
         with_context(async |context| {
             let bisection = Bisection {
                 command: &self,
-                arms: &arms,
+                settings: &settings,
                 baseline: Worktree::add(&good)?,
                 candidate: Worktree::add(&bad)?,
             };
-            let (gap, folder) = bisection.confirm(context, &good, &bad, out).await?;
-            bisection.narrow(context, good, bad, &gap, &folder).await
+            let (regression, folder) = bisection.confirm(context, &good, &bad, out).await?;
+            bisection.narrow(context, good, bad, &regression, &folder).await
         })
     }
 }
@@ -102,15 +102,15 @@ impl Bisection<'_> {
         good: &Commit,
         bad: &Commit,
         out: Option<&Path>,
-    ) -> Result<(Gap, PathBuf)> {
+    ) -> Result<(Regression, PathBuf)> {
         terminal::say(&format!("Checking that {} is worse than {}", bad.describe(), good.describe()));
         self.build(context, &self.baseline).await.map_err(|failure| failure.within("--good"))?;
         let folder = out.map_or_else(Folder::unused_path, Path::to_owned);
         let run = self.measure(context, bad, &folder, |so_far| so_far.is_open()).await.map_err(|failed| {
             failed.failure.within(if failed.role == Role::Candidate { "--bad" } else { "--good" })
         })?;
-        match Comparison::so_far(&run).and_then(|ends| Some((ends.verdict?, Gap::shown_by(&ends)))) {
-            Some((Verdict::Fail, gap)) => Ok((gap, folder)),
+        match Comparison::so_far(&run).and_then(|ends| Some((ends.verdict?, Regression::shown_by(&ends)))) {
+            Some((Verdict::Fail, regression)) => Ok((regression, folder)),
             Some((Verdict::Pass, _)) => Err(Failure::usage(
                 "--bad is no worse than --good, so there is nothing to find; check that the workload shows the regression",
             )),
@@ -126,7 +126,7 @@ impl Bisection<'_> {
         context: &mut Context,
         good: Commit,
         mut bad: Commit,
-        gap: &Gap,
+        regression: &Regression,
         folder: &Path,
     ) -> Result<Exit> {
         let (mut good, mut skipped) = (vec![good], Vec::new());
@@ -138,13 +138,13 @@ impl Bisection<'_> {
                 break suspects;
             };
             terminal::say(&format!("\n{} commits are left; trying {}", suspects.len(), commit.describe()));
-            let is_open = |so_far: &Comparison| gap.judge(so_far) == Verdict::Inconclusive;
+            let is_open = |so_far: &Comparison| regression.judge(so_far) == Verdict::Inconclusive;
             let verdict = match self.measure(context, &commit, &folder.join(commit.short()), is_open).await {
                 Ok(run) => Comparison::so_far(&run).map_or(Verdict::Inconclusive, |revision| {
-                    let verdict = gap.judge(&revision);
+                    let verdict = regression.judge(&revision);
                     if verdict == Verdict::Pass && revision.verdict != Some(verdict) {
                         terminal::say(
-                            "Whatever a gate would make of it, it plainly lacks the regression that --bad has.",
+                            "This revision would not pass a gate, but it clearly lacks the regression that --bad has.",
                         );
                     }
                     verdict
@@ -189,7 +189,7 @@ impl Bisection<'_> {
         let prepared = async {
             self.candidate.check_out(commit)?;
             self.build(context, &self.candidate).await?;
-            self.command.ab_test.ab_test(self.arms, self.arms)
+            self.command.ab_test.ab_test(self.settings, self.settings)
         };
         let mut ab_test = prepared.await.map_err(|failure| SideFailure { role: Role::Candidate, failure })?;
         ab_test.set_directory(Role::Baseline, &self.baseline.path);

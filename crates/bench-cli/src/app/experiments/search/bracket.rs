@@ -1,6 +1,6 @@
 //! Chooses the next load to try from the verdicts so far. No I/O.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Axis {
     Concurrency,
     Rate,
@@ -12,7 +12,7 @@ const RESOLUTION: f64 = 1.06;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Trial {
     pub load: f64,
-    /// A step long enough to judge by, where others only scout.
+    /// A step long enough to judge by, where the others are short probes.
     pub confirming: bool,
 }
 
@@ -34,12 +34,12 @@ impl Bracket {
         bracket
     }
 
-    pub fn learn(&mut self, trial: Trial, passed: bool) {
+    pub fn record(&mut self, trial: Trial, passed: bool) {
         self.tried.retain(|(earlier, _)| earlier.load != trial.load);
         self.tried.push((trial, passed));
     }
 
-    /// Stops the climb at `load`.
+    /// Tries no load above `load`.
     pub fn cap(&mut self, load: f64) {
         self.highest = load;
     }
@@ -94,7 +94,7 @@ mod tests {
     fn search(mut bracket: Bracket, passes: impl Fn(Trial) -> bool) -> (Option<f64>, Vec<Trial>) {
         let mut trials = Vec::new();
         while let Some(trial) = bracket.next() {
-            bracket.learn(trial, passes(trial));
+            bracket.record(trial, passes(trial));
             trials.push(trial);
             assert!(trials.len() < 60);
         }
@@ -114,9 +114,9 @@ mod tests {
     }
 
     #[test]
-    fn a_confirmation_overrules_a_scout_either_way() {
-        for scouted in [5.0, 11.0] {
-            let passes = |trial: Trial| trial.load <= if trial.confirming { 8.0 } else { scouted };
+    fn a_confirmation_overrules_a_probe_either_way() {
+        for probed in [5.0, 11.0] {
+            let passes = |trial: Trial| trial.load <= if trial.confirming { 8.0 } else { probed };
             assert_eq!(search(Bracket::new(Axis::Concurrency, 1.0, 4096.0), passes).0, Some(8.0));
         }
     }

@@ -1,50 +1,53 @@
-//! Finds the highest load that meets the SLOs: short steps scout for the boundary, and full ones confirm it.
+//! Finds the highest load that meets the SLOs: short probes find the boundary, and full steps confirm it.
 
 mod bracket;
 
 use crate::analysis::run::{Run, Step};
 use crate::analysis::slo::SloCheck;
-use crate::app::cli::LoadFlags;
 use crate::app::session::Session;
 use crate::app::terminal;
 use crate::data::exit::Result;
 use crate::data::header::Capacity;
 use crate::data::metric::Figure;
-use crate::data::plan::{Load, StepPlan};
+use crate::data::plan::{Load, Pattern, StepPlan};
 use crate::data::slo::Slo;
-use crate::data::units::Rate;
+use crate::data::units::{Rate, Span};
 use crate::data::verdict::Verdict;
 pub use bracket::Axis;
 use bracket::{Bracket, Trial};
 
+/// Ends a search whose boundary keeps moving.
 const MOST_STEPS: usize = 48;
 
-pub struct Search<'a> {
+pub struct Search {
     pub axis: Axis,
     pub start: Option<f64>,
     pub highest: f64,
-    pub load: &'a LoadFlags,
+    /// The load as it was asked for, before any default. Its users or rate are replaced in each step.
+    pub load: Load,
+    /// Absent for the default staggered start.
+    pub ramp: Option<Span>,
+    /// All users start at once, and their first requests are measured too.
+    pub burst: bool,
     /// Every step is this one at another load.
     pub template: StepPlan,
     /// One request's time on the idle server.
     pub request_s: f64,
 }
 
-impl Search<'_> {
+impl Search {
     pub async fn run(&self, session: &mut Session) -> Result<Capacity> {
         let one_user = if self.axis == Axis::Rate { (1.0 / self.request_s).clamp(0.01, 100.0) } else { 1.0 };
         let mut bracket = Bracket::new(self.axis, self.start.unwrap_or(one_user), self.highest);
         let mut ceiling = "the limit of the search (--max)";
         while let Some(trial) = bracket.next().filter(|_| session.run.steps.len() < MOST_STEPS) {
-            let step = self.step(trial, &session.run.plan().slos)?;
+            let step = self.step(trial, &session.run.plan().slos);
             session.measure(step).await?;
             let index = session.run.steps.len() - 1;
-            let objection = objection(&session.run, index);
-            terminal::say(&format!("  {}", objection.as_deref().unwrap_or("meets the SLOs")));
-            bracket.learn(trial, objection.is_none());
-            if objection.is_none()
-                && bracket.lowest_failing().is_none()
-                && self.has_levelled_off(&session.run)
+            let failure = why_too_high(&session.run, index);
+            terminal::say(&format!("  {}", failure.as_deref().unwrap_or("meets the SLOs")));
+            bracket.record(trial, failure.is_none());
+            if failure.is_none() && bracket.lowest_failing().is_none() && self.has_levelled_off(&session.run)
             {
                 bracket.cap(trial.load);
                 ceiling = "where throughput stopped growing and no latency SLO was set";
@@ -53,7 +56,7 @@ impl Search<'_> {
         Ok(self.conclude(&bracket, &session.run, ceiling))
     }
 
-    fn step(&self, trial: Trial, slos: &[Slo]) -> Result<StepPlan> {
+    fn step(&self, trial: Trial, slos: &[Slo]) -> StepPlan {
         let fewest = if trial.confirming {
             slos.iter().map(Slo::samples_needed).max().unwrap_or(0).max(20)
         } else {
@@ -62,29 +65,38 @@ impl Search<'_> {
         let workload = &self.template.workload;
         let (pattern, requests) = match self.axis {
             Axis::Concurrency => (
-                self.load.closed(trial.load as u32),
+                self.closed(trial.load as u32),
                 workload.requests_for(trial.load as u32, if trial.confirming { 5 } else { 2 }) as f64,
             ),
             Axis::Rate => {
                 // A backlog needs time to show.
                 let seconds = (self.request_s * 4.0).max(4.0) * if trial.confirming { 3.0 } else { 1.0 };
-                (
-                    self.load.at_rate(Rate::each_second(trial.load))?,
-                    trial.load * seconds * f64::from(workload.turns.unwrap_or(1)),
-                )
+                (self.at_rate(trial.load), trial.load * seconds * f64::from(workload.turns.unwrap_or(1)))
             }
         };
         // Whoever asks for a burst wants it judged.
-        let mut load =
-            Load { lead_in: self.axis == Axis::Concurrency && !self.load.burst, ..self.load.load(pattern) };
+        let mut load = Load { pattern, lead_in: self.axis == Axis::Concurrency && !self.burst, ..self.load };
         let measured = (requests.ceil() as u64).saturating_sub(load.lead_in_requests());
         // --requests is a floor: a fixed count would leave the users beyond it idle, and any load would pass.
         if load.requests.is_some() || load.duration.is_none() {
             load.requests = Some(measured.max(load.requests.unwrap_or(fewest)));
         }
-        let stage = if trial.confirming { "confirm" } else { "scout" };
+        let stage = if trial.confirming { "confirm" } else { "probe" };
         let label = self.template.label.as_ref().map_or(stage.into(), |label| format!("{label}, {stage}"));
-        Ok(StepPlan { load, label: Some(label), ..self.template.clone() })
+        StepPlan { load, label: Some(label), ..self.template.clone() }
+    }
+
+    fn closed(&self, concurrency: u32) -> Pattern {
+        let ramp = self.ramp.or(self.burst.then_some(Span(0)));
+        ramp.map_or(Pattern::closed(concurrency), |ramp| Pattern::Closed { concurrency, ramp })
+    }
+
+    fn at_rate(&self, per_second: f64) -> Pattern {
+        let burstiness = match self.load.pattern {
+            Pattern::Rate { burstiness, .. } => burstiness,
+            _ => Some(1.0),
+        };
+        Pattern::Rate { rate: Rate::each_second(per_second), burstiness }
     }
 
     /// With only an error rate to meet, a server that queues would be pushed until it times out.
@@ -105,7 +117,7 @@ impl Search<'_> {
         let (low, high) =
             (bracket.highest_passing().and_then(step_at), bracket.lowest_failing().and_then(step_at));
         let beyond = high.map(|step| {
-            format!("{} {}", step.plan.load.pattern, objection(run, step.summary.step).unwrap_or_default())
+            format!("{} {}", step.plan.load.pattern, why_too_high(run, step.summary.step).unwrap_or_default())
         });
         let verdict_of =
             |step: &Step| step.summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
@@ -115,9 +127,10 @@ impl Search<'_> {
             _ if bracket.next().is_some() => {
                 (Verdict::Inconclusive, " The boundary kept moving, so this is not confirmed.")
             }
-            _ if high.is_some_and(is_in_doubt) => {
-                (Verdict::Inconclusive, " llmbench itself ran late there, so the server may carry more.")
-            }
+            _ if high.is_some_and(is_in_doubt) => (
+                Verdict::Inconclusive,
+                " The load generator lagged at that load, so the server may carry more.",
+            ),
             Some(Verdict::Inconclusive) => (
                 Verdict::Inconclusive,
                 " There were too few samples to confirm it; raise --requests or --duration.",
@@ -146,7 +159,7 @@ impl Search<'_> {
 }
 
 /// Why a step's load is too high, if it is. A floor on throughput says nothing of that, and is judged at the end.
-fn objection(run: &Run, index: usize) -> Option<String> {
+fn why_too_high(run: &Run, index: usize) -> Option<String> {
     let step = &run.steps[index].summary;
     let is_missed = |check: &&SloCheck| !check.slo.figure.more_is_better() && !check.looks_met;
     if let Some(missed) = step.slo.iter().flat_map(|slo| &slo.checks).find(is_missed) {
@@ -183,11 +196,14 @@ mod tests {
     async fn search_on(server: Scripted, axis: Axis, flags: &str) -> (Capacity, Run) {
         let mut session = Session::simulated(flags, server);
         let template = session.run.header.plan.steps.remove(0);
+        let given = Settings::from_line(flags).load;
         let search = Search {
             axis,
             start: None,
             highest: 4096.0,
-            load: &Settings::from_line(flags).load,
+            load: given.loads().unwrap().remove(0),
+            ramp: given.ramp,
+            burst: given.burst,
             template,
             request_s: 0.5,
         };

@@ -1,5 +1,5 @@
 //! Reads from a socket, and tells when the bytes arrived. Linux stamps each packet, so there the metronome's own
-//! delay in reading is not held against the client.
+//! delay in reading does not count as the client's error.
 
 use std::io;
 use std::time::SystemTime;

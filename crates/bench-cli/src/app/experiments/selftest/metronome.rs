@@ -1,4 +1,4 @@
-//! A server that sends tokens on a fixed beat and keeps the truth about what it did, to hold a client against.
+//! A server that sends tokens at fixed intervals and records when it really did, so that a client's error can be measured.
 //! It shares no code with the client's protocols. `GET /truth` gives the record since it was last asked.
 
 use std::io::{self, Write};
@@ -17,7 +17,7 @@ const LARGEST_REQUEST: usize = 16 << 20;
 const MOST_TOKENS: u64 = 100_000;
 
 #[derive(Clone, Copy)]
-pub struct Beat {
+pub struct Timing {
     pub first: Duration,
     pub gap: Duration,
 }
@@ -40,7 +40,7 @@ impl Truth {
     }
 }
 
-pub async fn serve(port: u16, beat: Beat) -> io::Result<()> {
+pub async fn serve(port: u16, timing: Timing) -> io::Result<()> {
     let socket = TcpSocket::new_v4()?;
     socket.set_nodelay(true)?;
     arrival::ask_for_stamps(&socket)?;
@@ -49,17 +49,17 @@ pub async fn serve(port: u16, beat: Beat) -> io::Result<()> {
     writeln!(io::stdout(), "listening on http://{}", listener.local_addr()?)?;
     let truth = Arc::new(Mutex::default());
     loop {
-        tokio::spawn(converse(listener.accept().await?.0, beat, truth.clone()));
+        tokio::spawn(serve_connection(listener.accept().await?.0, timing, truth.clone()));
     }
 }
 
-async fn converse(mut stream: TcpStream, beat: Beat, truth: Arc<Mutex<Truth>>) -> io::Result<()> {
+async fn serve_connection(mut stream: TcpStream, timing: Timing, truth: Arc<Mutex<Truth>>) -> io::Result<()> {
     let record = || truth.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     loop {
         let (head, body, arrived) = read_request(&stream).await?;
         let (status, reply) = match head.split(' ').take(2).collect::<Vec<_>>()[..] {
             ["post", "/v1/chat/completions"] => {
-                let (tokens, ttft_ms, tpot_ms) = play(&mut stream, &body, arrived, beat).await?;
+                let (tokens, ttft_ms, tpot_ms) = stream_answer(&mut stream, &body, arrived, timing).await?;
                 record().add(tokens, ttft_ms, tpot_ms);
                 stream.write_all(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n").await?;
                 continue;
@@ -95,11 +95,11 @@ async fn read_request(stream: &TcpStream) -> io::Result<(String, Vec<u8>, System
 }
 
 /// Streams the answer but for its end marker, and gives its tokens, true TTFT and true TPOT.
-async fn play(
+async fn stream_answer(
     stream: &mut TcpStream,
     body: &[u8],
     arrived: SystemTime,
-    beat: Beat,
+    timing: Timing,
 ) -> io::Result<(u64, f64, f64)> {
     let request: Value = serde_json::from_slice(body)?;
     let tokens = request["max_tokens"]
@@ -122,10 +122,10 @@ async fn play(
             b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n",
         )
         .await?;
-    let first_due = Instant::now() + beat.first.saturating_sub(arrived.elapsed().unwrap_or_default());
+    let first_due = Instant::now() + timing.first.saturating_sub(arrived.elapsed().unwrap_or_default());
     let (mut first, mut last) = (arrived, arrived);
     for place in 0..tokens as u32 {
-        tokio::time::sleep_until(first_due + beat.gap * place).await;
+        tokio::time::sleep_until(first_due + timing.gap * place).await;
         last = SystemTime::now();
         if place == 0 {
             first = last;

@@ -1,4 +1,4 @@
-//! Holds llmbench against a server that knows the truth, at ever more streams.
+//! Measures llmbench's own error against a server that records its true timings, at rising numbers of streams.
 
 mod arrival;
 pub mod metronome;
@@ -16,20 +16,20 @@ use metronome::Truth;
 pub const TTFT_MS: u64 = 50;
 pub const GAP_MS: u64 = 10;
 const STREAMS: [u32; 14] = [1, 16, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192, 16_384];
-const REQUESTS_A_STREAM: u64 = 4;
-/// No rung begins after this, which keeps the whole under a minute.
+const REQUESTS_PER_STREAM: u64 = 4;
+/// No level begins after this, which keeps the whole under a minute.
 const BUDGET: Micros = 45 * SECOND;
 
-pub struct Rung {
+pub struct Level {
     streams: u32,
     tokens_per_s: f64,
     ttft_error_ms: f64,
     tpot_error_ms: f64,
-    /// Why this load cannot be vouched for.
-    objection: Option<&'static str>,
+    /// Why the figures at this load are unreliable.
+    problem: Option<&'static str>,
 }
 
-impl Rung {
+impl Level {
     fn new(step: &StepSummary, truth: &Truth) -> Self {
         let error = |measured: Option<crate::analysis::stats::Distribution>, truth: f64| {
             measured.map_or(f64::NAN, |measured| measured.mean - truth)
@@ -39,7 +39,7 @@ impl Rung {
             error(step.latencies.tpot_ms, truth.tpot_ms_mean),
         );
         let is_small = |error: f64, truth: f64| error.abs() <= (0.05 * truth).max(2.0);
-        let objections = [
+        let problems = [
             (step.requests.ok < step.requests.sent, "requests failed"),
             (
                 !is_small(ttft_error_ms, truth.ttft_ms_mean) || !is_small(tpot_error_ms, truth.tpot_ms_mean),
@@ -58,7 +58,7 @@ impl Rung {
                 .unwrap_or(0.0),
             ttft_error_ms,
             tpot_error_ms,
-            objection: objections.into_iter().find(|(holds, _)| *holds).map(|(_, objection)| objection),
+            problem: problems.into_iter().find(|(holds, _)| *holds).map(|(_, problem)| problem),
         }
     }
 }
@@ -70,25 +70,25 @@ async fn truth(server: &dyn Transport) -> Result<Truth> {
     serde_json::from_slice(&body).map_err(|error| failure(error.to_string()))
 }
 
-/// Climbs until two rungs in a row cannot be vouched for, since one hiccup of the machine can spoil any.
-pub async fn climb(
+/// Raises the load until two levels in a row are unreliable, since a brief stall of the machine can spoil any one.
+pub async fn measure_levels(
     session: &mut Session,
     server: &dyn Transport,
     template: &StepPlan,
     most_streams: u32,
-    rungs: &mut Vec<Rung>,
+    levels: &mut Vec<Level>,
 ) -> Result<()> {
     let began = session.clock.now();
     truth(server).await?;
     for streams in STREAMS.into_iter().filter(|streams| *streams <= most_streams) {
         let load = Load {
             pattern: Pattern::closed(streams),
-            requests: Some(u64::from(streams) * REQUESTS_A_STREAM),
+            requests: Some(u64::from(streams) * REQUESTS_PER_STREAM),
             ..template.load.clone()
         };
         let step = &session.measure(StepPlan { load, ..template.clone() }).await?.summary;
-        rungs.push(Rung::new(step, &truth(server).await?));
-        if matches!(&rungs[..], [.., a, b] if a.objection.is_some() && b.objection.is_some())
+        levels.push(Level::new(step, &truth(server).await?));
+        if matches!(&levels[..], [.., a, b] if a.problem.is_some() && b.problem.is_some())
             || session.clock.now() - began > BUDGET
         {
             break;
@@ -97,29 +97,29 @@ pub async fn climb(
     Ok(())
 }
 
-pub fn highest_trusted(rungs: &[Rung]) -> Option<&Rung> {
-    rungs.iter().rfind(|rung| rung.objection.is_none())
+pub fn highest_trusted(levels: &[Level]) -> Option<&Level> {
+    levels.iter().rfind(|level| level.problem.is_none())
 }
 
-pub fn render(rungs: &[Rung]) -> String {
+pub fn render(levels: &[Level]) -> String {
     let mut grid = Grid::new(&["verdict"], &["streams", "tok/s", "TTFT error ms", "TPOT error ms"]);
-    for rung in rungs {
-        let errors = [rung.ttft_error_ms, rung.tpot_error_ms].map(|error| format!("{error:+.3}"));
+    for level in levels {
+        let errors = [level.ttft_error_ms, level.tpot_error_ms].map(|error| format!("{error:+.3}"));
         grid.row(
             [
-                rung.objection.unwrap_or("trustworthy").to_owned(),
-                rung.streams.to_string(),
-                figure(rung.tokens_per_s),
+                level.problem.unwrap_or("trustworthy").to_owned(),
+                level.streams.to_string(),
+                figure(level.tokens_per_s),
             ]
             .into_iter()
             .chain(errors),
         );
     }
-    let conclusion = match highest_trusted(rungs) {
-        Some(rung) => format!(
+    let conclusion = match highest_trusted(levels) {
+        Some(level) => format!(
             "Highest trustworthy load here: {} streams, {:.0} tokens a second,\nwith an error of {:.2} ms in mean TTFT. \
              The test server shared this machine's\ncores, so against a remote server llmbench carries more.",
-            rung.streams, rung.tokens_per_s, rung.ttft_error_ms
+            level.streams, level.tokens_per_s, level.ttft_error_ms
         ),
         None => "No load was trustworthy: this machine is too busy to measure from.".into(),
     };
@@ -136,14 +136,14 @@ mod tests {
     use crate::data::record::Record;
 
     #[test]
-    fn a_rung_is_judged_against_the_truth() {
+    fn a_level_is_judged_against_the_truth() {
         let run = Run::of(vec![(Default::default(), vec![Record::streamed_at(0, [53, 63])])]);
-        let objection = |ttft_ms_mean, tpot_ms_mean| {
-            Rung::new(&run.steps[0].summary, &Truth { ttft_ms_mean, tpot_ms_mean, ..Truth::default() })
-                .objection
+        let problem = |ttft_ms_mean, tpot_ms_mean| {
+            Level::new(&run.steps[0].summary, &Truth { ttft_ms_mean, tpot_ms_mean, ..Truth::default() })
+                .problem
         };
-        assert_eq!(objection(52.0, 10.0), None);
-        assert_eq!(objection(50.0, 10.0), Some("error too large"));
-        assert_eq!(objection(52.0, 11.0), Some("the test server fell behind"));
+        assert_eq!(problem(52.0, 10.0), None);
+        assert_eq!(problem(50.0, 10.0), Some("error too large"));
+        assert_eq!(problem(52.0, 11.0), Some("the test server fell behind"));
     }
 }

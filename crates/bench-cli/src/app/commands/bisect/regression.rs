@@ -1,16 +1,16 @@
-//! The regression that is hunted, and whether a revision has it.
+//! The regression that is searched for, and whether a revision has it.
 
 use crate::analysis::compare::{BOUND_RISK, Check, Comparison};
 use crate::data::verdict::Verdict;
 
 /// The checks that the bad revision fails. Others are ignored, so that their noise holds up nothing.
-pub struct Gap {
+pub struct Regression {
     checks: Vec<Check>,
     /// The point and the SLO.
     slos: Vec<(String, String)>,
 }
 
-impl Gap {
+impl Regression {
     pub fn shown_by(ends: &Comparison) -> Self {
         let slos = ends.slos.iter().filter(|slo| slo.verdict == Verdict::Fail);
         Self {
@@ -38,10 +38,13 @@ impl Gap {
     }
 }
 
-/// On a noisy machine a revision may never be shown to lie within the limit, though it plainly lacks a large
-/// regression: its estimate is within the limit, and its bound below half of the gap.
-fn is_nearer_good(check: &Check, gap: &Check) -> Option<bool> {
+/// On a noisy machine a revision may never be shown to lie within the limit, though it clearly lacks a large
+/// regression: its estimate is within the limit, and its bound below half of the regression.
+fn is_nearer_good(check: &Check, regression: &Check) -> Option<bool> {
     let estimate = check.estimate.as_ref().filter(|_| check.doubt.is_none())?;
     let is_within = estimate.shift <= check.metric.shift_of(check.limit?);
-    Some(is_within && estimate.shift + estimate.margin(BOUND_RISK)? < gap.estimate.as_ref()?.shift / 2.0)
+    Some(
+        is_within
+            && estimate.shift + estimate.margin(BOUND_RISK)? < regression.estimate.as_ref()?.shift / 2.0,
+    )
 }

@@ -1,9 +1,9 @@
 //! Stands in for the engine in the client-only build.
 
-use crate::data::exit::{Exit, Failure, Result};
+use crate::data::exit::{Failure, Result};
 
 #[derive(clap::Args)]
-pub struct Serve {
+pub struct EngineFlags {
     #[arg(hide = true, allow_hyphen_values = true, trailing_var_arg = true)]
     _ignored: Vec<String>,
 }
@@ -14,10 +14,8 @@ fn absent() -> Failure {
     )
 }
 
-impl Serve {
-    pub fn execute(self) -> Result<Exit> {
-        Err(absent())
-    }
+pub fn serve(_flags: EngineFlags) -> Result<()> {
+    Err(absent())
 }
 
 pub async fn fetch_model_for(_arguments: &[&str]) -> Result<()> {

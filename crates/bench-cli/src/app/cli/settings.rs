@@ -1,0 +1,123 @@
+//! The settings that flags and scenario files share, and the plain values that they stand for.
+
+use std::path::PathBuf;
+
+use clap::Parser;
+
+use super::gate::GateFlags;
+use super::load::LoadFlags;
+use super::shard::ShardFlags;
+use super::target::TargetFlags;
+use super::workload::WorkloadFlags;
+use crate::app::planner::{FileSpec, RunSpec, SweepSpec};
+use crate::data::exit::{Failure, Result};
+use crate::data::gate::GatePlan;
+use crate::data::slo::Slo;
+use crate::data::units::unix_now;
+use crate::load::workload::Order;
+
+/// Everything that describes a measurement. A scenario file's keys are these flags' names.
+#[derive(Parser, Clone)]
+#[command(no_binary_name = true, about = None, long_about = None)]
+pub struct Settings {
+    #[command(flatten, next_help_heading = "Target")]
+    pub target: TargetFlags,
+    #[command(flatten, next_help_heading = "Workload")]
+    pub workload: WorkloadFlags,
+    #[command(flatten, next_help_heading = "Load")]
+    pub load: LoadFlags,
+    #[command(flatten, next_help_heading = "Many machines")]
+    pub sharding: ShardFlags,
+    #[command(flatten, next_help_heading = "Gate")]
+    pub gate: GateFlags,
+
+    /// An objective for every step, such as 'ttft.p99<500ms' or 'errors<1%'; repeat for more
+    #[arg(long, value_delimiter = ',', help_heading = "Results")]
+    pub slo: Vec<Slo>,
+    /// A name for the steps in reports
+    #[arg(long, value_name = "TEXT", help_heading = "Results")]
+    pub label: Option<String>,
+    /// The run folder [default: runs/DATE-TIME]
+    #[arg(long, value_name = "DIR", help_heading = "Results")]
+    pub out: Option<PathBuf>,
+    /// Show the plan and its estimated duration, and send nothing
+    #[arg(long, help_heading = "Results")]
+    pub dry_run: bool,
+}
+
+impl Settings {
+    fn sweep_spec(&self) -> Result<SweepSpec> {
+        let target = self.target.spec()?;
+        let loads = self.load.loads()?;
+        let file = self.file_spec();
+        Ok(SweepSpec {
+            label: self.label.clone(),
+            target,
+            workload: self.workload.workload(file.is_some())?,
+            input_tokens: self.workload.input_tokens.clone(),
+            output_tokens: self.workload.output_tokens.clone(),
+            file,
+            loads,
+            modes: self.load.mode.into(),
+            repeats: self.load.repeats,
+            pause: self.load.pause,
+        })
+    }
+
+    fn file_spec(&self) -> Option<FileSpec> {
+        let (path, order) = match (&self.load.trace, &self.workload.dataset) {
+            (Some(trace), _) => (trace, Order::ByTime),
+            (None, dataset) => (dataset.as_ref()?, Order::Shuffled { seed: self.workload.seed }),
+        };
+        Some(FileSpec { path: path.clone(), order })
+    }
+}
+
+/// `steps` are the settings of each of a scenario's steps, or of the flags alone.
+pub fn run_spec(steps: &[Settings]) -> Result<RunSpec> {
+    let sweeps = steps.iter().map(Settings::sweep_spec).collect::<Result<_>>()?;
+    check_whole_run_settings(steps)?;
+    let Some(first) = steps.first() else { return Ok(RunSpec::default()) };
+    let shard = first.sharding.resolve(|name| std::env::var(name).ok(), unix_now())?;
+    Ok(RunSpec {
+        sweeps,
+        slos: first.slo.clone(),
+        gate: first.gate.over(GatePlan::default()),
+        shard,
+        start: first.sharding.start(),
+        out: first.sharding.folder(first.out.as_deref(), shard),
+    })
+}
+
+fn check_whole_run_settings(steps: &[Settings]) -> Result<()> {
+    let gate = |step: &Settings| step.gate.over(GatePlan::default());
+    for ([first, other], number) in steps.array_windows().zip(2..) {
+        let differences = [
+            ("`slo`", first.slo != other.slo),
+            ("`out`", first.out != other.out),
+            ("`dry-run`", first.dry_run != other.dry_run),
+            ("`max-regression` or `noise`", gate(first) != gate(other)),
+            ("`shard`, `start-at` or `step-time`", first.sharding != other.sharding),
+        ];
+        if let Some((key, _)) = differences.into_iter().find(|(_, differs)| *differs) {
+            return Err(Failure::usage(format!(
+                "step {number} of the scenario changes {key}, which holds for the whole run; set it above the first [[steps]]"
+            )));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+impl Settings {
+    pub fn from_line(flags: &str) -> Self {
+        Self::try_parse_from(shlex::split(flags).unwrap()).unwrap()
+    }
+}
+
+#[cfg(test)]
+impl crate::app::planner::DraftPlan {
+    pub fn from_line(flags: &str) -> Self {
+        Self::new(run_spec(&[Settings::from_line(flags)]).unwrap()).unwrap()
+    }
+}

@@ -1,0 +1,138 @@
+//! The command line as a whole: which commands there are, and which one was asked for.
+
+use clap::error::{ContextKind, ContextValue};
+use clap::{CommandFactory, Parser};
+
+use super::{ab, bisect, compare, diagnose, manual, merge, report, run, search, selftest, serve, sweep};
+use crate::app::cli::{self, arguments};
+use crate::data::exit::{Exit, Failure, Result};
+
+/// Load tests for streaming LLM servers: numbers you can trust, and the reason behind them.
+#[derive(Parser)]
+#[command(name = "llmbench", version, max_term_width = 110, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  llmbench sweep --concurrency 60,120                       measure the bundled engine
+  llmbench sweep --url localhost:8000 --rate 2/s,4/s        measure your own server
+
+Exit codes: 0 measured or passed, 1 a gate or SLO failed, 2 wrong usage, 3 could not measure, 4 inconclusive, \
+130 interrupted.";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Measure a server at each load
+    Sweep(sweep::Sweep),
+    /// Run a scenario file or a built-in scenario; flags override it
+    Run(run::RunScenario),
+    /// Find the highest load that meets the SLOs
+    Search(search::SearchCommand),
+    /// Run short experiments, and name what is wrong with a server
+    Diagnose(Box<diagnose::Diagnose>),
+    /// Show how two saved runs differ, with intervals
+    Compare(compare::Compare),
+    /// Pass or fail a saved run against baselines and SLOs
+    Gate(compare::Gate),
+    /// Measure two servers in turns, then gate the second against the first
+    Ab(ab::Ab),
+    /// Find the commit that made a server slower
+    Bisect(bisect::Bisect),
+    /// Write a report of a saved run
+    Report(report::Report),
+    /// Join the shards of a run into one
+    Merge(merge::Merge),
+    /// Run the reference engine
+    Serve(Box<serve::Serve>),
+    /// Measure llmbench's own error and highest load on this machine
+    Selftest(selftest::Selftest),
+    /// Print the completions for a shell
+    Completions(manual::Completions),
+    /// Print or install the man pages
+    Man(manual::Man),
+    /// Serve tokens at fixed intervals, and their true timings at /truth
+    #[command(hide = true)]
+    Metronome(selftest::Metronome),
+}
+
+pub fn execute(command: Command) -> Result<Exit> {
+    match command {
+        Command::Sweep(sweep) => sweep.execute(),
+        Command::Run(run) => run.execute(),
+        Command::Diagnose(diagnose) => diagnose.execute(),
+        Command::Compare(compare) => compare.execute(),
+        Command::Gate(gate) => gate.execute(),
+        Command::Ab(ab) => ab.execute(),
+        Command::Bisect(bisect) => bisect.execute(),
+        Command::Report(report) => report.execute(),
+        Command::Merge(merge) => merge.execute(),
+        Command::Completions(completions) => completions.execute(Cli::command()),
+        Command::Man(man) => man.execute(Cli::command()),
+        Command::Serve(serve) => serve.execute(),
+        Command::Search(search) => search.execute(),
+        Command::Selftest(selftest) => selftest.execute(),
+        Command::Metronome(metronome) => metronome.execute(),
+    }
+}
+
+pub fn parse() -> Result<Command> {
+    Cli::try_parse().map(|cli| cli.command).map_err(|mut error| {
+        if !error.use_stderr() {
+            let _ = error.print();
+            std::process::exit(Exit::Success as i32);
+        }
+        if error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+            return Failure::usage(format!("name a command\n\n{error}"));
+        }
+        // clap quotes what it rejects, and that may be a key behind a mistyped flag.
+        crate::data::secrets::register_in_arguments(&arguments());
+        let command = arguments().into_iter().nth(1).unwrap_or_default();
+        let unknown = error
+            .get(ContextKind::InvalidArg)
+            .filter(|_| error.kind() == clap::error::ErrorKind::UnknownArgument)
+            .map(ToString::to_string);
+        let meant = unknown.and_then(|unknown| match (command.as_str(), unknown.strip_prefix("--")) {
+            ("gate", None) => Some("baseline"),
+            ("sweep" | "run" | "search" | "ab" | "bisect", Some(name)) => cli::setting_for(name),
+            _ => None,
+        });
+        if let Some(flag) = meant {
+            error.remove(ContextKind::Suggested);
+            error.remove(ContextKind::Usage);
+            error.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{flag}")));
+        }
+        Failure::usage(cli::error_message(&error))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_commands_help_has_examples_that_parse() {
+        for command in Cli::command().get_subcommands().filter(|command| !command.is_hide_set()) {
+            let help =
+                command.get_after_help().map(ToString::to_string).unwrap_or_default().replace("\\\n", "");
+            let examples: Vec<&str> = help
+                .lines()
+                .filter_map(|line| line.strip_prefix("  "))
+                .filter(|line| line.starts_with("llmbench "))
+                .collect();
+            assert!(!examples.is_empty(), "{} has no example", command.get_name());
+            for example in examples {
+                // After a wide gap comes a remark, or a continued line's flags.
+                let parts = example
+                    .split("    ")
+                    .map(str::trim)
+                    .filter(|part| part.starts_with('-') || part.starts_with("llmbench"));
+                let words = parts.flat_map(|part| shlex::split(part).unwrap());
+                let parsed = Cli::try_parse_from(words.take_while(|word| word != ">" && word != "|"));
+                assert!(parsed.is_ok(), "{example}: {}", parsed.err().unwrap());
+            }
+        }
+    }
+}

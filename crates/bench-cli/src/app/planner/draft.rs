@@ -1,0 +1,186 @@
+//! A plan in the making: each sweep expanded into steps, and its file read.
+
+use std::path::PathBuf;
+
+use super::spec::{FileSpec, RunSpec, Start, SweepSpec};
+use super::{check, defaults, estimate, timetable};
+use crate::app::terminal;
+use crate::data::exit::{Failure, Result};
+use crate::data::gate::GatePlan;
+use crate::data::plan::{Mode, Plan, StepPlan, Timetable, Workload};
+use crate::data::shard::{Shard, Shards};
+use crate::data::slo::Slo;
+use crate::load::endpoint::Endpoint;
+use crate::load::location::Location;
+use crate::load::preflight::Needs;
+use crate::load::target::TargetSpec;
+use crate::load::workload::{DataFile, Order};
+
+/// Every step is in `run.json`, which is written whole.
+const MOST_STEPS: usize = 10_000;
+
+/// A plan before the preflight. What was left to defaults is still open.
+#[derive(Default)]
+pub struct DraftPlan {
+    pub targets: Vec<TargetSpec>,
+    pub steps: Vec<StepPlan>,
+    pub slos: Vec<Slo>,
+    /// So that no file is read twice.
+    files: Vec<((FileSpec, usize), DataFile)>,
+    /// Steps of unknown size will follow.
+    open_ended: bool,
+    pub gate: GatePlan,
+    pub shard: Option<Shard>,
+    pub out: Option<PathBuf>,
+    start: Option<Start>,
+}
+
+impl DraftPlan {
+    /// A repeat runs every sweep before the next repeat begins, so that a drifting server affects all alike.
+    pub fn new(spec: RunSpec) -> Result<Self> {
+        Self::build(spec, false)
+    }
+
+    /// For a command that makes steps of its own from the first.
+    pub fn open_ended(spec: RunSpec) -> Result<Self> {
+        Self::build(spec, true)
+    }
+
+    fn build(spec: RunSpec, open_ended: bool) -> Result<Self> {
+        let RunSpec { sweeps, slos, gate, shard, start, out } = spec;
+        let mut draft = Self { slos, gate, shard, start, out, open_ended, ..Self::default() };
+        for repeat in 0..sweeps.iter().map(|sweep| sweep.repeats).max().unwrap_or(0) {
+            for sweep in sweeps.iter().filter(|sweep| repeat < sweep.repeats) {
+                draft.add(sweep, repeat)?;
+            }
+        }
+        check::check_slos(&draft.slos, &draft.steps)?;
+        check::check_steps(&draft.steps, shard.unwrap_or_default(), start)?;
+        Ok(draft)
+    }
+
+    /// `endpoints` are the targets whose preflight has run.
+    pub fn fill_defaults(&mut self, endpoints: &[Endpoint]) {
+        for target in 0..self.targets.len() {
+            let steps = self.steps.iter_mut().filter(|step| step.target == target);
+            defaults::fill_defaults(steps.collect(), endpoints.get(target));
+        }
+    }
+
+    /// Checks the steps against their servers. Call once the defaults are filled in.
+    pub fn check_fit(&self, endpoints: &[Endpoint]) -> Result<()> {
+        check::check_fit(&self.steps, endpoints, self.open_ended)
+    }
+
+    /// `endpoints` are the targets whose preflight has run.
+    pub fn duration_in_words(&self, endpoints: &[Endpoint]) -> String {
+        estimate::duration_in_words(&self.steps, self.timetable(), endpoints)
+    }
+
+    /// Call once the defaults are filled in.
+    pub fn plan(&self) -> Plan {
+        Plan {
+            slos: self.slos.clone(),
+            gate: self.gate.clone(),
+            steps: self.steps.clone(),
+            shards: self.shard.map(Shards::from),
+            timetable: self.timetable(),
+            ..Plan::default()
+        }
+    }
+
+    fn timetable(&self) -> Option<Timetable> {
+        self.start.map(|start| timetable::timetable(&self.steps, start.unix_us, start.step_time))
+    }
+
+    fn add(&mut self, sweep: &SweepSpec, repeat: u32) -> Result<()> {
+        if self.steps.len().saturating_add(sweep.step_count()) > MOST_STEPS {
+            return Err(Failure::usage(format!(
+                "the plan has more than the limit of {MOST_STEPS} steps; shorten the lists or lower --repeats"
+            )));
+        }
+        let (target, dataset, lengths) = (self.target(sweep), self.file(sweep)?, sweep.lengths());
+        let points = lengths.iter().flat_map(|pair| sweep.loads.iter().map(move |load| (*pair, load)));
+        for (point, ((input_tokens, output_tokens), load)) in points.enumerate() {
+            // Steps that differ in length need a name that says so.
+            let sides = [("in", input_tokens), ("out", output_tokens)];
+            let sides = sides.into_iter().filter_map(|(side, tokens)| Some(format!("{} {side}", tokens?)));
+            let parts: Vec<String> =
+                sweep.label.iter().cloned().chain(sides.filter(|_| lengths.len() > 1)).collect();
+            let label = (!parts.is_empty()).then(|| parts.join(", "));
+            let workload =
+                Workload { input_tokens, output_tokens, dataset: dataset.clone(), ..sweep.workload.clone() };
+            for mode in sweep.modes.in_turn(point + repeat as usize) {
+                let (label, workload, load) = (label.clone(), workload.clone(), load.clone());
+                self.steps.push(StepPlan { label, target, mode, repeat, pause: sweep.pause, workload, load });
+            }
+        }
+        Ok(())
+    }
+
+    /// The index of the sweep's target, which is added if it is new.
+    fn target(&mut self, sweep: &SweepSpec) -> usize {
+        let mut spec = sweep.target.clone();
+        if !matches!(spec.location, Location::Bundled { .. }) {
+            spec.model = spec.model.or(sweep.workload.mix.first().map(|first| first.model.clone()));
+        }
+        self.targets.iter().position(|known| *known == spec).unwrap_or_else(|| {
+            self.targets.push(spec);
+            self.targets.len() - 1
+        })
+    }
+
+    fn file(&mut self, sweep: &SweepSpec) -> Result<Option<DataFile>> {
+        // A sweep's loads differ only in their pattern.
+        let Some((spec, load)) = sweep.file.as_ref().zip(sweep.loads.first()) else { return Ok(None) };
+        let FileSpec { path, order } = spec.clone();
+        let users = sweep.loads.iter().filter_map(|load| load.pattern.concurrency()).max().unwrap_or(0);
+        let needs_all = order == Order::ByTime || self.open_ended || load.duration.is_some();
+        let rows = load.requests.unwrap_or(if needs_all {
+            u64::MAX
+        } else {
+            defaults::most_dataset_requests(users)
+        });
+        let key = (spec.clone(), usize::try_from(rows).unwrap_or(usize::MAX));
+        if let Some((_, file)) = self.files.iter().find(|(known, _)| *known == key) {
+            return Ok(Some(file.clone()));
+        }
+        let file = DataFile::read(&path, order, key.1)?;
+        let (held, kept) = (file.sample.requests(sweep.workload.turns), file.sample.requests(None));
+        let using = if kept < file.requests {
+            format!(", of which {} conversations are used", file.kept)
+        } else {
+            String::new()
+        };
+        terminal::say(&format!("{} holds {} requests{using}.", file.path, file.requests));
+        if let Some(asked) = load.requests.filter(|asked| *asked > held) {
+            let then =
+                if order == Order::ByTime { "the step ends with the trace" } else { "rows will be reused" };
+            terminal::say(&format!(
+                "warning: {asked} requests were asked for and the file has {held}, so {then}."
+            ));
+        }
+        self.files.push((key, file.clone()));
+        Ok(Some(file))
+    }
+
+    pub fn needs(&self, target: usize) -> Needs {
+        let steps = || self.steps.iter().filter(|step| step.target == target);
+        let prompt = |step: &StepPlan| step.workload.mean_lengths().0 as u32;
+        Needs {
+            streaming: steps().any(|step| step.mode == Mode::Stream),
+            longest_prompt: steps().map(prompt).max().unwrap_or(0),
+        }
+    }
+
+    /// The most connections that are known to be open at once.
+    pub fn most_connections(&self) -> u64 {
+        let connections = |step: &StepPlan| {
+            let users = step.load.pattern.concurrency().or(step.load.max_concurrency).unwrap_or(0);
+            let users = u64::from(users).min(step.load.requests.unwrap_or(u64::MAX).max(step.load.warmup));
+            let replicas = self.targets.get(step.target).map_or(0, |target| target.replicas.len()) as u64 + 1;
+            self.shard.unwrap_or_default().part_of(users) * replicas
+        };
+        self.steps.iter().map(connections).max().unwrap_or(0)
+    }
+}

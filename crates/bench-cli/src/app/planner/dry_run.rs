@@ -1,0 +1,42 @@
+//! What `--dry-run` prints.
+
+use super::draft::DraftPlan;
+use crate::data::plan::StepPlan;
+use crate::load::location::Location;
+use crate::report::Grid;
+
+/// Call once the defaults are filled in.
+pub fn describe(draft: &DraftPlan) -> String {
+    let mut text = String::new();
+    for target in &draft.targets {
+        let place = match &target.location {
+            Location::Url(address) => [address]
+                .into_iter()
+                .chain(&target.replicas)
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(", "),
+            started => started.command().unwrap_or_default(),
+        };
+        text += &format!("Target: {}\n", crate::data::text::printable(&place));
+    }
+    let plan = draft.plan();
+    if let Some(shard) = draft.shard {
+        text += &format!("Shard {} of {}, with this share of each step:\n", shard.index, shard.count);
+    }
+    let mut grid = Grid::new(&["#", "step"], &["tokens in", "out", "warm-up", "requests", "duration"]);
+    for (index, step) in plan.steps.iter().map(|step| plan.share_of(step)).enumerate() {
+        let StepPlan { workload, load, .. } = &step;
+        let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+        grid.row([
+            index.to_string(),
+            step.title(),
+            or_dash(workload.input_tokens.map(|lengths| lengths.to_string())),
+            or_dash(workload.output_tokens.map(|lengths| lengths.to_string())),
+            load.warmup.to_string(),
+            or_dash(load.requests.map(|requests| requests.to_string())),
+            or_dash(load.duration.map(|duration| duration.to_string())),
+        ]);
+    }
+    format!("{text}\n{}\n{}\n", grid.render(), draft.duration_in_words(&[]))
+}
