@@ -40,7 +40,7 @@ pub struct Settings {
     /// The run folder [default: runs/DATE-TIME]
     #[arg(long, value_name = "DIR", help_heading = "Results")]
     pub out: Option<PathBuf>,
-    /// Show the plan and its estimated duration, and send nothing
+    /// Show the plan, its estimated duration and the disk that it needs, and send nothing
     #[arg(long, help_heading = "Results")]
     pub dry_run: bool,
 }

@@ -1,5 +1,6 @@
 //! What `--dry-run` prints.
 
+use super::disk::disk_in_words;
 use super::draft::DraftPlan;
 use crate::data::plan::StepPlan;
 use crate::load::location::Location;
@@ -25,8 +26,9 @@ pub fn describe(draft: &DraftPlan) -> String {
         text += &format!("Shard {} of {}, with this share of each step:\n", shard.index, shard.count);
     }
     let mut grid = Grid::new(&["#", "step"], &["tokens in", "out", "warm-up", "requests", "duration"]);
-    for (index, step) in plan.steps.iter().map(|step| plan.share_of(step)).enumerate() {
-        let StepPlan { workload, load, .. } = &step;
+    let steps: Vec<StepPlan> = plan.steps.iter().map(|step| plan.share_of(step)).collect();
+    for (index, step) in steps.iter().enumerate() {
+        let StepPlan { workload, load, .. } = step;
         let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
         grid.row([
             index.to_string(),
@@ -38,5 +40,5 @@ pub fn describe(draft: &DraftPlan) -> String {
             or_dash(load.duration.map(|duration| duration.to_string())),
         ]);
     }
-    format!("{text}\n{}\n{}\n", grid.render(), draft.duration_in_words(&[]))
+    format!("{text}\n{}\n{}\n{}\n", grid.render(), draft.duration_in_words(&[]), disk_in_words(&steps))
 }

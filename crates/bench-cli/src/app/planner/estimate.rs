@@ -33,8 +33,19 @@ pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64
     limits.into_iter().flatten().reduce(f64::min).unwrap_or(0.0)
 }
 
+/// The measured requests of a step. If it ends by time, they are those that fit at the assumed speed.
+pub(super) fn expected_requests(step: &StepPlan) -> f64 {
+    // Large enough that rounding up to whole waves of users does not matter.
+    const MANY: u64 = 1 << 40;
+    let requests = step.load.requests.unwrap_or(MANY);
+    let untimed = Load { requests: Some(requests), duration: None, ..step.load.clone() };
+    let needed_s = phase_seconds(&step.workload, &untimed, ASSUMED);
+    let share = step.load.duration.map_or(1.0, |duration| to_seconds(duration.0) / needed_s);
+    requests as f64 * share.min(1.0)
+}
+
 /// The bundled engine's total throughput is known, and limits a step however many users it has.
-fn step_seconds(step: &StepPlan, endpoint: Option<&Endpoint>) -> f64 {
+pub(super) fn step_seconds(step: &StepPlan, endpoint: Option<&Endpoint>) -> f64 {
     let pace = endpoint.map_or(ASSUMED, |endpoint| endpoint.pace);
     let phase = |load: &Load| {
         let alone = phase_seconds(&step.workload, load, pace);

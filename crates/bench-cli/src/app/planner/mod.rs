@@ -2,6 +2,7 @@
 
 mod check;
 mod defaults;
+mod disk;
 mod draft;
 mod dry_run;
 mod estimate;

@@ -1,6 +1,7 @@
 //! Plans made from command lines.
 
 use super::defaults::largest_that_fits;
+use super::disk::{disk_in_words, folder_bytes};
 use super::draft::DraftPlan;
 use super::timetable::timetable;
 use crate::data::plan::{StepPlan, StepTimes};
@@ -85,4 +86,28 @@ fn a_counted_step_or_warm_up_gets_an_estimate_or_the_time_given() {
     let flags = "-c 10,20 -n 40 --warmup 10 --input-tokens 500 --output-tokens 95 --burst";
     assert_eq!(starts(flags, None), [(Some(0), 6), (Some(24), 30)]);
     assert_eq!(starts(flags, Some(Span(60 * SECOND))), [(Some(0), 62), (Some(124), 186)]);
+}
+
+fn steps(flags: &str) -> Vec<StepPlan> {
+    let mut draft = DraftPlan::from_line(flags);
+    draft.fill_defaults(&[]);
+    draft.steps
+}
+
+#[test]
+fn the_disk_for_a_step_that_ends_by_time_follows_from_its_rate_or_the_assumed_speed() {
+    // A request of 128 tokens after 256 takes 2.6156 s at the assumed speed.
+    for (timed, counted) in [
+        ("--rate 20/s --duration 1h", "--rate 20/s -n 72000"),
+        ("--rate 20/s --duration 1h -n 1000", "--rate 20/s -n 1000"),
+        ("-c 100 --duration 1h", "-c 100 -n 137636"),
+        ("--rate 9000/s --max-concurrency 100 --duration 1h", "-c 100 -n 137636"),
+    ] {
+        let ratio = folder_bytes(&steps(timed)) / folder_bytes(&steps(counted));
+        assert!((0.99..1.01).contains(&ratio), "{timed}: {ratio}");
+    }
+    assert!(
+        disk_in_words(&steps("-c 400 --duration 24h")).contains(" GB if each user gets 50 tokens a second")
+    );
+    assert!(disk_in_words(&steps("--rate 20/s --duration 1h")).ends_with(" MB."));
 }
