@@ -19,7 +19,7 @@ use crate::load::driver::{Drive, Inbox, watched};
 use crate::data::timeline::{Entry, StepEnd, Timeline};
 use crate::data::units::{SECOND, to_seconds, unix_now};
 use crate::load::endpoint::Endpoint;
-use crate::load::workload::{self, PromptBuilder, ShardCursor};
+use crate::load::workload::{self, Datasets, PromptBuilder, ShardCursor};
 
 /// How often finished requests are written out, and so the most that `kill -9` can lose.
 const SAVE_EVERY: Duration = Duration::from_millis(100);
@@ -29,6 +29,7 @@ pub struct Session {
     /// Absent for a run that is only held in memory.
     pub folder: Option<Folder>,
     pub clock: Clock,
+    pub datasets: Datasets,
     interrupt: CancellationToken,
     endpoints: Vec<Arc<Endpoint>>,
     /// Absent where each step is chosen from the last.
@@ -56,6 +57,7 @@ impl Session {
             run: Run { header, steps: Vec::new() },
             folder,
             clock,
+            datasets: Datasets::default(),
             interrupt,
             endpoints: Vec::new(),
             planned_steps,
@@ -198,6 +200,7 @@ impl Session {
             salt,
             pass_seed,
             salts_are_common: due.is_some(),
+            datasets: self.datasets.clone(),
             file_was_sent,
             cursor: ShardCursor::new(shard, plan.load.pattern.concurrency()),
         };
@@ -253,6 +256,7 @@ impl Session {
         let mut draft = crate::app::planner::DraftPlan::from_line(flags);
         draft.fill_defaults(&[]);
         let mut session = Self::new(draft.plan(), None, Clock::simulated(), CancellationToken::new());
+        session.datasets = draft.datasets;
         session.add_target(crate::load::target::TargetSpec::draft_for_test(flags, transport));
         session
     }

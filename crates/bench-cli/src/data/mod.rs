@@ -1,6 +1,7 @@
 //! What is saved: units, metric names, the plan, records and the run folder. It knows no other layer.
 
 pub mod api;
+pub mod data_file;
 pub mod exit;
 pub mod folder;
 pub mod gate;

@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use crate::data::api::{Api, Dialect};
+use crate::data::data_file::DataFile;
 use crate::data::gate::GatePlan;
 use crate::data::shard::Shards;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Micros, Rate, Span};
-use crate::load::workload::DataFile;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -18,6 +18,7 @@ use crate::data::plan::Plan;
 use crate::data::secrets;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
+use crate::load::workload::Datasets;
 use crate::report::{self, Format};
 
 /// The surroundings of a measurement. Dropping it ends the servers that were started.
@@ -26,6 +27,8 @@ pub struct Context {
     /// Cancelled by Ctrl-C or SIGTERM.
     pub interrupt: CancellationToken,
     pub servers: Servers,
+    /// Those of every draft that was connected.
+    datasets: Datasets,
 }
 
 /// Runs `work` on this thread, with a worker for each core behind it.
@@ -33,8 +36,12 @@ pub fn with_context<T>(work: impl AsyncFnOnce(&mut Context) -> Result<T>) -> Res
     let workers = start_workers()
         .map_err(|error| Failure::cannot_measure(format!("cannot start the runtime: {error}")))?;
     workers.block_on(async {
-        let mut context =
-            Context { clock: Clock::real(), interrupt: on_signals()?, servers: Servers::default() };
+        let mut context = Context {
+            clock: Clock::real(),
+            interrupt: on_signals()?,
+            servers: Servers::default(),
+            datasets: Datasets::default(),
+        };
         work(&mut context).await
     })
 }
@@ -105,6 +112,7 @@ impl Context {
     /// Starts and probes every target of the draft, and settles the defaults that depend on them.
     pub async fn connect(&mut self, draft: &mut DraftPlan) -> Result<Vec<Endpoint>> {
         make_room_for(draft.most_connections())?;
+        self.datasets.extend(&draft.datasets);
         let mut endpoints = Vec::new();
         for (target, spec) in draft.targets.iter().enumerate() {
             let connecting = self.servers.connect(spec, draft.needs(target), self.clock);
@@ -131,6 +139,7 @@ impl Context {
     pub fn session(&self, plan: Plan, endpoints: Vec<Endpoint>, out: Option<&Path>) -> Result<Session> {
         let plan = Plan { command: secrets::scrub_arguments(cli::arguments()), ..plan };
         let mut session = Session::new(plan, Some(Folder::create(out)?), self.clock, self.interrupt.clone());
+        session.datasets = self.datasets.clone();
         for endpoint in endpoints {
             session.add_target(endpoint);
         }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::spec::{FileSpec, RunSpec, Start, SweepSpec};
 use super::{check, defaults, estimate, timetable};
 use crate::app::terminal;
+use crate::data::data_file::DataFile;
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::plan::{Mode, Plan, StepPlan, Timetable, Workload};
@@ -14,7 +15,7 @@ use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
 use crate::load::preflight::Needs;
 use crate::load::target::TargetSpec;
-use crate::load::workload::{DataFile, Order};
+use crate::load::workload::{Datasets, Order};
 
 /// Every step is in `run.json`, which is written whole.
 const MOST_STEPS: usize = 10_000;
@@ -25,6 +26,8 @@ pub struct DraftPlan {
     pub targets: Vec<TargetSpec>,
     pub steps: Vec<StepPlan>,
     pub slos: Vec<Slo>,
+    /// The rows of the steps' files.
+    pub datasets: Datasets,
     /// So that no file is read twice.
     files: Vec<((FileSpec, usize), DataFile)>,
     /// Steps of unknown size will follow.
@@ -145,7 +148,7 @@ impl DraftPlan {
         if let Some((_, file)) = self.files.iter().find(|(known, _)| *known == key) {
             return Ok(Some(file.clone()));
         }
-        let file = DataFile::read(&path, order, key.1)?;
+        let file = self.datasets.read(&path, order, key.1)?;
         let (held, kept) = (file.sample.requests(sweep.workload.turns), file.sample.requests(None));
         let using = if kept < file.requests {
             format!(", of which {} conversations are used", file.kept)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::Words;
+use super::{Datasets, Words};
 use crate::data::plan::Calibration;
 use crate::data::shard::Shard;
 use crate::load::tokenizer::Tokenizer;
@@ -21,6 +21,7 @@ pub struct PromptBuilder {
     /// Every shard has these two.
     pub salts_are_common: bool,
     pub tokenizer: Option<Arc<Tokenizer>>,
+    pub datasets: Datasets,
     /// The server has had, or will have, the workload's rows in another step or phase.
     pub file_was_sent: bool,
     pub cursor: ShardCursor,

@@ -14,7 +14,7 @@ use crate::data::units::{Lengths, Micros};
 use crate::load::message::{Message, Role};
 use crate::load::schedule::{Draw, seeded};
 pub use builder::{PromptBuilder, ShardCursor};
-pub use file::{DataFile, Order};
+pub use file::{Datasets, Order};
 pub use words::Words;
 
 pub const DEFAULT_INPUT_TOKENS: u32 = 256;
@@ -107,7 +107,7 @@ pub fn conversations(step: &StepPlan, builder: PromptBuilder) -> Conversations {
             let mut synthetic = synthetic::Synthetic::new(step, builder);
             Box::new(arrivals.into_iter().map(move |arrival| synthetic.scripted(arrival)))
         }
-        (_, Some(file)) => Box::new(file::Replay::new(file.sample.rows(), step, builder)),
+        (_, Some(file)) => Box::new(file::Replay::new(builder.datasets.rows(file), step, builder)),
         (_, None) => Box::new(synthetic::Synthetic::new(step, builder)),
     };
     with_user_habits(source, &step.workload, step.repeat)

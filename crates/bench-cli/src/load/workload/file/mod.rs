@@ -9,51 +9,33 @@ mod sample;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
+use crate::data::data_file::{DataFile, SampleTotals};
 use crate::data::exit::{Failure, Result};
-use crate::data::units::{MILLISECOND, SECOND, Span};
+use crate::data::units::{MILLISECOND, SECOND};
 use items::Layout;
 pub use replay::Replay;
 use row::{Input, Output, Row};
 pub use sample::Order;
 use sample::{MEMORY_LIMIT, Sampler};
 
-/// A file as the plan describes it.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct DataFile {
-    pub path: String,
-    /// Of the rows' content, however the file spells it.
-    pub fingerprint: String,
-    /// In the whole file.
-    pub requests: u64,
-    /// The conversations that were kept; beyond so many, a step uses them again.
-    pub kept: u64,
-    #[serde(skip)]
-    pub sample: Sample,
-}
-
+/// The rows of the files that a plan names.
 #[derive(Clone, Default)]
-pub struct Sample(Arc<[Row]>);
+pub struct Datasets(HashMap<u64, Arc<[Row]>>);
 
-impl PartialEq for DataFile {
-    fn eq(&self, other: &Self) -> bool {
-        self.fingerprint == other.fingerprint
+impl Datasets {
+    pub fn extend(&mut self, other: &Self) {
+        self.0.extend(other.0.clone());
     }
-}
 
-impl std::fmt::Debug for DataFile {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} ({})", self.path, self.fingerprint)
+    pub(super) fn rows(&self, file: &DataFile) -> Arc<[Row]> {
+        self.0.get(&file.sample.id).cloned().unwrap_or_default()
     }
-}
 
-impl DataFile {
-    pub fn read(path: &Path, order: Order, most_rows: usize) -> Result<Self> {
+    pub fn read(&mut self, path: &Path, order: Order, most_rows: usize) -> Result<DataFile> {
         let bad = |cause: String| Failure::usage(format!("{}: {cause}", path.display()));
         let file = decode::open(path).map_err(|error| bad(error.to_string()))?;
         let name = path.to_string_lossy().to_lowercase();
@@ -98,49 +80,35 @@ impl DataFile {
                 MEMORY_LIMIT >> 20
             );
         }
-        Ok(Self {
-            path: path.display().to_string(),
-            fingerprint: format!("{:08x}", digest.crc().sum()),
-            requests,
-            kept: rows.len() as u64,
-            sample: Sample(rows.into()),
-        })
+        let fingerprint = format!("{:08x}", digest.crc().sum());
+        let id = sample::stable_hash(&format!("{fingerprint} {order:?} {most_rows}"));
+        let (kept, sample) = (rows.len() as u64, totals(id, &rows));
+        self.0.insert(id, rows.into());
+        Ok(DataFile { path: path.display().to_string(), fingerprint, requests, kept, sample })
     }
 }
 
-impl Sample {
-    pub(super) fn rows(&self) -> Arc<[Row]> {
-        self.0.clone()
+/// Text counts as four bytes a token.
+fn totals(id: u64, rows: &[Row]) -> SampleTotals {
+    let mut totals = SampleTotals { id, ..SampleTotals::default() };
+    for row in rows {
+        *totals.conversations_by_turns.entry(row.turns.len() as u64).or_default() += 1;
+        if let Some(at) = row.at {
+            totals.times = Some(totals.times.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
+        }
+        for turn in &row.turns {
+            totals.input_tokens += match &turn.input {
+                Input::Length { tokens, .. } => f64::from(*tokens),
+                Input::Messages(messages) => {
+                    messages.iter().map(|message| message.content.len() as f64 / 4.0).sum()
+                }
+            };
+            totals.output_tokens += match &turn.output {
+                Output::Tokens(tokens) => f64::from(*tokens),
+                Output::Like(answer) => answer.len() as f64 / 4.0,
+                Output::Unknown => super::DEFAULT_OUTPUT_TOKENS.into(),
+            };
+        }
     }
-
-    /// With at most `turns` of each conversation.
-    pub fn requests(&self, turns: Option<u32>) -> u64 {
-        self.0.iter().map(|row| (row.turns.len() as u64).min(turns.map_or(u64::MAX, u64::from))).sum()
-    }
-
-    /// From the first row's time to the last's.
-    pub fn span(&self) -> Span {
-        let times = || self.0.iter().filter_map(|row| row.at);
-        Span(times().max().zip(times().min()).map_or(0, |(last, first)| last.abs_diff(first)))
-    }
-
-    /// A request's mean input and output in tokens; text counts as four bytes a token.
-    pub fn mean_lengths(&self) -> (f64, f64) {
-        let turns = || self.0.iter().flat_map(|row| &row.turns);
-        let input = turns().map(|turn| match &turn.input {
-            Input::Length { tokens, .. } => f64::from(*tokens),
-            Input::Messages(messages) => {
-                messages.iter().map(|message| message.content.len() as f64 / 4.0).sum()
-            }
-        });
-        let output = turns().map(|turn| match &turn.output {
-            Output::Tokens(tokens) => f64::from(*tokens),
-            Output::Like(answer) => answer.len() as f64 / 4.0,
-            Output::Unknown => super::DEFAULT_OUTPUT_TOKENS.into(),
-        });
-        (
-            crate::analysis::stats::mean(input).unwrap_or(0.0),
-            crate::analysis::stats::mean(output).unwrap_or(0.0),
-        )
-    }
+    totals
 }

@@ -1,6 +1,7 @@
 use std::io::Write;
 
-use super::{DataFile, Order};
+use super::{Datasets, Order};
+use crate::data::data_file::DataFile;
 use crate::data::exit::Result;
 use crate::data::plan::{Load, Pattern, StepPlan, Workload};
 use crate::load::message::Role;
@@ -9,18 +10,28 @@ use crate::load::workload::{Conversation, PromptBuilder, conversations};
 const SHUFFLED: Order = Order::Shuffled { seed: 0 };
 
 fn read_as(name: &str, bytes: impl AsRef<[u8]>, order: Order, most_rows: usize) -> Result<DataFile> {
+    read_into(&mut Datasets::default(), name, bytes, order, most_rows)
+}
+
+fn read_into(
+    datasets: &mut Datasets,
+    name: &str,
+    bytes: impl AsRef<[u8]>,
+    order: Order,
+    most_rows: usize,
+) -> Result<DataFile> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
-    DataFile::read(&folder.path().join(name), order, most_rows)
+    datasets.read(&folder.path().join(name), order, most_rows)
 }
 
 fn replay(content: &str, order: Order, count: usize) -> Vec<Conversation> {
+    let mut builder = PromptBuilder::default();
     let workload = Workload {
-        dataset: Some(read_as("data", content, order, usize::MAX).unwrap()),
+        dataset: Some(read_into(&mut builder.datasets, "data", content, order, usize::MAX).unwrap()),
         ..Workload::default()
     };
     let pattern = if order == Order::ByTime { Pattern::Trace { speed: 1.0 } } else { Pattern::default() };
-    let builder = PromptBuilder::default();
     conversations(
         &StepPlan { workload, load: Load { pattern, ..Load::default() }, ..StepPlan::default() },
         builder,
@@ -154,10 +165,12 @@ fn files_as_people_save_them_read_the_same() {
         gzip.finish().unwrap(),
         b"prompt,output_tokens\nCaf\xe9,1200\nTea,7".to_vec(),
     ];
-    let expected = read_as("data.csv", clean, SHUFFLED, 9).unwrap();
+    let mut datasets = Datasets::default();
+    let expected = read_into(&mut datasets, "data.csv", clean, SHUFFLED, 9).unwrap();
+    let expected_rows = datasets.rows(&expected);
     for bytes in texts.map(String::into_bytes).into_iter().chain(others) {
-        let file = read_as("data", &bytes, SHUFFLED, 9).unwrap();
-        assert_eq!(file.sample.0, expected.sample.0, "{}", String::from_utf8_lossy(&bytes));
+        let file = read_into(&mut datasets, "data", &bytes, SHUFFLED, 9).unwrap();
+        assert_eq!(datasets.rows(&file), expected_rows, "{}", String::from_utf8_lossy(&bytes));
         assert_eq!(file.fingerprint, expected.fingerprint);
     }
 }
@@ -197,7 +210,12 @@ fn a_sample_comes_from_the_whole_file_and_follows_the_seed() {
     let sample = |seed| read_as("d", &content, Order::Shuffled { seed }, 200).unwrap();
     assert_eq!((sample(1).requests, sample(1).kept), (4000, 200));
     assert!((1750.0..2250.0).contains(&sample(1).sample.mean_lengths().1));
-    assert!(sample(1).sample.0 == sample(1).sample.0 && sample(1).sample.0 != sample(2).sample.0);
+    let rows = |seed| {
+        let mut datasets = Datasets::default();
+        let file = read_into(&mut datasets, "d", &content, Order::Shuffled { seed }, 200).unwrap();
+        datasets.rows(&file)
+    };
+    assert!(rows(1) == rows(1) && rows(1) != rows(2));
 }
 
 proptest::proptest! {

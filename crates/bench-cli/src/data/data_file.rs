@@ -1,0 +1,60 @@
+//! A dataset or trace as the plan describes it. Its rows are not part of the plan.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::units::Span;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DataFile {
+    pub path: String,
+    /// Of the rows' content, however the file spells it.
+    pub fingerprint: String,
+    /// In the whole file.
+    pub requests: u64,
+    /// The conversations that are used; beyond so many, a step uses them again.
+    pub kept: u64,
+    /// Only for planning, so it is not saved.
+    #[serde(skip)]
+    pub sample: SampleTotals,
+}
+
+impl PartialEq for DataFile {
+    fn eq(&self, other: &Self) -> bool {
+        self.fingerprint == other.fingerprint
+    }
+}
+
+/// Totals over the conversations of a file that a run uses.
+#[derive(Clone, Debug, Default)]
+pub struct SampleTotals {
+    /// Tells apart the samples that one run takes of one file.
+    pub id: u64,
+    /// How many conversations have so many turns.
+    pub conversations_by_turns: BTreeMap<u64, u64>,
+    pub input_tokens: f64,
+    pub output_tokens: f64,
+    /// The earliest and latest row's time, in microseconds.
+    pub times: Option<(i64, i64)>,
+}
+
+impl SampleTotals {
+    /// With at most `turns` of each conversation.
+    pub fn requests(&self, turns: Option<u32>) -> u64 {
+        let most = turns.map_or(u64::MAX, u64::from);
+        self.conversations_by_turns.iter().map(|(turns, count)| most.min(*turns) * count).sum()
+    }
+
+    /// From the first row's time to the last's.
+    pub fn span(&self) -> Span {
+        Span(self.times.map_or(0, |(first, last)| last.abs_diff(first)))
+    }
+
+    /// A request's mean input and output in tokens.
+    pub fn mean_lengths(&self) -> (f64, f64) {
+        let requests = self.requests(None).max(1) as f64;
+        (self.input_tokens / requests, self.output_tokens / requests)
+    }
+}
