@@ -5,7 +5,8 @@ use std::sync::Arc;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::{Datasets, Words};
+use super::file::Datasets;
+use super::words::Words;
 use crate::data::plan::Calibration;
 use crate::data::shard::Shard;
 use crate::load::tokenizer::Tokenizer;

@@ -1,130 +1,19 @@
 //! What is asked: an endless or finite supply of conversations, in no protocol's terms.
 
 mod builder;
+mod conversation;
 mod file;
+#[cfg(test)]
+mod file_tests;
+mod replay;
+mod source;
 mod synthetic;
+#[cfg(test)]
+mod synthetic_tests;
 mod words;
 
-use rand::Rng;
-use rand::distr::weighted::WeightedIndex;
-
-use crate::data::plan::{Pattern, StepPlan, Workload};
-use crate::data::record::Record;
-use crate::data::units::{Lengths, Micros};
-use crate::load::message::{Message, Role};
-use crate::load::schedule::{Draw, seeded};
 pub use builder::{PromptBuilder, ShardCursor};
+pub use conversation::{Conversation, Conversations, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS, Prompt};
 pub use file::{Datasets, Order};
+pub use source::conversations;
 pub use words::Words;
-
-pub const DEFAULT_INPUT_TOKENS: u32 = 256;
-pub const DEFAULT_OUTPUT_TOKENS: u32 = 128;
-
-pub type Conversations = Box<dyn Iterator<Item = Conversation> + Send>;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Conversation {
-    /// When a trace or a script starts it.
-    pub at: Micros,
-    pub opening: Prompt,
-    pub follow_ups: Vec<Turn>,
-    /// Another shard sends it. It only keeps its place in the count, and has no text.
-    pub is_foreign: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Prompt {
-    pub messages: Vec<Message>,
-    /// Overrides the target's model.
-    pub model: Option<String>,
-    /// The length that the prompt was built to have.
-    pub input_tokens: Option<u32>,
-    pub output_tokens: u32,
-    /// How much of its start repeats another prompt on purpose.
-    pub shared_tokens: u32,
-    pub hang_up_after: Option<Micros>,
-}
-
-/// What the user says after an answer.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Turn {
-    pub think_time: Micros,
-    /// Its messages are added to the history. One that states its `input_tokens` is the whole prompt already.
-    pub prompt: Prompt,
-}
-
-impl Prompt {
-    pub fn text(&self) -> String {
-        Message::joined(&self.messages)
-    }
-
-    /// The part of a record that is known before sending.
-    pub fn record(&self, streamed: bool) -> Record {
-        Record {
-            model: self.model.clone(),
-            streamed,
-            asked_input_tokens: self.input_tokens,
-            asked_output_tokens: self.output_tokens,
-            shared_tokens: self.shared_tokens,
-            ..Record::default()
-        }
-    }
-
-    /// Grows the history by the last answer and the next turn. After a failure the turn joins the unanswered one,
-    /// since templates insist that roles alternate.
-    pub fn continue_with(&mut self, answer: Option<&String>, last: &Record, next: Turn) {
-        if next.prompt.input_tokens.is_some() {
-            *self = Self { model: self.model.take(), ..next.prompt };
-            return;
-        }
-        match (answer, self.messages.last_mut()) {
-            (None, Some(unanswered)) => unanswered.content += &next.prompt.text(),
-            _ => {
-                self.messages
-                    .push(Message { role: Role::Assistant, content: answer.cloned().unwrap_or_default() });
-                self.messages.extend(next.prompt.messages);
-            }
-        }
-        let history = last.input_tokens.map(|input| input.saturating_add(last.output_tokens.unwrap_or(0)));
-        self.shared_tokens = history.unwrap_or(self.shared_tokens);
-        (self.input_tokens, self.output_tokens) = (None, next.prompt.output_tokens);
-    }
-}
-
-impl Workload {
-    /// A request's input and output in tokens, for estimates.
-    pub fn mean_lengths(&self) -> (f64, f64) {
-        let defaults = (DEFAULT_INPUT_TOKENS.into(), DEFAULT_OUTPUT_TOKENS.into());
-        let (input, output) = self.dataset.as_ref().map_or(defaults, |file| file.sample.mean_lengths());
-        (self.input_tokens.map_or(input, Lengths::mean), self.output_tokens.map_or(output, Lengths::mean))
-    }
-}
-
-/// The conversations of one step. The seed decides everything about them but their words.
-pub fn conversations(step: &StepPlan, builder: PromptBuilder) -> Conversations {
-    let source: Conversations = match (step.load.pattern.clone(), &step.workload.dataset) {
-        (Pattern::Script { arrivals }, _) => {
-            let mut synthetic = synthetic::Synthetic::new(step, builder);
-            Box::new(arrivals.into_iter().map(move |arrival| synthetic.scripted(arrival)))
-        }
-        (_, Some(file)) => Box::new(file::Replay::new(builder.datasets.rows(file), step, builder)),
-        (_, None) => Box::new(synthetic::Synthetic::new(step, builder)),
-    };
-    with_user_habits(source, &step.workload, step.repeat)
-}
-
-/// Draws each conversation's model and think times.
-fn with_user_habits(source: Conversations, workload: &Workload, repeat: u32) -> Conversations {
-    let mut rng = seeded(workload.seed, repeat, Draw::Choices);
-    let (mix, think_time) = (workload.mix.clone(), workload.think_time.0 as f64);
-    let weights = WeightedIndex::new(mix.iter().map(|model| model.weight)).ok();
-    Box::new(source.map(move |mut conversation| {
-        if let Some(weights) = &weights {
-            conversation.opening.model = Some(mix[rng.sample(weights)].model.clone());
-        }
-        for turn in conversation.follow_ups.iter_mut().filter(|_| think_time > 0.0) {
-            turn.think_time = (think_time * rng.sample::<f64, _>(rand_distr::Exp1)) as Micros;
-        }
-        conversation
-    }))
-}

@@ -3,11 +3,8 @@
 mod decode;
 mod fields;
 mod items;
-mod replay;
 mod row;
 mod sample;
-#[cfg(test)]
-mod tests;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -17,10 +14,9 @@ use crate::data::data_file::{DataFile, SampleTotals};
 use crate::data::exit::{Failure, Result};
 use crate::data::units::{MILLISECOND, SECOND};
 use items::Layout;
-pub use replay::Replay;
-use row::{Input, Output, Row};
-pub use sample::Order;
+pub use row::{Input, Output, Row, RowTurn};
 use sample::{MEMORY_LIMIT, Sampler};
+pub use sample::{Order, stable_hash};
 
 /// The rows of the files that a plan names.
 #[derive(Clone, Default)]
@@ -106,7 +102,7 @@ fn totals(id: u64, rows: &[Row]) -> SampleTotals {
             totals.output_tokens += match &turn.output {
                 Output::Tokens(tokens) => f64::from(*tokens),
                 Output::Like(answer) => answer.len() as f64 / 4.0,
-                Output::Unknown => super::DEFAULT_OUTPUT_TOKENS.into(),
+                Output::Unknown => super::conversation::DEFAULT_OUTPUT_TOKENS.into(),
             };
         }
     }

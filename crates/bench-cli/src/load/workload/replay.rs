@@ -6,13 +6,13 @@ use std::sync::Arc;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::row::{Input, Output, Row, RowTurn};
-use super::sample::stable_hash;
+use super::builder::PromptBuilder;
+use super::conversation::{Conversation, DEFAULT_OUTPUT_TOKENS, Prompt, Turn};
+use super::file::{Input, Output, Row, RowTurn, stable_hash};
 use crate::data::plan::{Pattern, StepPlan, Workload};
 use crate::data::units::Lengths;
 use crate::load::message::{Message, Role};
 use crate::load::schedule::{Draw, seeded};
-use crate::load::workload::{Conversation, DEFAULT_OUTPUT_TOKENS, Prompt, PromptBuilder, Turn};
 
 /// Mooncake's block size, for rows whose own cannot be worked out.
 const BLOCK_TOKENS: u32 = 512;

@@ -1,0 +1,79 @@
+//! A conversation as it is planned, in no protocol's terms.
+
+use crate::data::record::Record;
+use crate::data::units::Micros;
+use crate::load::message::{Message, Role};
+
+pub const DEFAULT_INPUT_TOKENS: u32 = 256;
+pub const DEFAULT_OUTPUT_TOKENS: u32 = 128;
+
+pub type Conversations = Box<dyn Iterator<Item = Conversation> + Send>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conversation {
+    /// When a trace or a script starts it.
+    pub at: Micros,
+    pub opening: Prompt,
+    pub follow_ups: Vec<Turn>,
+    /// Another shard sends it. It only keeps its place in the count, and has no text.
+    pub is_foreign: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Prompt {
+    pub messages: Vec<Message>,
+    /// Overrides the target's model.
+    pub model: Option<String>,
+    /// The length that the prompt was built to have.
+    pub input_tokens: Option<u32>,
+    pub output_tokens: u32,
+    /// How much of its start repeats another prompt on purpose.
+    pub shared_tokens: u32,
+    pub hang_up_after: Option<Micros>,
+}
+
+/// What the user says after an answer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Turn {
+    pub think_time: Micros,
+    /// Its messages are added to the history. One that states its `input_tokens` is the whole prompt already.
+    pub prompt: Prompt,
+}
+
+impl Prompt {
+    pub fn text(&self) -> String {
+        Message::joined(&self.messages)
+    }
+
+    /// The part of a record that is known before sending.
+    pub fn record(&self, streamed: bool) -> Record {
+        Record {
+            model: self.model.clone(),
+            streamed,
+            asked_input_tokens: self.input_tokens,
+            asked_output_tokens: self.output_tokens,
+            shared_tokens: self.shared_tokens,
+            ..Record::default()
+        }
+    }
+
+    /// Grows the history by the last answer and the next turn. After a failure the turn joins the unanswered one,
+    /// since templates insist that roles alternate.
+    pub fn continue_with(&mut self, answer: Option<&String>, last: &Record, next: Turn) {
+        if next.prompt.input_tokens.is_some() {
+            *self = Self { model: self.model.take(), ..next.prompt };
+            return;
+        }
+        match (answer, self.messages.last_mut()) {
+            (None, Some(unanswered)) => unanswered.content += &next.prompt.text(),
+            _ => {
+                self.messages
+                    .push(Message { role: Role::Assistant, content: answer.cloned().unwrap_or_default() });
+                self.messages.extend(next.prompt.messages);
+            }
+        }
+        let history = last.input_tokens.map(|input| input.saturating_add(last.output_tokens.unwrap_or(0)));
+        self.shared_tokens = history.unwrap_or(self.shared_tokens);
+        (self.input_tokens, self.output_tokens) = (None, next.prompt.output_tokens);
+    }
+}
