@@ -1,5 +1,6 @@
 //! TLS, HTTP/2, proxies and keys.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use tokio_rustls::rustls::ServerConfig;
@@ -9,7 +10,7 @@ use crate::support::{Engine, Ran, Sandbox};
 
 /// Puts TLS in front of `backend`, with a certificate that an authority signed or that signed itself. Gives the
 /// URL and the PEM to trust.
-fn behind_tls(backend: &str, self_signed: bool) -> (String, String) {
+pub fn behind_tls(backend: &str, self_signed: bool) -> (String, String) {
     let names = || rcgen::CertificateParams::new(["localhost".to_owned()]).unwrap();
     let mut authority = names();
     authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
@@ -163,4 +164,39 @@ fn a36_keys_reach_the_server_and_no_output() {
         .exits(3)
         .says("bad key [redacted]")
         .says("--api-key");
+}
+
+#[test]
+fn a_gzip_stream_is_unpacked_and_one_that_is_cut_short_fails() {
+    let mock = Mock::after_probes(|request, wire| {
+        let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        let event =
+            "data: {\"choices\":[{\"delta\":{\"content\":\" the\"},\"finish_reason\":\"length\"}]}\n\n";
+        packer.write_all(event.repeat(3).as_bytes()).unwrap();
+        let packed = packer.finish().unwrap();
+        let packed = &packed[..packed.len() - 4 * (request.number % 2)];
+        wire.send(&format!(
+            "HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ncontent-length: {}\r\n\r\n",
+            packed.len()
+        ));
+        wire.0.write_all(packed).unwrap();
+    });
+    let run = Sandbox::new().measure(&format!("sweep --url {} -n 2 --output-tokens 3", mock.url));
+    let step = &run["steps"][0];
+    assert_eq!((&step["output_tokens"], &step["errors"]["truncated"]), (&3.into(), &1.into()));
+    assert!(mock.load()[0].head.contains("accept-encoding: gzip"));
+}
+
+#[test]
+fn a_request_has_the_usual_headers_and_the_urls_login() {
+    let mock = Mock::healthy();
+    let host = mock.url.replace("http://", "");
+    Sandbox::new()
+        .measure(&format!("sweep --url http://me:p%40ss@{host} -n 1 -H 'Accept: text/event-stream'"));
+    let head = &mock.load()[0].head;
+    let login = "authorization: basic bwu6cebzcw==";
+    for line in ["post /v1/chat/completions ", &format!("host: {host}\r"), "user-agent: llmbench/", login] {
+        assert!(head.contains(line), "no {line:?} in {head}");
+    }
+    assert!(head.contains("accept: text/event-stream") && !head.contains("*/*"));
 }

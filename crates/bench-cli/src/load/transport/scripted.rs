@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 use tokio::time::{Instant, Sleep};
 
-use super::{Connection, Request, Transport};
+use super::connection::{Connection, Request, Transport};
 use crate::data::record::{Fault, Reuse};
 
 /// A status, and the reads of the body with their times in milliseconds after the request.
@@ -20,6 +20,7 @@ use crate::data::record::{Fault, Reuse};
 pub struct Script {
     status: u16,
     reads: VecDeque<(u64, String)>,
+    retry_after: Option<Duration>,
 }
 
 impl Script {
@@ -29,6 +30,10 @@ impl Script {
 
     pub fn refuse(status: u16, message: &str) -> Self {
         Self { status, ..Self::default() }.raw(1, json!({"error": {"message": message}}).to_string())
+    }
+
+    pub fn retry_after(self, seconds: u64) -> Self {
+        Self { retry_after: Some(Duration::from_secs(seconds)), ..self }
     }
 
     pub fn raw(mut self, ms: u64, bytes: impl Into<String>) -> Self {
@@ -67,12 +72,12 @@ impl Script {
     }
 }
 
-type Playwright = dyn Fn(usize, &Value) -> Script + Send + Sync;
+type ScriptFn = dyn Fn(usize, &Value) -> Script + Send + Sync;
 
 /// Lists the model `m`, and answers the n-th POST with the script for its number and body.
 #[derive(Clone)]
 pub struct Scripted {
-    write: Arc<Playwright>,
+    write: Arc<ScriptFn>,
     posts: Arc<AtomicUsize>,
 }
 
@@ -89,18 +94,23 @@ impl Scripted {
 impl Transport for Scripted {
     fn connection(&self) -> Box<dyn Connection> {
         let timer = Box::pin(tokio::time::sleep(Duration::ZERO));
-        Box::new(Playing { server: self.clone(), script: Script::default(), began: Instant::now(), timer })
+        Box::new(ScriptedConnection {
+            server: self.clone(),
+            script: Script::default(),
+            began: Instant::now(),
+            timer,
+        })
     }
 }
 
-struct Playing {
+struct ScriptedConnection {
     server: Scripted,
     script: Script,
     began: Instant,
     timer: Pin<Box<Sleep>>,
 }
 
-impl Connection for Playing {
+impl Connection for ScriptedConnection {
     fn open(&mut self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }
@@ -132,5 +142,9 @@ impl Connection for Playing {
 
     fn reuse(&self) -> Reuse {
         Reuse::Ready
+    }
+
+    fn retry_after(&self) -> Option<Duration> {
+        self.script.retry_after
     }
 }

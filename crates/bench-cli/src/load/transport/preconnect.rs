@@ -1,7 +1,7 @@
-//! Lets a connection be opened ahead of its request, without sending a byte of HTTP.
+//! Lets reqwest open a connection ahead of its request, without sending a byte of HTTP.
 //!
 //! reqwest connects only on behalf of a request. This layer around its connector takes the connection made for
-//! a decoy request, fails the decoy, and hands the connection to the next real request.
+//! a placeholder request, fails that before it is sent, and hands the connection to the next real request.
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,37 +17,37 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Default)]
 pub struct State {
-    /// The next connection is to be parked, not used.
-    pub parking: bool,
+    /// The next connection is to be kept for a later request.
+    pub keep_next: bool,
     /// The last reply's connection may still be on its way back to reqwest's pool.
     pub returning: bool,
     /// A request had to wait for a connection to be made.
     pub dialled: bool,
     /// reqwest does not let its connection type be named.
-    parked: Option<Box<dyn Any + Send>>,
+    kept: Option<Box<dyn Any + Send>>,
 }
 
 #[derive(Clone, Default)]
-pub struct Parking(Arc<Mutex<State>>);
+pub struct Preconnect(Arc<Mutex<State>>);
 
-impl Parking {
+impl Preconnect {
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 }
 
-impl<S> tower_layer::Layer<S> for Parking {
+impl<S> tower_layer::Layer<S> for Preconnect {
     type Service = Connector<S>;
 
     fn layer(&self, inner: S) -> Connector<S> {
-        Connector { inner, parking: self.clone() }
+        Connector { inner, preconnect: self.clone() }
     }
 }
 
 #[derive(Clone)]
 pub struct Connector<S> {
     inner: S,
-    parking: Parking,
+    preconnect: Preconnect,
 }
 
 impl<S, R> tower_service::Service<R> for Connector<S>
@@ -65,9 +65,9 @@ where
     }
 
     fn call(&mut self, destination: R) -> Self::Future {
-        let mut state = self.parking.state();
-        if let Some(parked) = state.parked.take().and_then(|parked| parked.downcast().ok()) {
-            return Box::pin(std::future::ready(Ok(*parked)));
+        let mut state = self.preconnect.state();
+        if let Some(kept) = state.kept.take().and_then(|kept| kept.downcast().ok()) {
+            return Box::pin(std::future::ready(Ok(*kept)));
         }
         // reqwest races this against its pool, and would finish a needless connection even after the pool had won.
         if std::mem::take(&mut state.returning) {
@@ -77,15 +77,15 @@ where
             });
         }
         let connecting = self.inner.call(destination);
-        if !std::mem::take(&mut state.parking) {
+        if !std::mem::take(&mut state.keep_next) {
             state.dialled = true;
             return Box::pin(connecting);
         }
-        let parking = self.parking.clone();
+        let preconnect = self.preconnect.clone();
         Box::pin(async move {
             let connection = connecting.await?;
-            parking.state().parked = Some(Box::new(connection));
-            Err("the connection is parked".into())
+            preconnect.state().kept = Some(Box::new(connection));
+            Err("the connection is kept for the next request".into())
         })
     }
 }
