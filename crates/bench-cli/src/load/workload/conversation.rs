@@ -57,22 +57,25 @@ impl Prompt {
         }
     }
 
-    /// Grows the history by the last answer and the next turn. After a failure the turn joins the unanswered one,
-    /// since templates insist that roles alternate.
+    /// Grows the history by the last answer and the next turn. After a failure or an empty answer the turn joins
+    /// the unanswered one, since templates insist that roles alternate and strict servers refuse an empty message.
     pub fn continue_with(&mut self, answer: Option<&String>, last: &Record, next: Turn) {
         if next.prompt.input_tokens.is_some() {
             *self = Self { model: self.model.take(), ..next.prompt };
             return;
         }
-        match (answer, self.messages.last_mut()) {
-            (None, Some(unanswered)) => unanswered.content += &next.prompt.text(),
-            _ => {
-                self.messages
-                    .push(Message { role: Role::Assistant, content: answer.cloned().unwrap_or_default() });
-                self.messages.extend(next.prompt.messages);
+        let answer = answer.filter(|answer| !answer.trim().is_empty());
+        self.messages.extend(answer.map(|answer| Message { role: Role::Assistant, content: answer.clone() }));
+        match self.messages.last_mut().filter(|_| answer.is_none()) {
+            Some(unanswered) => {
+                let text = next.prompt.text();
+                let gap = if text.starts_with(char::is_whitespace) { "" } else { "\n\n" };
+                unanswered.content.extend([gap, &*text]);
             }
+            None => self.messages.extend(next.prompt.messages),
         }
-        let history = last.input_tokens.map(|input| input.saturating_add(last.output_tokens.unwrap_or(0)));
+        let resent = answer.and(last.output_tokens).unwrap_or(0);
+        let history = last.input_tokens.map(|input| input.saturating_add(resent));
         self.shared_tokens = history.unwrap_or(self.shared_tokens);
         (self.input_tokens, self.output_tokens) = (None, next.prompt.output_tokens);
     }
