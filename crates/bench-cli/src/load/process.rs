@@ -21,7 +21,7 @@ const WITH_WATCHDOG: &str = r#"exec 3<&0 </dev/null
 exec "$@" 3<&-"#;
 
 /// How long a server may take to shut down before it is killed.
-const GRACE: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 const KEPT_LINES: usize = 20;
 const LONGEST_LINE: u64 = 4096;
 
@@ -30,7 +30,8 @@ type Tail = Arc<Mutex<VecDeque<String>>>;
 /// A process and its descendants, ended on drop.
 pub struct Process {
     child: Child,
-    _lifeline: Option<ChildStdin>,
+    /// Its closing tells the watchdog that llmbench is gone.
+    _watchdog_pipe: Option<ChildStdin>,
     output: Tail,
     /// A port whose closing shows that the server behind a shell is gone too.
     pub port: Option<u16>,
@@ -54,7 +55,7 @@ impl Process {
         let output = Tail::default();
         follow(child.stdout.take(), output.clone(), false);
         follow(child.stderr.take(), output.clone(), echo);
-        Ok(Self { _lifeline: child.stdin.take(), child, output, port: None })
+        Ok(Self { _watchdog_pipe: child.stdin.take(), child, output, port: None })
     }
 
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
@@ -81,7 +82,8 @@ impl Drop for Process {
         let group = Pid::from_child(&self.child);
         let _ = kill_process_group(group, Signal::TERM);
         let began = Instant::now();
-        while (self.exit_status().is_none() || self.port.is_some_and(is_listening)) && began.elapsed() < GRACE
+        while (self.exit_status().is_none() || self.port.is_some_and(is_listening))
+            && began.elapsed() < SHUTDOWN_TIMEOUT
         {
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -97,7 +99,7 @@ fn follow(pipe: Option<impl Read + Send + 'static>, tail: Tail, echo: bool) {
         while pipe.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|read| read > 0) {
             let line = text::printable(String::from_utf8_lossy(&bytes).trim_end());
             bytes.clear();
-            // An error is shown once, in the exit_report.
+            // An error is shown once, in the exit report.
             if echo && !line.starts_with("error") {
                 log::info!("engine: {line}");
             }

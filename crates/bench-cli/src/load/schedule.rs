@@ -9,8 +9,8 @@ use crate::data::units::{Micros, SECOND};
 
 /// More users than this enter on ticks, four at a time by default. Waking up costs more than reading a token, and
 /// streams that began together tend to share their wake-ups.
-const CROWD: u32 = 64;
-const CROWD_TICK: Micros = 1480;
+const MANY_USERS: u32 = 64;
+const ENTRY_TICK: Micros = 1480;
 
 /// Independent random streams under one seed, so that a change to one choice leaves the others as they were.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ impl Schedule {
         Self { pattern, shard, rng: seeded(seed, repeat, Draw::Arrivals), issued: 0, drawn: 0, elapsed: 0.0 }
     }
 
-    /// A closed loop has only so many users; they then keep themselves busy.
+    /// Whether all users of a closed loop have entered. Each then sends its own further requests.
     pub fn is_full(&self) -> bool {
         self.pattern.concurrency().is_some_and(|users| self.issued >= self.shard.part_of(users.into()))
     }
@@ -57,7 +57,7 @@ impl Schedule {
         match &self.pattern {
             Pattern::Closed { concurrency, ramp } => {
                 let offset = ramp.0 * place / u64::from(*concurrency).max(1);
-                if *concurrency > CROWD { offset - offset % CROWD_TICK } else { offset }
+                if *concurrency > MANY_USERS { offset - offset % ENTRY_TICK } else { offset }
             }
             Pattern::Rate { rate, burstiness } => {
                 let gamma = burstiness.and_then(|shape| rand_distr::Gamma::new(shape, 1.0 / shape).ok());
@@ -92,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_enters_four_at_a_time() {
+    fn many_users_enter_four_at_a_time() {
         assert_eq!(entries(Pattern::closed(120), 0, 9), [0, 0, 0, 0, 1480, 1480, 1480, 1480, 2960]);
     }
 
