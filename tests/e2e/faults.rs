@@ -62,11 +62,11 @@ fn a23_a_client_that_was_held_up_says_so() {
         }
     });
     let sandbox = Sandbox::new();
-    let client = sandbox.start(&format!("sweep --url {} -n 1 --out run", mock.url));
+    let client = sandbox.start(&format!("sweep --url {} -n 2 --out run", mock.url));
     wait_until("the request arrives", || asked.load(Ordering::SeqCst));
     client.signal(Signal::STOP);
     frozen.store(true, Ordering::SeqCst);
-    // This is the fault itself; a busy machine can only make it longer.
+    // This makes the second request late; a busy machine can only make it longer.
     std::thread::sleep(Duration::from_millis(600));
     client.signal(Signal::CONT);
     client.finish().exits(0).says("warning[client-limited]");
@@ -167,4 +167,36 @@ fn a_url_where_nothing_listens_exits_3_and_leaves_no_folder() {
         .says("refused")
         .says("--wait");
     assert!(!sandbox.path("runs").exists());
+}
+
+#[test]
+fn retry_after_is_read_from_the_reply() {
+    let mock = Mock::after_probes(|request, wire| match request.number {
+        2 => drop(wire.send("HTTP/1.1 429 X\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n")),
+        _ => wire.answer(request),
+    });
+    let sandbox = Sandbox::new();
+    sandbox.measure(&format!("sweep --url {} -c 1 -n 2", mock.url));
+    let records = sandbox.lines("run/requests.jsonl");
+    let time = |record: usize, key: &str| records[record][key].as_u64().unwrap();
+    assert_eq!((time(0, "backoff_us"), time(1, "planned_us") - time(0, "end_us")), (1_000_000, 1_000_000));
+    assert!(time(1, "start_us") >= time(1, "planned_us") && records[1].get("backoff_us").is_none());
+}
+
+#[test]
+fn a_body_that_stays_open_after_its_end_marker_is_not_waited_for() {
+    let mock = Mock::start(|request, wire| {
+        wire.begin_stream();
+        wire.words(request.output_tokens());
+        wire.chunk("data: [DONE]\n\n");
+        wire.hang();
+    });
+    let sandbox = Sandbox::new();
+    let run = sandbox.measure(&format!("sweep --url {} -c 1 -n 4", mock.url));
+    assert_eq!(
+        (&run["steps"][0]["requests"]["ok"], &run["steps"][0]["connections"]["new"]),
+        (&json!(4), &json!(0))
+    );
+    let records = sandbox.lines("run/requests.jsonl");
+    assert!(records.windows(2).all(|pair| pair[1]["planned_us"] == pair[0]["end_us"]));
 }

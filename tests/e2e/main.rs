@@ -7,6 +7,7 @@ mod faults;
 mod findings;
 mod formats;
 mod gating;
+mod lateness;
 mod network;
 mod protocols;
 mod readme;

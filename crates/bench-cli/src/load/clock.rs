@@ -1,6 +1,6 @@
 //! The run's clock: microseconds from its origin, and waits that end on time.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
@@ -29,6 +29,18 @@ impl Clock {
 
     pub fn now(self) -> Micros {
         self.origin.elapsed().as_micros() as Micros
+    }
+
+    /// Places a recent time of the system's clock on this one. `None` if it is not in the run's past, as after the
+    /// system's clock was set.
+    pub fn convert(self, time: SystemTime) -> Option<Micros> {
+        /// Reading both clocks takes under a microsecond, unless the thread is descheduled in between.
+        const LONGEST_READING: Micros = 50;
+        let read_both = || (self.now(), SystemTime::now(), self.now());
+        let (now, system_now, _) = std::iter::repeat_with(read_both)
+            .take(3)
+            .find(|(before, _, after)| after - before <= LONGEST_READING)?;
+        now.checked_sub(system_now.duration_since(time).ok()?.as_micros().try_into().ok()?)
     }
 
     pub fn instant(self, at: Micros) -> Instant {

@@ -4,6 +4,7 @@ mod detect;
 mod driver;
 mod preflight;
 mod shards;
+mod users;
 mod vllm_flags;
 
 use std::sync::Arc;

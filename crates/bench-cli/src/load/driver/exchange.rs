@@ -1,18 +1,25 @@
 //! One request, from its first byte out to its last byte in. This is the timed path.
 
+use std::pin::{Pin, pin};
+use std::time::SystemTime;
+
+use tokio::time::Sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::Reply;
+use super::drain::drain;
+use super::limits::{Limits, Overdue};
 use super::poll_on_wake::PollOnWake;
+use super::reply::Reply;
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
-use crate::data::units::{MILLISECOND, Micros, Span};
+use crate::data::units::{MILLISECOND, Micros};
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
+use crate::load::monitors::stalls::StallLog;
 use crate::load::protocol::Decoder;
 use crate::load::transport::{self, Connection, Request};
 
-/// How long the body may stay open after the end marker before its connection is given up.
-const LINGER: Micros = 100 * MILLISECOND;
+/// How long a single request's body may stay open after the end marker before its connection is given up.
+const DRAIN_TIMEOUT: Micros = 100 * MILLISECOND;
 
 pub struct Exchange<'a> {
     pub endpoint: &'a Endpoint,
@@ -24,131 +31,147 @@ pub struct Exchange<'a> {
     pub stop: &'a CancellationToken,
 }
 
-impl Exchange<'_> {
-    /// Sends `request` and completes `record`, which says what was planned.
-    pub async fn run(&self, connection: &mut dyn Connection, request: &Request, record: Record) -> Reply {
-        let mut decoder = Decoder::new(self.endpoint.plan.api, &self.endpoint.plan.dialect, record.streamed);
-        let mut reply = Reply { record, ..Reply::default() };
-        reply.record.start_us = self.clock.now();
-        let ending = self.converse(connection, request, &mut decoder, &mut reply).await;
-        let ended = self.clock.now();
-        reply.record.connection = connection.reuse();
-        let read_to_its_end = match &ending {
-            Ok(Outcome::Ok) if decoder.has_ended() => self.drain(connection, ended + LINGER).await,
-            Ok(outcome) => *outcome == Outcome::Ok,
-            Err(fault) => matches!(fault.kind, FaultKind::Http(_)),
-        };
-        if !read_to_its_end {
-            connection.close();
+/// How a request ended, and when.
+type Ending = Result<(Outcome, Micros), Fault>;
+
+impl From<Overdue> for Ending {
+    fn from(overdue: Overdue) -> Self {
+        match overdue {
+            Overdue::CutOff(at) => Ok((Outcome::CutOff, at)),
+            Overdue::Failed(fault) => Err(fault),
         }
-        reply.conclude(ending, ended);
+    }
+}
+
+impl Exchange<'_> {
+    /// Sends `request`, completes `record`, which says what was planned, and leaves the connection fit for another.
+    pub async fn run(&self, connection: &mut dyn Connection, request: &Request, record: Record) -> Reply {
+        let (reply, needs_draining) = self.measure(connection, request, record, &StallLog::default()).await;
+        if needs_draining {
+            drain(connection, self.clock, self.clock.now() + DRAIN_TIMEOUT).await;
+        }
         reply
     }
 
-    async fn converse(
+    /// The same, but it returns at the reply's end marker, and tells whether the body may go on after that.
+    pub(super) async fn measure(
         &self,
         connection: &mut dyn Connection,
         request: &Request,
+        record: Record,
+        stalls: &StallLog,
+    ) -> (Reply, bool) {
+        let plan = &self.endpoint.plan;
+        let mut decoder = Decoder::new(plan.api, &plan.dialect, record.streamed);
+        let mut reply = Reply { record, ..Reply::default() };
+        let (deadline, timeout, idle_timeout) =
+            (self.deadline.unwrap_or(Micros::MAX), plan.timeout, plan.idle_timeout);
+        let limits = Limits { deadline, timeout, idle_timeout, stalls, extended_to: 0 };
+        reply.record.start_us = self.clock.now();
+        let ending = self.send_and_read(connection, request, limits, &mut decoder, &mut reply).await;
+        let record = &mut reply.record;
+        let last_seen = record.chunks_us.last().copied().or(record.first_byte_us).unwrap_or(record.start_us);
+        let ended = ending.as_ref().map_or_else(|_| self.clock.now(), |(_, at)| *at).max(last_seen);
+        let ending = ending.map(|(outcome, _)| outcome);
+        record.connection = connection.reuse();
+        // Chunks of one read share the time of the last, though the others may have come earlier.
+        record.kernel_stamped &= record.chunks_us.windows(2).all(|pair| pair[0] != pair[1]);
+        let is_ok = matches!(ending, Ok(Outcome::Ok));
+        if !is_ok && !matches!(ending, Err(Fault { kind: FaultKind::Http(_), .. })) {
+            connection.close();
+        }
+        reply.conclude(ending, ended);
+        (reply, is_ok && decoder.has_ended())
+    }
+
+    async fn send_and_read(
+        &self,
+        connection: &mut dyn Connection,
+        request: &Request,
+        mut limits: Limits<'_>,
         decoder: &mut Decoder,
         reply: &mut Reply,
-    ) -> Result<Outcome, Fault> {
-        let alarm = tokio::time::sleep_until(self.clock.instant(self.next_limit(&reply.record)));
-        let stopped = self.stop.cancelled();
-        tokio::pin!(alarm, stopped);
-        let (mut alarm, mut stopped) = (PollOnWake::new(alarm), PollOnWake::new(stopped));
-        tokio::select! {
-            biased;
-            begun = transport::begin(connection, request) => begun?,
-            () = &mut alarm => return self.overdue(&reply.record).unwrap_or(Ok(Outcome::CutOff)),
-            () = &mut stopped => return Ok(Outcome::CutOff),
+    ) -> Ending {
+        let timer = pin!(tokio::time::sleep_until(self.clock.instant(limits.next(&reply.record))));
+        let stopped = pin!(self.stop.cancelled());
+        let (mut timer, mut stopped) = (PollOnWake::new(timer), PollOnWake::new(stopped));
+        {
+            let mut head = pin!(transport::begin(connection, request));
+            loop {
+                tokio::select! {
+                    biased;
+                    head = &mut head => break head?,
+                    () = &mut timer => match limits.on_timer(&reply.record, self.clock.now()) {
+                        Some(overdue) => return overdue.into(),
+                        None => self.reset(&mut timer, limits.next(&reply.record)),
+                    },
+                    () = &mut stopped => return Ok((Outcome::CutOff, self.clock.now())),
+                }
+            }
         }
-        reply.record.first_byte_us = Some(self.clock.now());
-        let mut last_read = self.clock.now();
+        let mut arrival = Arrival { at: reply.record.start_us, stamp: None };
+        arrival.update(connection, self.clock, self.clock.now());
+        reply.record.first_byte_us = Some(arrival.at);
+        reply.record.kernel_stamped = arrival.stamp.is_some();
         loop {
             let read = tokio::select! {
                 biased;
                 read = transport::read(connection) => read,
-                () = &mut stopped => return Ok(Outcome::CutOff),
-                () = &mut alarm => {
-                    if let Some(ending) = self.overdue(&reply.record) {
-                        return ending;
+                () = &mut stopped => return Ok((Outcome::CutOff, self.clock.now())),
+                () = &mut timer => {
+                    if let Some(overdue) = limits.on_timer(&reply.record, self.clock.now()) {
+                        return overdue.into();
                     }
-                    // The alarm is moved only when it rings, not with every token.
-                    alarm.get_mut_and_wake().as_mut().reset(self.clock.instant(self.next_limit(&reply.record)));
+                    // The timer is moved only when it fires, not with every token.
+                    self.reset(&mut timer, limits.next(&reply.record));
                     continue;
                 }
             };
-            let now = self.clock.now();
+            let (now, last_read) = (self.clock.now(), arrival.at);
+            arrival.update(connection, self.clock, now);
             let Some(bytes) = read else {
-                return decoder.finish(|update| reply.take(update, last_read)).map(|()| Outcome::Ok);
+                decoder.finish(|update| reply.take(update, last_read))?;
+                return Ok((Outcome::Ok, arrival.at));
             };
-            // A server that never pauses would keep the alarm from being looked at.
-            if now > self.last_moment(&reply.record) {
-                return self.overdue(&reply.record).unwrap_or(Ok(Outcome::CutOff));
+            if let Some(overdue) = limits.on_read(&reply.record, arrival.at, now) {
+                return overdue.into();
             }
-            last_read = now;
-            let was_silent = reply.record.chunks_us.is_empty();
-            decoder.feed(&bytes?, |update| reply.take(update, now))?;
+            let (bytes, was_silent) = (bytes?, reply.record.chunks_us.is_empty());
+            reply.record.kernel_stamped &= arrival.stamp.is_some();
+            decoder.feed(&bytes, |update| reply.take(update, arrival.at))?;
             reply.check_size()?;
             if decoder.has_ended() {
-                return Ok(Outcome::Ok);
+                return Ok((Outcome::Ok, arrival.at));
             }
             if self.most_chunks.is_some_and(|most| reply.record.chunks_us.len() >= most) {
-                return Ok(Outcome::CutOff);
+                return Ok((Outcome::CutOff, now));
             }
             if was_silent && !reply.record.chunks_us.is_empty() {
-                alarm.get_mut_and_wake().as_mut().reset(self.clock.instant(self.next_limit(&reply.record)));
+                self.reset(&mut timer, limits.next(&reply.record));
             }
         }
     }
 
-    /// Reads to the end of the body, so that the connection can serve again.
-    async fn drain(&self, connection: &mut dyn Connection, until: Micros) -> bool {
-        let to_the_end = async {
-            while self.clock.now() < until {
-                match transport::read(connection).await {
-                    Some(Ok(_)) => {}
-                    end => return end.is_none(),
-                }
-            }
-            false
-        };
-        tokio::time::timeout_at(self.clock.instant(until), to_the_end).await.unwrap_or(false)
+    fn reset(&self, timer: &mut PollOnWake<Pin<&mut Sleep>>, to: Micros) {
+        timer.get_mut_and_wake().as_mut().reset(self.clock.instant(to));
     }
+}
 
-    fn times_out_at(&self, record: &Record) -> Micros {
-        record.start_us + self.endpoint.plan.timeout.0
-    }
+/// When the bytes that were last read had arrived.
+struct Arrival {
+    at: Micros,
+    /// The kernel's receive time, if that is what `at` is.
+    stamp: Option<SystemTime>,
+}
 
-    /// Silence counts only once output has begun: before that the request may simply be in the server's queue.
-    fn stalls_at(&self, record: &Record) -> Micros {
-        record.chunks_us.last().map_or(Micros::MAX, |last| last + self.endpoint.plan.idle_timeout.0)
-    }
-
-    fn last_moment(&self, record: &Record) -> Micros {
-        self.times_out_at(record).min(self.deadline.unwrap_or(Micros::MAX))
-    }
-
-    fn next_limit(&self, record: &Record) -> Micros {
-        self.last_moment(record).min(self.stalls_at(record))
-    }
-
-    fn overdue(&self, record: &Record) -> Option<Result<Outcome, Fault>> {
-        let limit = Some(self.next_limit(record)).filter(|limit| *limit <= self.clock.now())?;
-        let late = |kind, what: &str, span: Span, flag: &str| {
-            Err(Fault::new(kind, format!("{what} {span} ({flag})")))
-        };
-        Some(match limit {
-            _ if Some(limit) == self.deadline => Ok(Outcome::CutOff),
-            _ if limit == self.times_out_at(record) => {
-                late(FaultKind::Timeout, "not finished within", self.endpoint.plan.timeout, "--timeout")
-            }
-            _ => late(
-                FaultKind::Stall,
-                "the stream fell silent for",
-                self.endpoint.plan.idle_timeout,
-                "--idle-timeout",
-            ),
-        })
+impl Arrival {
+    fn update(&mut self, connection: &dyn Connection, clock: Clock, now: Micros) {
+        let stamp = connection.received_at();
+        if stamp.is_some() && stamp == self.stamp {
+            return;
+        }
+        // A time well before the last read's means that the system's clock was set in between.
+        let received = stamp.and_then(|stamp| clock.convert(stamp)).filter(|at| at + MILLISECOND >= self.at);
+        *self = Self { at: received.unwrap_or(now).max(self.at), stamp: received.and(stamp) };
     }
 }

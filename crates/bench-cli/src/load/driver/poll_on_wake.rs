@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
 /// A stream's task wakes for every token, and would look at its time limit and its stop token each time. Both
-/// take a lock, in memory that has gone cold. It belongs to the task that first polls it.
+/// take a lock and miss the cache. Only one task may poll it.
 pub struct PollOnWake<F> {
     future: F,
     flag: Option<Arc<WakeFlag>>,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, mpsc};
+use tokio::task::JoinError;
 
 use crate::load::endpoint::Endpoint;
 use crate::load::transport::Request;
@@ -19,7 +20,7 @@ pub struct Job {
     pub request: Request,
 }
 
-pub struct Supply(Mutex<mpsc::Receiver<Job>>);
+pub struct Supply(Mutex<mpsc::Receiver<Result<Job, JoinError>>>);
 
 struct Builder {
     conversations: Conversations,
@@ -55,12 +56,12 @@ impl Builder {
         Some(conversation)
     }
 
-    async fn batch(mut self, size: usize) -> Option<(Self, Vec<Job>)> {
+    async fn batch(mut self, size: usize) -> Result<(Self, Vec<Job>), JoinError> {
         let build = move || {
             let jobs = std::iter::from_fn(|| self.next()).take(size).collect();
             (self, jobs)
         };
-        tokio::task::spawn_blocking(build).await.ok()
+        tokio::task::spawn_blocking(build).await
     }
 }
 
@@ -78,16 +79,25 @@ impl Supply {
             Builder { conversations, endpoint, stream, drawn: 0, budget: requests.unwrap_or(u64::MAX) };
         let mut batch = builder.batch(ahead).await;
         tokio::spawn(async move {
-            while let Some((builder, jobs)) = batch.filter(|(_, jobs)| !jobs.is_empty()) {
+            loop {
+                let (builder, jobs) = match batch {
+                    Ok((_, jobs)) if jobs.is_empty() => return,
+                    Ok(built) => built,
+                    Err(panic) => return drop(sender.send(Err(panic)).await),
+                };
                 let Ok(places) = sender.reserve_many(jobs.len()).await else { return };
-                places.zip(jobs).for_each(|(place, job)| place.send(job));
+                places.zip(jobs).for_each(|(place, job)| place.send(Ok(job)));
                 batch = builder.batch(BATCH).await;
             }
         });
         Self(Mutex::new(receiver))
     }
 
+    /// A panic in building prompts goes on here, so that it cannot pass for the end of the workload.
     pub async fn next(&self) -> Option<Job> {
-        self.0.lock().await.recv().await
+        match self.0.lock().await.recv().await? {
+            Ok(job) => Some(job),
+            Err(error) => std::panic::resume_unwind(error.try_into_panic().ok()?),
+        }
     }
 }

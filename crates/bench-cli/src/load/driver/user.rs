@@ -1,23 +1,34 @@
 //! One simulated user: a connection, and the turns of one conversation after another.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use super::backoff::Backoff;
+use super::exchange::Exchange;
+use super::inbox::Finished;
+use super::step::Step;
 use super::supply::Job;
-use super::{Exchange, Finished, Shared};
-use crate::data::record::{Outcome, Phase, Record};
+use crate::data::record::{Phase, Record};
+use crate::data::text;
 use crate::data::units::Micros;
 use crate::load::transport::{Connection, Request};
 use crate::load::workload::{Conversation, Prompt};
 
+/// A longer `Retry-After` tells of a quota that is used up, which no step should wait for.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
+
 pub struct User {
     id: u32,
-    step: Arc<Shared>,
+    step: Arc<Step>,
     /// One for each replica.
     connections: Vec<Box<dyn Connection>>,
     /// That of the current conversation.
     replica: usize,
+    /// The last reply's body may go on after its end marker.
+    needs_draining: bool,
+    backoff: Backoff,
     /// A child of the step's token, so that users do not contend for one lock with every token.
     stop: CancellationToken,
 }
@@ -30,62 +41,108 @@ pub struct Due {
 }
 
 impl User {
-    pub fn new(nth: u32, connections: Vec<Box<dyn Connection>>, step: Arc<Shared>) -> Self {
+    pub fn new(nth: u32, connections: Vec<Box<dyn Connection>>, step: Arc<Step>) -> Self {
         let id = step.drive.shard.place(nth.into()) as u32;
-        Self { id, connections, replica: 0, stop: step.drive.stop.child_token(), step }
+        let (backoff, stop) = (Backoff::new(id), step.drive.stop.child_token());
+        Self { id, step, connections, replica: 0, needs_draining: false, backoff, stop }
     }
 
-    /// Has a connection to `replica` ready, so that the next request need not wait for one.
-    pub async fn prepare(&mut self, replica: usize) {
-        self.replica = replica;
-        if self.step.drive.plan.load.new_connections {
-            self.connections[replica].close();
-        } else {
-            self.step.unless_over(self.connections[replica].open()).await;
+    /// Holds `job`'s conversation, and in a closed loop one after another until the step is over. Without `due`
+    /// the first starts as soon as the user is connected.
+    pub async fn work(&mut self, job: Job, due: Option<Due>) {
+        let mut next = Some((job, due));
+        while let Some((job, due)) = next {
+            next = self.converse(job, due).await.map(|(job, due)| (job, Some(due)));
         }
     }
 
-    /// Holds the conversation. Without `due` it starts at the moment the user is free.
-    pub async fn converse(&mut self, job: Job, due: Option<Due>) {
-        let Job {
-            index,
-            conversation: Conversation { opening: mut prompt, follow_ups, .. },
-            mut request,
-            ..
-        } = job;
-        let mut due = due;
-        let mut follow_ups = follow_ups.into_iter();
-        for turn in 0.. {
-            let Some(finished) = self.ask(&prompt, &request, due, index, turn).await else { return };
-            let Some(next) = follow_ups.next() else { return self.step.deliver(finished) };
-            let think_until = self.step.drive.clock.now() + next.think_time;
+    /// Gives the user's next conversation, if it has one.
+    async fn converse(&mut self, job: Job, mut due: Option<Due>) -> Option<(Job, Due)> {
+        let Job { index, replica, conversation, mut request } = job;
+        let Conversation { opening: mut prompt, follow_ups, .. } = conversation;
+        let (mut follow_ups, mut turn) = (follow_ups.into_iter(), 0);
+        loop {
+            let ready = self.get_ready(replica, due).await?;
+            let mut finished = self.ask(&prompt, &request, ready, index, turn).await;
+            let Some(next) = follow_ups.next() else { return self.take_next_job(finished).await };
+            due = Some(self.next_due(&mut finished.reply.record, next.think_time));
             let record = &finished.reply.record;
             prompt.continue_with(record.is_ok().then_some(&finished.reply.text), record, next);
             self.step.deliver(finished);
-            request = self.step.drive.endpoint.replica(self.replica).request(&prompt, self.step.streams());
-            let lead = self.step.drive.endpoint.connect_lead;
-            self.step.unless_over(self.step.drive.clock.sleep_until(think_until.saturating_sub(lead))).await;
-            self.prepare(self.replica).await;
-            due = Some(Due { planned: think_until.max(self.step.drive.clock.now()), queued: 0 });
+            request = self.step.drive.endpoint.replica(replica).request(&prompt, self.step.streams());
+            turn += 1;
         }
     }
 
-    async fn ask(
-        &mut self,
-        prompt: &Prompt,
-        request: &Request,
-        due: Option<Due>,
-        index: u64,
-        turn: u32,
-    ) -> Option<Finished> {
-        let (step, drive) = (&self.step, &self.step.drive);
-        let due = due.unwrap_or_else(|| Due { planned: drive.clock.now(), queued: 0 });
-        if due.planned > drive.clock.now() {
-            step.unless_over(drive.clock.sleep_until(due.planned)).await?;
-        }
-        if step.is_over() {
+    async fn take_next_job(&mut self, mut last: Finished) -> Option<(Job, Due)> {
+        if !self.step.is_closed_loop() || self.step.is_over() {
+            self.step.deliver(last);
             return None;
         }
+        if !last.reply.record.is_failed() {
+            let due = self.next_due(&mut last.reply.record, 0);
+            self.step.deliver(last);
+            return Some((self.step.supply.next().await?, due));
+        }
+        // The record tells of a backoff only if another request follows.
+        let job = self.step.supply.next().await;
+        let next = job.map(|job| (job, self.next_due(&mut last.reply.record, 0)));
+        self.step.deliver(last);
+        next
+    }
+
+    /// The next request is due from the moment that the last one ended. Any wait of ours after that, for a prompt,
+    /// a connection or the CPU, thus shows as a late send.
+    fn next_due(&mut self, last: &mut Record, think_time: Micros) -> Due {
+        let mut wait = think_time;
+        if last.is_failed() {
+            let retry_after = self.connections[self.replica].retry_after();
+            if let Some(asked) = retry_after.filter(|asked| *asked > LONGEST_RETRY_AFTER) {
+                self.step
+                    .give_up(format!("the server asks for a wait of {}", text::roughly(asked.as_secs_f64())));
+            } else {
+                let backoff = self.backoff.after_failure(retry_after);
+                let time_left = self.step.deadline.unwrap_or(Micros::MAX).saturating_sub(last.end_us);
+                last.backoff_us = backoff.min(time_left);
+                wait = wait.saturating_add(backoff);
+            }
+        } else {
+            self.backoff.reset();
+        }
+        Due { planned: last.end_us.saturating_add(wait), queued: 0 }
+    }
+
+    /// Leaves the last reply's connection fit for another request, or closes it.
+    pub async fn finish_reading(&mut self) {
+        if !std::mem::take(&mut self.needs_draining) {
+            return;
+        }
+        let (drive, connection) = (&self.step.drive, &mut *self.connections[self.replica]);
+        if drive.plan.load.new_connections || !drive.endpoint.replica(self.replica).transport.is_reusing() {
+            connection.close();
+        } else {
+            self.step.drains.drain(connection, drive.clock).await;
+        }
+    }
+
+    /// Connects to `replica` shortly before the request is due, and waits until then. `None` if the step is over.
+    async fn get_ready(&mut self, replica: usize, due: Option<Due>) -> Option<Due> {
+        self.finish_reading().await;
+        self.replica = replica;
+        let (step, drive) = (&*self.step, &self.step.drive);
+        let planned = due.map_or(0, |due| due.planned);
+        step.wait_until(planned.saturating_sub(drive.endpoint.connect_lead)).await?;
+        if drive.plan.load.new_connections {
+            self.connections[replica].close();
+        } else {
+            step.unless_over(self.connections[replica].open()).await?;
+        }
+        step.wait_until(planned).await?;
+        Some(due.unwrap_or_else(|| Due { planned: drive.clock.now(), queued: 0 }))
+    }
+
+    async fn ask(&mut self, prompt: &Prompt, request: &Request, due: Due, index: u64, turn: u32) -> Finished {
+        let (step, drive) = (&self.step, &self.step.drive);
         let endpoint = drive.endpoint.replica(self.replica);
         let record = Record {
             replica: drive.endpoint.plan.replicas.get(self.replica).cloned(),
@@ -104,26 +161,28 @@ impl User {
             ..prompt.record(step.streams())
         };
         let number = step.failure_streak().started();
+        let hang_up = prompt.hang_up_after.map(|wait| due.planned.saturating_add(wait));
         let exchange = Exchange {
             endpoint,
             clock: drive.clock,
-            deadline: step
-                .deadline
-                .into_iter()
-                .chain(prompt.hang_up_after.map(|wait| due.planned + wait))
-                .min(),
+            deadline: step.deadline.into_iter().chain(hang_up).min(),
             most_chunks: None,
             stop: &self.stop,
         };
-        let reply = exchange.run(&mut *self.connections[self.replica], request, record).await;
-        if let Some(reason) = step.failure_streak().ended(number, &reply.record) {
+        let connection = &mut *self.connections[self.replica];
+        let (reply, needs_draining) = exchange.measure(connection, request, record, &step.stalls).await;
+        self.needs_draining = needs_draining;
+        let has_retry_after = connection.retry_after().is_some();
+        if let Some(reason) =
+            step.failure_streak().ended(number, self.replica, &reply.record, has_retry_after)
+        {
             step.give_up(reason);
         }
-        if reply.record.outcome != Outcome::CutOff {
-            // Lets the connection's own task put it back, and other users' reads be stamped first.
+        if self.connections[self.replica].received_at().is_none() {
+            // Other users' reads are waiting for their times to be taken.
             tokio::task::yield_now().await;
         }
         let needs_counting = reply.record.input_tokens.is_none() && endpoint.counts_prompts_itself();
-        Some(Finished { reply, prompt: needs_counting.then(|| prompt.text()) })
+        Finished { reply, prompt: needs_counting.then(|| prompt.text()) }
     }
 }

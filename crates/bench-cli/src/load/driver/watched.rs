@@ -1,18 +1,32 @@
-//! A phase with its instruments: the heartbeat, and the reader of the server's metrics.
+//! Runs a phase beside its monitors: the heartbeat, and the reader of the server's metrics.
+
+use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use super::Drive;
+use super::drive::Drive;
+use super::run::run;
+use super::step::PANICKED;
 use crate::data::record::Phase;
+use crate::data::text;
 use crate::data::timeline::{ClientSample, Event};
+use crate::data::units::{MILLISECOND, Micros, to_ms};
 use crate::load::monitors::lateness;
 use crate::load::monitors::server_metrics::Scraper;
+use crate::load::monitors::stalls::StallLog;
 use crate::load::workload::Conversations;
 
-/// Drives a phase; a measured one gets its timeline.
+/// A busy machine takes less than this off a step now and then.
+const LEAST_REPORTED_LOSS: Micros = 100 * MILLISECOND;
+
+/// Drives a phase; a measured one gets its timeline. If one of its tasks panics, so does this, once the step's end
+/// is recorded.
 pub async fn watched(drive: Drive, conversations: Conversations) {
+    let stalls = Arc::new(StallLog::default());
     if drive.phase == Phase::WarmUp {
-        drive.run(conversations).await;
+        if let (_, Some(panic)) = run(drive, conversations, stalls).await {
+            std::panic::resume_unwind(panic);
+        }
         return;
     }
     let (clock, inbox, done) = (drive.clock, drive.inbox.clone(), CancellationToken::new());
@@ -25,17 +39,29 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
     };
     let heartbeat = clock.is_real().then(|| {
         let (inbox, shard) = (inbox.clone(), drive.shard.tag());
-        tokio::spawn(lateness::watch(clock, done.clone(), move |sample| {
+        tokio::spawn(lateness::watch(clock, done.clone(), stalls.clone(), move |sample| {
             inbox.lock().events.push(Event::Client(ClientSample { shard, ..sample }))
         }))
     });
-    let end = drive.run(conversations).await;
+    let (mut end, mut panic) = run(drive, conversations, stalls).await;
     done.cancel();
-    if let Some(heartbeat) = heartbeat {
-        let _ = heartbeat.await;
+    if let Some(heartbeat) = heartbeat
+        && let Err(error) = heartbeat.await
+    {
+        end.stopped = Some(PANICKED.into());
+        panic = panic.or(error.try_into_panic().ok());
     }
     if let Some(scraper) = scraper {
         scraper.finish().await;
     }
+    if let Some(lost) = end.lost_to_stall_us.filter(|lost| *lost >= LEAST_REPORTED_LOSS) {
+        let lost = text::milliseconds(to_ms(lost));
+        log::info!(
+            "warning: llmbench was stalled across the end of the step, so its last {lost} are left out."
+        );
+    }
     inbox.lock().events.push(Event::End(end));
+    if let Some(panic) = panic {
+        std::panic::resume_unwind(panic);
+    }
 }

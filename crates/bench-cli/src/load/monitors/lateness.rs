@@ -1,29 +1,39 @@
-//! Measures llmbench's own punctuality. A heartbeat wakes through the same poll and run queue as the streams,
+//! Measures the lag of llmbench's own event loop. A heartbeat wakes through the same poll and run queue as the streams,
 //! so it runs exactly as late as a read would.
+
+use std::sync::Arc;
 
 use tokio::runtime::{Handle, RuntimeMetrics};
 use tokio_util::sync::CancellationToken;
 
+use super::stalls::StallLog;
 use crate::data::timeline::ClientSample;
 use crate::data::units::{MILLISECOND, Micros};
 use crate::load::clock::Clock;
 
 const BEAT: Micros = 4 * MILLISECOND;
 const SAMPLE: Micros = 250 * MILLISECOND;
-/// Less than this cannot bend a figure by the 2 ms that matter.
+/// Less than this cannot move a figure by the 2 ms that matter.
 const SHORTEST_STALL: Micros = MILLISECOND;
 
 /// Reports a sample four times a second, and a last one when `done` is cancelled.
-pub async fn watch(clock: Clock, done: CancellationToken, mut report: impl FnMut(ClientSample)) {
+pub async fn watch(
+    clock: Clock,
+    done: CancellationToken,
+    stalls: Arc<StallLog>,
+    mut report: impl FnMut(ClientSample),
+) {
     let mut timer = clock.timer();
     // A coarse timer is late by itself, with nothing wrong.
     let allowance = if timer.is_precise() { 0 } else { 2 * MILLISECOND };
     let mut workers = Workers::new(Handle::current().metrics());
     let mut beats = Beats::new(clock.now());
+    stalls.beat(clock.now());
     loop {
         let due = clock.now() + BEAT;
         timer.until(due).await;
         let now = clock.now();
+        stalls.beat(now);
         beats.add(due + allowance, now);
         if done.is_cancelled() || now - beats.sample.from_us >= SAMPLE {
             let sample = std::mem::replace(&mut beats, Beats::new(now)).finish(now);
@@ -52,7 +62,7 @@ impl Beats {
         self.total_late += late;
         self.sample.max_late_us = self.sample.max_late_us.max(late);
         if late >= SHORTEST_STALL {
-            // The hold-up began at some time since the last beat; a longer one likely began earlier.
+            // The stall began at some time since the last beat; a longer one likely began earlier.
             self.sample.stalls_us.push((due.saturating_sub(late.min(BEAT) / 2), woke));
         }
     }

@@ -2,3 +2,4 @@
 
 pub mod lateness;
 pub mod server_metrics;
+pub mod stalls;

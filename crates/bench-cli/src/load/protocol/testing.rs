@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::{Api, Ask, Decoder, Dialect};
 use crate::data::record::{FaultKind, Outcome};
-use crate::load::driver::Reply;
+use crate::load::driver::reply::Reply;
 use crate::load::message::Message;
 
 /// What a request's record keeps of a reply.
