@@ -2,11 +2,11 @@
 
 use std::net::TcpStream;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::support::mock::Mock;
-use crate::support::{BINARY, Ran, Running, Sandbox, wait_until};
+use crate::support::{BINARY, Engine, Ran, Running, Sandbox, wait_until};
 
 fn saved_lines(sandbox: &Sandbox) -> usize {
     std::fs::read_to_string(sandbox.path("run/requests.jsonl")).map_or(0, |text| text.matches('\n').count())
@@ -17,22 +17,46 @@ fn stuck_sweep(sandbox: &Sandbox) -> Running {
     let mock = Mock::after_probes(
         |request, wire| if request.number < 7 { wire.answer(request) } else { wire.hang() },
     );
+    // SAFETY: it installs no handler. The child would inherit an ignored SIGHUP from tests run under `nohup`.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
     let client = sandbox.start(&format!("sweep --url {} -c 1,2 -n 50 --out run", mock.url));
     wait_until("five records are saved", || saved_lines(sandbox) == 5 && mock.load().len() == 6);
     client
 }
 
 #[test]
-fn ctrl_c_saves_what_was_measured_and_exits_130() {
-    let sandbox = Sandbox::new();
-    let client = stuck_sweep(&sandbox);
-    client.signal(Signal::INT);
-    client.finish().exits(130).says("5/6").says("interrupted");
-    let run = sandbox.json("run/run.json");
-    assert_eq!(
-        (&run["complete"], &run["steps"][0]["requests"]),
-        (&json!(false), &json!({"sent": 6, "ok": 5, "failed": 0, "cut_off": 1}))
-    );
+fn ctrl_c_term_and_a_closed_terminal_save_what_was_measured_and_exit_130() {
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
+        let sandbox = Sandbox::new();
+        let client = stuck_sweep(&sandbox);
+        client.signal(signal);
+        client.finish().exits(130).says("5/6").says("interrupted");
+        let run = sandbox.json("run/run.json");
+        assert_eq!(
+            (&run["complete"], &run["steps"][0]["requests"]),
+            (&json!(false), &json!({"sent": 6, "ok": 5, "failed": 0, "cut_off": 1}))
+        );
+    }
+}
+
+#[test]
+fn under_nohup_a_closed_terminal_ends_nothing() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::healthy());
+    let sweep = format!("sweep --url {} --rate 2/s --arrivals constant -n 4", mock.url);
+    let client = sandbox.command_after("trap '' HUP;", &sweep).spawn().unwrap();
+    wait_until("a request arrives", || !mock.load().is_empty());
+    kill_process(Pid::from_child(&client), Signal::HUP).unwrap();
+    Ran::from(client.wait_with_output().unwrap()).exits(0).says("4/4");
+}
+
+#[test]
+fn a_server_that_died_for_good_exits_3() {
+    let (sandbox, engine) = (Sandbox::new(), Engine::start("--model builtin:tiny"));
+    let flags = "--rate 20/s --duration 100s --output-tokens 2 --input-tokens 40 --out run";
+    let client = sandbox.start(&format!("sweep --url {} {flags}", engine.url));
+    wait_until("a request is saved", || saved_lines(&sandbox) > 0);
+    drop(engine);
+    client.finish().exits(3).says("went down and did not come back").says("Saved in");
 }
 
 #[test]

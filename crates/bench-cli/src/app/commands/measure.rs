@@ -24,7 +24,7 @@ use crate::report::{self, Format};
 /// The surroundings of a measurement. Dropping it ends the servers that were started.
 pub struct Context {
     pub clock: Clock,
-    /// Cancelled by Ctrl-C or SIGTERM.
+    /// Cancelled by Ctrl-C, SIGTERM or SIGHUP.
     pub interrupt: CancellationToken,
     pub servers: Servers,
     /// Those of every draft that was connected.
@@ -79,7 +79,23 @@ fn on_signals() -> Result<CancellationToken> {
             }
         });
     }
+    // Under `nohup` the run is meant to outlive its terminal. A closing terminal may send several, so none means "now".
+    if !is_ignored(libc::SIGHUP) {
+        let (mut hang_ups, interrupt) = (listen(SignalKind::hangup())?, interrupt.clone());
+        tokio::spawn(async move {
+            hang_ups.recv().await;
+            interrupt.cancel();
+        });
+    }
     Ok(interrupt)
+}
+
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: the struct holds only integers and a nullable function pointer, for which zero is a valid value.
+    let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+    // SAFETY: without a new action the call changes nothing, and it writes only to `action`, which outlives it.
+    let result = unsafe { libc::sigaction(signal, std::ptr::null(), &raw mut action) };
+    result == 0 && action.sa_sigaction == libc::SIG_IGN
 }
 
 /// Raises the limit on open files as far as allowed, and refuses a load that would still run into it.
@@ -146,7 +162,8 @@ impl Context {
         Ok(session)
     }
 
-    /// Saves and prints the run, however the measuring ended. Fails if it did, or if no request succeeded.
+    /// Saves and prints the run, however the measuring ended. Fails if it did, if no request succeeded, or if a
+    /// server was dead at the end.
     pub async fn conclude(&mut self, mut session: Session, measured: Result<()>) -> Result<Run> {
         session.run.header.complete = measured.is_ok();
         let saved = session.save().and_then(|()| {
@@ -157,7 +174,8 @@ impl Context {
         });
         terminal::say("");
         let printed = terminal::print(&report::render(&session.run, Format::Table));
-        for death in self.servers.deaths().await {
+        let deaths = self.servers.deaths().await;
+        for death in &deaths {
             terminal::say(&format!("\nwarning: {death}"));
         }
         if let Some(folder) = session.folder.as_ref().filter(|_| saved.is_ok()) {
@@ -177,6 +195,21 @@ impl Context {
             };
             return Err(Failure::cannot_measure(format!("no request succeeded; {advice}")));
         }
-        Ok(session.run)
+        let died = (!deaths.is_empty()).then(|| "the server died during the run".to_owned());
+        // A missed SLO has an exit code of its own.
+        let missed_slo = session.run.slo_verdict().is_some_and(|verdict| verdict.exit() == Exit::Failed);
+        match died.or_else(|| server_down(&session.run)).filter(|_| !missed_slo) {
+            Some(reason) => Err(Failure::cannot_measure(reason)),
+            None => Ok(session.run),
+        }
     }
+}
+
+/// Describes a target that was down at the end of its last step.
+fn server_down(run: &Run) -> Option<String> {
+    run.plan().targets.iter().enumerate().find_map(|(index, target)| {
+        let last = run.steps.iter().rfind(|step| step.plan.target == index)?;
+        let error = last.timeline.ends.iter().find_map(|end| end.server_down.as_ref())?;
+        Some(format!("the server at {} went down and did not come back: {error}", target.urls().join(", ")))
+    })
 }
