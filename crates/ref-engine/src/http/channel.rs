@@ -10,10 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::detour::Detour;
-use crate::scheduler::{Cancel, Event, Sink};
-
-/// An event and when the engine produced it.
-pub type Stamped = (Event, Instant);
+use crate::scheduler::{Cancel, Event, Sink, Stamped};
 
 struct Link {
     cancelled: OnceLock<Cancel>,

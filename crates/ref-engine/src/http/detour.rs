@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::channel::Stamped;
 use crate::Error;
-use crate::scheduler::Event;
+use crate::scheduler::{Event, Stamped};
 
 /// A thread that serves its queue in order.
 pub struct SharedDetokenizer(mpsc::Sender<Work>);

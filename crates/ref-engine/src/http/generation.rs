@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 
+use super::app::App;
+use super::channel;
 use super::error::Refusal;
 use super::job::{Job, output_limit};
-use super::{App, channel};
 use crate::options::ErrorKind;
 use crate::scheduler::{Cancel, Event, Finish, Request};
 use crate::text::{Detokenizer, StopStrings};

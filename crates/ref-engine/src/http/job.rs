@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::App;
+use super::app::App;
 use super::error::Refusal;
 use crate::options::Frontend;
 use crate::sampling::Sampler;

@@ -9,7 +9,7 @@ use axum::routing::post;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::App;
+use super::app::App;
 use super::body::JsonBody;
 use super::generation::{End, Piece, Progress};
 use super::job::{Job, Prompt, Settings};

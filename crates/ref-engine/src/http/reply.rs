@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde_json::Value;
 
-use super::App;
+use super::app::App;
 use super::error::Refusal;
 use super::generation::{Failure, Generation, Piece, Progress};
 use super::job::Job;

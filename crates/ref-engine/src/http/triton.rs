@@ -10,7 +10,7 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::App;
+use super::app::App;
 use super::body::JsonBody;
 use super::error::Refusal;
 use super::generation::{Piece, Progress};

@@ -6,10 +6,11 @@ use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use candle_core::quantized::GgmlDType;
-use candle_core::quantized::gguf_file::{Content, TensorInfo, Value};
+use candle_core::quantized::gguf_file::{Content, TensorInfo};
 use kernels::{Format, Heads, Matrix};
 
 use super::config::check_architecture;
+use super::gguf_metadata::Metadata;
 use super::weights::{Checkpoint, rows_and_columns};
 use super::{Config, Model, Weights, gguf_tokenizer};
 use crate::Error;
@@ -91,31 +92,6 @@ fn parse_config(metadata: &Metadata, architecture: &str, file: &Tensors) -> Resu
         config.scale_rope(|pair, _| divisors.get(pair).copied().unwrap_or_default())?;
     }
     Ok(config)
-}
-
-pub(super) struct Metadata(HashMap<String, Value>);
-
-impl Metadata {
-    pub fn text(&self, key: &str) -> Option<&str> {
-        self.0.get(key)?.to_string().ok().map(String::as_str)
-    }
-
-    /// A whole number, or a flag as 0 or 1.
-    pub fn count(&self, key: &str) -> Option<usize> {
-        match self.0.get(key)? {
-            Value::I32(value) => usize::try_from(*value).ok(),
-            value => usize::try_from(value.to_u64().ok()?).ok(),
-        }
-    }
-
-    fn number(&self, key: &str) -> Option<f32> {
-        self.0.get(key)?.to_f32().ok()
-    }
-
-    /// Empty where the key is absent.
-    pub fn list(&self, key: &str) -> &[Value] {
-        self.0.get(key).and_then(|value| value.to_vec().ok()).map_or(&[], Vec::as_slice)
-    }
 }
 
 struct Tensors {

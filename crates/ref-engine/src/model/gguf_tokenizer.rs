@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::gguf::Metadata;
+use super::gguf_metadata::Metadata;
 use crate::text::{ChatTemplate, Tokenizer};
 
 const CONTROL_TOKEN: i32 = 3;

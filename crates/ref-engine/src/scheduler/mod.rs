@@ -36,6 +36,9 @@ pub enum Event {
     Token { token: u32, finish: Option<Finish> },
 }
 
+/// An event and when the engine produced it.
+pub type Stamped = (Event, Instant);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Finish {
     EndToken,

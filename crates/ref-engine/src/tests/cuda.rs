@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use kernels::{Cpu, Draw, Isa, Output};
 
-use super::{assert_close, cpu_device, fixture, load};
+use super::support::{assert_close, cpu_device, fixture, load};
 use crate::device::{Card, CpuDevice, CudaDevice, Device, Limits, Step};
 use crate::model::Model;
 use crate::sampling::Sampler;

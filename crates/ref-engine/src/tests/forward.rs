@@ -5,7 +5,8 @@ use std::fs;
 use kernels::Isa;
 use serde::Deserialize;
 
-use super::{assert_close, cpu_device, fixture, load, logits_by_chunk, reference};
+use super::reference;
+use super::support::{assert_close, cpu_device, fixture, load, logits_by_chunk};
 use crate::model::Model;
 use crate::text::{Detokenizer, Message};
 

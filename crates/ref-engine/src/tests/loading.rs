@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::fixture;
+use super::support::fixture;
 use crate::device::{self, Limits};
 use crate::model::Model;
 use crate::{Error, ServeOptions};

@@ -7,7 +7,8 @@ use kernels::{Isa, PAGE_CELLS};
 use serde_json::json;
 
 use super::client::{Reply, Served};
-use super::{cpu_device, fixture, load, logits_by_chunk, reference};
+use super::reference;
+use super::support::{cpu_device, fixture, load, logits_by_chunk};
 
 /// The safetensors folder and the Q8_0 file.
 fn files() -> [PathBuf; 2] {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::client::{Reply, Served};
-use super::fixture;
+use super::support::fixture;
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";

@@ -6,7 +6,7 @@ use std::time::Instant;
 use kernels::Isa;
 use proptest::prelude::*;
 
-use super::{cpu_device, fixture, load};
+use super::support::{cpu_device, fixture, load};
 use crate::ServeOptions;
 use crate::device::{CpuDevice, Device, Limits, Step};
 use crate::model::Model;

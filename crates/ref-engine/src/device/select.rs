@@ -1,0 +1,56 @@
+//! Chooses between the GPU, the CPU and the cost model.
+
+use kernels::{Cpu, Isa, PAGE_CELLS};
+
+use super::cpu::CpuDevice;
+use super::cuda::{Card, CudaDevice};
+use super::simulated::SimulatedDevice;
+use super::{Device, Limits};
+use crate::host::{cores, note};
+use crate::model::Model;
+use crate::options::DeviceChoice;
+use crate::{Error, ServeOptions};
+
+const DEFAULT_CACHE_BYTES: usize = 8 << 30;
+
+/// Loads the model onto the device that the options choose.
+pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box<dyn Device>, Error> {
+    let card = match (&model.weights, options.device) {
+        (None, _) | (_, DeviceChoice::Cpu) => None,
+        (Some(weights), DeviceChoice::Cuda) => Some(Card::find(weights, limits).map_err(|cause| {
+            Error::runtime(format!("cannot use --device cuda: {cause}; --device cpu needs no GPU"))
+        })?),
+        (Some(weights), DeviceChoice::Auto) => Card::find(weights, limits)
+            .inspect(|_| note("--device auto chose the GPU: the model fits its free memory"))
+            .inspect_err(|reason| note(format_args!("--device auto chose the CPU: {reason}")))
+            .ok(),
+    };
+    let device: Box<dyn Device> = match (&model.weights, card) {
+        (None, _) => Box::new(SimulatedDevice::new(options.cost, limits.pages(1, DEFAULT_CACHE_BYTES / 8))),
+        (Some(weights), Some(card)) => Box::new(CudaDevice::new(card, weights, &model.end_tokens, limits)?),
+        (Some(weights), None) => {
+            let cpu = Cpu::new(options.threads.unwrap_or_else(cores), Isa::detect())
+                .map_err(Error::while_trying_to("start as many compute threads as --threads asks for"))?;
+            let pages =
+                limits.pages(weights.config.heads.cell_bytes(weights.config.layers), DEFAULT_CACHE_BYTES);
+            let mut device = CpuDevice::new(cpu, weights, &model.end_tokens, pages)?;
+            device.rehearse(limits);
+            Box::new(device)
+        }
+    };
+    note(format_args!(
+        "{} on {}: {} slots of {} tokens",
+        options.model,
+        device.describe(),
+        limits.slots,
+        limits.context
+    ));
+    let cells = device.pages() * PAGE_CELLS;
+    if cells < limits.slots * limits.context && options.kv_cells.is_none() {
+        note(format_args!(
+            "The cache holds {cells} tokens: {} requests that set no output limit. --kv-cells raises that.",
+            cells / limits.context
+        ));
+    }
+    Ok(device)
+}

@@ -1,0 +1,22 @@
+//! What all handlers share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use tokio::sync::Semaphore;
+
+use super::detour::SharedDetokenizer;
+use crate::ServeOptions;
+use crate::engine::Engine;
+use crate::model::Model;
+
+pub struct App {
+    pub options: ServeOptions,
+    pub model: Model,
+    pub context: usize,
+    pub engine: Engine,
+    pub detokenizer: SharedDetokenizer,
+    /// One for each slot and each place in the queue, held until the response has been sent.
+    pub places: Arc<Semaphore>,
+    pub requests_seen: AtomicU64,
+}

@@ -1,0 +1,132 @@
+//! Binds the port, loads the model and routes requests.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::{Semaphore, oneshot};
+
+use super::app::App;
+use super::body::MAX_BODY_BYTES;
+use super::detour::SharedDetokenizer;
+use super::error::Refusal;
+use super::{llamacpp, openai, triton};
+use crate::device::{self, Limits};
+use crate::engine::Engine;
+use crate::host::note;
+use crate::model::Model;
+use crate::scheduler::Scheduler;
+use crate::{Error, ServeOptions};
+
+/// The system lowers this to its own limit.
+const LISTEN_BACKLOG: u32 = 65_535;
+
+pub struct Server {
+    app: Arc<App>,
+    listener: TcpListener,
+    address: SocketAddr,
+    engine_result: oneshot::Receiver<Result<(), Error>>,
+}
+
+impl Server {
+    /// Claims the port, loads the model, and only then accepts connections.
+    pub async fn start(options: ServeOptions, downloaded: Option<PathBuf>) -> Result<Self, Error> {
+        let (socket, wanted) = bind(&options.host, options.port).await?;
+        let model = Model::load(&options.model, downloaded.as_deref())?;
+        options.idle_flags(model.weights.is_none()).into_iter().for_each(note);
+        let limits = Limits::new(&options, &model)?;
+        let device = device::open(&options, &model, limits)?;
+        let scheduler = Scheduler::new(&options, limits, device.pages(), &model.end_tokens);
+        let (engine, engine_result) = Engine::start(scheduler, device)?;
+        let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen(wanted))?;
+        let address = listener.local_addr().map_err(cannot_listen(wanted))?;
+        let app = App {
+            model,
+            context: limits.context,
+            engine,
+            detokenizer: SharedDetokenizer::start()?,
+            places: Arc::new(Semaphore::new(options.slots + options.queue)),
+            requests_seen: AtomicU64::new(0),
+            options,
+        };
+        Ok(Self { app: Arc::new(app), listener, address, engine_result })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub async fn run(self) -> Result<(), Error> {
+        let sends_at_once = !self.app.options.faults.nagle;
+        // This fails only on a connection that is already broken.
+        let listener = self.listener.tap_io(move |connection| drop(connection.set_nodelay(sends_at_once)));
+        tokio::select! {
+            served = axum::serve(listener, routes(self.app)) => served.map_err(Error::while_trying_to("accept connections")),
+            result = self.engine_result => result.unwrap_or_else(|_| Err(Error::runtime("the engine's thread crashed"))),
+        }
+    }
+}
+
+async fn bind(host: &str, port: u16) -> Result<(TcpSocket, SocketAddr), Error> {
+    let found = tokio::net::lookup_host((host, port))
+        .await
+        .ok()
+        .and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    let address =
+        found.ok_or_else(|| Error::usage(format!("--host {host} is not an address; try 127.0.0.1")))?;
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // On Windows this would let two servers share the port.
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address).map(|()| (socket, address))
+    };
+    bind().map_err(cannot_listen(address))
+}
+
+fn cannot_listen(address: SocketAddr) -> impl Fn(std::io::Error) -> Error {
+    move |cause| {
+        let is_foreign = cause.kind() == std::io::ErrorKind::AddrNotAvailable;
+        let advice = if is_foreign {
+            "--host must be an address of this machine"
+        } else {
+            "--port 0 picks a free port"
+        };
+        Error::runtime(format!("cannot listen on {address}: {cause}; {advice}"))
+    }
+}
+
+fn routes(app: Arc<App>) -> Router {
+    let refuse = |status| {
+        async move |method: Method, uri: Uri| {
+            Refusal::new(
+                status,
+                format!("there is no {method} {}; try POST /v1/chat/completions", uri.path()),
+            )
+        }
+    };
+    Router::new()
+        .route("/health", get(async || axum::Json(serde_json::json!({"status": "ok"}))))
+        .route("/metrics", get(metrics))
+        .merge(openai::routes())
+        .merge(triton::routes())
+        .merge(llamacpp::routes())
+        .fallback(refuse(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(app)
+}
+
+async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4")],
+        app.engine.stats().to_prometheus(&app.options.model),
+    )
+}

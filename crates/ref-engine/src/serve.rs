@@ -1,0 +1,29 @@
+//! Starts the HTTP threads and serves.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use crate::host::cores;
+use crate::{Error, ServeOptions, http};
+
+/// Loads the model, prints `listening on http://HOST:PORT` to standard output, and serves until it fails.
+///
+/// `downloaded` is the folder with the model's files when `options.model` is a hub name. The caller raises the
+/// limit on open files, since the usual one is below what the queue admits.
+pub fn serve(options: ServeOptions, downloaded: Option<PathBuf>) -> Result<(), Error> {
+    const CORES_PER_HTTP_THREAD: usize = 4;
+
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(cores().div_ceil(CORES_PER_HTTP_THREAD).min(4))
+        .max_blocking_threads(cores())
+        .thread_name("http")
+        .enable_all()
+        .build()
+        .map_err(Error::while_trying_to("start the HTTP threads"))?;
+    runtime.block_on(async {
+        let server = http::Server::start(options, downloaded).await?;
+        writeln!(io::stdout(), "listening on http://{}", server.address())
+            .map_err(Error::while_trying_to("write to standard output"))?;
+        server.run().await
+    })
+}
