@@ -32,4 +32,4 @@ pub use matrix::{Format, Matrix};
 pub use memory::Arena;
 pub use rope::{HeadTransform, Rotations};
 pub use sample::Draw;
-pub use time_slice::let_others_go_first;
+pub use time_slice::request_long_time_slices;

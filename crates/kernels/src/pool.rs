@@ -92,7 +92,7 @@ impl Shared {
     }
 
     fn serve(&self, thread: usize) {
-        crate::let_others_go_first();
+        crate::request_long_time_slices();
         let mut scratch = Scratch::default();
         while !self.closing.load(Acquire) {
             let idle_since = Instant::now();

@@ -4,7 +4,7 @@
 ///
 /// From Linux 6.12 on, a waking thread at once displaces one with a longer slice. Otherwise the threads that
 /// send tokens, and a client on the same machine, wait up to a tick while the kernels fill every core.
-pub fn let_others_go_first() {
+pub fn request_long_time_slices() {
     #[cfg(target_os = "linux")]
     // SAFETY: all zeros is a valid `sched_attr`, and both calls get its address and size for their duration.
     unsafe {

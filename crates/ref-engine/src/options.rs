@@ -93,7 +93,7 @@ pub struct Faults {
     pub buffer_tokens: Option<usize>,
 
     /// Pass all output through one detokenizer, which takes this long for each streamed token and for each
-    /// unstreamed response. FRONTEND is openai, triton or llamacpp
+    /// non-streaming response. FRONTEND is openai, triton or llamacpp
     #[arg(long, value_name = "[FRONTEND=]MS", value_delimiter = ',', value_parser = FrontendValue::parse)]
     pub detokenize_ms: Vec<FrontendValue>,
 
@@ -226,7 +226,7 @@ fn share(text: &str) -> Result<f64, String> {
 
 impl ServeOptions {
     /// A warning for flags that do nothing with this kind of model.
-    pub(crate) fn idle_flags(&self, is_simulated: bool) -> Option<&'static str> {
+    pub(crate) fn unused_flags_warning(&self, is_simulated: bool) -> Option<&'static str> {
         if is_simulated {
             (self.threads.is_some() || self.device == DeviceChoice::Cuda).then_some(
                 "warning: builtin:simulated computes nothing, so --threads and --device have no effect",

@@ -74,8 +74,8 @@ impl CpuDevice {
     }
 
     /// Runs a prompt's step, so that the first request does not pay for cold code and buffers.
-    pub fn rehearse(&mut self, limits: Limits) {
-        /// A model too large for a whole step within this is too slow for a cold start to show.
+    pub fn warm_up(&mut self, limits: Limits) {
+        /// Bounds the warm-up. A model that needs more for one step is so slow that a cold start does not show.
         const MOST_MULTIPLICATIONS: usize = 1 << 32;
         let affordable = MOST_MULTIPLICATIONS / self.config.layer_weights();
         let rows = limits.prefill_rows.min(limits.context).min(affordable);
@@ -161,7 +161,7 @@ impl Device for CpuDevice {
     fn execute(&mut self, step: &Step) -> Result<(), Error> {
         if !std::mem::replace(&mut self.has_served, true) {
             // The first step is the first time on the thread that will run them all.
-            kernels::let_others_go_first();
+            kernels::request_long_time_slices();
         }
         self.transform(step);
         self.predict(&step.outputs);

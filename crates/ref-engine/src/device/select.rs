@@ -34,7 +34,7 @@ pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box
             let pages =
                 limits.pages(weights.config.heads.cell_bytes(weights.config.layers), DEFAULT_CACHE_BYTES);
             let mut device = CpuDevice::new(cpu, weights, &model.end_tokens, pages)?;
-            device.rehearse(limits);
+            device.warm_up(limits);
             Box::new(device)
         }
     };

@@ -13,7 +13,7 @@ use crate::options::CostModel;
 use crate::text::words::END;
 
 /// A step that starts within this time of the last one's end follows it without a gap, as on a GPU whose
-/// host prepares the next step meanwhile. A late wake-up is thus made good, and the model's rate holds.
+/// host prepares the next step meanwhile. A late wake-up therefore does not lower the model's rate.
 const OVERLAP: Duration = Duration::from_millis(2);
 
 pub struct SimulatedDevice {

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use tokio::sync::Semaphore;
 
-use super::detour::SharedDetokenizer;
+use super::shared_detokenizer::SharedDetokenizer;
 use crate::ServeOptions;
 use crate::engine::Engine;
 use crate::model::Model;
@@ -17,6 +17,6 @@ pub struct App {
     pub engine: Engine,
     pub detokenizer: SharedDetokenizer,
     /// One for each slot and each place in the queue, held until the response has been sent.
-    pub places: Arc<Semaphore>,
+    pub permits: Arc<Semaphore>,
     pub requests_seen: AtomicU64,
 }

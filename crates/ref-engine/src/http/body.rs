@@ -6,7 +6,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 
-use super::error::Refusal;
+use super::error::ApiError;
 
 pub const MAX_BODY_BYTES: usize = 8 << 20;
 
@@ -14,19 +14,19 @@ pub const MAX_BODY_BYTES: usize = 8 << 20;
 pub struct JsonBody<T>(pub T);
 
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for JsonBody<T> {
-    type Rejection = Refusal;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Refusal> {
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
         let bytes =
             Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
-                status @ StatusCode::PAYLOAD_TOO_LARGE => Refusal::new(
+                status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
                     status,
                     format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20),
                 ),
-                status => Refusal::new(status, rejection.body_text()),
+                status => ApiError::new(status, rejection.body_text()),
             })?;
         Json::from_bytes(&bytes)
             .map(|Json(body)| Self(body))
-            .map_err(|rejection| Refusal::invalid(rejection.body_text()))
+            .map_err(|rejection| ApiError::invalid(rejection.body_text()))
     }
 }

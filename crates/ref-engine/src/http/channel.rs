@@ -9,73 +9,73 @@ use std::time::Instant;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::detour::Detour;
-use crate::scheduler::{Cancel, Event, Sink, Stamped};
+use super::shared_detokenizer::DetokenizerQueue;
+use crate::scheduler::{Cancel, Event, Sink, TimedEvent};
 
-struct Link {
+struct Shared {
     cancelled: OnceLock<Cancel>,
     /// Given back by the reader before its response ends, so that the client's next request finds it free.
     /// A request that runs on without a reader keeps it until the engine drops its end.
-    place: Mutex<Option<Arc<OwnedSemaphorePermit>>>,
+    permit: Mutex<Option<Arc<OwnedSemaphorePermit>>>,
 }
 
 pub struct Sender {
-    events: UnboundedSender<Stamped>,
-    link: Arc<Link>,
-    detour: Option<Detour>,
+    events: UnboundedSender<TimedEvent>,
+    shared: Arc<Shared>,
+    detokenizer: Option<DetokenizerQueue>,
 }
 
 pub struct Receiver {
-    events: UnboundedReceiver<Stamped>,
-    link: Arc<Link>,
+    events: UnboundedReceiver<TimedEvent>,
+    shared: Arc<Shared>,
     cancels_on_drop: bool,
 }
 
 pub fn open(
-    place: Arc<OwnedSemaphorePermit>,
-    detour: Option<Detour>,
+    permit: Arc<OwnedSemaphorePermit>,
+    detokenizer: Option<DetokenizerQueue>,
     cancels_on_drop: bool,
 ) -> (Sender, Receiver) {
     let (sender, receiver) = unbounded_channel();
-    let link = Arc::new(Link { cancelled: OnceLock::new(), place: Mutex::new(Some(place)) });
+    let shared = Arc::new(Shared { cancelled: OnceLock::new(), permit: Mutex::new(Some(permit)) });
     (
-        Sender { events: sender, link: Arc::clone(&link), detour },
-        Receiver { events: receiver, link, cancels_on_drop },
+        Sender { events: sender, shared: Arc::clone(&shared), detokenizer },
+        Receiver { events: receiver, shared, cancels_on_drop },
     )
 }
 
 impl Sink for Sender {
     fn send(&mut self, event: Event) {
-        let stamped = (event, Instant::now());
+        let timed = (event, Instant::now());
         // Sending fails only when nobody is left to tell.
-        match self.detour.as_ref().filter(|detour| detour.delays(event)) {
-            Some(detour) => detour.send(stamped, self.events.clone()),
-            None => drop(self.events.send(stamped)),
+        match self.detokenizer.as_ref().filter(|detokenizer| detokenizer.delays(event)) {
+            Some(detokenizer) => detokenizer.send(timed, self.events.clone()),
+            None => drop(self.events.send(timed)),
         }
     }
 
     fn cancelled(&self) -> Option<Cancel> {
-        self.link.cancelled.get().copied()
+        self.shared.cancelled.get().copied()
     }
 }
 
 impl Receiver {
     /// `None` if the engine has stopped.
-    pub async fn next(&mut self) -> Option<Stamped> {
-        let stamped = self.events.recv().await;
-        if let Some((Event::Token { finish: Some(_), .. }, _)) = stamped {
-            self.give_place_back();
+    pub async fn next(&mut self) -> Option<TimedEvent> {
+        let timed = self.events.recv().await;
+        if let Some((Event::Token { finish: Some(_), .. }, _)) = timed {
+            self.release_permit();
         }
-        stamped
+        timed
     }
 
     pub fn cancel(&self, reason: Cancel) {
-        self.link.cancelled.get_or_init(|| reason);
-        self.give_place_back();
+        self.shared.cancelled.get_or_init(|| reason);
+        self.release_permit();
     }
 
-    fn give_place_back(&self) {
-        self.link.place.lock().unwrap_or_else(PoisonError::into_inner).take();
+    fn release_permit(&self) {
+        self.shared.permit.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 }
 

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 
 use super::app::App;
 use super::channel;
-use super::error::Refusal;
+use super::error::ApiError;
 use super::job::{Job, output_limit};
 use crate::options::ErrorKind;
 use crate::scheduler::{Cancel, Event, Finish, Request};
@@ -31,7 +31,7 @@ pub enum End {
 }
 
 pub enum Failure {
-    Error(Refusal),
+    Error(ApiError),
     /// The connection is to be broken off.
     Disconnect,
 }
@@ -62,12 +62,12 @@ pub struct Generation {
 
 impl Generation {
     /// Checks the job and queues it.
-    pub async fn start(app: Arc<App>, job: Job) -> Result<Self, Refusal> {
+    pub async fn start(app: Arc<App>, job: Job) -> Result<Self, ApiError> {
         let (Job { frontend, prompt, max_tokens, streams, mut settings }, faults) =
             (job, &app.options.faults);
-        let place = Arc::new(Arc::clone(&app.places).try_acquire_owned().map_err(|_| queue_full(&app))?);
+        let permit = Arc::new(Arc::clone(&app.permits).try_acquire_owned().map_err(|_| queue_full(&app))?);
         let (sampler, stop_strings) = (settings.sampler(frontend, &app)?, settings.take_stop_strings()?);
-        let prompt = prompt.tokenize(&app, Arc::clone(&place)).await?;
+        let prompt = prompt.tokenize(&app, Arc::clone(&permit)).await?;
         let max_tokens = output_limit(&app, frontend, prompt.len(), max_tokens)?;
 
         let failures_among = |requests: u64| (requests as f64 * faults.error_rate + 1e-9) as u64;
@@ -78,8 +78,8 @@ impl Generation {
         }
 
         let cost = frontend.pick(&faults.detokenize_ms).filter(|&ms| ms > 0.0);
-        let detour = cost.map(|ms| app.detokenizer.detour(Duration::from_secs_f64(ms / 1e3), streams));
-        let (sink, events) = channel::open(place, detour, !faults.ignore_disconnects);
+        let detokenizer = cost.map(|ms| app.detokenizer.queue(Duration::from_secs_f64(ms / 1e3), streams));
+        let (sink, events) = channel::open(permit, detokenizer, !faults.ignore_disconnects);
         let (progress, arrived) =
             (Progress { prompt_tokens: prompt.len(), ..Progress::default() }, Instant::now());
         app.engine.submit(Request {
@@ -127,7 +127,7 @@ impl Generation {
                     });
                 }
                 None => {
-                    return Err(Failure::Error(Refusal::new(
+                    return Err(Failure::Error(ApiError::new(
                         StatusCode::INTERNAL_SERVER_ERROR,
                         "the engine has stopped; its standard error says why",
                     )));
@@ -157,13 +157,16 @@ impl Generation {
     }
 }
 
-fn queue_full(app: &App) -> Refusal {
+fn queue_full(app: &App) -> ApiError {
     let (slots, queue) = (app.options.slots, app.options.queue);
     let message =
         format!("all {slots} slots and {queue} places in the queue are taken; retry later or raise --queue");
-    Refusal { code: Some("queue_full"), ..Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message) }
+    ApiError { code: Some("queue_full"), ..ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message) }
 }
 
-fn injected_error() -> Refusal {
-    Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "this request failed on purpose, because of --error-rate")
+fn injected_error() -> ApiError {
+    ApiError::new(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        "this request failed on purpose, because of --error-rate",
+    )
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::app::App;
-use super::error::Refusal;
+use super::error::ApiError;
 use crate::options::Frontend;
 use crate::sampling::Sampler;
 use crate::text::{Message, StopStrings};
@@ -61,9 +61,9 @@ pub enum Stop {
 }
 
 impl Settings {
-    pub fn sampler(&self, frontend: Frontend, app: &App) -> Result<Option<Sampler>, Refusal> {
+    pub fn sampler(&self, frontend: Frontend, app: &App) -> Result<Option<Sampler>, ApiError> {
         if self.n.is_some_and(|choices| choices != 1) {
-            return Err(Refusal::invalid("n must be 1; send one request for each choice"));
+            return Err(ApiError::invalid("n must be 1; send one request for each choice"));
         }
         // Each frontend has the default of the server that it imitates.
         let default = frontend.pick(&app.options.default_temperature).unwrap_or(match frontend {
@@ -73,19 +73,19 @@ impl Settings {
         });
         let (temperature, top_p) = (self.temperature.unwrap_or(default as f32), self.top_p.unwrap_or(1.0));
         if !(temperature >= 0.0 && temperature.is_finite() && (0.0..=1.0).contains(&top_p)) {
-            return Err(Refusal::invalid("temperature must be at least 0, and top_p from 0 to 1"));
+            return Err(ApiError::invalid("temperature must be at least 0, and top_p from 0 to 1"));
         }
         let top_k = self.top_k.and_then(|top_k| usize::try_from(top_k).ok()).filter(|&top_k| top_k > 0);
         let seed = match self.seed.as_ref().map(|seed| (seed.as_i64(), seed.as_u64())) {
             None | Some((Some(-1), _)) => rand::random(),
             Some((signed, unsigned)) => unsigned
                 .or(signed.map(i64::cast_unsigned))
-                .ok_or_else(|| Refusal::invalid("seed must be a whole number"))?,
+                .ok_or_else(|| ApiError::invalid("seed must be a whole number"))?,
         };
         Ok(Sampler::new(temperature, top_k, top_p, seed))
     }
 
-    pub fn take_stop_strings(&mut self) -> Result<StopStrings, Refusal> {
+    pub fn take_stop_strings(&mut self) -> Result<StopStrings, ApiError> {
         let strings = match self.stop.take() {
             None => Vec::new(),
             Some(Stop::One(string)) => vec![string],
@@ -94,7 +94,7 @@ impl Settings {
         if strings.len() > MOST_STOP_STRINGS
             || strings.iter().any(|string| string.len() > LONGEST_STOP_STRING)
         {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "send at most {MOST_STOP_STRINGS} stop strings of at most {LONGEST_STOP_STRING} bytes"
             )));
         }
@@ -103,18 +103,18 @@ impl Settings {
 }
 
 impl Prompt {
-    /// Tokens that the model knows, at least one. `place` is held for as long as the work lasts, even if its client
+    /// Tokens that the model knows, at least one. `permit` is held for as long as the work lasts, even if its client
     /// hangs up, so that the queue's limit bounds that work too.
     pub async fn tokenize(
         self,
         app: &Arc<App>,
-        place: Arc<OwnedSemaphorePermit>,
-    ) -> Result<Vec<u32>, Refusal> {
+        permit: Arc<OwnedSemaphorePermit>,
+    ) -> Result<Vec<u32>, ApiError> {
         let mut tokens = match self {
             Self::Tokens(tokens) => tokens,
-            Self::Text(text) | Self::ListOfOne([text]) => encode(app, text, true, place).await?,
+            Self::Text(text) | Self::ListOfOne([text]) => encode(app, text, true, permit).await?,
             Self::Chat(messages) => {
-                encode(app, app.model.template.render(&messages).map_err(Refusal::invalid)?, false, place)
+                encode(app, app.model.template.render(&messages).map_err(ApiError::invalid)?, false, permit)
                     .await?
             }
         };
@@ -122,8 +122,8 @@ impl Prompt {
             tokens.drain(..tokens.len().saturating_sub(kept));
         }
         match tokens.iter().max() {
-            None => Err(Refusal::invalid("the prompt is empty")),
-            Some(&token) if token as usize >= app.model.vocabulary => Err(Refusal::invalid(format!(
+            None => Err(ApiError::invalid("the prompt is empty")),
+            Some(&token) if token as usize >= app.model.vocabulary => Err(ApiError::invalid(format!(
                 "token {token} is not among the model's {} tokens",
                 app.model.vocabulary
             ))),
@@ -136,8 +136,8 @@ async fn encode(
     app: &Arc<App>,
     mut text: String,
     add_start: bool,
-    place: Arc<OwnedSemaphorePermit>,
-) -> Result<Vec<u32>, Refusal> {
+    permit: Arc<OwnedSemaphorePermit>,
+) -> Result<Vec<u32>, ApiError> {
     if let Some(kept) = app.options.faults.truncate_prompts {
         text.drain(..text.floor_char_boundary(text.len().saturating_sub(kept * MOST_BYTES_PER_TOKEN)));
     } else if text.len() > app.context * MOST_BYTES_PER_TOKEN {
@@ -145,13 +145,13 @@ async fn encode(
     }
     let (is_short, app) = (text.len() <= INLINE_TEXT_BYTES, Arc::clone(app));
     let encode = move || {
-        let _held = place;
-        app.model.tokenizer.encode(&text, add_start).map_err(Refusal::invalid)
+        let _held = permit;
+        app.model.tokenizer.encode(&text, add_start).map_err(ApiError::invalid)
     };
     if is_short {
         return encode();
     }
-    let crashed = |_| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the tokenizer crashed");
+    let crashed = |_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the tokenizer crashed");
     tokio::task::spawn_blocking(encode).await.map_err(crashed)?
 }
 
@@ -161,10 +161,10 @@ pub fn output_limit(
     frontend: Frontend,
     prompt_tokens: usize,
     asked: Option<usize>,
-) -> Result<usize, Refusal> {
+) -> Result<usize, ApiError> {
     let room = app.context.saturating_sub(prompt_tokens);
     let limit = match asked {
-        Some(0) => return Err(Refusal::invalid("the output limit must be at least 1")),
+        Some(0) => return Err(ApiError::invalid("the output limit must be at least 1")),
         _ if room == 0 => return Err(over_context(app, format!("the prompt has {prompt_tokens} tokens"))),
         // llama.cpp generates until the context is full.
         Some(asked) if asked > room && frontend != Frontend::LlamaCpp => {
@@ -178,9 +178,9 @@ pub fn output_limit(
     Ok(limit.min(app.options.faults.cap_output.unwrap_or(limit)))
 }
 
-fn over_context(app: &App, size: String) -> Refusal {
+fn over_context(app: &App, size: String) -> ApiError {
     let or_raise = if app.context < app.model.max_context { " or raise --ctx" } else { "" };
     let message =
         format!("the maximum context length is {} tokens, but {size}; shorten it{or_raise}", app.context);
-    Refusal { code: Some("context_length_exceeded"), ..Refusal::invalid(message) }
+    ApiError { code: Some("context_length_exceeded"), ..ApiError::invalid(message) }
 }

@@ -83,7 +83,7 @@ impl Format for LlamaCpp {
         }
     }
 
-    fn whole(&mut self, piece: &Piece, progress: &Progress) -> Value {
+    fn body(&mut self, piece: &Piece, progress: &Progress) -> Value {
         self.summary(&piece.text, piece.end.as_ref(), progress)
     }
 }

@@ -3,7 +3,6 @@
 mod app;
 mod body;
 mod channel;
-mod detour;
 mod error;
 mod generation;
 mod job;
@@ -11,6 +10,7 @@ mod llamacpp;
 mod openai;
 mod reply;
 mod server;
+mod shared_detokenizer;
 mod triton;
 
 pub use server::Server;

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::app::App;
 use super::body::JsonBody;
-use super::error::Refusal;
+use super::error::ApiError;
 use super::generation::{End, Piece, Progress};
 use super::job::{Job, Prompt, Settings};
 use super::reply::{Events, Format, respond};
@@ -91,14 +91,15 @@ impl From<ChatMessage> for Message {
     }
 }
 
-async fn complete(app: Arc<App>, body: Body, is_chat: bool) -> Result<Response, Refusal> {
+async fn complete(app: Arc<App>, body: Body, is_chat: bool) -> Result<Response, ApiError> {
     let prompt = if is_chat {
         let messages = body.messages.filter(|messages| !messages.is_empty());
-        let messages = messages.ok_or_else(|| Refusal::invalid("messages must hold at least one message"))?;
+        let messages =
+            messages.ok_or_else(|| ApiError::invalid("messages must hold at least one message"))?;
         Prompt::Chat(messages.into_iter().map(Message::from).collect())
     } else {
         body.prompt
-            .ok_or_else(|| Refusal::invalid("prompt is missing; messages go to /v1/chat/completions"))?
+            .ok_or_else(|| ApiError::invalid("prompt is missing; messages go to /v1/chat/completions"))?
     };
     let max_tokens =
         body.max_completion_tokens.or(body.max_tokens).or((!is_chat).then_some(DEFAULT_COMPLETION_TOKENS));
@@ -165,7 +166,7 @@ impl Format for OpenAi {
         }
     }
 
-    fn whole(&mut self, piece: &Piece, progress: &Progress) -> Value {
+    fn body(&mut self, piece: &Piece, progress: &Progress) -> Value {
         let choice = self.choice(piece, "message");
         self.wrap(Some(choice), Some(progress)).clone()
     }

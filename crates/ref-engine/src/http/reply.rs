@@ -12,20 +12,20 @@ use futures_util::stream;
 use serde_json::Value;
 
 use super::app::App;
-use super::error::Refusal;
+use super::error::ApiError;
 use super::generation::{Failure, Generation, Piece, Progress};
 use super::job::Job;
 
-/// How a frontend words one request's output.
+/// How a frontend encodes one request's output.
 pub trait Format: Send + 'static {
     /// Adds the events for a piece that has text, an end or both.
     fn piece(&mut self, piece: &Piece, progress: &Progress, events: &mut Events);
 
     /// The body of a response that is not streamed. The piece holds all the text.
-    fn whole(&mut self, piece: &Piece, progress: &Progress) -> Value;
+    fn body(&mut self, piece: &Piece, progress: &Progress) -> Value;
 
-    fn error(&self, refusal: &Refusal) -> Value {
-        refusal.to_json()
+    fn error(&self, error: &ApiError) -> Value {
+        error.to_json()
     }
 
     /// The event that closes every stream, if there is one.
@@ -34,7 +34,7 @@ pub trait Format: Send + 'static {
     }
 
     /// Whether the body of a response that is not streamed goes out as one event.
-    fn frames_whole(&self) -> bool {
+    fn is_always_event_stream(&self) -> bool {
         false
     }
 }
@@ -53,13 +53,14 @@ impl Events {
 
 pub async fn respond(app: Arc<App>, job: Job, format: impl Format) -> Response {
     let (streams, faults) = (job.streams, &app.options.faults);
-    let clump = if faults.buffer_responses { usize::MAX } else { faults.buffer_tokens.unwrap_or(1) };
+    let tokens_per_write =
+        if faults.buffer_responses { usize::MAX } else { faults.buffer_tokens.unwrap_or(1) };
     match Generation::start(app, job).await {
         Ok(generation) if streams => {
-            event_stream(Stream { generation, format, clump, state: State::Open }.into_body())
+            event_stream(Stream { generation, format, tokens_per_write, state: State::Open }.into_body())
         }
-        Ok(generation) => whole(generation, format).await,
-        Err(refusal) => refusal.respond_with(format.error(&refusal)),
+        Ok(generation) => respond_non_streaming(generation, format).await,
+        Err(error) => error.respond_with(format.error(&error)),
     }
 }
 
@@ -71,19 +72,19 @@ fn broken_connection() -> io::Result<String> {
     Err(io::ErrorKind::ConnectionAborted.into())
 }
 
-async fn whole(mut generation: Generation, mut format: impl Format) -> Response {
+async fn respond_non_streaming(mut generation: Generation, mut format: impl Format) -> Response {
     let mut all = Piece { text: String::new(), end: None };
     while all.end.is_none() {
         match generation.next().await {
             Ok(piece) => all = Piece { text: all.text + &piece.text, end: piece.end },
-            Err(Failure::Error(refusal)) => return refusal.respond_with(format.error(&refusal)),
+            Err(Failure::Error(error)) => return error.respond_with(format.error(&error)),
             Err(Failure::Disconnect) => {
                 return Body::from_stream(stream::iter([broken_connection()])).into_response();
             }
         }
     }
-    let body = format.whole(&all, &generation.progress);
-    if !format.frames_whole() {
+    let body = format.body(&all, &generation.progress);
+    if !format.is_always_event_stream() {
         return Json(body).into_response();
     }
     let mut events = Events::default();
@@ -95,7 +96,7 @@ struct Stream<F> {
     generation: Generation,
     format: F,
     /// Output is held back until the token count is a multiple of this.
-    clump: usize,
+    tokens_per_write: usize,
     state: State,
 }
 
@@ -126,7 +127,7 @@ impl<F: Format> Stream<F> {
                         break;
                     }
                 }
-                Err(Failure::Error(refusal)) => break events.push(self.format.error(&refusal)),
+                Err(Failure::Error(error)) => break events.push(self.format.error(&error)),
                 Err(Failure::Disconnect) => {
                     // The server writes out what it has only when the body pauses.
                     tokio::task::yield_now().await;
@@ -134,7 +135,9 @@ impl<F: Format> Stream<F> {
                     return broken_connection();
                 }
             }
-            if !events.0.is_empty() && self.generation.progress.output_tokens.is_multiple_of(self.clump) {
+            if !events.0.is_empty()
+                && self.generation.progress.output_tokens.is_multiple_of(self.tokens_per_write)
+            {
                 return Ok(events.0);
             }
         }

@@ -16,8 +16,8 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::app::App;
 use super::body::MAX_BODY_BYTES;
-use super::detour::SharedDetokenizer;
-use super::error::Refusal;
+use super::error::ApiError;
+use super::shared_detokenizer::SharedDetokenizer;
 use super::{llamacpp, openai, triton};
 use crate::device::{self, Limits};
 use crate::engine::Engine;
@@ -41,7 +41,7 @@ impl Server {
     pub async fn start(options: ServeOptions, downloaded: Option<PathBuf>) -> Result<Self, Error> {
         let (socket, wanted) = bind(&options.host, options.port).await?;
         let model = Model::load(&options.model, downloaded.as_deref())?;
-        options.idle_flags(model.weights.is_none()).into_iter().for_each(note);
+        options.unused_flags_warning(model.weights.is_none()).into_iter().for_each(note);
         let limits = Limits::new(&options, &model)?;
         let device = device::open(&options, &model, limits)?;
         let scheduler = Scheduler::new(&options, limits, device.pages(), &model.end_tokens);
@@ -53,7 +53,7 @@ impl Server {
             context: limits.context,
             engine,
             detokenizer: SharedDetokenizer::start()?,
-            places: Arc::new(Semaphore::new(options.slots + options.queue)),
+            permits: Arc::new(Semaphore::new(options.slots + options.queue)),
             requests_seen: AtomicU64::new(0),
             options,
         };
@@ -106,7 +106,7 @@ fn cannot_listen(address: SocketAddr) -> impl Fn(std::io::Error) -> Error {
 fn routes(app: Arc<App>) -> Router {
     let refuse = |status| {
         async move |method: Method, uri: Uri| {
-            Refusal::new(
+            ApiError::new(
                 status,
                 format!("there is no {method} {}; try POST /v1/chat/completions", uri.path()),
             )

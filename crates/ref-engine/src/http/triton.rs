@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::app::App;
 use super::body::JsonBody;
-use super::error::Refusal;
+use super::error::ApiError;
 use super::generation::{Piece, Progress};
 use super::job::{Job, Prompt, Settings, Stop};
 use super::reply::{Events, Format, respond};
@@ -104,29 +104,30 @@ struct Inputs {
     settings: Settings,
 }
 
-type Body = Result<JsonBody<Map<String, Value>>, Refusal>;
+type Body = Result<JsonBody<Map<String, Value>>, ApiError>;
 
 async fn generate(State(app): State<Arc<App>>, Path(path): Path<String>, body: Body) -> Response {
     match read(&path, body) {
         Ok((job, format)) => respond(app, job, format).await,
-        Err(refusal) => refusal.respond_with(error(&refusal)),
+        Err(error) => error.respond_with(error_body(&error)),
     }
 }
 
-fn read(path: &str, body: Body) -> Result<(Job, Triton), Refusal> {
+fn read(path: &str, body: Body) -> Result<(Job, Triton), ApiError> {
     let streamed_model = model_name(path, "/generate_stream");
     let model = streamed_model.or(model_name(path, "/generate"));
-    let model = model
-        .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "only generate and generate_stream are served"))?;
+    let model = model.ok_or_else(|| {
+        ApiError::new(StatusCode::NOT_FOUND, "only generate and generate_stream are served")
+    })?;
     let JsonBody(mut fields) = body?;
     if let Some(Value::Object(parameters)) = fields.remove("parameters") {
         fields.extend(parameters);
     }
     let inputs = Inputs::deserialize(Value::Object(fields))
-        .map_err(|cause| Refusal::invalid(format!("bad input: {cause}")))?;
+        .map_err(|cause| ApiError::invalid(format!("bad input: {cause}")))?;
     let streams = inputs.stream == Some(true);
     if streams && streamed_model.is_none() {
-        return Err(Refusal::invalid("stream is true, so send this request to generate_stream"));
+        return Err(ApiError::invalid("stream is true, so send this request to generate_stream"));
     }
     let mut settings = inputs.settings;
     settings.min_tokens = settings.min_tokens.or(inputs.min_length);
@@ -144,8 +145,8 @@ fn read(path: &str, body: Body) -> Result<(Job, Triton), Refusal> {
     Ok((Job { frontend: Frontend::Triton, prompt, max_tokens, streams, settings }, format))
 }
 
-fn error(refusal: &Refusal) -> Value {
-    json!({"error": refusal.message})
+fn error_body(error: &ApiError) -> Value {
+    json!({"error": error.message})
 }
 
 struct Triton {
@@ -160,10 +161,10 @@ struct Triton {
 
 impl Format for Triton {
     fn piece(&mut self, piece: &Piece, progress: &Progress, events: &mut Events) {
-        events.push(self.whole(piece, progress));
+        events.push(self.body(piece, progress));
     }
 
-    fn whole(&mut self, piece: &Piece, progress: &Progress) -> Value {
+    fn body(&mut self, piece: &Piece, progress: &Progress) -> Value {
         let mut body = json!({"model_name": self.model, "model_version": "1", "text_output": format!("{}{}", self.echo, piece.text)});
         if self.counts_input {
             body["num_input_tokens"] = progress.prompt_tokens.into();
@@ -175,11 +176,11 @@ impl Format for Triton {
         body
     }
 
-    fn error(&self, refusal: &Refusal) -> Value {
-        error(refusal)
+    fn error(&self, error: &ApiError) -> Value {
+        error_body(error)
     }
 
-    fn frames_whole(&self) -> bool {
+    fn is_always_event_stream(&self) -> bool {
         self.is_event_stream
     }
 }

@@ -12,13 +12,13 @@ struct Slot {
     tokens: Vec<u32>,
     pages: Vec<u32>,
     /// The most pages that its request can come to hold; zero while it is idle.
-    promised_pages: usize,
+    reserved_pages: usize,
     released_at: u64,
 }
 
 impl Slot {
     fn is_idle(&self) -> bool {
-        self.promised_pages == 0
+        self.reserved_pages == 0
     }
 
     /// How many whole pages of `prompt` it holds. The last token is always computed, for its logits.
@@ -32,23 +32,23 @@ pub struct Cache {
     slots: Vec<Slot>,
     capacity: usize,
     /// How many slots hold each page, up to the highest page in use.
-    holders: Vec<u16>,
-    /// The pages in `holders` that nobody holds.
-    gaps: BTreeSet<u32>,
+    ref_counts: Vec<u16>,
+    /// The pages in `ref_counts` that nobody holds.
+    free_pages: BTreeSet<u32>,
     releases: u64,
 }
 
 impl Cache {
     pub fn new(slots: usize, pages: usize) -> Self {
         let slots = (0..slots).map(|_| Slot::default()).collect();
-        Self { slots, capacity: pages, holders: Vec::new(), gaps: BTreeSet::new(), releases: 0 }
+        Self { slots, capacity: pages, ref_counts: Vec::new(), free_pages: BTreeSet::new(), releases: 0 }
     }
 
     /// Takes a slot for a request that may grow to `most_tokens`, and gives it the longest prefix of `prompt`
     /// that any slot holds. `None` if no slot is idle, or if the running requests could exhaust the pool.
     pub fn claim(&mut self, prompt: &[u32], most_tokens: usize) -> Option<usize> {
         let (needed, oldest) = (most_tokens.div_ceil(PAGE_CELLS), self.oldest_idle(|_| true)?);
-        if self.slots.iter().map(|slot| slot.promised_pages).sum::<usize>() + needed > self.capacity {
+        if self.slots.iter().map(|slot| slot.reserved_pages).sum::<usize>() + needed > self.capacity {
             return None;
         }
         let matches = self
@@ -60,33 +60,33 @@ impl Cache {
         // A request that continues most of an idle slot takes it over; any other leaves it for the next turn.
         let index = if is_idle && 2 * shared > self.slots[source].pages.len() { source } else { oldest };
         let pages = self.slots[source].pages[..shared].to_vec();
-        pages.iter().for_each(|&page| self.holders[page as usize] += 1);
+        pages.iter().for_each(|&page| self.ref_counts[page as usize] += 1);
         self.empty(index);
         let slot = &mut self.slots[index];
         slot.tokens.extend_from_slice(&prompt[..shared * PAGE_CELLS]);
-        (slot.pages, slot.promised_pages) = (pages, needed);
+        (slot.pages, slot.reserved_pages) = (pages, needed);
         Some(index)
     }
 
     /// Makes a slot idle. It keeps its cells until they are needed.
     pub fn release(&mut self, index: usize) {
         self.releases += 1;
-        (self.slots[index].promised_pages, self.slots[index].released_at) = (0, self.releases);
+        (self.slots[index].reserved_pages, self.slots[index].released_at) = (0, self.releases);
     }
 
     /// Gives cells to tokens that the next step computes, always in the lowest free pages.
     pub fn append(&mut self, index: usize, tokens: &[u32]) {
         self.slots[index].tokens.extend_from_slice(tokens);
         while self.slots[index].pages.len() * PAGE_CELLS < self.slots[index].tokens.len() {
-            // The promises fit the pool, so a full pool has a page that only idle slots hold.
+            // The reservations fit the pool, so a full pool has a page that only idle slots hold.
             while self.pages_in_use() == self.capacity
                 && let Some(oldest) = self.oldest_idle(|slot| !slot.pages.is_empty())
             {
                 self.empty(oldest);
             }
-            let page = self.gaps.pop_first().unwrap_or(self.holders.len() as u32);
-            self.holders.resize(self.holders.len().max(page as usize + 1), 0);
-            self.holders[page as usize] = 1;
+            let page = self.free_pages.pop_first().unwrap_or(self.ref_counts.len() as u32);
+            self.ref_counts.resize(self.ref_counts.len().max(page as usize + 1), 0);
+            self.ref_counts[page as usize] = 1;
             self.slots[index].pages.push(page);
         }
     }
@@ -104,7 +104,7 @@ impl Cache {
         let mut own = self.slots[index].pages.clone();
         own.sort_unstable();
         let mut own = own.into_iter().peekable();
-        (0..self.holders.len() as u32).filter(move |page| own.next_if_eq(page).is_none())
+        (0..self.ref_counts.len() as u32).filter(move |page| own.next_if_eq(page).is_none())
     }
 
     /// The share of the pool that running requests hold, counting a shared page for each of them.
@@ -114,7 +114,7 @@ impl Cache {
     }
 
     fn pages_in_use(&self) -> usize {
-        self.holders.len() - self.gaps.len()
+        self.ref_counts.len() - self.free_pages.len()
     }
 
     fn oldest_idle(&self, is_wanted: impl Fn(&Slot) -> bool) -> Option<usize> {
@@ -125,32 +125,32 @@ impl Cache {
     fn empty(&mut self, index: usize) {
         self.slots[index].tokens.clear();
         for page in self.slots[index].pages.drain(..) {
-            self.holders[page as usize] -= 1;
-            if self.holders[page as usize] == 0 {
-                self.gaps.insert(page);
+            self.ref_counts[page as usize] -= 1;
+            if self.ref_counts[page as usize] == 0 {
+                self.free_pages.insert(page);
             }
         }
-        while self.holders.pop_if(|holders| *holders == 0).is_some() {
-            self.gaps.pop_last();
+        while self.ref_counts.pop_if(|count| *count == 0).is_some() {
+            self.free_pages.pop_last();
         }
     }
 
     /// Panics unless the counts agree with the slots.
     #[cfg(test)]
     pub fn audit(&self) {
-        let mut holders = vec![0; self.holders.len()];
+        let mut ref_counts = vec![0; self.ref_counts.len()];
         for slot in &self.slots {
             assert_eq!(slot.pages.len(), slot.tokens.len().div_ceil(PAGE_CELLS));
-            assert!(slot.is_idle() || slot.pages.len() <= slot.promised_pages);
-            slot.pages.iter().for_each(|&page| holders[page as usize] += 1);
+            assert!(slot.is_idle() || slot.pages.len() <= slot.reserved_pages);
+            slot.pages.iter().for_each(|&page| ref_counts[page as usize] += 1);
         }
-        assert_eq!(holders, self.holders);
-        assert!(holders.len() <= self.capacity && holders.last() != Some(&0));
+        assert_eq!(ref_counts, self.ref_counts);
+        assert!(ref_counts.len() <= self.capacity && ref_counts.last() != Some(&0));
         assert!(
-            self.gaps
+            self.free_pages
                 .iter()
                 .copied()
-                .eq((0..holders.len() as u32).filter(|&page| holders[page as usize] == 0))
+                .eq((0..ref_counts.len() as u32).filter(|&page| ref_counts[page as usize] == 0))
         );
     }
 }

@@ -37,7 +37,7 @@ pub enum Event {
 }
 
 /// An event and when the engine produced it.
-pub type Stamped = (Event, Instant);
+pub type TimedEvent = (Event, Instant);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Finish {

@@ -55,7 +55,7 @@ impl Stats {
                 self.prompt_tokens as f64,
             ),
             ("prefix_cache_hits_total", "Prompt tokens that were cached.", self.cached_tokens as f64),
-            ("num_preemptions_total", "Always 0: a request starts only once its cells are assured.", 0.0),
+            ("num_preemptions_total", "Always 0: a request starts only once its cache is reserved.", 0.0),
         ] {
             family(
                 name,

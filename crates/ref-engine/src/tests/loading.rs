@@ -53,8 +53,9 @@ fn bad_flags() {
 
 #[test]
 fn flags_for_the_other_kind_of_model() {
-    let warns =
-        |flags, is_simulated| ServeOptions::from_flags(flags).unwrap().idle_flags(is_simulated).is_some();
+    let warns = |flags, is_simulated| {
+        ServeOptions::from_flags(flags).unwrap().unused_flags_warning(is_simulated).is_some()
+    };
     assert!(warns("--sim-drift 1%", false) && warns("--threads 2", true));
     assert!(!warns("--sim-drift 1%", true) && !warns("--threads 2", false));
 }

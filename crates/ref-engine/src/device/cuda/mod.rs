@@ -58,13 +58,13 @@ impl CudaDevice {
             vocabulary: config.vocabulary,
             tokens: Vec::new(),
         };
-        device.rehearse(limits)?;
+        device.warm_up(limits)?;
         device.check_replay()?;
         Ok(device)
     }
 
     /// Spares requests the milliseconds that the first step of each size would otherwise cost.
-    fn rehearse(&mut self, limits: Limits) -> Result<(), GpuError> {
+    fn warm_up(&mut self, limits: Limits) -> Result<(), GpuError> {
         self.gpu.reserve(&mut self.forward.batch, BATCH_WORDS)?;
         self.forward.choose_products(&self.gpu)?;
         let mut step = Step::default();

@@ -7,22 +7,22 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::Error;
-use crate::scheduler::{Event, Stamped};
+use crate::scheduler::{Event, TimedEvent};
 
 /// A thread that serves its queue in order.
 pub struct SharedDetokenizer(mpsc::Sender<Work>);
 
-/// A request's way through the shared detokenizer.
-pub struct Detour {
+/// One request's handle on the shared detokenizer's queue.
+pub struct DetokenizerQueue {
     queue: mpsc::Sender<Work>,
     cost: Duration,
     every_token: bool,
 }
 
 struct Work {
-    stamped: Stamped,
+    timed: TimedEvent,
     cost: Duration,
-    destination: UnboundedSender<Stamped>,
+    destination: UnboundedSender<TimedEvent>,
 }
 
 impl SharedDetokenizer {
@@ -33,9 +33,9 @@ impl SharedDetokenizer {
             for work in inbox.into_iter().filter(|work| !work.destination.is_closed()) {
                 // It sleeps, to leave a small machine's cores to the client, and keeps its own clock, so that
                 // oversleeping does not lower its rate.
-                busy_until = busy_until.max(work.stamped.1) + work.cost;
+                busy_until = busy_until.max(work.timed.1) + work.cost;
                 thread::sleep(busy_until.saturating_duration_since(Instant::now()));
-                let _ = work.destination.send(work.stamped);
+                let _ = work.destination.send(work.timed);
             }
         };
         thread::Builder::new()
@@ -46,17 +46,17 @@ impl SharedDetokenizer {
     }
 
     /// A streamed request pays `cost` for every token, any other once.
-    pub fn detour(&self, cost: Duration, streams: bool) -> Detour {
-        Detour { queue: self.0.clone(), cost, every_token: streams }
+    pub fn queue(&self, cost: Duration, streams: bool) -> DetokenizerQueue {
+        DetokenizerQueue { queue: self.0.clone(), cost, every_token: streams }
     }
 }
 
-impl Detour {
+impl DetokenizerQueue {
     pub fn delays(&self, event: Event) -> bool {
         matches!(event, Event::Token { finish, .. } if self.every_token || finish.is_some())
     }
 
-    pub fn send(&self, stamped: Stamped, destination: UnboundedSender<Stamped>) {
-        let _ = self.queue.send(Work { stamped, cost: self.cost, destination });
+    pub fn send(&self, timed: TimedEvent, destination: UnboundedSender<TimedEvent>) {
+        let _ = self.queue.send(Work { timed, cost: self.cost, destination });
     }
 }
