@@ -9,6 +9,7 @@ use crate::data::plan::StepPlan;
 use crate::data::record::{Outcome, Phase, Record};
 use crate::data::units::{Micros, SECOND, to_seconds};
 use crate::data::{secrets, text};
+use crate::report::Colour;
 
 /// The one way out for notes and errors, so that no secret or escape sequence can take another.
 pub fn say(line: &str) {
@@ -26,6 +27,13 @@ pub fn print(text: &str) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Whether what goes to standard output may be coloured.
+pub fn colour() -> Colour {
+    let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let is_shown = std::io::stdout().is_terminal() && console::colors_enabled();
+    if is_wanted && is_shown { Colour::On } else { Colour::Off }
 }
 
 /// Shows the notes that the lower layers log. Those of other crates stay hidden.

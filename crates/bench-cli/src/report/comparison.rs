@@ -1,8 +1,8 @@
 //! What the table, Markdown and HTML reports say about a comparison.
 
-use super::Grid;
 use super::content::{describe, optional};
 use super::document::{Block, Document, Section};
+use super::grid::Grid;
 use crate::analysis::compare::{Check, Comparison, Point};
 use crate::data::metric::Figure;
 use crate::data::verdict::Verdict;

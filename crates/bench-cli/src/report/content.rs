@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::Grid;
 use super::document::{Block, Document, Section};
+use super::grid::Grid;
 use crate::analysis::run::{Run, Step};
 use crate::analysis::stats::{self, StepSummary};
 use crate::data::plan::{Mode, TargetPlan, TokenSource};

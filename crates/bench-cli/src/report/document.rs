@@ -1,6 +1,6 @@
 //! What a report says, apart from how it is drawn. All text here is plain; each format escapes it for itself.
 
-use super::Grid;
+use super::grid::Grid;
 use crate::analysis::findings::Finding;
 
 pub struct Document {

@@ -2,7 +2,8 @@
 
 use console::{Alignment, measure_text_width, pad_str};
 
-use super::table::WIDTH;
+/// The columns of a terminal.
+pub const WIDTH: usize = 80;
 
 pub struct Grid {
     /// So many columns from the left hold words; the rest hold numbers.

@@ -1,7 +1,7 @@
 //! The report for a pull request or a job summary.
 
-use super::Grid;
 use super::document::{Block, Document};
+use super::grid::Grid;
 
 pub fn render(document: &Document) -> String {
     let mut parts = vec![format!("## {}", escaped(&document.title))];

@@ -12,11 +12,10 @@ mod markup;
 mod table;
 mod vllm;
 
-use std::io::IsTerminal;
-
 use crate::analysis::compare::{Comparison, Terms};
 use crate::analysis::run::Run;
 pub use grid::Grid;
+pub use table::Colour;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -41,8 +40,8 @@ pub enum ComparisonFormat {
     Json,
 }
 
-/// A run in which two servers took turns is shown as their comparison.
-pub fn render(run: &Run, format: Format) -> String {
+/// A run in which two servers were measured alternately is shown as their comparison.
+pub fn render(run: &Run, format: Format, colour: Colour) -> String {
     let as_comparison = match format {
         Format::Table => Some(ComparisonFormat::Table),
         Format::Html => Some(ComparisonFormat::Html),
@@ -51,10 +50,10 @@ pub fn render(run: &Run, format: Format) -> String {
         _ => None,
     };
     if let Some((comparison, format)) = Comparison::within(run, &Terms::of(run)).zip(as_comparison) {
-        return render_comparison(&comparison, format);
+        return render_comparison(&comparison, format, colour);
     }
     match format {
-        Format::Table => table::render(&content::document(run), table::latency_chart(run), in_colour()),
+        Format::Table => table::render(&content::document(run), table::latency_chart(run), colour),
         Format::Html => html::of_run(run),
         Format::Markdown => markdown::render(&content::document(run)),
         Format::Csv => csv::render(run),
@@ -63,20 +62,13 @@ pub fn render(run: &Run, format: Format) -> String {
     }
 }
 
-pub fn render_comparison(comparison: &Comparison, format: ComparisonFormat) -> String {
+pub fn render_comparison(comparison: &Comparison, format: ComparisonFormat, colour: Colour) -> String {
     match format {
-        ComparisonFormat::Table => {
-            table::render(&comparison::document(comparison), String::new(), in_colour())
-        }
+        ComparisonFormat::Table => table::render(&comparison::document(comparison), String::new(), colour),
         ComparisonFormat::Html => html::of_comparison(comparison),
         ComparisonFormat::Markdown => markdown::render(&comparison::document(comparison)),
         ComparisonFormat::Csv => csv::of_comparison(comparison),
         ComparisonFormat::Junit => junit::of_comparison(comparison),
         ComparisonFormat::Json => serde_json::to_string_pretty(comparison).unwrap_or_default() + "\n",
     }
-}
-
-fn in_colour() -> bool {
-    let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    cfg!(not(test)) && is_wanted && std::io::stdout().is_terminal() && console::colors_enabled()
 }

@@ -4,14 +4,20 @@ use console::{Style, measure_text_width, pad_str};
 
 use super::content::{CAPACITY, CHECKLIST, load};
 use super::document::{Block, Document};
+use super::grid::WIDTH;
 use crate::analysis::findings::{Finding, Severity};
 use crate::analysis::run::Run;
 use crate::data::text;
 
-pub const WIDTH: usize = 80;
+/// Whether the table may hold a terminal's colour codes. No other format has any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Colour {
+    On,
+    Off,
+}
 
 /// The findings and any answer come last, where the eye lands. `chart` stands in for an answer.
-pub fn render(document: &Document, chart: String, in_colour: bool) -> String {
+pub fn render(document: &Document, chart: String, colour: Colour) -> String {
     let block = |block: &Block| match block {
         Block::Text(text) => paragraph("", text),
         Block::Item(text) => paragraph("  ", text),
@@ -25,7 +31,7 @@ pub fn render(document: &Document, chart: String, in_colour: bool) -> String {
         parts.push(title.into_iter().chain(section.blocks.iter().map(block)).collect());
     }
     parts.extend(answers.is_empty().then_some(chart));
-    parts.extend(document.findings.iter().map(|found| finding(found, in_colour)));
+    parts.extend(document.findings.iter().map(|found| finding(found, colour)));
     parts.extend(answers.iter().map(|section| section.blocks.iter().map(block).collect()));
     parts.retain(|part| !part.is_empty());
     parts.join("\n")
@@ -39,14 +45,14 @@ fn paragraph(first: &str, text: &str) -> String {
         + "\n"
 }
 
-fn finding(finding: &Finding, in_colour: bool) -> String {
+fn finding(finding: &Finding, colour: Colour) -> String {
     let style = match finding.severity {
         Severity::Info => Style::new().cyan(),
         Severity::Warning => Style::new().yellow(),
         Severity::Error => Style::new().red(),
     };
     let name = format!("{}[{}]", finding.severity.name(), finding.code);
-    format!("{}\n", style.bold().force_styling(in_colour).apply_to(name))
+    format!("{}\n", style.bold().force_styling(colour == Colour::On).apply_to(name))
         + &paragraph("  ", &finding.message)
         + &paragraph("  try: ", &finding.advice)
 }

@@ -44,7 +44,11 @@ fn equal_and_better_pass_and_a_regression_fails_by_name() {
     let (old, new) = (run(100), run(112));
     let comparison = gate(&old, &new);
     assert_eq!(failed(&comparison), ["ttft.p50"]);
-    insta::assert_snapshot!(crate::report::render_comparison(&comparison, Default::default()));
+    insta::assert_snapshot!(crate::report::render_comparison(
+        &comparison,
+        Default::default(),
+        crate::report::Colour::Off
+    ));
 }
 
 #[test]

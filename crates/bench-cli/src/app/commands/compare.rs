@@ -137,6 +137,6 @@ impl Gate {
 }
 
 fn conclude(comparison: &Comparison, format: ComparisonFormat) -> Result<Exit> {
-    terminal::print(&report::render_comparison(comparison, format))?;
+    terminal::print(&report::render_comparison(comparison, format, terminal::colour()))?;
     Ok(comparison.verdict.map_or(Exit::Success, |verdict| verdict.exit()))
 }

@@ -19,7 +19,7 @@ use crate::data::secrets;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::workload::Datasets;
-use crate::report::{self, Format};
+use crate::report::{self, Colour, Format};
 
 /// The surroundings of a measurement. Dropping it ends the servers that were started.
 pub struct Context {
@@ -167,13 +167,12 @@ impl Context {
     pub async fn conclude(&mut self, mut session: Session, measured: Result<()>) -> Result<Run> {
         session.run.header.complete = measured.is_ok();
         let saved = session.save().and_then(|()| {
-            session
-                .folder
-                .as_ref()
-                .map_or(Ok(()), |folder| folder.save_report(&report::render(&session.run, Format::Html)))
+            session.folder.as_ref().map_or(Ok(()), |folder| {
+                folder.save_report(&report::render(&session.run, Format::Html, Colour::Off))
+            })
         });
         terminal::say("");
-        let printed = terminal::print(&report::render(&session.run, Format::Table));
+        let printed = terminal::print(&report::render(&session.run, Format::Table, terminal::colour()));
         let deaths = self.servers.deaths().await;
         for death in &deaths {
             terminal::say(&format!("\nwarning: {death}"));

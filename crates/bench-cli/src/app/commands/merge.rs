@@ -7,7 +7,7 @@ use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::{self, Folder};
 use crate::data::verdict::Verdict;
-use crate::report::{self, Format};
+use crate::report::{self, Colour, Format};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -41,8 +41,8 @@ impl Merge {
         folder.append(&merged.records, &merged.entries)?;
         let run = merged.into_run();
         folder.save_run(&run.document())?;
-        folder.save_report(&report::render(&run, Format::Html))?;
-        terminal::print(&report::render(&run, Format::Table))?;
+        folder.save_report(&report::render(&run, Format::Html, Colour::Off))?;
+        terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
         terminal::say(&format!("\nSaved in {}", folder.path().display()));
         if run.steps.iter().all(|step| step.summary.requests.ok == 0) {
             return Err(Failure::cannot_measure("no request succeeded in any shard; see the notes above"));

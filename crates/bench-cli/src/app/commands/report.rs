@@ -21,7 +21,11 @@ pub struct Report {
 
 impl Report {
     pub fn execute(self) -> Result<Exit> {
-        terminal::print(&report::render(&folder::read(&self.run)?.into_run(), self.format))
-            .map(|()| Exit::Success)
+        terminal::print(&report::render(
+            &folder::read(&self.run)?.into_run(),
+            self.format,
+            terminal::colour(),
+        ))
+        .map(|()| Exit::Success)
     }
 }

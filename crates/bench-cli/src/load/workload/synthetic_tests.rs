@@ -1,4 +1,3 @@
-
 use std::collections::HashSet;
 
 use crate::data::plan::{SharedPrefix, StepPlan, WeightedModel, Workload};

@@ -8,9 +8,9 @@ mod requests;
 
 use serde_json::{Value, json};
 
-use super::Grid;
 use super::content::{CAPACITY, CHECKLIST};
 use super::document::{Block, Document, Section};
+use super::grid::Grid;
 use super::markup::Escaped;
 use crate::analysis::compare::{Comparison, Point};
 use crate::analysis::findings::Finding;
