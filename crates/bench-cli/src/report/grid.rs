@@ -1,59 +1,102 @@
 //! A table of plain text.
 
-use console::{Alignment, measure_text_width, pad_str};
+use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
+use serde::Serialize;
+
+use crate::data::text;
 
 /// The columns of a terminal.
 pub const WIDTH: usize = 80;
+/// A name that is cut shorter than this can no longer be recognised.
+const NARROWEST_WORDS: u16 = 8;
 
+#[derive(Serialize)]
 pub struct Grid {
     /// So many columns from the left hold words; the rest hold numbers.
     pub word_columns: usize,
-    rows: Vec<Vec<String>>,
+    head: Vec<String>,
+    body: Vec<Vec<String>>,
 }
 
 impl Grid {
-    const NARROWEST_WORDS: usize = 8;
-
     pub fn new(words: &[&str], numbers: &[&str]) -> Self {
-        Self {
-            word_columns: words.len(),
-            rows: vec![words.iter().chain(numbers).map(|title| title.to_string()).collect()],
-        }
+        let head = words.iter().chain(numbers).map(|title| title.to_string()).collect();
+        Self { word_columns: words.len(), head, body: Vec::new() }
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.rows.push(
-            cells.into_iter().map(|cell| crate::data::text::printable(&cell).replace('\n', " ")).collect(),
-        );
+        self.body.push(cells.into_iter().map(|cell| text::printable(&cell).replace('\n', " ")).collect());
     }
 
     pub fn head(&self) -> &[String] {
-        &self.rows[0]
+        &self.head
     }
 
     pub fn body(&self) -> &[Vec<String>] {
-        &self.rows[1..]
+        &self.body
     }
 
     /// Columns for a terminal; empty without rows. To fit, gaps narrow and then words are cut, but never numbers.
     pub fn render(&self) -> String {
-        let width = |column: usize| {
-            self.rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max()
-        };
-        let mut widths: Vec<usize> = (0..).map_while(width).collect();
-        let total = |widths: &[usize], gap| widths.iter().map(|width| width + gap).sum::<usize>();
-        let gap = if total(&widths, 2) <= WIDTH + 2 { 2 } else { 1 };
-        let excess = total(&widths, gap).saturating_sub(WIDTH + gap);
-        if let Some(widest) = widths.iter_mut().take(self.word_columns).max() {
-            *widest -= excess.min(widest.saturating_sub(Self::NARROWEST_WORDS));
+        if self.body.is_empty() {
+            return String::new();
         }
-        let line = |row: &Vec<String>| {
-            let align = |column| if column < self.word_columns { Alignment::Left } else { Alignment::Right };
-            let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
-                pad_str(cell, *width, align(column), (measure_text_width(cell) > *width).then_some("…"))
-            });
-            cells.collect::<Vec<_>>().join(&" ".repeat(gap)).trim_end().to_owned() + "\n"
-        };
-        if self.rows.len() > 1 { self.rows.iter().map(line).collect() } else { String::new() }
+        let mut table = Table::new();
+        // No cell holds a line break, so a cell is cut at its column's edge rather than after a word.
+        table.load_style(presets::NOTHING).set_delimiter('\n').set_truncation_indicator("…");
+        for cells in [&self.head].into_iter().chain(&self.body) {
+            let mut row = Row::from(cells);
+            row.max_height(1);
+            table.add_row(row);
+        }
+        let mut widths = table.column_max_content_widths();
+        let gap = self.fit(&mut widths);
+        for (place, (column, width)) in table.column_iter_mut().zip(widths).enumerate() {
+            column.set_padding((0, gap));
+            column.set_constraint(ColumnConstraint::Absolute(Width::Fixed(width.saturating_add(gap))));
+            if place >= self.word_columns {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        table.trim_fmt() + "\n"
+    }
+
+    /// Narrows the widest column of words as far as needed, and gives the gap between columns.
+    fn fit(&self, widths: &mut [u16]) -> u16 {
+        let content: usize = widths.iter().copied().map(usize::from).sum();
+        let gaps = widths.len().saturating_sub(1);
+        if content + 2 * gaps <= WIDTH {
+            return 2;
+        }
+        let excess = u16::try_from((content + gaps).saturating_sub(WIDTH)).unwrap_or(u16::MAX);
+        if let Some(widest) = widths.iter_mut().take(self.word_columns).max() {
+            *widest -= excess.min(widest.saturating_sub(NARROWEST_WORDS));
+        }
+        1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rendered(name: &str) -> String {
+        let mut grid = Grid::new(&["#", "name"], &["tok/s"]);
+        grid.row(["0", name, "1234567"].map(String::from));
+        grid.row(["", "漢字", "5"].map(String::from));
+        grid.render()
+    }
+
+    #[test]
+    fn words_go_left_and_numbers_right() {
+        assert_eq!(rendered("a\nb"), "#  name    tok/s\n0  a b   1234567\n   漢字        5\n");
+        assert_eq!(Grid::new(&["name"], &[]).render(), "");
+    }
+
+    #[test]
+    fn a_long_name_is_cut_to_fit_and_no_number_is() {
+        let table = rendered(&format!("a {}", "b".repeat(200)));
+        let lines: Vec<&str> = table.lines().collect();
+        assert_eq!((lines.len(), lines[1]), (3, &*format!("0 a {}… 1234567", "b".repeat(67))));
     }
 }
