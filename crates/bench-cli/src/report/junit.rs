@@ -1,11 +1,20 @@
 //! JUnit XML for CI systems: one case a check. An inconclusive check is a skipped case.
+//!
+//! quick-xml writes it. The JUnit crates do not fit: quick-junit puts `skipped` on `<testsuites>`, which Jenkins'
+//! schema refuses, and junit-report neither counts skipped cases nor escapes its CDATA.
+
+use std::io;
+
+use quick_xml::events::{BytesDecl, BytesText, Event};
 
 use super::comparison::sentence;
-use super::markup::Escaped;
 use crate::analysis::compare::Comparison;
 use crate::analysis::findings::{self, Finding, Outcome};
 use crate::analysis::run::Run;
+use crate::data::text::printable;
 use crate::data::verdict::Verdict;
+
+type Xml = quick_xml::Writer<Vec<u8>>;
 
 struct Case {
     group: String,
@@ -14,7 +23,7 @@ struct Case {
     detail: String,
 }
 
-/// The steps of a search or a diagnosis are only the means to its checks, and may well miss an SLO.
+/// A search or a diagnosis reports its result and not its steps, which miss SLOs by design.
 pub fn of_run(run: &Run) -> String {
     let checklist = findings::checklist(run).into_iter().map(|check| Case {
         group: "diagnose".into(),
@@ -47,7 +56,7 @@ fn of_steps(run: &Run) -> Vec<Case> {
             Some(summary) if summary.complete && summary.requests.ok > 0 => Verdict::Pass,
             _ => Verdict::Inconclusive,
         };
-        let detail = summary.map_or("not begun".into(), |summary| {
+        let detail = summary.map_or("not started".into(), |summary| {
             let samples = summary.error_samples.iter().map(|(kind, message)| format!("; {kind}: {message}"));
             format!(
                 "{} of {} requests succeeded{}",
@@ -90,27 +99,87 @@ pub fn of_comparison(comparison: &Comparison) -> String {
 }
 
 fn render(cases: &[Case], lead: &[String], findings: &[Finding]) -> String {
-    let count = |verdict| cases.iter().filter(|case| case.verdict == verdict).count();
-    let counts = format!(
-        r#"name="llmbench" tests="{}" failures="{}" errors="0" skipped="{}""#,
-        cases.len(),
-        count(Verdict::Fail),
-        count(Verdict::Inconclusive)
-    );
-    let mut xml = format!(
-        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n  <testsuite {counts}>\n"
-    );
-    for Case { group, name, verdict, detail } in cases {
-        let (group, name, detail) = (Escaped(group), Escaped(name), Escaped(detail));
-        let body = match verdict {
-            Verdict::Pass => format!("<system-out>{detail}</system-out>"),
-            Verdict::Inconclusive => format!(r#"<skipped message="inconclusive: {detail}"/>"#),
-            Verdict::Fail => format!(r#"<failure message="{detail}">{detail}</failure>"#),
-        };
-        xml += &format!("    <testcase classname=\"{group}\" name=\"{name}\">{body}</testcase>\n");
-    }
     let findings =
         findings.iter().map(|f| format!("{}[{}] {} Try: {}", f.severity.name(), f.code, f.message, f.advice));
     let notes = lead.iter().cloned().chain(findings).collect::<Vec<_>>().join("\n");
-    xml + &format!("    <system-out>{}</system-out>\n  </testsuite>\n</testsuites>\n", Escaped(&notes))
+    let mut xml = Xml::new_with_indent(Vec::new(), ' ', 2);
+    // Writing to memory cannot fail.
+    let _ = write_suite(&mut xml, cases, &notes);
+    String::from_utf8_lossy(&xml.into_inner()).into_owned() + "\n"
+}
+
+fn write_suite(xml: &mut Xml, cases: &[Case], notes: &str) -> io::Result<()> {
+    let count = |verdict| cases.iter().filter(|case| case.verdict == verdict).count().to_string();
+    let (tests, failures, skipped) =
+        (cases.len().to_string(), count(Verdict::Fail), count(Verdict::Inconclusive));
+    let totals = [("name", "llmbench"), ("tests", &*tests), ("failures", &*failures), ("errors", "0")];
+    xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
+    xml.create_element("testsuites").with_attributes(totals).write_inner_content(|xml| {
+        let suite =
+            xml.create_element("testsuite").with_attributes(totals).with_attribute(("skipped", &*skipped));
+        suite.write_inner_content(|xml| {
+            cases.iter().try_for_each(|case| write_case(xml, case))?;
+            xml.create_element("system-out").write_text_content(BytesText::new(&legal(notes))).map(drop)
+        })?;
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn write_case(xml: &mut Xml, case: &Case) -> io::Result<()> {
+    let [group, name, detail] = [&case.group, &case.name, &case.detail].map(|text| legal(text));
+    let element = xml.create_element("testcase").with_attributes([("classname", &*group), ("name", &*name)]);
+    element.write_inner_content(|xml| {
+        let text = BytesText::new(&detail);
+        match case.verdict {
+            Verdict::Pass => xml.create_element("system-out").write_text_content(text),
+            Verdict::Fail => {
+                xml.create_element("failure").with_attribute(("message", &*detail)).write_text_content(text)
+            }
+            Verdict::Inconclusive => {
+                let message = format!("inconclusive: {detail}");
+                xml.create_element("skipped").with_attribute(("message", &*message)).write_empty()
+            }
+        }
+        .map(drop)
+    })?;
+    Ok(())
+}
+
+/// Without the characters that XML cannot hold, even escaped.
+fn legal(text: &str) -> String {
+    printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The elements and attributes are those of Jenkins' junit-10.xsd, which has `skipped` on the inner suite only.
+    #[test]
+    fn each_verdict_has_its_element_and_text_stays_text() {
+        let cases = [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive].map(|verdict| Case {
+            group: "a\"b".into(),
+            name: "e2e<1s".into(),
+            verdict,
+            detail: "&\0\u{ffff}".into(),
+        });
+        let expected = r#"<?xml version="1.0" encoding="UTF-8"?>
+<testsuites name="llmbench" tests="3" failures="1" errors="0">
+  <testsuite name="llmbench" tests="3" failures="1" errors="0" skipped="1">
+    <testcase classname="a&quot;b" name="e2e&lt;1s">
+      <system-out>&amp; �</system-out>
+    </testcase>
+    <testcase classname="a&quot;b" name="e2e&lt;1s">
+      <failure message="&amp; �">&amp; �</failure>
+    </testcase>
+    <testcase classname="a&quot;b" name="e2e&lt;1s">
+      <skipped message="inconclusive: &amp; �"/>
+    </testcase>
+    <system-out>]]&gt;</system-out>
+  </testsuite>
+</testsuites>
+"#;
+        assert_eq!(render(&cases, &["]]>".into()], &[]), expected);
+    }
 }
