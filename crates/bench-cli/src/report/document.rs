@@ -1,5 +1,7 @@
 //! What a report says, apart from how it is drawn. All text here is plain; each format escapes it for itself.
 
+use serde::Serialize;
+
 use super::grid::Grid;
 use crate::analysis::findings::Finding;
 
@@ -11,6 +13,7 @@ pub struct Document {
     pub sections: Vec<Section>,
 }
 
+#[derive(Serialize)]
 pub struct Section {
     pub title: String,
     /// Whether a terminal, where tables mostly explain themselves, needs the title too.
@@ -18,6 +21,8 @@ pub struct Section {
     pub blocks: Vec<Block>,
 }
 
+#[derive(Serialize)]
+#[serde(tag = "kind", content = "content", rename_all = "lowercase")]
 pub enum Block {
     Text(String),
     /// An entry of a list, below the text before it.

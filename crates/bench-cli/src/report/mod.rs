@@ -8,7 +8,6 @@ mod grid;
 mod html;
 mod junit;
 mod markdown;
-mod markup;
 mod table;
 mod vllm;
 

@@ -10,7 +10,6 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use serde::Serialize;
 
 use crate::data::text;
-use crate::report::markup::Escaped;
 
 /// About twice the size on screen, since plotters draws on whole units.
 const WIDTH: u32 = 1000;
@@ -196,6 +195,25 @@ fn label(text: &str) -> String {
     text::printable(&text::excerpt(text, 24))
 }
 
+/// A drawn chart, for the page's template.
+#[derive(Serialize)]
+pub struct Figure<'a> {
+    title: &'a str,
+    caption: &'a str,
+    legend: Vec<LegendEntry<'a>>,
+    /// Markup, which the template does not escape.
+    svg: String,
+    /// JSON that is safe within a script element.
+    tips: String,
+}
+
+#[derive(Serialize)]
+struct LegendEntry<'a> {
+    name: &'a str,
+    kind: &'static str,
+    colour: [u8; 3],
+}
+
 /// What the page's script needs to show a tooltip: each mark's place, and its values or its text.
 #[derive(Serialize)]
 struct Tips<'a> {
@@ -215,32 +233,29 @@ impl Chart {
         self.series.iter().all(|series| series.marks.is_empty())
     }
 
-    pub fn write(&self, page: &mut String) {
+    pub fn figure(&self) -> Option<Figure<'_>> {
         let mut svg = String::new();
-        let Some(tips) = self.draw(&mut svg) else { return };
-        *page += &format!("<figure>\n<h3>{}</h3>\n<ul class=\"legend\">", Escaped(&self.title));
-        let mut named: Vec<&str> = vec![""];
-        for series in self.series.iter().filter(|series| !series.marks.is_empty()) {
-            if !named.contains(&series.name.as_str()) {
-                named.push(&series.name);
+        let tips = self.draw(&mut svg)?;
+        // JSON has `<` only inside strings, where the escape keeps the script element from ending.
+        let tips = serde_json::to_string(&tips).ok()?.replace('<', "\\u003c");
+        Some(Figure { title: &self.title, caption: &self.caption, legend: self.legend(), svg, tips })
+    }
+
+    fn legend(&self) -> Vec<LegendEntry<'_>> {
+        let mut legend: Vec<LegendEntry> = Vec::new();
+        for series in self.series.iter().filter(|series| !series.marks.is_empty() && !series.name.is_empty())
+        {
+            if legend.iter().all(|entry| entry.name != series.name) {
                 let RGBColor(red, green, blue) = series.colour;
                 let kind = match series.shape {
                     Shape::DashedCurve => "dashed",
                     Shape::Rings => "ring",
                     _ => "solid",
                 };
-                let name = Escaped(&series.name);
-                *page += &format!(
-                    "<li><i class=\"{kind}\" style=\"color:rgb({red},{green},{blue})\"></i>{name}</li>"
-                );
+                legend.push(LegendEntry { name: &series.name, kind, colour: [red, green, blue] });
             }
         }
-        *page += &format!("</ul>\n<div class=\"plot\" role=\"img\" aria-label=\"{}\">", Escaped(&self.title));
-        *page += &svg;
-        // JSON has `<` only inside strings, where the escape keeps the script element from ending.
-        let tips = serde_json::to_string(&tips).unwrap_or_default().replace('<', "\\u003c");
-        *page += &format!("<script type=\"application/json\">{tips}</script></div>\n");
-        *page += &format!("<figcaption>{}</figcaption>\n</figure>\n", Escaped(&self.caption));
+        legend
     }
 
     /// Drawing into a string has no way to fail, so its errors are dropped.
