@@ -23,7 +23,7 @@ pub fn document(comparison: &Comparison) -> Document {
 
 fn verdict(comparison: &Comparison) -> Vec<String> {
     let Some(verdict) = comparison.verdict else {
-        return comparison.obstacles.iter().map(|obstacle| format!("Take care: {obstacle}.")).collect();
+        return comparison.obstacles.iter().map(|obstacle| format!("Warning: {obstacle}.")).collect();
     };
     let checks =
         comparison.checks.iter().map(|check| (check.metric.to_string(), &check.point, check.verdict));
@@ -42,9 +42,11 @@ fn verdict(comparison: &Comparison) -> Vec<String> {
         Verdict::Inconclusive if comparison.obstacles.is_empty() => {
             "INCONCLUSIVE: no check applies.".to_owned()
         }
-        Verdict::Inconclusive => "INCONCLUSIVE: no check failed, but the evidence is flawed.".to_owned(),
+        Verdict::Inconclusive => {
+            "INCONCLUSIVE: no check failed, but the measurements are unreliable.".to_owned()
+        }
     }];
-    lines.extend(comparison.obstacles.iter().map(|obstacle| format!("It cannot pass: {obstacle}.")));
+    lines.extend(comparison.obstacles.iter().map(|obstacle| format!("The gate cannot pass: {obstacle}.")));
     lines.extend(comparison.advice());
     lines
 }
@@ -149,7 +151,7 @@ fn method(comparison: &Comparison) -> Option<String> {
     let source = match comparison.baselines.len() {
         0 => return None,
         _ if comparison.is_in_turns() => {
-            "The sides took turns, and a steady drift is fitted and taken out.".to_owned()
+            "Baseline and candidate were measured alternately, and any linear drift is removed.".to_owned()
         }
         1 => format!("One baseline cannot show the noise between runs, so {noise} is assumed (--noise)."),
         2 => format!(

@@ -17,7 +17,7 @@ pub const CHECKLIST: &str = "Checklist";
 
 pub fn document(run: &Run) -> Document {
     let mut document = figures(run);
-    // Its dozens of small steps serve the checks, and mean little alone.
+    // A diagnosis has dozens of small steps, whose figures matter only to its checks.
     if run.plan().is_diagnosis() {
         let line = |check: crate::analysis::findings::Check| {
             Block::Text(format!("[{}] {}: {}", check.outcome.name(), check.code, check.detail))
@@ -61,7 +61,7 @@ pub fn load(step: &Step) -> String {
         Some(users) => format!("{users} users"),
         None => step.plan.load.pattern.to_string().replace("rate ", ""),
     };
-    text::excerpt(&load, 14) + if step.plan.mode == Mode::NonStream { " whole" } else { "" }
+    text::excerpt(&load, 14) + if step.plan.mode == Mode::NonStream { " non-streaming" } else { "" }
 }
 
 pub fn describe(target: &TargetPlan) -> String {
@@ -75,12 +75,12 @@ fn heading(run: &Run) -> Vec<String> {
     let mut lines: Vec<String> = run.plan().targets.iter().map(describe).collect();
     lines.extend(run.plan().shards.as_ref().map(|shards| match &shards.indices[..] {
         [only] if shards.is_partial() => format!(
-            "Shard {only} of {}: its share of the load only. `llmbench merge` gives the whole, with its SLOs and \
-             findings.",
+            "Shard {only} of {}: this is only its share of the load. Run `llmbench merge` on all shards for \
+             the totals, SLOs and findings.",
             shards.count
         ),
         _ if shards.is_partial() => format!(
-            "Merged without {} of {}: a part of the load only, so SLOs and most findings are not judged.",
+            "Merged without {} of {}: this is only part of the load, so SLOs and most findings are not judged.",
             shard::named(&shards.missing()),
             shards.count
         ),
@@ -89,9 +89,9 @@ fn heading(run: &Run) -> Vec<String> {
     if !run.header.complete {
         let (begun, planned) = (run.steps.len(), run.plan().steps.len());
         lines.push(if begun < planned {
-            format!("Incomplete: {begun} of {planned} steps were begun.")
+            format!("Incomplete: {begun} of {planned} steps were started.")
         } else {
-            "Incomplete: it passes no gate.".into()
+            "Incomplete: this run cannot pass a gate.".into()
         });
     }
     lines
@@ -167,11 +167,11 @@ fn penalties(run: &Run) -> Vec<Block> {
         let plan = &run.steps[penalty.stream_steps[0]].plan;
         let spread = match penalty.range {
             Some([least, most]) => format!("from {:.1}% to {:.1}% by repeat", least * 100.0, most * 100.0),
-            None => "one sample, and --repeats 3 shows its noise".into(),
+            None => "measured once, use --repeats 3 to see the noise".into(),
         };
         let unequal = penalty.output_ratio.filter(|ratio| (ratio - 1.0).abs() > 0.05);
         Block::Text(format!(
-            "Streaming penalty at {}: {:.1}% ({} {} streamed, {} whole); {}{}",
+            "Streaming penalty at {}: {:.1}% ({} {} streaming, {} non-streaming); {}{}",
             plan.title(),
             penalty.penalty * 100.0,
             figure(penalty.stream),
@@ -230,7 +230,6 @@ fn remarks(step: &Step) -> Vec<String> {
     let summary = &step.summary;
     let mut remarks: Vec<String> = summary.label.iter().cloned().collect();
     let mut remark = |holds: bool, text: &str| remarks.extend(holds.then(|| text.to_owned()));
-    remark(summary.mode == Mode::NonStream, "not streamed (\"whole\")");
     remark(summary.repeat > 0, &format!("repeat {}", summary.repeat));
     match &summary.stopped {
         Some(reason) => remark(true, &format!("stopped early: {reason}")),

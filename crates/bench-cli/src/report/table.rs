@@ -16,7 +16,7 @@ pub enum Colour {
     Off,
 }
 
-/// The findings and any answer come last, where the eye lands. `chart` stands in for an answer.
+/// The findings and any answer come last, just above the prompt. `chart` is shown where there is no answer.
 pub fn render(document: &Document, chart: String, colour: Colour) -> String {
     let block = |block: &Block| match block {
         Block::Text(text) => paragraph("", text),

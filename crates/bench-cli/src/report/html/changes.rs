@@ -29,7 +29,7 @@ fn rows(checks: &[&Check]) -> Axis {
 }
 
 fn intervals(title: &str, checks: &[&Check], confidence: f64) -> Chart {
-    let ends = [-0.5, checks.len() as f64 - 0.5].map(|y| Mark::told(0.0, y, "no change".into()));
+    let ends = [-0.5, checks.len() as f64 - 0.5].map(|y| Mark::with_tip(0.0, y, "no change".into()));
     let mut series =
         vec![Series::new("", NEUTRAL, Shape::Line, ends.into_iter().filter(|_| !checks.is_empty()))];
     for (check, row) in checks.iter().zip(0_u32..) {
@@ -69,7 +69,7 @@ fn repeats(title: &str, checks: &[&Check]) -> Chart {
         let marks = checks.iter().zip(0_u32..).flat_map(|(check, row)| {
             spaced(&check.repeats[side], MOST_REPEATS).filter_map(move |value| {
                 let tip = format!("{} {} {}", check.metric, crate::data::text::figure(*value), check.unit);
-                Some(Mark::told(
+                Some(Mark::with_tip(
                     percent(value / check.baseline?),
                     f64::from(row) + 0.3 * side as f64 - 0.15,
                     tip,

@@ -101,7 +101,7 @@ impl Mark {
         Self { x, y, tip: None }
     }
 
-    pub fn told(x: f64, y: f64, tip: String) -> Self {
+    pub fn with_tip(x: f64, y: f64, tip: String) -> Self {
         Self { x, y, tip: Some(tip) }
     }
 }

@@ -33,7 +33,7 @@ impl<'a> Group<'a> {
             for (side, (named, point)) in
                 sides.into_iter().chain([("candidate", (&comparison.candidate, &pair.candidate))])
             {
-                // Steps that took turns have their side in their label.
+                // Alternating steps have their side in their label.
                 let side = Some(side).filter(|_| !comparison.is_in_turns());
                 groups.push(Self::new(groups.len(), side, named.run, point.clone()));
             }

@@ -1,4 +1,4 @@
-//! Charts of whole steps: latency against throughput, and streaming against not.
+//! Charts of steps: latency against throughput, and streaming against non-streaming.
 
 use super::chart::{Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::{Group, spaced};
@@ -56,7 +56,7 @@ fn against_throughput(metric: Metric, curves: &[Vec<&Group>], slos: &[Slo], in_t
     let (name, unit) = (metric.name().to_uppercase(), if in_tokens { "output tok/s" } else { "req/s" });
     let mark = |group: &Group, statistic| {
         let (x, y) = (throughput(group, in_tokens)?, latency(group, metric, statistic)?);
-        Some(Mark::told(
+        Some(Mark::with_tip(
             x,
             y,
             format!("{}\n{} {unit}, {name} {}", group.point.plan.load.pattern, figure(x), milliseconds(y)),
@@ -100,16 +100,16 @@ pub fn streaming(run: &Run) -> Chart {
     let mut penalties = stats::streaming_penalties(&run.steps);
     let unit = penalties.first().map_or("", |penalty| penalty.unit);
     penalties.retain(|penalty| penalty.unit == unit);
-    let (mut rows, mut streamed, mut whole) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut rows, mut streamed, mut non_streaming) = (Vec::new(), Vec::new(), Vec::new());
     for (penalty, row) in spaced(&penalties, MOST_ROWS).zip(0_u32..) {
         let title = run.steps[penalty.stream_steps[0]].plan.title();
         for (marks, value, offset) in
-            [(&mut streamed, penalty.stream, -0.19), (&mut whole, penalty.non_stream, 0.19)]
+            [(&mut streamed, penalty.stream, -0.19), (&mut non_streaming, penalty.non_stream, 0.19)]
         {
             let tip =
                 format!("{title}\n{} {unit}; streaming costs {:.1}%", figure(value), penalty.penalty * 100.0);
             let y = f64::from(row) + offset;
-            marks.extend([Mark::at(0.0, y), Mark::told(value, y, tip)]);
+            marks.extend([Mark::at(0.0, y), Mark::with_tip(value, y, tip)]);
         }
         rows.push(title);
     }
@@ -120,7 +120,7 @@ pub fn streaming(run: &Run) -> Chart {
         y: Axis::new("", Scale::Rows(rows)),
         series: vec![
             Series::new("stream", PALETTE[0], Shape::Bars(0.36), streamed),
-            Series::new("non-stream", PALETTE[1], Shape::Bars(0.36), whole),
+            Series::new("non-stream", PALETTE[1], Shape::Bars(0.36), non_streaming),
         ],
         rules: Vec::new(),
     }
