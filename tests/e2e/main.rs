@@ -13,6 +13,7 @@ mod protocols;
 mod readme;
 mod real;
 mod replicas;
+mod secrets;
 mod shards;
 mod support;
 mod sweep;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::data::text;
+use crate::data::{secrets, text};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Difference {
@@ -19,7 +19,8 @@ pub fn differences(first: &Value, second: &Value) -> Vec<Difference> {
 
 fn below(path: &str, first: &Value, second: &Value) -> Vec<Difference> {
     let (Value::Object(before), Value::Object(after)) = (first, second) else {
-        let is_same = first == second || first.as_f64().is_some_and(|n| Some(n) == second.as_f64());
+        let is_same = secrets::may_be_equal(first, second)
+            || first.as_f64().is_some_and(|n| Some(n) == second.as_f64());
         let difference = || Difference { path: path.into(), values: [first.clone(), second.clone()] };
         return (!is_same).then(difference).into_iter().collect();
     };

@@ -67,8 +67,9 @@ impl Session {
     /// Gives the number by which steps name the target.
     pub fn add_target(&mut self, endpoint: Endpoint) -> usize {
         let plan = &mut self.run.header.plan;
-        plan.model.get_or_insert_with(|| endpoint.plan.model.clone());
-        plan.targets.push(endpoint.plan.clone());
+        let target = endpoint.plan.clone().without_secrets();
+        plan.model.get_or_insert_with(|| target.model.clone());
+        plan.targets.push(target);
         self.endpoints.push(Arc::new(endpoint));
         self.endpoints.len() - 1
     }

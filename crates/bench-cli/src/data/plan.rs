@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::api::{Api, Dialect};
 use crate::data::data_file::DataFile;
 use crate::data::gate::GatePlan;
+use crate::data::secrets;
 use crate::data::shard::Shards;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Micros, Rate, Span};
@@ -128,6 +129,16 @@ pub struct TargetPlan {
 }
 
 impl TargetPlan {
+    /// For saving: a key may stand in a URL's path, or in the name that a server gives its model.
+    pub fn without_secrets(mut self) -> Self {
+        let optional = [&mut self.tokenizer, &mut self.metrics_url].into_iter().flatten();
+        for name in [&mut self.url, &mut self.model].into_iter().chain(&mut self.replicas).chain(optional) {
+            *name = secrets::redact_in_name(name);
+        }
+        self.serve = self.serve.as_deref().map(secrets::redact_in_name);
+        self
+    }
+
     pub fn urls(&self) -> &[String] {
         if self.replicas.is_empty() { std::slice::from_ref(&self.url) } else { &self.replicas }
     }

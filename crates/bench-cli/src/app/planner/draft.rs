@@ -9,6 +9,7 @@ use crate::data::data_file::DataFile;
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::plan::{Mode, Plan, StepPlan, Timetable, Workload};
+use crate::data::secrets;
 use crate::data::shard::{Shard, Shards};
 use crate::data::slo::Slo;
 use crate::load::endpoint::Endpoint;
@@ -110,7 +111,7 @@ impl DraftPlan {
             let sides = sides.into_iter().filter_map(|(side, tokens)| Some(format!("{} {side}", tokens?)));
             let parts: Vec<String> =
                 sweep.label.iter().cloned().chain(sides.filter(|_| lengths.len() > 1)).collect();
-            let label = (!parts.is_empty()).then(|| parts.join(", "));
+            let label = (!parts.is_empty()).then(|| secrets::redact_in_name(&parts.join(", ")));
             let workload =
                 Workload { input_tokens, output_tokens, dataset: dataset.clone(), ..sweep.workload.clone() };
             for mode in sweep.modes.in_turn(point + repeat as usize) {
