@@ -29,7 +29,9 @@ inputs:
     description: With false, an inconclusive verdict is a warning.
     default: "true"
   binary:
-    description: An llmbench binary. Without it, the client is built with cargo from this action's source.
+    description: >-
+      An llmbench binary. Without it, the client is built from this action's source, with the Rust version that
+      llmbench needs where rustup can install it.
     default: ""
 
 outputs:
@@ -43,9 +45,7 @@ runs:
     - name: Build llmbench
       if: inputs.binary == ''
       shell: bash
-      run: >-
-        cargo install --locked --no-default-features --root "$RUNNER_TEMP/llmbench"
-        --path "$GITHUB_ACTION_PATH/crates/bench-cli"
+      run: '"$GITHUB_ACTION_PATH/action/build.sh"'
     - name: Measure and gate
       id: gate
       shell: bash

@@ -42,3 +42,18 @@ test("a mistake ends the step without a verdict", () => {
   assert.deepEqual(action({ MEASURE: "sweep --no-such-flag", RUN_FOLDER: "none" }), [2, ""]);
   assert.deepEqual(action({ MEASURE: "sweep --label 'open", RUN_FOLDER: "none" }), [1, ""]);
 });
+
+test("the client is built with llmbench's compiler, not with the caller's", () => {
+  for (const name of ["caller", "tools", "temp"]) fs.mkdirSync(file(name));
+  fs.writeFileSync(file("caller/rust-toolchain.toml"), '[toolchain]\nchannel = "1.70"\n');
+  fs.writeFileSync(file("tools/rustup"), '#!/bin/sh\necho "$(pwd -P) [$RUSTFLAGS] $*"\n', { mode: 0o755 });
+  const runner = { RUNNER_TEMP: file("temp"), GITHUB_ACTION_PATH: root };
+  const env = { ...runner, PATH: `${file("tools")}:/usr/bin:/bin`, RUSTFLAGS: "-Dwarnings" };
+  const { status, stdout } = spawnSync(`${root}/action/build.sh`, { cwd: file("caller"), env, encoding: "utf8" });
+  const [, version] = fs.readFileSync(`${root}/Cargo.toml`, "utf8").match(/rust-version = "(.*)"/);
+  const [install, build] = stdout.split("\n");
+  const start = `${fs.realpathSync(file("temp"))} []`;
+  assert.equal(status, 0);
+  assert.ok(install.startsWith(`${start} toolchain install ${version} `), install);
+  assert.ok(build.startsWith(`${start} run ${version} cargo install `), build);
+});
