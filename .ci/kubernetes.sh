@@ -50,3 +50,7 @@ eventually has_three_pods
 pods --output json >"$scratch/pods.json"
 kubectl get configmap llmbench --output json >"$scratch/config.json"
 tests/kubernetes/play_pods.py "$llmbench" "$scratch"
+tests/kubernetes/waiting.sh
+
+kubectl label --overwrite namespace default pod-security.kubernetes.io/enforce=baseline
+kubectl apply --validate=strict --warnings-as-errors -f deploy/kubernetes/optional

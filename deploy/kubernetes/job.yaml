@@ -26,6 +26,8 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
+        runAsGroup: 1000
+        # Many storage drivers ignore this on a ReadWriteMany volume; optional/chown.yaml is for those.
         fsGroup: 1000
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
