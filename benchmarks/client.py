@@ -1,14 +1,16 @@
 #!/usr/bin/env python3
 """Measure llmbench's error and cost against a server that records the truth.
 
-`peer` runs it in turns with `vllm-rs bench serve`; `scale` shows how it grows with the job.
+`peer` runs it in turns with `vllm-rs bench serve`; `stop` stops it again and again; `scale` shows how it grows.
 The server gets one core and the client another. Exits 1 if a target is missed.
 """
 
 import argparse
 import json
 import os
+import resource
 import shlex
+import signal
 import socket
 import statistics
 import subprocess
@@ -23,6 +25,13 @@ from typing import Any
 
 INPUT_TOKENS = 128
 REQUESTS_A_STREAM = 5
+# The most that llmbench may have of the peer's figure. The stricter ones hold from this many streams.
+TARGETS = {"ttft_error_ms": 0.5, "cpu_us_a_token": 0.9, "peak_mb": 1.0}
+STRICT_TARGETS = {**TARGETS, "ttft_error_ms": 0.1, "cpu_us_a_token": 0.7}
+STRICT_FROM_STREAMS = 500
+# A period that is no multiple of the gap between tokens, so that stops fall on every part of a gap.
+STOP_MS, STOP_PERIOD_MS = 4, 13
+MOST_ITL_SHIFT_MS = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,18 @@ class Job:
     output_tokens: int = 100
     ttft_ms: int = 50
     gap_ms: int = 10
+    # Whether the client is stopped for STOP_MS in every STOP_PERIOD_MS.
+    disturbed: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a client says of its own run."""
+
+    ttft_ms: float
+    finished: int
+    itl_p95_ms: float = float("nan")
+    client_limited: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,14 +61,13 @@ class Result:
     cpu_us_a_token: float
     peak_mb: float
     cpu_s: float
-    client_limited: bool
+    report: Report
 
 
 @dataclass(frozen=True)
 class Client:
     command: Callable[[str, Job, Path], list[str]]
-    # From the output folder to the mean TTFT, the finished requests, and whether it owned up to lateness.
-    read: Callable[[Path], tuple[float, int, bool]]
+    read: Callable[[Path], Report]
 
 
 def llmbench(binary: str, tokenizer: str | None) -> Client:
@@ -57,9 +77,9 @@ def llmbench(binary: str, tokenizer: str | None) -> Client:
         counting = ["--tokenizer", tokenizer] if tokenizer else []
         return [binary, "sweep", *flags.split(), *counting, "--out", str(out)]
 
-    def read(out: Path) -> tuple[float, int, bool]:
+    def read(out: Path) -> Report:
         step = json.loads((out / "run.json").read_text())["steps"][0]
-        return step["ttft_ms"]["mean"], step["requests"]["ok"], bool(step["client"]["voided"])
+        return Report(step["ttft_ms"]["mean"], step["requests"]["ok"], step["itl_ms"]["p95"], bool(step["client"]["voided"]))
 
     return Client(command, read)
 
@@ -72,9 +92,9 @@ def vllm_rs(binary: str, tokenizer: str) -> Client:
         flags += " --disable-tqdm --save-result --result-filename result.json"
         return [binary, "bench", "serve", *flags.split(), "--tokenizer", tokenizer, "--result-dir", str(out)]
 
-    def read(out: Path) -> tuple[float, int, bool]:
+    def read(out: Path) -> Report:
         result = json.loads((out / "result.json").read_text())
-        return result["mean_ttft_ms"], result["completed"], False
+        return Report(result["mean_ttft_ms"], result["completed"])
 
     return Client(command, read)
 
@@ -95,6 +115,19 @@ def on_core(core: int, command: list[str], log: Path) -> subprocess.Popen[bytes]
         return subprocess.Popen(["taskset", "-c", str(core), *command], stdout=output, stderr=output)
 
 
+def wait_for(pid: int, disturbed: bool) -> tuple[int, resource.struct_rusage]:
+    while True:
+        ended, status, usage = os.wait4(pid, os.WNOHANG if disturbed else 0)
+        if ended:
+            return status, usage
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            time.sleep(STOP_MS / 1000)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        time.sleep((STOP_PERIOD_MS - STOP_MS) / 1000)
+
+
 def measure(client: Client, job: Job, metronome: list[str]) -> Result:
     server_core, client_core = sorted(os.sched_getaffinity(0))[:2]
     with socket.socket() as probe:
@@ -107,19 +140,19 @@ def measure(client: Client, job: Job, metronome: list[str]) -> Result:
         try:
             truth(url)
             process = on_core(client_core, client.command(url, job, out), log)
-            _, status, usage = os.wait4(process.pid, 0)
+            status, usage = wait_for(process.pid, job.disturbed)
             told = truth(url)
         finally:
             server.kill()
             server.wait()
         if status != 0:
             sys.exit(f"the client failed:\n{log.read_text()}")
-        ttft_ms, finished, client_limited = client.read(out)
-    if finished != job.requests:
-        sys.exit(f"only {finished} of {job.requests} requests finished")
+        report = client.read(out)
+    if report.finished != job.requests:
+        sys.exit(f"only {report.finished} of {job.requests} requests finished")
     cpu_s = usage.ru_utime + usage.ru_stime
-    error_ms = abs(ttft_ms - told["ttft_ms_mean"])
-    return Result(error_ms, cpu_s * 1e6 / told["tokens"], usage.ru_maxrss / 1024, cpu_s, client_limited)
+    error_ms = abs(report.ttft_ms - told["ttft_ms_mean"])
+    return Result(error_ms, cpu_s * 1e6 / told["tokens"], usage.ru_maxrss / 1024, cpu_s, report)
 
 
 def row(*cells: object) -> None:
@@ -128,7 +161,6 @@ def row(*cells: object) -> None:
 
 def against_peer(args: argparse.Namespace, metronome: list[str]) -> bool:
     clients = [llmbench(args.llmbench, args.tokenizer), vllm_rs(args.vllm_rs, args.tokenizer)]
-    targets = {"ttft_error_ms": 0.5, "cpu_us_a_token": 0.9, "peak_mb": 1.0}
     row("streams", "median of", "llmbench", "peer", "ratio", "target")
     met = True
     for streams in args.streams:
@@ -136,12 +168,25 @@ def against_peer(args: argparse.Namespace, metronome: list[str]) -> bool:
         for turn in range(args.rounds):
             for side in (turn % 2, 1 - turn % 2):
                 results[side].append(measure(clients[side], Job(streams, streams * REQUESTS_A_STREAM), metronome))
-        for name, target in targets.items():
+        for name, target in (STRICT_TARGETS if streams >= STRICT_FROM_STREAMS else TARGETS).items():
             ours, theirs = (statistics.median(getattr(result, name) for result in side) for side in results)
             row(streams, name, ours, theirs, ours / theirs, target)
             met &= ours / theirs <= target
-        row(streams, "runs client-limited", sum(result.client_limited for result in results[0]), "", "", "")
+        row(streams, "runs client-limited", sum(result.report.client_limited for result in results[0]), "", "", "")
     return met
+
+
+def stop(args: argparse.Namespace, metronome: list[str]) -> bool:
+    client = llmbench(args.llmbench, None)
+    reports: list[list[Report]] = [[], []]
+    for turn in range(args.rounds):
+        for side in (turn % 2, 1 - turn % 2):
+            job = Job(args.streams, args.streams * REQUESTS_A_STREAM, disturbed=bool(side))
+            reports[side].append(measure(client, job, metronome).report)
+    calm, disturbed = (statistics.median(report.itl_p95_ms for report in side) for side in reports)
+    row("streams", "ITL p95 undisturbed, ms", "stopped", "difference", "target")
+    row(args.streams, f"{calm:.2f}", f"{disturbed:.2f}", abs(disturbed - calm), MOST_ITL_SHIFT_MS)
+    return abs(disturbed - calm) <= MOST_ITL_SHIFT_MS
 
 
 def scale(args: argparse.Namespace, metronome: list[str]) -> bool:
@@ -150,7 +195,7 @@ def scale(args: argparse.Namespace, metronome: list[str]) -> bool:
     row("streams", "requests", "tokens each", "CPU s", "peak MB", "TTFT error ms", "client-limited")
     results = [measure(client, job, metronome) for job in jobs]
     for job, got in zip(jobs, results, strict=True):
-        row(job.streams, job.requests, job.output_tokens, got.cpu_s, got.peak_mb, got.ttft_error_ms, got.client_limited)
+        row(job.streams, job.requests, job.output_tokens, got.cpu_s, got.peak_mb, got.ttft_error_ms, got.report.client_limited)
     # A tenth more than tenfold is the noise between two runs.
     return results[1].cpu_s <= 11 * results[0].cpu_s and results[1].peak_mb <= 10 * results[0].peak_mb
 
@@ -166,6 +211,10 @@ def main() -> None:
     peer.add_argument("--streams", type=int, nargs="+", default=[120, 500])
     peer.add_argument("--rounds", type=int, default=3)
     peer.set_defaults(run=against_peer)
+    stopping = commands.add_parser("stop")
+    stopping.add_argument("--streams", type=int, default=16)
+    stopping.add_argument("--rounds", type=int, default=3)
+    stopping.set_defaults(run=stop)
     commands.add_parser("scale").set_defaults(run=scale)
     args = parser.parse_args()
     metronome = shlex.split(args.metronome) if args.metronome else [args.llmbench, "metronome"]
