@@ -53,12 +53,9 @@ impl Socket {
 
     /// Tells whether it filled `buffer`, so that more may be waiting.
     fn receive(&self, buffer: &mut ReadBuf<'_>, state: &mut State) -> io::Result<bool> {
-        // SAFETY: `receive` only ever writes received bytes, so it leaves no byte uninitialised that was not.
-        let (read, at) = receive_time::receive(self.stream.as_fd(), unsafe { buffer.unfilled_mut() })?;
-        // SAFETY: `receive` has written the first `read` unfilled bytes.
-        unsafe { buffer.assume_init(read) };
-        buffer.advance(read);
-        if read > 0 {
+        let room = buffer.remaining();
+        let at = receive_time::receive(self.stream.as_fd(), buffer)?;
+        if buffer.remaining() < room {
             state.received_at = at;
         }
         Ok(buffer.remaining() == 0)
