@@ -166,3 +166,12 @@ async fn an_answer_of_reasoning_alone_is_not_sent_back() {
     let requests = Session::simulate("-c 2 -n 8 --turns 2", server).await.steps[0].summary.requests;
     assert_eq!((requests.ok, requests.failed), (8, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_gateway_that_lost_its_server_shortly_before_the_end_tells_of_it() {
+    for (duration, is_down) in [("8s", true), ("3s", false)] {
+        let server = Scripted::new(|post, _| if post < 3 { answer() } else { Script::refuse(502, "no") });
+        let end = drive(&format!("-c 1 --duration {duration}"), server).await.end;
+        assert_eq!((end.stopped, end.server_down.is_some()), (None, is_down));
+    }
+}

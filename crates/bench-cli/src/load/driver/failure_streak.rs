@@ -8,6 +8,8 @@ use crate::data::units::{Micros, SECOND};
 const STREAKS: [(u64, Micros); 3] = [(20, 2 * SECOND), (10, 10 * SECOND), (3, 60 * SECOND)];
 /// The least that failures with a `Retry-After` must last. Most rate limits are by the minute.
 const RATE_LIMIT_WINDOW: Micros = 90 * SECOND;
+/// A step that ends amid so many bad gateways or resets in a row, over so long, has lost its server.
+const OUTAGE: (u64, Micros) = (3, 2 * SECOND);
 
 #[derive(Default)]
 pub struct FailureStreak {
@@ -15,6 +17,7 @@ pub struct FailureStreak {
     in_flight: u64,
     failures: u64,
     failing_since: Micros,
+    failing_for: Micros,
     /// Set once the streak is long enough. The requests numbered below `.0` were then in flight, and `.1` still
     /// are. A server that refuses its surplus at once may yet finish these.
     awaited: Option<(u64, u64)>,
@@ -53,6 +56,7 @@ impl FailureStreak {
         }
         self.failures += 1;
         let lasted = record.end_us.saturating_sub(self.failing_since);
+        self.failing_for = lasted;
         let is_long = STREAKS.iter().any(|(count, time)| self.failures >= *count && lasted >= *time)
             && (!has_retry_after || lasted >= RATE_LIMIT_WINDOW);
         match &mut self.awaited {
@@ -71,9 +75,11 @@ impl FailureStreak {
     /// The last fault of a server that is down, as opposed to overloaded or refusing these requests. One that
     /// takes no connection is down; behind a proxy it shows as a long streak of other faults.
     pub fn server_down(&self, was_given_up: bool) -> Option<&Fault> {
+        let is_outage = was_given_up || (self.failures >= OUTAGE.0 && self.failing_for >= OUTAGE.1);
         self.last_faults.iter().flatten().find(|fault| match fault.kind {
             FaultKind::Connect => true,
-            FaultKind::Reset | FaultKind::Tls | FaultKind::Truncated | FaultKind::StreamError => was_given_up,
+            FaultKind::Reset | FaultKind::Tls | FaultKind::Http(502 | 504) => is_outage,
+            FaultKind::Truncated | FaultKind::StreamError => was_given_up,
             FaultKind::Http(status) => was_given_up && status >= 500,
             _ => false,
         })
