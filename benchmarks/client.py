@@ -79,7 +79,9 @@ def llmbench(binary: str, tokenizer: str | None) -> Client:
 
     def read(out: Path) -> Report:
         step = json.loads((out / "run.json").read_text())["steps"][0]
-        return Report(step["ttft_ms"]["mean"], step["requests"]["ok"], step["itl_ms"]["p95"], bool(step["client"]["voided"]))
+        return Report(
+            step["ttft_ms"]["mean"], step["requests"]["ok"], step["itl_ms"]["p95"], bool(step["client"]["voided"])
+        )
 
     return Client(command, read)
 
@@ -156,7 +158,9 @@ def measure(client: Client, job: Job, metronome: list[str]) -> Result:
 
 
 def row(*cells: object) -> None:
-    print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
 
 
 def against_peer(args: argparse.Namespace, metronome: list[str]) -> bool:
@@ -195,7 +199,15 @@ def scale(args: argparse.Namespace, metronome: list[str]) -> bool:
     row("streams", "requests", "tokens each", "CPU s", "peak MB", "TTFT error ms", "client-limited")
     results = [measure(client, job, metronome) for job in jobs]
     for job, got in zip(jobs, results, strict=True):
-        row(job.streams, job.requests, job.output_tokens, got.cpu_s, got.peak_mb, got.ttft_error_ms, got.report.client_limited)
+        row(
+            job.streams,
+            job.requests,
+            job.output_tokens,
+            got.cpu_s,
+            got.peak_mb,
+            got.ttft_error_ms,
+            got.report.client_limited,
+        )
     # A tenth more than tenfold is the noise between two runs.
     return results[1].cpu_s <= 11 * results[0].cpu_s and results[1].peak_mb <= 10 * results[0].peak_mb
 
