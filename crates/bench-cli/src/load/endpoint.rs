@@ -86,7 +86,7 @@ impl Endpoint {
         let protocol = self.plan.api.protocol();
         let mut body = protocol.body(&ask);
         if let Some(extra) = &self.extra_body {
-            overlay(&mut body, extra);
+            json_patch::merge(&mut body, extra);
         }
         Request { route: protocol.route(&ask), body: Some(protocol.encode(&ask, body)) }
     }
@@ -110,34 +110,5 @@ impl Endpoint {
             (record.output_tokens, record.output_source) = tokenized.or(chunks).unzip();
         }
         record
-    }
-}
-
-/// A JSON merge patch: objects merge, `null` removes, anything else replaces.
-fn overlay(body: &mut Value, extra: &Value) {
-    let (Value::Object(fields), Value::Object(extra_fields)) = (&mut *body, extra) else {
-        return body.clone_from(extra);
-    };
-    for (name, value) in extra_fields {
-        if value.is_null() {
-            fields.shift_remove(name);
-        } else {
-            overlay(fields.entry(name).or_insert(Value::Null), value);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    #[test]
-    fn an_extra_body_merges_replaces_and_removes() {
-        let mut body = json!({"temperature": 0, "ignore_eos": true, "options": {"a": 1}});
-        super::overlay(
-            &mut body,
-            &json!({"temperature": 0.7, "ignore_eos": null, "options": {"b": 2}, "top_k": 5}),
-        );
-        assert_eq!(body, json!({"temperature": 0.7, "options": {"a": 1, "b": 2}, "top_k": 5}));
     }
 }

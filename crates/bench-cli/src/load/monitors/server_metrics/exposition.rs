@@ -1,51 +1,27 @@
-//! Prometheus's text format.
+//! One line of a Prometheus page. Lines are parsed singly, so that a broken one costs only itself.
 
-/// One line of a page.
+use prometheus_scraper::borrowed::{LabelPair, MetricValue};
+use prometheus_scraper::{TextFormat, text_parse_family};
+
 pub struct Series<'a> {
-    pub name: &'a str,
-    /// Values keep their escapes.
-    labels: Vec<(&'a str, &'a str)>,
+    pub name: std::borrow::Cow<'a, str>,
+    labels: Vec<LabelPair<'a>>,
     pub value: f64,
 }
 
 impl<'a> Series<'a> {
     /// `None` for a comment, a broken line, or a value that is no count or share.
     pub fn parse(line: &'a str) -> Option<Self> {
-        let line = Some(line.trim()).filter(|line| !line.starts_with('#'))?;
-        let (name, mut rest) = line.split_at(line.find(['{', ' ', '\t'])?);
-        let mut labels = Vec::new();
-        if let Some(mut inside) = rest.trim_start().strip_prefix('{') {
-            rest = loop {
-                inside = inside.trim_start_matches([',', ' ']);
-                if let Some(after) = inside.strip_prefix('}') {
-                    break after;
-                }
-                let (label, quoted) = inside.split_once('=')?;
-                let (value, after) = split_quoted(quoted.trim_start())?;
-                labels.push((label.trim(), value));
-                inside = after;
-            };
-        }
-        let value =
-            rest.split_whitespace().next()?.parse().ok().filter(|value| (0.0..1e18).contains(value))?;
-        Some(Self { name, labels, value })
+        let mut family = text_parse_family(line, TextFormat::Prometheus).ok()?;
+        let metric = family.metric.pop()?;
+        let MetricValue::Untyped(value) = metric.value else { return None };
+        let value = Some(value.as_f64()).filter(|value| (0.0..1e18).contains(value))?;
+        Some(Self { name: family.name, labels: metric.label, value })
     }
 
-    pub fn label(&self, name: &str) -> Option<&'a str> {
-        self.labels.iter().find(|(label, _)| *label == name).map(|(_, value)| *value)
+    pub fn label(&self, name: &str) -> Option<&str> {
+        self.labels.iter().find(|label| label.name == name).map(|label| &*label.value)
     }
-}
-
-/// What stands between the leading quotation mark and its mate, and what follows.
-fn split_quoted(text: &str) -> Option<(&str, &str)> {
-    let text = text.strip_prefix('"')?;
-    let mut escaped = false;
-    let end = text.bytes().position(|byte| {
-        let closes = byte == b'"' && !escaped;
-        escaped = byte == b'\\' && !escaped;
-        closes
-    })?;
-    Some((&text[..end], &text[end + 1..]))
 }
 
 #[cfg(test)]
@@ -57,7 +33,7 @@ mod tests {
     #[test]
     fn labels_may_hold_anything_and_a_timestamp_may_follow() {
         let series = Series::parse(r#"a:b{model="x} 9,\"y\\", kind="used",} 2.5e1 1700000000"#).unwrap();
-        assert_eq!((series.name, series.label("kind"), series.value), ("a:b", Some("used"), 25.0));
+        assert_eq!((&*series.name, series.label("kind"), series.value), ("a:b", Some("used"), 25.0));
     }
 
     #[test]
