@@ -11,7 +11,7 @@ pub struct Decoder {
 }
 
 enum Cutter {
-    Text(Framer),
+    Text(Box<Framer>),
     Binary(Frames),
 }
 
@@ -37,7 +37,7 @@ impl Decoder {
         Self {
             cutter: match protocol.framing() {
                 Framing::Grpc => Cutter::Binary(Frames::default()),
-                framing => Cutter::Text(Framer::new(if stream { framing } else { Framing::Whole })),
+                framing => Cutter::Text(Box::new(Framer::new(if stream { framing } else { Framing::Whole }))),
             },
             parser: protocol.parser(dialect),
             progress: Progress { finished: protocol.ends_unmarked(), ended: false },

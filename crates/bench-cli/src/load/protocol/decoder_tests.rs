@@ -115,6 +115,14 @@ fn plain_json_in_place_of_a_stream_is_read_as_one_message() {
 }
 
 #[test]
+fn an_event_named_error_fails_whatever_its_data() {
+    for data in ["busy", "{\"reason\":\"busy\"}"] {
+        let stream = format!("{}event: error\ndata: {data}\n\n{DONE}", delta("x"));
+        assert_eq!(chat(&stream).fault, Some(FaultKind::StreamError), "{data}");
+    }
+}
+
+#[test]
 fn invalid_utf8_fails_at_once() {
     let mut decoder = Decoder::new(Api::OpenaiChat, &Dialect::default(), true);
     assert_eq!(decoder.feed(b"data: \xff\n", |_| {}).unwrap_err().kind, FaultKind::BadResponse);

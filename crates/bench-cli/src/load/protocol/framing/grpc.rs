@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{SIZE_LIMIT, too_large};
+use super::limit::{SIZE_LIMIT, too_large};
 use crate::data::record::{Fault, FaultKind};
 
 const HEADER: usize = 5;

@@ -1,7 +1,10 @@
 //! Splits bytes into whole, valid, bounded lines that end in LF, CRLF or CR.
 
-use super::{OnMessage, SIZE_LIMIT, append, too_large, utf8};
+use super::limit::{SIZE_LIMIT, append, too_large, utf8};
 use crate::data::record::{Fault, FaultKind};
+
+/// Receives each message; returns `false` to hear no more.
+pub type OnMessage<'a> = dyn FnMut(&str) -> Result<bool, Fault> + 'a;
 
 #[derive(Default)]
 pub struct Lines {
