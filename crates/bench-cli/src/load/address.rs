@@ -7,22 +7,7 @@ use url::{Host, Url};
 use crate::data::api::Api;
 use crate::data::exit::{Failure, Result};
 use crate::data::secrets;
-
-/// The endings of a whole route, the more specific first, and the API that each belongs to.
-const ROUTES: [(&str, Option<Api>); 10] = [
-    ("/chat/completions", Some(Api::OpenaiChat)),
-    ("/completions", Some(Api::OpenaiCompletions)),
-    ("/responses", Some(Api::OpenaiResponses)),
-    ("/messages", Some(Api::Anthropic)),
-    ("/completion", Some(Api::Llamacpp)),
-    ("/api/chat", Some(Api::Ollama)),
-    (OLLAMA_GENERATE, Some(Api::Ollama)),
-    ("/generate_stream", Some(Api::Tgi)),
-    // TGI and SGLang share it.
-    ("/generate", None),
-    ("/models", None),
-];
-const OLLAMA_GENERATE: &str = "/api/generate";
+use crate::load::protocol::MODEL_LIST;
 
 #[derive(Clone, PartialEq)]
 pub struct Address {
@@ -33,7 +18,7 @@ pub struct Address {
     v1: String,
     /// The API that the URL's route names.
     pub api: Option<Api>,
-    /// The model that a Triton route names.
+    /// The model that the URL's path names.
     pub model: Option<String>,
 }
 
@@ -70,37 +55,21 @@ impl Address {
 
     fn of_server(text: &str, url: Url) -> Self {
         let path = url.path().trim_end_matches('/');
-        let grpc = ["grpc://", "grpcs://"]
-            .iter()
-            .any(|scheme| text.trim().starts_with(scheme))
-            .then_some(Api::TritonGrpc);
-        if let Some((root, rest)) = path.split_once("/v2/models/") {
-            let model = ["/generate_stream", "/generate"].iter().find_map(|action| rest.strip_suffix(action));
-            let model =
-                percent_encoding::percent_decode_str(model.unwrap_or(rest)).decode_utf8_lossy().into_owned();
-            let (root, v1) = (root.to_owned(), format!("{root}/v1"));
-            return Self { root, v1, api: grpc.or(Some(Api::Triton)), model: Some(model), url };
-        }
-        let route = ROUTES.iter().find_map(|(ending, api)| Some((path.strip_suffix(ending)?, *api)));
-        let base = route.map_or(path, |(base, _)| base);
+        let (base, is_v1, by_route) = split_route(path).unwrap_or((path, false, None));
         let root = base.strip_suffix("/v1").unwrap_or(base).to_owned();
-        let is_below_v1 = route.is_some_and(|(_, api)| match api {
-            Some(api) => api.needs_model() && api != Api::Ollama,
-            None => path.ends_with("/models"),
-        });
-        let v1 = if is_below_v1 { base.to_owned() } else { format!("{root}/v1") };
-        let mut address = Self { root, v1, api: grpc.or(route.and_then(|(_, api)| api)), model: None, url };
-        address.api = address.api.or(address.is_anthropic().then_some(Api::Anthropic));
-        address
-    }
-
-    pub fn is_anthropic(&self) -> bool {
-        self.url.host_str() == Some("api.anthropic.com")
+        let v1 = if is_v1 { base.to_owned() } else { format!("{root}/v1") };
+        let is_grpc = ["grpc://", "grpcs://"].iter().any(|scheme| text.trim().starts_with(scheme));
+        let by_scheme = Api::all().find(|api| is_grpc && api.protocol().is_grpc());
+        let by_host =
+            Api::all().find(|api| api.protocol().host().is_some_and(|host| url.host_str() == Some(host)));
+        let model = Api::all().find_map(|api| api.protocol().model_in_path(path)).map(decode);
+        Self { root, v1, api: by_scheme.or(by_route).or(by_host), model, url }
     }
 
     /// Whether the URL names a route for one text, in an API that also has one for conversations.
     pub fn wants_single_prompt(&self) -> bool {
-        self.url.path().trim_end_matches('/').ends_with(OLLAMA_GENERATE)
+        let route = self.api.and_then(|api| api.protocol().single_prompt_route());
+        route.is_some_and(|route| self.url.path().trim_end_matches('/').ends_with(route))
     }
 
     /// Whether the scheme, host and port are the same. A key goes to no other place.
@@ -153,8 +122,23 @@ impl Address {
     }
 }
 
+/// What stands before the longest route that `path` ends in, whether that takes the place of `/v1`, and the
+/// route's API unless several share it.
+fn split_route(path: &str) -> Option<(&str, bool, Option<Api>)> {
+    let matches: Vec<_> =
+        Api::all().filter_map(|api| Some((api.protocol().strip_route(path)?, api))).collect();
+    let Some(&((base, is_v1), api)) = matches.iter().min_by_key(|((base, _), _)| base.len()) else {
+        return Some((path.strip_suffix(MODEL_LIST.trim_start_matches("/v1"))?, true, None));
+    };
+    let is_shared = matches.iter().any(|((other_base, _), other)| *other_base == base && *other != api);
+    Some((base, is_v1, (!is_shared).then_some(api)))
+}
+
+fn decode(part: &str) -> String {
+    percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned()
+}
+
 fn register_secrets(url: &Url) {
-    let decode = |part: &str| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned();
     let secret = url.password().unwrap_or(url.username());
     if !secret.is_empty() {
         secrets::register(secret);

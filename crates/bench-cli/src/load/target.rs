@@ -71,7 +71,7 @@ impl TargetSpec {
             metrics::locate(&self.metrics, &self.http, self.api_key.as_ref(), address, &endpoint).await?;
 
         endpoint.plan.clock_lead_s = endpoint.transport.clock_lead_s();
-        endpoint.plan.http2 |= endpoint.plan.api == Api::TritonGrpc;
+        endpoint.plan.http2 |= endpoint.plan.api.protocol().is_grpc();
         Ok(endpoint)
     }
 

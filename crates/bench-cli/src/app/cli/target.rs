@@ -173,7 +173,7 @@ impl TargetFlags {
 
     fn api_key(&self, location: &Location) -> Result<Option<HeaderValue>> {
         let api = self.api.or(if let Location::Url(address) = location { address.api } else { None });
-        let vendors = if api == Some(Api::Anthropic) { "ANTHROPIC_API_KEY" } else { "OPENAI_API_KEY" };
+        let vendors = api.unwrap_or_default().protocol().key_variable();
         let from_environment =
             ["LLMBENCH_API_KEY", vendors].into_iter().filter_map(|name| std::env::var(name).ok());
         let Some(key) =

@@ -2,13 +2,13 @@
 
 use super::spec::Start;
 use crate::app::terminal;
-use crate::data::api::Api;
 use crate::data::exit::{Failure, Result};
 use crate::data::plan::{Mode, StepPlan};
 use crate::data::shard::Shard;
 use crate::data::slo::Slo;
 use crate::data::units::Lengths;
 use crate::load::endpoint::Endpoint;
+use crate::load::protocol::ModelField;
 
 /// Every user's conversation is written before the step begins.
 const MOST_TOKENS_HELD: f64 = 2e9;
@@ -61,7 +61,7 @@ pub fn check_fit(steps: &[StepPlan], endpoints: &[Endpoint], open_ended: bool) -
     let mut warnings = Vec::new();
     for (step, endpoint) in steps.iter().filter_map(|step| Some((step, endpoints.get(step.target)?))) {
         let (workload, target) = (&step.workload, &endpoint.plan);
-        if workload.mix.len() > 1 && matches!(target.api, Api::Tgi | Api::Sglang) {
+        if workload.mix.len() > 1 && target.api.protocol().model_field() == ModelField::Absent {
             return Err(Failure::usage(format!(
                 "--api {} names no model, so --mix would do nothing; use --api openai-chat",
                 target.api

@@ -1,7 +1,7 @@
 //! Finds the request fields that a server accepts and obeys.
 
 use super::probe::Prober;
-use crate::data::api::{Api, Dialect, LimitField};
+use crate::data::api::{Api, Dialect};
 use crate::data::record::{Fault, FaultKind, Record};
 
 pub const SHORT_PROBE_WORDS: usize = 8;
@@ -60,8 +60,8 @@ async fn attempt(prober: &mut Prober, dialect: &Dialect) -> Result<Record, Fault
 }
 
 fn with_other_limit(api: Api, dialect: &Dialect) -> Option<Dialect> {
-    let other = Dialect { limit_field: LimitField::MaxCompletionTokens, ..dialect.clone() };
-    (api == Api::OpenaiChat && other != *dialect).then_some(other)
+    let other = Dialect { limit_field: api.protocol().other_limit_field()?, ..dialect.clone() };
+    (other != *dialect).then_some(other)
 }
 
 /// Starts from the barest request and adds back one field at a time; error messages are too varied to read.

@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 
-use super::triton;
+use super::discover::Calls;
 use crate::data::api::Api;
 use crate::data::exit::Result;
 use crate::load::address::Address;
 use crate::load::endpoint::Endpoint;
 use crate::load::monitors::server_metrics::Source;
+use crate::load::protocol::METRICS_PATH;
 use crate::load::transport::http::{Http, Options};
-
-const USUAL_PATH: &str = "/metrics";
 
 #[derive(Clone, PartialEq)]
 pub enum MetricsChoice {
@@ -26,7 +25,7 @@ impl MetricsChoice {
         Ok(match flag {
             None => Self::Find,
             Some("none") => Self::None,
-            Some(url) => Self::At(Address::of_page(url, "--metrics-url", USUAL_PATH)?),
+            Some(url) => Self::At(Address::of_page(url, "--metrics-url", METRICS_PATH)?),
         })
     }
 }
@@ -39,7 +38,7 @@ pub async fn locate(
     server: &Address,
     endpoint: &Endpoint,
 ) -> Result<Option<Source>> {
-    let api = endpoint.plan.api;
+    let protocol = endpoint.plan.api.protocol();
     match choice {
         MetricsChoice::None => return Ok(None),
         MetricsChoice::At(page) => {
@@ -54,17 +53,14 @@ pub async fn locate(
         }
         MetricsChoice::Find => {}
     }
-    // trtllm-serve has JSON at the first.
-    for route in [USUAL_PATH, "/prometheus/metrics"].into_iter().filter(|_| api != Api::TritonGrpc) {
+    for route in protocol.metrics_paths() {
         if let found @ Some(_) = if_known(source(http, key, server, &server.page(route))?).await {
             return Ok(found);
         }
     }
-    // Triton's three ports follow each other: HTTP, gRPC, metrics.
-    if api.is_triton()
-        && triton::server_name(api, &*endpoint.transport).await.as_deref() == Some("triton")
-        && let Some(port) = server.port().checked_add(if api == Api::Triton { 2 } else { 1 })
-        && let Some(page) = server.page_on_port(port, USUAL_PATH)
+    if let Some(offset) = protocol.metrics_port_offset(&Calls(&*endpoint.transport)).await
+        && let Some(port) = server.port().checked_add(offset)
+        && let Some(page) = server.page_on_port(port, METRICS_PATH)
     {
         return Ok(if_known(source(http, key, server, &page)?).await);
     }

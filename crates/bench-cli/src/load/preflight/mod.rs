@@ -6,11 +6,9 @@ mod dialect;
 mod discover;
 pub mod metrics;
 mod probe;
-mod triton;
 
 use std::time::Duration;
 
-use crate::data::api::Api;
 use crate::data::exit::{Failure, Result};
 use crate::data::record::{Fault, FaultKind, Record};
 use crate::data::text;
@@ -18,8 +16,7 @@ use crate::data::units::Span;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::process::Process;
-use crate::load::protocol::UNNAMED_MODEL;
-use discover::ServedModel;
+use crate::load::protocol::{ModelField, ServedModel, UNNAMED_MODEL};
 use probe::Prober;
 
 /// A server that fails some requests is still worth measuring, so one failed probe proves nothing.
@@ -81,7 +78,7 @@ impl Preflight<'_> {
                 ProbeError::Fault(fault) if is_broken_answer(fault) => {
                     log::info!("warning: {TRIES} probes failed ({fault}); measuring without calibration.");
                     let mut endpoint = with_model(draft, &served).unwrap_or_else(|draft| *draft);
-                    let described = discover::dialect(&mut endpoint, self.needs).await;
+                    let described = discover::configure(&mut endpoint, self.needs.streaming).await;
                     return described
                         .map(|()| endpoint.clone())
                         .map_err(|fault| explain(&ProbeError::Fault(fault), &endpoint, &served));
@@ -118,7 +115,7 @@ impl Preflight<'_> {
 
     async fn probe(&self, draft: Endpoint, served: &[ServedModel]) -> Result<(Prober, Record), ProbeError> {
         let mut endpoint = with_model(draft, served).map_err(|_| ProbeError::NoModel)?;
-        discover::dialect(&mut endpoint, self.needs).await.map_err(ProbeError::Fault)?;
+        discover::configure(&mut endpoint, self.needs.streaming).await.map_err(ProbeError::Fault)?;
         let mut prober = Prober::new(endpoint, self.needs.streaming, self.clock).await;
         let short = dialect::settle(&mut prober).await.map_err(ProbeError::Fault)?;
         Ok((prober, short))
@@ -134,8 +131,10 @@ impl Preflight<'_> {
         let fault = if let ProbeError::Fault(fault) = error { Some(fault) } else { None };
         for api in detect::alternatives(draft.plan.api, fault, is_unlisted(&draft.plan.model, served)) {
             match self.probe(draft.speaking(api), served).await {
-                // OpenAI's other API has the same shape of reply, so even an empty answer shows that it is spoken.
-                Ok((prober, short)) if api == Api::OpenaiCompletions || !short.chunks_us.is_empty() => {
+                // The fallback has the same shape of reply, so even an empty answer shows that it is spoken.
+                Ok((prober, short))
+                    if Some(api) == draft.plan.api.protocol().fallback() || !short.chunks_us.is_empty() =>
+                {
                     return Some((prober, short));
                 }
                 _ => {}
@@ -158,7 +157,7 @@ fn with_model(mut endpoint: Endpoint, served: &[ServedModel]) -> Result<Endpoint
     }
     // The engine's Triton routes take any name.
     plan.simulated |= matches!(served, [only] if only.simulated);
-    if plan.model.is_empty() && !plan.api.needs_model() {
+    if plan.model.is_empty() && plan.api.protocol().model_field() != ModelField::Required {
         plan.model = UNNAMED_MODEL.into();
     }
     if plan.model.is_empty() { Err(Box::new(endpoint)) } else { Ok(endpoint) }
@@ -190,6 +189,7 @@ fn explain(error: &ProbeError, draft: &Endpoint, served: &[ServedModel]) -> Fail
             "{url} lists no model. Check --url, or name the model with --model."
         ));
     };
+    const CHECK_URL: &str = "Check --url (http or https, and the path) and --api.";
     let advice = match fault.kind {
         FaultKind::Connect => {
             "Is the server running there? Check --url, or add --wait 5min if it is still starting.".into()
@@ -210,11 +210,10 @@ fn explain(error: &ProbeError, draft: &Endpoint, served: &[ServedModel]) -> Fail
         FaultKind::Timeout => {
             "It may be overloaded or stuck; --timeout sets how long a request may take.".into()
         }
-        FaultKind::Reset | FaultKind::BadResponse if draft.plan.api.is_triton() => {
-            "Check --url and --api: Triton has one port for triton (8000) and another for triton-grpc (8001)."
-                .into()
+        FaultKind::Reset | FaultKind::BadResponse => {
+            draft.plan.api.protocol().wrong_port_advice().unwrap_or(CHECK_URL).into()
         }
-        _ => "Check --url (http or https, and the path) and --api.".into(),
+        _ => CHECK_URL.into(),
     };
     Failure::cannot_measure(format!("cannot measure {url}: {fault} [{}]\n{advice}", fault.kind))
 }

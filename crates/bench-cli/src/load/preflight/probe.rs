@@ -15,7 +15,7 @@ use crate::load::workload::Prompt;
 /// Few enough to be quick, and below the 16 that servers fall back on when they overlook the limit.
 pub const PROBE_TOKENS: u32 = 8;
 /// Long enough for a server that loads its model on first use.
-const PATIENCE: Micros = 180 * SECOND;
+const PROBE_TIMEOUT: Micros = 180 * SECOND;
 
 pub struct Prober {
     pub endpoint: Endpoint,
@@ -52,7 +52,7 @@ impl Prober {
         let exchange = Exchange {
             endpoint: &self.endpoint,
             clock: self.clock,
-            deadline: Some(self.clock.now() + PATIENCE),
+            deadline: Some(self.clock.now() + PROBE_TIMEOUT),
             most_chunks: Some(2 * prompt.output_tokens as usize),
             stop: &CancellationToken::new(),
         };
@@ -67,7 +67,7 @@ impl Prober {
         match &record.error {
             Some(fault) if fault.kind != FaultKind::Empty => Err(fault.clone()),
             None if record.outcome == Outcome::CutOff && record.chunks_us.is_empty() => {
-                Err(Fault::new(FaultKind::Timeout, format!("no output within {} s", PATIENCE / SECOND)))
+                Err(Fault::new(FaultKind::Timeout, format!("no output within {} s", PROBE_TIMEOUT / SECOND)))
             }
             _ => Ok(record),
         }

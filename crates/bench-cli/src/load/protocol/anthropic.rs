@@ -2,25 +2,31 @@
 
 use std::borrow::Cow;
 
+use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use url::Url;
 
+use super::ask::Ask;
+use super::discovery::{ListResult, ServedModel, Server, openai_models};
 use super::headers::bearer;
+use super::interface::{Parser, Protocol};
 use super::json::{self, Text, non_empty};
-use super::{Ask, Dialect, Parser, Protocol, Update, Usage, finish_reason};
+use super::update::{Update, Usage, finish_reason};
+use crate::data::api::Dialect;
 use crate::data::record::Fault;
 use crate::load::message::Role;
 
+const ROUTE: &str = "/v1/messages";
 const HOST: &str = "api.anthropic.com";
 
 pub struct Messages;
 
 impl Protocol for Messages {
     fn route(&self, _: &Ask) -> String {
-        "/v1/messages".into()
+        ROUTE.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
@@ -48,6 +54,27 @@ impl Protocol for Messages {
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader::default())
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[ROUTE]
+    }
+
+    fn host(&self) -> Option<&'static str> {
+        Some(HOST)
+    }
+
+    fn key_variable(&self) -> &'static str {
+        "ANTHROPIC_API_KEY"
+    }
+
+    /// The list is there, but wants the key in this API's header.
+    fn openai_list_result(&self) -> ListResult {
+        ListResult::Unauthorized
+    }
+
+    fn identify<'a>(&'a self, server: &'a dyn Server) -> BoxFuture<'a, Option<Vec<ServedModel>>> {
+        Box::pin(async move { openai_models(server).await.ok().filter(|models| !models.is_empty()) })
     }
 }
 

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::kserve::{self, InferRequest};
 use super::testing::{CAPTURES, Capture, capture, framed, read, request, unhex};
-use super::{Api, Ask, Dialect, error_text};
-use crate::data::api::{TritonInput, TritonModel};
+use super::{Ask, error_text};
+use crate::data::api::{Api, Dialect, TritonInput, TritonModel};
 use crate::data::text::excerpt;
 use crate::load::address::Address;
 use crate::load::message::{Message, Role};
@@ -83,6 +83,15 @@ fn every_api_carries_a_whole_conversation() {
     let lines: Vec<String> =
         Api::value_variants().iter().flat_map(|api| [line(api, true), line(api, false)]).collect();
     insta::assert_snapshot!(lines.join("\n"));
+}
+
+#[test]
+fn every_api_is_known_again_by_its_route() {
+    for api in Api::all().filter(|api| !api.protocol().is_grpc()) {
+        let (route, _) = request(api, &Dialect::default(), true);
+        let named = Address::parse(&format!("h{route}")).unwrap().api;
+        assert_eq!(named, (route != "/generate").then_some(api), "{route}");
+    }
 }
 
 #[test]

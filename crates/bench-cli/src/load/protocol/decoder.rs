@@ -1,7 +1,9 @@
 //! Turns the bytes of one reply into updates, and decides whether the reply ended well.
 
-use super::framing::{Framer, Frames};
-use super::{Api, Dialect, Framing, Parser, Update};
+use super::framing::{Framer, Frames, Framing};
+use super::interface::Parser;
+use super::update::Update;
+use crate::data::api::{Api, Dialect};
 use crate::data::record::{Fault, FaultKind};
 
 pub struct Decoder {
@@ -80,7 +82,3 @@ impl Decoder {
         }
     }
 }
-
-#[cfg(test)]
-#[path = "decoder_tests.rs"]
-pub(super) mod tests;

@@ -4,20 +4,26 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::ask::{Ask, UNNAMED_MODEL};
+use super::discovery::{Answer, ServedModel, Server, page, tokens};
+use super::interface::{ModelField, Parser, Protocol};
 use super::json::{self, Text};
-use super::{Ask, Dialect, Parser, Protocol, UNNAMED_MODEL, Update, Usage, finish_reason};
+use super::metrics::{Quantity, Series};
+use super::update::{Update, Usage, finish_reason};
+use crate::data::api::Dialect;
 use crate::data::record::Fault;
+
+const ROUTE: &str = "/completion";
 
 pub struct Completion;
 
 impl Protocol for Completion {
     fn route(&self, _: &Ask) -> String {
-        "/completion".into()
+        ROUTE.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
         let mut body = json!({"n_predict": ask.output_tokens, "stream": ask.stream});
-        // Only a server that routes between several models reads it.
         if ask.model != UNNAMED_MODEL {
             body["model"] = ask.model.into();
         }
@@ -28,6 +34,35 @@ impl Protocol for Completion {
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader)
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[ROUTE]
+    }
+
+    fn model_field(&self) -> ModelField {
+        ModelField::Optional
+    }
+
+    fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
+        Box::pin(async move {
+            let props = page(server, "/props").await?;
+            let name = props.get("model_alias").unwrap_or(&props["model_path"]);
+            let model = ServedModel::read(name, tokens(&props["default_generation_settings"]["n_ctx"]));
+            // A router of several models has no context of its own, and lists them in OpenAI's way.
+            Ok(model.filter(|_| props["role"] != "router").into_iter().collect())
+        })
+    }
+
+    fn quantity(&self, series: &Series) -> Option<Quantity> {
+        Some(match series.name_after("llamacpp")? {
+            "requests_deferred" => Quantity::Queued,
+            "requests_processing" => Quantity::Running,
+            "kv_cache_usage_ratio" => Quantity::KvUse,
+            "prompt_tokens_cached_total" => Quantity::Hits,
+            "prompt_tokens_total" => Quantity::Misses,
+            _ => return None,
+        })
     }
 }
 

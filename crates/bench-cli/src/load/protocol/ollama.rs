@@ -1,19 +1,28 @@
 //! Ollama's own API: `/api/chat`, or `/api/generate` where the URL names that.
 
+use futures_util::future::BoxFuture;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::ask::Ask;
+use super::discovery::{Answer, ServedModel, Server, entries, page, tokens};
+use super::framing::Framing;
+use super::interface::{Parser, Protocol};
 use super::json::{self, Text, non_empty};
 use super::openai::{ToolCall, tool_call_text};
-use super::{Ask, Dialect, Framing, Parser, Protocol, Update, Usage};
+use super::update::{Update, Usage};
+use crate::data::api::Dialect;
 use crate::data::record::Fault;
+
+const CHAT: &str = "/api/chat";
+const GENERATE: &str = "/api/generate";
 
 pub struct Ollama;
 
 impl Protocol for Ollama {
     fn route(&self, ask: &Ask) -> String {
-        if ask.dialect.single_prompt { "/api/generate" } else { "/api/chat" }.into()
+        if ask.dialect.single_prompt { GENERATE } else { CHAT }.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
@@ -36,6 +45,29 @@ impl Protocol for Ollama {
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader)
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[CHAT, GENERATE]
+    }
+
+    fn single_prompt_route(&self) -> Option<&'static str> {
+        Some(GENERATE)
+    }
+
+    fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
+        Box::pin(async move {
+            let tags = page(server, "/api/tags").await?;
+            Ok(entries(&tags["models"]).filter_map(|entry| ServedModel::read(&entry["name"], None)).collect())
+        })
+    }
+
+    fn loaded_context<'a>(&'a self, server: &'a dyn Server, model: &'a str) -> BoxFuture<'a, Option<u32>> {
+        Box::pin(async move {
+            let loaded = page(server, "/api/ps").await.ok()?;
+            let entry = entries(&loaded["models"]).find(|entry| entry["name"] == model)?;
+            tokens(&entry["context_length"])
+        })
     }
 }
 

@@ -6,16 +6,24 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::ask::Ask;
+use super::interface::{Parser, Protocol};
 use super::json::{self, First, Text, non_empty};
-use super::{Ask, Dialect, Parser, Protocol, Update, Usage};
+use super::metrics::{Quantity, Series};
+use super::openai_metrics;
+use super::update::{Update, Usage};
+use crate::data::api::{Api, Dialect, LimitField};
 use crate::data::record::{Fault, FaultKind};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
 
 pub struct Chat;
 pub struct Completions;
 
 impl Protocol for Chat {
     fn route(&self, _: &Ask) -> String {
-        "/v1/chat/completions".into()
+        CHAT.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
@@ -25,11 +33,27 @@ impl Protocol for Chat {
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader)
     }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[CHAT]
+    }
+
+    fn other_limit_field(&self) -> Option<LimitField> {
+        Some(LimitField::MaxCompletionTokens)
+    }
+
+    fn fallback(&self) -> Option<Api> {
+        Some(Api::OpenaiCompletions)
+    }
+
+    fn quantity(&self, series: &Series) -> Option<Quantity> {
+        openai_metrics::quantity(series)
+    }
 }
 
 impl Protocol for Completions {
     fn route(&self, _: &Ask) -> String {
-        "/v1/completions".into()
+        COMPLETIONS.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
@@ -38,6 +62,10 @@ impl Protocol for Completions {
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader)
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[COMPLETIONS]
     }
 }
 
@@ -168,7 +196,6 @@ pub fn tool_call_text(calls: Vec<ToolCall>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::api::LimitField;
     use crate::load::message::Message;
 
     #[test]

@@ -4,16 +4,21 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::ask::Ask;
+use super::interface::{Parser, Protocol};
 use super::json::{self, Text};
-use super::{Ask, Dialect, Parser, Protocol, Update, Usage, finish_reason};
+use super::update::{Update, Usage, finish_reason};
+use crate::data::api::Dialect;
 use crate::data::record::{Fault, FaultKind};
 use crate::load::message::{Message, Role};
+
+const ROUTE: &str = "/v1/responses";
 
 pub struct Responses;
 
 impl Protocol for Responses {
     fn route(&self, _: &Ask) -> String {
-        "/v1/responses".into()
+        ROUTE.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
@@ -33,6 +38,10 @@ impl Protocol for Responses {
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader)
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[ROUTE]
     }
 }
 

@@ -4,16 +4,24 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::ask::Ask;
 use super::cumulative::NewText;
+use super::discovery::{Answer, ServedModel, Server, page};
+use super::interface::{ModelField, Parser, Protocol};
 use super::json::{self, Text, non_empty};
-use super::{Ask, Dialect, Parser, Protocol, Update, Usage};
+use super::metrics::{Quantity, Series};
+use super::update::{Update, Usage};
+use crate::data::api::Dialect;
+use crate::data::plan::TargetPlan;
 use crate::data::record::{Fault, FaultKind};
+
+const ROUTE: &str = "/generate";
 
 pub struct Generate;
 
 impl Protocol for Generate {
     fn route(&self, _: &Ask) -> String {
-        "/generate".into()
+        ROUTE.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
@@ -24,6 +32,56 @@ impl Protocol for Generate {
 
     fn parser(&self, dialect: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader(NewText::new(dialect.cumulative.unwrap_or(true))))
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[ROUTE]
+    }
+
+    fn model_field(&self) -> ModelField {
+        ModelField::Absent
+    }
+
+    fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
+        Box::pin(async move {
+            let info = info_page(server, "model_info").await?;
+            Ok(ServedModel::read(&info["model_path"], None).into_iter().collect())
+        })
+    }
+
+    fn configure<'a>(&'a self, server: &'a dyn Server, plan: &'a mut TargetPlan, _: bool) -> Answer<'a, ()> {
+        Box::pin(async move {
+            let info = info_page(server, "server_info").await.unwrap_or_default();
+            plan.dialect.cumulative = info["incremental_streaming_output"].as_bool().map(|deltas| !deltas);
+            Ok(())
+        })
+    }
+
+    fn quantity(&self, series: &Series) -> Option<Quantity> {
+        Some(match series.name_after("sglang")? {
+            _ if repeats_another(series) => return None,
+            "num_queue_reqs" => Quantity::Queued,
+            "num_running_reqs" => Quantity::Running,
+            "token_usage" => Quantity::KvUse,
+            "cache_hit_rate" => Quantity::HitRate,
+            "num_retracted_requests_total" => Quantity::Preemptions,
+            _ => return None,
+        })
+    }
+}
+
+/// The ranks of one scheduler repeat its values, and a series for one priority repeats part of the total.
+fn repeats_another(series: &Series) -> bool {
+    let is_later = |rank: &str| series.label(rank).is_some_and(|rank| rank != "0");
+    (is_later("tp_rank") || is_later("pp_rank")) && !is_later("dp_rank")
+        || series.label("priority").is_some_and(|priority| !priority.is_empty())
+}
+
+/// Older releases have `get_` before the name.
+async fn info_page(server: &dyn Server, name: &str) -> Result<Value, Fault> {
+    match page(server, &format!("/{name}")).await? {
+        Value::Null => page(server, &format!("/get_{name}")).await,
+        found => Ok(found),
     }
 }
 

@@ -2,7 +2,9 @@
 
 use bytes::Bytes;
 
-use super::{Api, Ask, Decoder, Dialect};
+use super::ask::Ask;
+use super::decoder::Decoder;
+use crate::data::api::{Api, Dialect};
 use crate::data::record::{FaultKind, Outcome};
 use crate::load::driver::reply::Reply;
 use crate::load::message::Message;

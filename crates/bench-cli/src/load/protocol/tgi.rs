@@ -1,18 +1,26 @@
-//! The own API of Hugging Face's Text Generation Inference.
+//! The native API of Hugging Face's Text Generation Inference.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::ask::Ask;
+use super::discovery::{Answer, ServedModel, Server, page, tokens};
+use super::interface::{ModelField, Parser, Protocol};
 use super::json::{self, Text, non_empty};
-use super::{Ask, Dialect, Parser, Protocol, Update, Usage};
+use super::metrics::{Quantity, Series};
+use super::update::{Update, Usage};
+use crate::data::api::Dialect;
 use crate::data::record::Fault;
+
+const STREAM: &str = "/generate_stream";
+const WHOLE: &str = "/generate";
 
 pub struct Generate;
 
 impl Protocol for Generate {
     fn route(&self, ask: &Ask) -> String {
-        if ask.stream { "/generate_stream" } else { "/generate" }.into()
+        if ask.stream { STREAM } else { WHOLE }.into()
     }
 
     fn body(&self, ask: &Ask) -> Value {
@@ -29,6 +37,29 @@ impl Protocol for Generate {
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader { tokens: 0 })
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[STREAM, WHOLE]
+    }
+
+    fn model_field(&self) -> ModelField {
+        ModelField::Absent
+    }
+
+    fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
+        Box::pin(async move {
+            let info = page(server, "/info").await?;
+            Ok(ServedModel::read(&info["model_id"], tokens(&info["max_total_tokens"])).into_iter().collect())
+        })
+    }
+
+    fn quantity(&self, series: &Series) -> Option<Quantity> {
+        Some(match series.name_after("tgi")? {
+            "queue_size" => Quantity::Queued,
+            "batch_current_size" => Quantity::Running,
+            _ => return None,
+        })
     }
 }
 

@@ -1,82 +1,38 @@
 //! Triton's generate extension, for models with the inputs of TensorRT-LLM's or vLLM's backend.
 
-use std::borrow::Cow;
-
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::cumulative::NewText;
+use super::ask::Ask;
+use super::discovery::{Answer, ServedModel, Server, entries, page};
+use super::interface::{Parser, Protocol};
 use super::json::{self, Text};
-use super::{Ask, Dialect, Parser, Protocol, Update, Usage};
-use crate::data::api::{TritonInput, TritonModel};
-use crate::data::record::{Fault, FaultKind};
+use super::metrics::{Quantity, Series};
+use super::triton_model::{
+    self, ACCUMULATE, Configuration, Outputs, Reader, Repository, with_sampling_as_text,
+};
+use super::update::Update;
+use crate::data::api::{Dialect, TritonInput, TritonModel};
+use crate::data::plan::TargetPlan;
+use crate::data::record::Fault;
 
-/// vLLM's backend takes its settings in this one input, as JSON inside a string.
-const SAMPLING: &str = "sampling_parameters";
-
-impl TritonModel {
-    pub fn input(&self, name: &str) -> Option<&TritonInput> {
-        self.inputs.iter().find(|input| input.name == name)
-    }
-
-    /// The declared model; or, where Triton would not tell, TensorRT-LLM's `ensemble`.
-    pub fn of(dialect: &Dialect) -> Cow<'_, Self> {
-        const ENSEMBLE: [(&str, &str); 7] = [
-            ("text_input", "BYTES"),
-            ("max_tokens", "INT32"),
-            ("stream", "BOOL"),
-            ("temperature", "FP32"),
-            ("min_tokens", "INT32"),
-            ("min_length", "INT32"),
-            ("exclude_input_in_output", "BOOL"),
-        ];
-        let input =
-            |(name, datatype): (&str, &str)| TritonInput { name: name.into(), datatype: datatype.into() };
-        let assumed =
-            || Cow::Owned(Self { inputs: ENSEMBLE.map(input).into(), batched: true, decoupled: true });
-        dialect.triton.as_ref().map_or_else(assumed, Cow::Borrowed)
-    }
-}
+const MODELS: &str = "/v2/models/";
+const STREAM: &str = "/generate_stream";
+const WHOLE: &str = "/generate";
 
 pub struct Generate;
 
 impl Protocol for Generate {
     /// The route picks the framing and the `stream` input picks the pieces, so a stream needs both.
     fn route(&self, ask: &Ask) -> String {
-        format!("/v2/models/{}/{}", ask.model, if ask.stream { "generate_stream" } else { "generate" })
+        format!("{MODELS}{}{}", ask.model, if ask.stream { STREAM } else { WHOLE })
     }
 
-    /// Optional settings go only to inputs that the model declares: one backend ignores the rest, another fails.
     fn body(&self, ask: &Ask) -> Value {
-        let (model, dialect) = (TritonModel::of(ask.dialect), ask.dialect);
-        let mut body = json!({});
-        let mut offer = |name: &str, value: Option<Value>| {
-            if let Some(value) = value.filter(|_| model.input(name).is_some()) {
-                body[name] = value;
-            }
-        };
-        let full_length = dialect.ignore_eos.then(|| Value::from(ask.output_tokens));
-        offer("stream", Some(ask.stream.into()));
-        offer("exclude_input_in_output", Some(true.into()));
-        offer("temperature", dialect.temperature.map(Value::from));
-        offer("ignore_eos", dialect.ignore_eos.then_some(true.into()));
-        offer("min_tokens", full_length.clone());
-        offer("min_length", full_length);
-        for count in ["return_num_input_tokens", "return_num_output_tokens"] {
-            offer(count, dialect.stream_usage.then_some(true.into()));
-        }
-        offer("return_finish_reason", Some(true.into()));
-        if model.input(SAMPLING).is_some() {
-            body[SAMPLING] = json!({"max_tokens": ask.output_tokens});
-            ask.add_sampling(&mut body[SAMPLING]);
-        }
-        if model.input(SAMPLING).is_none() || model.input("max_tokens").is_some() {
-            body["max_tokens"] = ask.output_tokens.into();
-        }
-        body["text_input"] = ask.prompt().into();
-        body
+        triton_model::body(ask)
     }
 
     fn encode(&self, _: &Ask, body: Value) -> Bytes {
@@ -90,50 +46,95 @@ impl Protocol for Generate {
     fn parser(&self, dialect: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader::new(dialect))
     }
-}
 
-/// It stays an object until now, so that `--extra-body` can merge into it.
-pub fn with_sampling_as_text(mut body: Value) -> Value {
-    if let Some(sampling) = body.get_mut(SAMPLING).filter(|sampling| sampling.is_object()) {
-        *sampling = sampling.to_string().into();
-    }
-    body
-}
-
-/// The output tensors of one response, by either way that they came.
-#[derive(Default)]
-pub struct Outputs<'a> {
-    pub text: Cow<'a, str>,
-    pub input_tokens: Option<u32>,
-    /// Of this response alone.
-    pub output_tokens: Option<u32>,
-    pub finish_reason: Option<Cow<'a, str>>,
-}
-
-pub struct Reader {
-    new_text: NewText,
-    output_tokens: Option<u32>,
-}
-
-impl Reader {
-    pub fn new(dialect: &Dialect) -> Self {
-        Self { new_text: NewText::new(dialect.cumulative == Some(true)), output_tokens: None }
+    /// None is fixed, since each holds a model's name.
+    fn routes(&self) -> &'static [&'static str] {
+        &[]
     }
 
-    pub fn update<'a>(&mut self, outputs: Outputs<'a>) -> Result<Update<'a>, Fault> {
-        // vLLM's backend writes Python's `None` until the end.
-        let finish_reason = outputs.finish_reason.filter(|reason| !matches!(&**reason, "" | "None"));
-        if finish_reason.as_deref() == Some("abort") {
-            return Err(Fault::new(FaultKind::StreamError, "the server aborted the request"));
-        }
-        let counts = [self.output_tokens, outputs.output_tokens];
-        self.output_tokens = counts.into_iter().flatten().reduce(u32::saturating_add);
-        Ok(Update {
-            text: self.new_text.of(outputs.text),
-            usage: Usage { input: outputs.input_tokens, cached: None, output: self.output_tokens },
-            finish_reason,
-            ..Update::default()
-        })
+    fn strip_route<'a>(&self, path: &'a str) -> Option<(&'a str, bool)> {
+        Some((path.split_once(MODELS)?.0, false))
+    }
+
+    fn model_in_path<'a>(&self, path: &'a str) -> Option<&'a str> {
+        let (_, rest) = path.split_once(MODELS)?;
+        Some(rest.strip_suffix(STREAM).or(rest.strip_suffix(WHOLE)).unwrap_or(rest))
+    }
+
+    /// Triton's OpenAI frontend lists the parts of a pipeline too.
+    fn model_rank(&self, name: &str) -> Option<usize> {
+        triton_model::rank(name)
+    }
+
+    fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
+        Box::pin(triton_model::models(HttpRepository(server)))
+    }
+
+    fn identify<'a>(&'a self, server: &'a dyn Server) -> BoxFuture<'a, Option<Vec<ServedModel>>> {
+        Box::pin(triton_model::identify(HttpRepository(server)))
+    }
+
+    fn configure<'a>(
+        &'a self,
+        server: &'a dyn Server,
+        plan: &'a mut TargetPlan,
+        streaming: bool,
+    ) -> Answer<'a, ()> {
+        Box::pin(triton_model::configure(HttpRepository(server), plan, streaming))
+    }
+
+    fn wrong_port_advice(&self) -> Option<&'static str> {
+        Some(triton_model::PORT_ADVICE)
+    }
+
+    fn metrics_port_offset<'a>(&'a self, server: &'a dyn Server) -> BoxFuture<'a, Option<u16>> {
+        Box::pin(triton_model::metrics_port_offset(HttpRepository(server), 2))
+    }
+
+    fn quantity(&self, series: &Series) -> Option<Quantity> {
+        triton_model::quantity(series)
+    }
+}
+
+struct HttpRepository<'a>(&'a dyn Server);
+
+impl Repository for HttpRepository<'_> {
+    async fn server_name(&self) -> Option<String> {
+        Some(page(self.0, "/v2").await.ok()?["name"].as_str()?.to_owned())
+    }
+
+    async fn index(&self) -> Result<Vec<String>, Fault> {
+        let body = self.0.call("/v2/repository/index", Some(r#"{"ready":true}"#.into())).await?;
+        let index: Value = serde_json::from_slice(&body).unwrap_or_default();
+        Ok(entries(&index).filter_map(|model| Some(model["name"].as_str()?.to_owned())).collect())
+    }
+
+    async fn configuration(&self, name: &str) -> Result<Option<Configuration>, Fault> {
+        let config = page(self.0, &format!("{MODELS}{name}/config")).await?;
+        let input = |input: &Value| {
+            let datatype = input["data_type"]
+                .as_str()
+                .unwrap_or_default()
+                .replace("TYPE_", "")
+                .replace("STRING", "BYTES");
+            Some(TritonInput { name: input["name"].as_str()?.into(), datatype })
+        };
+        let model = TritonModel {
+            inputs: entries(&config["input"]).filter_map(input).collect(),
+            batched: config["max_batch_size"].as_u64() > Some(0),
+            decoupled: config["model_transaction_policy"]["decoupled"] == true,
+        };
+        let accumulate = config["parameters"][ACCUMULATE]["string_value"].as_str().map(str::to_owned);
+        Ok((!model.inputs.is_empty()).then_some(Configuration { model, accumulate }))
+    }
+
+    async fn metadata(&self, name: &str) -> Option<Vec<(TritonInput, usize)>> {
+        let metadata = page(self.0, &format!("{MODELS}{name}")).await.ok()?;
+        let input = |input: &Value| {
+            let (name, datatype) = (input["name"].as_str()?.into(), input["datatype"].as_str()?.into());
+            Some((TritonInput { name, datatype }, entries(&input["shape"]).count()))
+        };
+        Some(entries(&metadata["inputs"]).filter_map(input).collect())
     }
 }
 
@@ -180,6 +181,8 @@ impl Parser for Reader {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::data::api::Api;
     use crate::load::protocol::testing::{Answer, events, read, read_in, request};
@@ -201,8 +204,8 @@ mod tests {
             json!({"text_input": "Hello", "max_tokens": 3, "stream": true, "min_length": 3, "exclude_input_in_output": true})
         );
         assert_eq!(
-            sent(&["text_input", "stream", SAMPLING]),
-            json!({"text_input": "Hello", "stream": true, SAMPLING: r#"{"max_tokens":3,"temperature":0.0,"ignore_eos":true}"#})
+            sent(&["text_input", "stream", "sampling_parameters"]),
+            json!({"text_input": "Hello", "stream": true, "sampling_parameters": r#"{"max_tokens":3,"temperature":0.0,"ignore_eos":true}"#})
         );
     }
 

@@ -4,15 +4,24 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::header::{HeaderMap, HeaderValue, TE};
 use serde_json::Value;
 use url::Url;
 
+use super::ask::Ask;
+use super::discovery::{Answer, ListResult, ServedModel, Server};
+use super::framing::Framing;
 use super::headers::bearer;
-use super::kserve::{self, InferRequest, InferResponse, ModelName, Parameter, StreamInferResponse, Tensor};
-use super::triton::{self, Outputs};
-use super::{Ask, Dialect, Framing, Parser, Protocol, Update};
-use crate::data::api::TritonModel;
+use super::interface::{Parser, Protocol};
+use super::kserve::{
+    self, ConfigResponse, IndexRequest, IndexResponse, InferRequest, InferResponse, MetadataResponse,
+    ModelName, Parameter, StreamInferResponse, Tensor,
+};
+use super::triton_model::{self, ACCUMULATE, Configuration, Outputs, Repository};
+use super::update::Update;
+use crate::data::api::{Dialect, TritonInput, TritonModel};
+use crate::data::plan::TargetPlan;
 use crate::data::record::{Fault, FaultKind};
 
 pub struct StreamInfer;
@@ -23,7 +32,7 @@ impl Protocol for StreamInfer {
     }
 
     fn body(&self, ask: &Ask) -> Value {
-        triton::Generate.body(ask)
+        triton_model::body(ask)
     }
 
     /// As over HTTP, a field becomes a tensor if the model declares it, and otherwise a parameter.
@@ -34,7 +43,7 @@ impl Protocol for StreamInfer {
             InferRequest { model_name: name, model_version: version, ..InferRequest::default() };
         // Without it, an answer that ends with no data ends in silence.
         request.parameters.insert("triton_enable_empty_final_response".into(), parameter(true.into()));
-        let Value::Object(mut fields) = triton::with_sampling_as_text(body) else {
+        let Value::Object(mut fields) = triton_model::with_sampling_as_text(body) else {
             return kserve::frame(&request);
         };
         if let Some(Value::Object(parameters)) = fields.shift_remove("parameters") {
@@ -66,7 +75,93 @@ impl Protocol for StreamInfer {
     }
 
     fn parser(&self, dialect: &Dialect) -> Box<dyn Parser> {
-        Box::new(Reader(triton::Reader::new(dialect)))
+        Box::new(Reader(triton_model::Reader::new(dialect)))
+    }
+
+    /// The scheme of a URL names this API, not its path.
+    fn routes(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    fn openai_list_result(&self) -> ListResult {
+        ListResult::NotHttp1
+    }
+
+    fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
+        Box::pin(triton_model::models(GrpcRepository(server)))
+    }
+
+    fn identify<'a>(&'a self, server: &'a dyn Server) -> BoxFuture<'a, Option<Vec<ServedModel>>> {
+        Box::pin(triton_model::identify(GrpcRepository(server)))
+    }
+
+    fn configure<'a>(
+        &'a self,
+        server: &'a dyn Server,
+        plan: &'a mut TargetPlan,
+        streaming: bool,
+    ) -> Answer<'a, ()> {
+        Box::pin(triton_model::configure(GrpcRepository(server), plan, streaming))
+    }
+
+    fn wrong_port_advice(&self) -> Option<&'static str> {
+        Some(triton_model::PORT_ADVICE)
+    }
+
+    fn metrics_port_offset<'a>(&'a self, server: &'a dyn Server) -> BoxFuture<'a, Option<u16>> {
+        Box::pin(triton_model::metrics_port_offset(GrpcRepository(server), 1))
+    }
+
+    fn metrics_paths(&self) -> &'static [&'static str] {
+        &[]
+    }
+}
+
+struct GrpcRepository<'a>(&'a dyn Server);
+
+impl GrpcRepository<'_> {
+    async fn call<T: prost::Message + Default>(&self, method: &str, request: Bytes) -> Result<T, Fault> {
+        kserve::only_message(&self.0.call(&kserve::route(method), Some(request)).await?)
+    }
+}
+
+impl Repository for GrpcRepository<'_> {
+    async fn server_name(&self) -> Option<String> {
+        // The server's metadata begins as a model's does.
+        Some(self.call::<ModelName>("ServerMetadata", kserve::frame(&())).await.ok()?.name)
+    }
+
+    async fn index(&self) -> Result<Vec<String>, Fault> {
+        let index: IndexResponse =
+            self.call("RepositoryIndex", kserve::frame(&IndexRequest { ready: true })).await?;
+        Ok(index.models.into_iter().map(|model| model.name).collect())
+    }
+
+    async fn configuration(&self, name: &str) -> Result<Option<Configuration>, Fault> {
+        let reply: ConfigResponse =
+            match self.call("ModelConfig", kserve::frame(&ModelName::parse(name))).await {
+                Err(Fault { kind: FaultKind::Http(501), .. }) => return Ok(None),
+                reply => reply?,
+            };
+        let Some(mut config) = reply.config else { return Ok(None) };
+        let inputs = config
+            .input
+            .iter()
+            .map(|input| TritonInput { name: input.name.clone(), datatype: input.datatype().into() });
+        let model = TritonModel {
+            inputs: inputs.collect(),
+            batched: config.max_batch_size > 0,
+            decoupled: config.model_transaction_policy.is_some_and(|policy| policy.decoupled),
+        };
+        let accumulate = config.parameters.remove(ACCUMULATE).map(|value| value.string_value);
+        Ok(Some(Configuration { model, accumulate }))
+    }
+
+    async fn metadata(&self, name: &str) -> Option<Vec<(TritonInput, usize)>> {
+        let reply: MetadataResponse =
+            self.call("ModelMetadata", kserve::frame(&ModelName::parse(name))).await.ok()?;
+        let input = |Tensor { name, datatype, shape }| (TritonInput { name, datatype }, shape.len());
+        Some(reply.inputs.into_iter().map(input).collect())
     }
 }
 
@@ -132,7 +227,7 @@ fn count(response: &InferResponse, name: &str) -> Option<u32> {
     bytes.iter().rev().fold(0_u64, |count, byte| count << 8 | u64::from(*byte)).try_into().ok()
 }
 
-struct Reader(triton::Reader);
+struct Reader(triton_model::Reader);
 
 impl Parser for Reader {
     fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {

@@ -1,6 +1,5 @@
 //! Reads the server's Prometheus page while a step runs.
 
-mod exposition;
 mod reading;
 
 use std::sync::Arc;
@@ -13,14 +12,14 @@ use crate::data::record::{Fault, FaultKind};
 use crate::data::timeline::ServerSample;
 use crate::load::clock::Clock;
 use crate::load::transport::{self, Transport};
-use reading::{Reading, Tally};
+use reading::{Counters, Reading};
 
 /// Soon enough that a short step has a sample too.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// From the end of one reading to the start of the next, so that a slow page is read less often.
 const PAUSE: Duration = Duration::from_millis(500);
 /// The most that a reading may delay the start or the end of a step.
-const PATIENCE: Duration = Duration::from_secs(2);
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The pages of a target's replicas: each one's URL without credentials, and a transport that leads to it.
 #[derive(Clone)]
@@ -53,8 +52,8 @@ impl Source {
     }
 
     async fn read_promptly(&self) -> Result<Reading, Fault> {
-        let late = |_| Err(Fault::new(FaultKind::Timeout, format!("no answer within {PATIENCE:?}")));
-        tokio::time::timeout(PATIENCE, self.read()).await.unwrap_or_else(late)
+        let late = |_| Err(Fault::new(FaultKind::Timeout, format!("no answer within {READ_TIMEOUT:?}")));
+        tokio::time::timeout(READ_TIMEOUT, self.read()).await.unwrap_or_else(late)
     }
 }
 
@@ -98,12 +97,12 @@ async fn watch(
     stop: &CancellationToken,
     mut keep: impl FnMut(ServerSample),
 ) {
-    let mut tally = Tally::since(source.read_promptly().await.ok());
+    let mut counters = Counters::since(source.read_promptly().await.ok());
     let _ = ready.send(());
     let mut note = |reading: Result<Reading, Fault>, is_idle: bool| {
         let Ok(reading) = reading else { return };
         let (at_us, nothing) = (clock.now(), ServerSample::default());
-        let mut sample = tally.sample(reading);
+        let mut sample = counters.sample(reading);
         if is_idle {
             sample = ServerSample { queued: None, running: None, kv_use: None, ..sample };
         }

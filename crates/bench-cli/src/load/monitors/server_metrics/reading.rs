@@ -1,80 +1,10 @@
-//! Maps each server's series to the five quantities of a `ServerSample`. No I/O.
+//! Turns the series of a Prometheus page into a `ServerSample`. No I/O.
 
 use std::collections::BTreeMap;
 
-use super::exposition::Series;
+use crate::data::api::Api;
 use crate::data::timeline::ServerSample;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Quantity {
-    Queued,
-    Running,
-    KvUse,
-    KvBlocksUsed,
-    KvBlocks,
-    /// Counters of prompt tokens.
-    Hits,
-    Misses,
-    Queries,
-    /// A gauge, from a server without those counters.
-    HitRate,
-    /// A counter, or a gauge of paused requests: each rise counts.
-    Preemptions,
-}
-
-fn quantity(series: &Series) -> Option<Quantity> {
-    use Quantity::*;
-    let (server, name) = series.name.split_once([':', '_'])?;
-    // The ranks of one SGLang scheduler repeat its values, and a series for one priority repeats part of the total.
-    let is_repeat =
-        ["tp_rank", "pp_rank"].iter().any(|rank| series.label(rank).is_some_and(|rank| rank != "0"))
-            && series.label("dp_rank").is_none_or(|rank| rank == "0")
-            || series.label("priority").is_some_and(|priority| !priority.is_empty());
-    Some(match (if server == "llmbench" { "vllm" } else { server }, name) {
-        ("vllm" | "trtllm", "num_requests_waiting") => Queued,
-        ("vllm" | "trtllm", "num_requests_running") => Running,
-        ("vllm", "kv_cache_usage_perc" | "gpu_cache_usage_perc") => KvUse,
-        ("vllm", "prefix_cache_hits_total" | "gpu_prefix_cache_hits_total") => Hits,
-        ("vllm", "prefix_cache_queries_total" | "gpu_prefix_cache_queries_total") => Queries,
-        ("vllm", "gpu_prefix_cache_hit_rate") => HitRate,
-        ("vllm", "num_preemptions_total") => Preemptions,
-        ("trtllm", "kv_cache_utilization") => KvUse,
-        ("trtllm", "kv_cache_hit_rate") => HitRate,
-        ("trtllm", "num_paused_requests") => Preemptions,
-        ("sglang", _) if is_repeat => return None,
-        ("sglang", "num_queue_reqs") => Queued,
-        ("sglang", "num_running_reqs") => Running,
-        ("sglang", "token_usage") => KvUse,
-        ("sglang", "cache_hit_rate") => HitRate,
-        ("sglang", "num_retracted_requests_total") => Preemptions,
-        ("llamacpp", "requests_deferred") => Queued,
-        ("llamacpp", "requests_processing") => Running,
-        ("llamacpp", "kv_cache_usage_ratio") => KvUse,
-        ("llamacpp", "prompt_tokens_cached_total") => Hits,
-        ("llamacpp", "prompt_tokens_total") => Misses,
-        ("tgi", "queue_size") => Queued,
-        ("tgi", "batch_current_size") => Running,
-        // Triton's own queue stands before the engine's, so the two add up.
-        ("nv", "inference_pending_request_count") => Queued,
-        ("nv", "trt_llm_request_metrics") => match series.label("request_type")? {
-            "waiting" => Queued,
-            "active" => Running,
-            _ => return None,
-        },
-        ("nv", "trt_llm_kv_cache_block_metrics") => match series.label("kv_cache_block_type")? {
-            "used" => KvBlocksUsed,
-            "max" => KvBlocks,
-            _ => return None,
-        },
-        ("nv", "trt_llm_inflight_batcher_metrics") => {
-            match series.label("inflight_batcher_specific_metric")? {
-                "paused_requests" => Preemptions,
-                _ => return None,
-            }
-        }
-        _ => return None,
-    })
-}
+use crate::load::protocol::{Quantity, Series};
 
 /// One page: for each quantity, the sum of its series and their number.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -86,7 +16,7 @@ impl Reading {
         // Most of a page is histograms.
         let lines = page.lines().filter(|line| !line.contains("_bucket{"));
         for series in lines.filter_map(Series::parse) {
-            if let Some(quantity) = quantity(&series) {
+            if let Some(quantity) = Api::all().find_map(|api| api.protocol().quantity(&series)) {
                 let (sum, count) = reading.0.entry(quantity).or_default();
                 (*sum, *count) = (*sum + series.value, *count + 1);
             }
@@ -104,12 +34,12 @@ impl Reading {
 }
 
 /// Turns counters, which run from the server's start, into their growth during one step.
-pub struct Tally {
+pub struct Counters {
     last: Option<Reading>,
     growth: BTreeMap<Quantity, f64>,
 }
 
-impl Tally {
+impl Counters {
     /// Without a reading from before the step, growth counts from the first one in it.
     pub fn since(before: Option<Reading>) -> Self {
         Self { last: before, growth: BTreeMap::new() }
@@ -152,8 +82,8 @@ mod tests {
 
     /// Queued, running, KV use, hit rate and preemptions on the last page; the first is from before the step.
     fn values(pages: &[&str]) -> [Option<f64>; 5] {
-        let mut tally = Tally::since(Some(Reading::of(pages[0])));
-        let samples: Vec<_> = pages[1..].iter().map(|page| tally.sample(Reading::of(page))).collect();
+        let mut counters = Counters::since(Some(Reading::of(pages[0])));
+        let samples: Vec<_> = pages[1..].iter().map(|page| counters.sample(Reading::of(page))).collect();
         let last = samples.last().unwrap();
         [last.queued, last.running, last.kv_use, last.prefix_hit_rate, last.preemptions]
     }
@@ -182,7 +112,7 @@ mod tests {
             values(&[&page(0, 0, 7), &page(0, 0, 9), "", &page(0, 0, 0), &page(1, 2, 1)])[3..],
             [Some(0.5), Some(3.0)]
         );
-        assert_eq!(Tally::since(None).sample(Reading::of(&page(9, 10, 7))), ServerSample::default());
+        assert_eq!(Counters::since(None).sample(Reading::of(&page(9, 10, 7))), ServerSample::default());
     }
 
     #[test]

@@ -1,8 +1,28 @@
-//! One line of a Prometheus page. Lines are parsed singly, so that a broken one costs only itself.
+//! A series on a Prometheus page, and the quantities that protocols map their servers' series to.
 
 use prometheus_scraper::borrowed::{LabelPair, MetricValue};
 use prometheus_scraper::{TextFormat, text_parse_family};
 
+pub const METRICS_PATH: &str = "/metrics";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Quantity {
+    Queued,
+    Running,
+    KvUse,
+    KvBlocksUsed,
+    KvBlocks,
+    /// Counters of prompt tokens.
+    Hits,
+    Misses,
+    Queries,
+    /// A gauge, from a server without those counters.
+    HitRate,
+    /// A counter, or a gauge of paused requests: each rise counts.
+    Preemptions,
+}
+
+/// One line of a page. Lines are parsed singly, so that a broken one costs only itself.
 pub struct Series<'a> {
     pub name: std::borrow::Cow<'a, str>,
     labels: Vec<LabelPair<'a>>,
@@ -17,6 +37,11 @@ impl<'a> Series<'a> {
         let MetricValue::Untyped(value) = metric.value else { return None };
         let value = Some(value.as_f64()).filter(|value| (0.0..1e18).contains(value))?;
         Some(Self { name: family.name, labels: metric.label, value })
+    }
+
+    /// The rest of the name after `prefix` and a colon, which some collectors turn into an underscore.
+    pub fn name_after(&self, prefix: &str) -> Option<&str> {
+        self.name.strip_prefix(prefix)?.strip_prefix([':', '_'])
     }
 
     pub fn label(&self, name: &str) -> Option<&str> {

@@ -1,0 +1,34 @@
+//! What one request asks for, in no protocol's terms.
+
+use serde_json::Value;
+
+use crate::data::api::Dialect;
+use crate::load::message::Message;
+
+/// Stands for the model of a server that names none and needs none.
+pub const UNNAMED_MODEL: &str = "unnamed";
+
+pub struct Ask<'a> {
+    pub model: &'a str,
+    pub messages: &'a [Message],
+    pub output_tokens: u32,
+    pub stream: bool,
+    pub dialect: &'a Dialect,
+}
+
+impl Ask<'_> {
+    /// The conversation as one text, for APIs without roles.
+    pub fn prompt(&self) -> String {
+        Message::joined(self.messages)
+    }
+
+    /// Adds the two settings that most APIs name alike.
+    pub(super) fn add_sampling(&self, fields: &mut Value) {
+        if let Some(temperature) = self.dialect.temperature {
+            fields["temperature"] = temperature.into();
+        }
+        if self.dialect.ignore_eos {
+            fields["ignore_eos"] = true.into();
+        }
+    }
+}
