@@ -225,8 +225,11 @@ impl Session {
         loop {
             let ended = tokio::time::timeout(SAVE_EVERY, &mut driving).await;
             let pending = std::mem::take(&mut *inbox.lock());
-            let records: Vec<Record> =
-                pending.requests.into_iter().map(|finished| endpoint.count_tokens(finished)).collect();
+            let records: Vec<Record> = pending
+                .requests
+                .into_iter()
+                .map(|finished| endpoint.count_tokens(finished.reply, finished.prompt))
+                .collect();
             let entries: Vec<Entry> = pending.events.into_iter().map(|event| Entry { step, event }).collect();
             let saved = self.folder.as_mut().map_or(Ok(()), |folder| folder.append(&records, &entries));
             progress.update(&records, clock.now());

@@ -8,9 +8,8 @@ use crate::data::api::Api;
 use crate::data::plan::{TargetPlan, TokenSource};
 use crate::data::record::Record;
 use crate::data::units::Micros;
-use crate::load::driver::Finished;
 use crate::load::monitors::server_metrics::Source;
-use crate::load::protocol::Ask;
+use crate::load::protocol::{Ask, Reply};
 use crate::load::tokenizer::Tokenizer;
 use crate::load::transport::{Connection, Request, Transport};
 use crate::load::workload::{Prompt, Words};
@@ -96,8 +95,8 @@ impl Endpoint {
     }
 
     /// Fills in the counts that the server left out: from the tokenizer, else from the chunks of a stream.
-    pub fn count_tokens(&self, finished: Finished) -> Record {
-        let Finished { reply, prompt } = finished;
+    /// `prompt` is given only where the tokenizer has to count it.
+    pub fn count_tokens(&self, reply: Reply, prompt: Option<String>) -> Record {
         let mut record = reply.record;
         let count = |text: &str| self.tokenizer.as_ref()?.count(text);
         if let Some(tokens) = prompt.as_deref().and_then(count) {

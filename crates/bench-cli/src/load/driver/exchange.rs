@@ -9,13 +9,12 @@ use tokio_util::sync::CancellationToken;
 use super::drain::drain;
 use super::limits::{Limits, Overdue};
 use super::poll_on_wake::PollOnWake;
-use super::reply::Reply;
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
 use crate::data::units::{MILLISECOND, Micros};
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::monitors::stalls::StallLog;
-use crate::load::protocol::Decoder;
+use crate::load::protocol::{Decoder, Reply};
 use crate::load::transport::{self, Connection, Request};
 
 /// How long a single request's body may stay open after the end marker before its connection is given up.

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::reply::Reply;
 use crate::data::timeline::Event;
+use crate::load::protocol::Reply;
 
 pub struct Finished {
     pub reply: Reply,

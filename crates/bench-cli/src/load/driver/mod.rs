@@ -9,7 +9,6 @@ mod failure_streak;
 mod inbox;
 mod limits;
 mod poll_on_wake;
-pub(super) mod reply;
 mod run;
 mod step;
 mod supply;
@@ -18,5 +17,5 @@ mod watched;
 
 pub use drive::Drive;
 pub use exchange::Exchange;
-pub use inbox::{Finished, Inbox};
+pub use inbox::Inbox;
 pub use watched::watched;

@@ -5,7 +5,7 @@ use tokio_util::sync::CancellationToken;
 use crate::data::record::{Fault, FaultKind, Outcome, Record, Reuse};
 use crate::data::units::{MILLISECOND, Micros, SECOND};
 use crate::load::clock::Clock;
-use crate::load::driver::{Exchange, Finished};
+use crate::load::driver::Exchange;
 use crate::load::endpoint::Endpoint;
 use crate::load::message::Message;
 use crate::load::transport::Connection;
@@ -63,7 +63,7 @@ impl Prober {
         }
         self.connected = reply.record.is_ok();
         let prompt = reply.record.input_tokens.is_none().then_some(text);
-        let record = self.endpoint.count_tokens(Finished { reply, prompt });
+        let record = self.endpoint.count_tokens(reply, prompt);
         match &record.error {
             Some(fault) if fault.kind != FaultKind::Empty => Err(fault.clone()),
             None if record.outcome == Outcome::CutOff && record.chunks_us.is_empty() => {

@@ -5,8 +5,9 @@ use proptest::test_runner::{Config, RngSeed};
 use super::Decoder;
 use crate::data::api::{Api, Dialect};
 use crate::data::record::FaultKind;
+use crate::load::protocol::SIZE_LIMIT;
 use crate::load::protocol::testing::{capture, framed, unhex};
-use crate::load::protocol::{SIZE_LIMIT, Update};
+use crate::load::protocol::update::Update;
 
 /// The texts of a reply's chunks, all its updates written out, and how it ended.
 #[derive(Debug, Default, PartialEq)]

@@ -22,6 +22,7 @@ mod ollama;
 mod openai;
 mod openai_metrics;
 mod registry;
+mod reply;
 mod responses;
 mod sglang;
 #[cfg(test)]
@@ -39,4 +40,4 @@ pub use framing::SIZE_LIMIT;
 pub use interface::ModelField;
 pub use json::error_text;
 pub use metrics::{METRICS_PATH, Quantity, Series};
-pub use update::Update;
+pub use reply::Reply;

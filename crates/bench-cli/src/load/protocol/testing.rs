@@ -4,9 +4,9 @@ use bytes::Bytes;
 
 use super::ask::Ask;
 use super::decoder::Decoder;
+use super::reply::Reply;
 use crate::data::api::{Api, Dialect};
 use crate::data::record::{FaultKind, Outcome};
-use crate::load::driver::reply::Reply;
 use crate::load::message::Message;
 
 /// What a request's record keeps of a reply.

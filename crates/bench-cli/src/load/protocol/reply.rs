@@ -1,9 +1,10 @@
 //! Gathers a reply's updates into its record. No I/O: every update comes with the time of its read.
 
+use super::framing::SIZE_LIMIT;
+use super::update::Update;
 use crate::data::plan::TokenSource;
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
 use crate::data::units::Micros;
-use crate::load::protocol::{SIZE_LIMIT, Update};
 
 #[derive(Debug, Default)]
 pub struct Reply {
