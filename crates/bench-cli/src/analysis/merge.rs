@@ -2,31 +2,47 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::analysis::difference::differences;
+use crate::data::event::{Entry, Event, comes_first};
 use crate::data::exit::{Failure, Result};
-use crate::data::header::{Header, Recording};
+use crate::data::header::Header;
 use crate::data::plan::Plan;
 use crate::data::shard::{Shards, named};
-use crate::data::timeline::{Entry, Event};
 
-/// A shard's folder, or that of an earlier merge.
+/// A shard's run, or an earlier merge.
 pub struct Part {
     pub name: String,
-    pub recording: Recording,
+    pub header: Header,
+    /// Whether each of its shards ran every step to an end. An earlier merge that lacks some shards may well be.
+    is_complete: bool,
+}
+
+/// How the events of the parts become those of one run.
+pub struct Merge {
+    pub header: Header,
+    /// What the user should be warned of.
+    pub warnings: Vec<String>,
+    /// Each with its place among the parts as they were given.
+    parts: Vec<(usize, Part)>,
+    has_replicas: bool,
 }
 
 impl Part {
-    fn plan(&self) -> &Plan {
-        &self.recording.header.plan
+    pub fn new(
+        name: String,
+        header: Header,
+        events: impl IntoIterator<Item = Result<Entry>>,
+    ) -> Result<Self> {
+        let is_finished = |entry: &Entry| matches!(&entry.event, Event::End(end) if !end.interrupted);
+        let finished = events.into_iter().process_results(|events| events.filter(is_finished).count())?;
+        Ok(Self { is_complete: finished == header.plan.senders() * header.plan.steps.len(), name, header })
     }
 
-    /// Whether each of its shards ran every step to an end. An earlier merge that lacks some shards may well be.
-    fn is_complete(&self) -> bool {
-        let is_finished = |entry: &&Entry| matches!(&entry.event, Event::End(end) if !end.interrupted);
-        self.recording.entries.iter().filter(is_finished).count()
-            == self.plan().senders() * self.plan().steps.len()
+    fn plan(&self) -> &Plan {
+        &self.header.plan
     }
 
     fn shards(&self) -> Result<&Shards> {
@@ -39,58 +55,68 @@ impl Part {
     }
 }
 
-/// Also gives what the user should be warned of.
-pub fn merge(mut parts: Vec<Part>, allow_missing: bool) -> Result<(Recording, Vec<String>)> {
-    let shards = check_shard_set(&parts)?;
-    parts.sort_by_key(|part| part.plan().shards.as_ref().map(|shards| shards.indices.clone()));
-    let Some(first) = parts.first() else { return Err(Failure::usage("name the shards' run folders")) };
-    parts.iter().try_for_each(|part| check_match(first, part))?;
-    if shards.is_partial() && !allow_missing {
-        return Err(Failure::usage(format!(
-            "missing: {} of {}. Add what is missing, or pass --allow-missing to merge the rest as an incomplete run",
-            named(&shards.missing()),
-            shards.count
-        )));
+impl Merge {
+    pub fn new(parts: Vec<Part>, allow_missing: bool) -> Result<Self> {
+        let shards = check_shard_set(&parts)?;
+        let mut parts: Vec<(usize, Part)> = parts.into_iter().enumerate().collect();
+        parts.sort_by_key(|(_, part)| part.plan().shards.as_ref().map(|shards| shards.indices.clone()));
+        let Some((_, first)) = parts.first() else {
+            return Err(Failure::usage("name the shards' run folders"));
+        };
+        parts.iter().try_for_each(|(_, part)| check_match(first, part))?;
+        if shards.is_partial() && !allow_missing {
+            return Err(Failure::usage(format!(
+                "missing: {} of {}. Add what is missing, or pass --allow-missing to merge the rest as an incomplete run",
+                named(&shards.missing()),
+                shards.count
+            )));
+        }
+
+        let first = first.header.clone();
+        let incomplete = parts.iter().filter(|(_, part)| !part.is_complete);
+        let mut warnings: Vec<String> = incomplete
+            .map(|(_, part)| format!("{} is incomplete, so the merged run is too", part.name))
+            .collect();
+        let complete = !shards.is_partial() && warnings.is_empty();
+        warnings.extend(parts.iter_mut().filter_map(|(_, part)| correct_clock(&first.plan, part)));
+        let origin_unix_us = parts.iter().map(|(_, part)| part.header.origin_unix_us).min().unwrap_or(0);
+        let mut header = Header { complete, origin_unix_us, ..first };
+        header.plan.shards = Some(shards);
+        let has_replicas = list_replicas(&mut header.plan, &parts);
+        warnings.extend(has_replicas.then(|| {
+            "the shards had different URLs, so those are reported as replicas, without server metrics".into()
+        }));
+        Ok(Self { header, warnings, parts, has_replicas })
     }
 
-    let first = first.recording.header.clone();
-    let mut notes: Vec<String> = parts
-        .iter()
-        .filter(|part| !part.is_complete())
-        .map(|part| format!("{} is incomplete, so the merged run is too", part.name))
-        .collect();
-    let complete = !shards.is_partial() && notes.is_empty();
-    notes.extend(parts.iter_mut().filter_map(|part| correct_clock(&first.plan, part)));
-    let mut header = Header {
-        complete,
-        origin_unix_us: parts.iter().map(|part| part.recording.header.origin_unix_us).min().unwrap_or(0),
-        ..first
-    };
-    header.plan.shards = Some(shards);
-    let has_replicas = list_replicas(&mut header.plan, &parts);
-    notes.extend(has_replicas.then(|| {
-        "the shards had different URLs, so those are reported as replicas, without server metrics".into()
-    }));
-    let mut merged = Recording { header, ..Recording::default() };
-    for (place, part) in parts.into_iter().enumerate() {
-        let Recording { header: own, mut records, mut entries } = part.recording;
-        let later_by = own.origin_unix_us - merged.header.origin_unix_us;
-        for record in &mut records {
-            record.shift(later_by);
-            let target = own.plan.steps.get(record.step).and_then(|step| own.plan.targets.get(step.target));
-            if has_replicas && record.replica.is_none() {
-                record.replica = target.map(|target| target.url.clone());
-            }
+    /// The events of all parts on one clock and in order. `open` gives those of the part at a place.
+    pub fn events<Events: Iterator<Item = Result<Entry>>>(
+        &self,
+        open: impl Fn(usize) -> Result<Events>,
+    ) -> Result<impl Iterator<Item = Result<Entry>>> {
+        let mut streams = Vec::new();
+        for (rank, (place, part)) in self.parts.iter().enumerate() {
+            // Every shard read the same metrics, unless each had a server of its own.
+            let keeps_metrics = rank == 0 && !self.has_replicas;
+            let kept = open(*place)?
+                .filter_ok(move |entry| keeps_metrics || !matches!(entry.event, Event::Server(_)));
+            streams.push(kept.map_ok(move |entry| self.adopt(part, entry)));
         }
-        // Every shard read the same metrics, unless each had a server of its own.
-        entries.retain(|entry| !matches!(entry.event, Event::Server(_)) || (place == 0 && !has_replicas));
-        entries.iter_mut().for_each(|entry| entry.event.shift(later_by));
-        merged.records.append(&mut records);
-        merged.entries.append(&mut entries);
+        Ok(streams.into_iter().kmerge_by(comes_first))
     }
-    merged.records.sort_by_key(|record| (record.step, record.end_us));
-    merged.entries.sort_by_key(|entry| (entry.step, entry.event.at_us()));
-    Ok((merged, notes))
+
+    fn adopt(&self, part: &Part, mut entry: Entry) -> Entry {
+        entry.event.shift(part.header.origin_unix_us - self.header.origin_unix_us);
+        if let Event::Request(record) = &mut entry.event
+            && self.has_replicas
+            && record.replica.is_none()
+        {
+            let target =
+                part.plan().steps.get(entry.step).and_then(|step| part.plan().targets.get(step.target));
+            record.replica = target.map(|target| target.url.clone());
+        }
+        entry
+    }
 }
 
 /// A machine with a wrong clock starts at the wrong time and records the right one. The server's clock tells.
@@ -101,7 +127,7 @@ fn correct_clock(first: &Plan, part: &mut Part) -> Option<String> {
         first.targets.first().zip(part.plan().targets.first()).filter(|(a, b)| a.url == b.url)?;
     let behind_s = own.clock_lead_s?.saturating_sub(reference.clock_lead_s?);
     (behind_s.unsigned_abs() >= BEYOND_DOUBT_S).then_some(())?;
-    let origin = &mut part.recording.header.origin_unix_us;
+    let origin = &mut part.header.origin_unix_us;
     *origin = origin.saturating_add_signed(behind_s.saturating_mul(1_000_000));
     Some(format!(
         "by the server's clock, that of {} is {} s {} the first shard's; its times are corrected. Keep the machines' clocks in step",
@@ -179,11 +205,11 @@ fn check_match(first: &Part, part: &Part) -> Result<()> {
 }
 
 /// Shards that were given different URLs have measured replicas. Tells whether any were.
-fn list_replicas(plan: &mut Plan, parts: &[Part]) -> bool {
+fn list_replicas(plan: &mut Plan, parts: &[(usize, Part)]) -> bool {
     let mut differ = false;
     for (index, target) in plan.targets.iter_mut().enumerate() {
         let mut urls = target.urls().to_vec();
-        for own in parts.iter().filter_map(|part| part.plan().targets.get(index)) {
+        for own in parts.iter().filter_map(|(_, part)| part.plan().targets.get(index)) {
             differ |= BTreeSet::from_iter(own.urls()) != BTreeSet::from_iter(target.urls());
             for url in own.urls() {
                 urls.extend((!urls.contains(url)).then(|| url.clone()));

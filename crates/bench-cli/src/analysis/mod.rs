@@ -1,9 +1,11 @@
 //! From records to answers: figures, SLOs, findings, comparisons and merges. It does no I/O.
 
 pub mod compare;
-pub mod difference;
+mod difference;
+pub mod document;
 pub mod findings;
 pub mod merge;
+pub mod penalty;
+pub mod point;
 pub mod run;
-pub mod slo;
 pub mod stats;

@@ -1,62 +1,62 @@
-//! A run in memory: its plan, what was recorded, and the figures computed from that.
+//! A run as the analysis sees it: its header, and what is kept of each step.
 
-use serde::Serialize;
+use super::stats::{Sample, Step, StepAccumulator};
+use crate::data::event::Entry;
+use crate::data::exit::Result;
+use crate::data::header::Header;
+use crate::data::plan::{Plan, TargetPlan};
+use crate::data::verdict::Verdict;
 
-use crate::analysis::compare::{Comparison, Terms};
-use crate::analysis::findings::{self, Finding};
-use crate::analysis::stats::StepSummary;
-use crate::data::header::{Header, Recording};
-use crate::data::plan::{Plan, StepPlan, TargetPlan};
-use crate::data::record::{Phase, Record};
-use crate::data::timeline::Timeline;
-
-impl Recording {
-    /// The plan must list every step that was recorded.
-    pub fn into_run(self) -> Run {
-        let Self { header, records, entries } = self;
-        let last =
-            records.iter().map(|record| record.step).chain(entries.iter().map(|entry| entry.step)).max();
-        let mut steps: Vec<(Vec<Record>, Timeline)> =
-            vec![Default::default(); last.map_or(0, |last| last + 1)];
-        records.into_iter().for_each(|record| steps[record.step].0.push(record));
-        entries.into_iter().for_each(|entry| steps[entry.step].1.push(entry.event));
-        let step = |(index, (records, timeline))| Step::new(&header.plan, index, records, timeline);
-        Run { steps: steps.into_iter().enumerate().map(step).collect(), header }
-    }
-}
+/// What the samples of all steps may take together, so that memory does not grow with repeats.
+const MOST_SAMPLE_BYTES: usize = 3 * Sample::MOST_BYTES;
 
 #[derive(Clone, Debug, Default)]
 pub struct Run {
     pub header: Header,
-    /// The steps that were begun, in the plan's order.
+    /// The steps that have ended, in the plan's order.
     pub steps: Vec<Step>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Step {
-    /// In a shard, its share.
-    pub plan: StepPlan,
-    /// The measured requests by planned start; warm-up is left out.
-    pub records: Vec<Record>,
-    pub timeline: Timeline,
-    pub summary: StepSummary,
-}
-
-impl Step {
-    /// Computes the figures of step `index`, which `plan` must list.
-    pub fn new(plan: &Plan, index: usize, mut records: Vec<Record>, timeline: Timeline) -> Self {
-        records.retain(|record| record.phase == Phase::Measured);
-        records.sort_by_key(|record| (record.planned_us, record.index, record.turn));
-        let own = plan.share_of(&plan.steps[index]);
-        // An SLO is about the whole load.
-        let slos = if plan.partial_shards().is_some() { &[][..] } else { &plan.slos };
-        let mut summary = StepSummary::new(index, &own, slos, &records, &timeline);
-        summary.complete &= timeline.ends.len() >= plan.senders();
-        Self { plan: own, records, timeline, summary }
-    }
+    /// How often the most that a step's sample may take has been halved.
+    sample_halvings: u32,
 }
 
 impl Run {
+    pub fn new(header: Header) -> Self {
+        Self { header, ..Self::default() }
+    }
+
+    /// Computes every figure from `events`, which come step by step. The plan must list each step.
+    pub fn replay(header: Header, events: impl IntoIterator<Item = Result<Entry>>) -> Result<Self> {
+        let (mut run, mut current) = (Self::new(header), None);
+        for entry in events {
+            let Entry { step, event } = entry?;
+            while run.steps.len() < step {
+                let ended = current.take().unwrap_or_else(|| run.next_step());
+                run.push(ended);
+            }
+            current.get_or_insert_with(|| run.next_step()).add(event);
+        }
+        current.into_iter().for_each(|last| run.push(last));
+        Ok(run)
+    }
+
+    /// For the first step that has not ended.
+    pub fn next_step(&self) -> StepAccumulator {
+        StepAccumulator::new(self.plan(), self.steps.len())
+    }
+
+    pub fn push(&mut self, step: StepAccumulator) {
+        self.steps.push(step.finish());
+        loop {
+            let most_bytes = Sample::MOST_BYTES >> self.sample_halvings;
+            self.steps.iter_mut().for_each(|step| step.sample.shrink_to(most_bytes));
+            let bytes: usize = self.steps.iter().map(|step| step.sample.bytes().min(most_bytes)).sum();
+            if bytes <= MOST_SAMPLE_BYTES {
+                return;
+            }
+            self.sample_halvings += 1;
+        }
+    }
+
     pub fn plan(&self) -> &Plan {
         &self.header.plan
     }
@@ -66,61 +66,36 @@ impl Run {
     }
 
     /// The worst of the steps' verdicts; absent where no SLO was judged.
-    pub fn slo_verdict(&self) -> Option<crate::data::verdict::Verdict> {
+    pub fn slo_verdict(&self) -> Option<Verdict> {
         self.steps.iter().filter_map(|step| step.summary.slo.as_ref()).map(|slo| slo.verdict).max()
-    }
-
-    pub fn findings(&self) -> Vec<Finding> {
-        findings::judge(self)
-    }
-
-    /// The content of `run.json`.
-    pub fn document(&self) -> impl Serialize + '_ {
-        #[derive(Serialize)]
-        struct Document<'a> {
-            #[serde(flatten)]
-            header: &'a Header,
-            steps: Vec<&'a StepSummary>,
-            streaming_penalties: Vec<crate::analysis::stats::StreamingPenalty>,
-            findings: Vec<Finding>,
-            #[serde(skip_serializing_if = "Vec::is_empty")]
-            checklist: Vec<findings::Check>,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            comparison: Option<Comparison<'a>>,
-        }
-        Document {
-            header: &self.header,
-            steps: self.steps.iter().map(|step| &step.summary).collect(),
-            streaming_penalties: crate::analysis::stats::streaming_penalties(&self.steps),
-            findings: self.findings(),
-            checklist: findings::checklist(self),
-            comparison: Comparison::within(self, &Terms::of(self)),
-        }
     }
 }
 
 #[cfg(test)]
 impl Run {
     /// A finished run of the given steps against one default target.
-    pub fn of(steps: Vec<(StepPlan, Vec<Record>)>) -> Self {
+    pub fn of(steps: Vec<(crate::data::plan::StepPlan, Vec<crate::data::record::Record>)>) -> Self {
+        let target =
+            TargetPlan { url: "http://127.0.0.1:8000".into(), model: "m".into(), ..Default::default() };
         let plan = Plan {
             model: Some("m".into()),
-            targets: vec![TargetPlan {
-                url: "http://127.0.0.1:8000".into(),
-                model: "m".into(),
-                ..Default::default()
-            }],
+            targets: vec![target],
             steps: steps.iter().map(|(plan, _)| plan.clone()).collect(),
             ..Plan::default()
         };
-        let timeline = || Timeline { ends: vec![Default::default()], ..Timeline::default() };
         let steps = steps
             .into_iter()
             .enumerate()
-            .map(|(index, (_, records))| Step::new(&plan, index, records, timeline()));
+            .map(|(index, (_, records))| Step::of(&plan, index, records))
+            .collect();
         Self {
-            steps: steps.collect(),
-            header: Header { format: crate::data::header::FORMAT, complete: true, plan, ..Header::default() },
+            steps,
+            ..Self::new(Header {
+                format: crate::data::header::FORMAT,
+                complete: true,
+                plan,
+                ..Header::default()
+            })
         }
     }
 }

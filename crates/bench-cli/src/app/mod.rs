@@ -6,6 +6,8 @@ pub mod engine;
 pub mod experiments;
 pub mod hub;
 pub mod planner;
+mod progress;
+mod saver;
 pub mod servers;
 pub mod session;
 pub mod terminal;

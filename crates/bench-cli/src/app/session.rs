@@ -6,23 +6,30 @@ use std::time::Duration;
 use rand::{Rng, SeedableRng};
 use tokio_util::sync::CancellationToken;
 
-use crate::analysis::run::{Run, Step};
-use crate::app::terminal::{self, StepProgress};
+use super::progress::StepProgress;
+use super::saver::Saver;
+use super::terminal;
+use crate::analysis::document::RunDocument;
+use crate::analysis::run::Run;
+use crate::analysis::stats::{Step, StepAccumulator};
+use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
 use crate::data::header::{FORMAT, Header};
 use crate::data::plan::{Plan, StepPlan};
-use crate::data::record::{Phase, Record};
+use crate::data::record::Phase;
+use crate::data::timeline::StepEnd;
+use crate::data::units::{Micros, SECOND, to_seconds, unix_now};
 use crate::load::clock::Clock;
-use crate::load::driver::{Drive, Inbox, watched};
-
-use crate::data::timeline::{Entry, StepEnd, Timeline};
-use crate::data::units::{SECOND, to_seconds, unix_now};
+use crate::load::driver::{Drive, watched};
 use crate::load::endpoint::Endpoint;
+use crate::load::events::EventSink;
 use crate::load::workload::{self, Datasets, PromptBuilder, ShardCursor};
 
-/// How often finished requests are written out, and so the most that `kill -9` can lose.
-const SAVE_EVERY: Duration = Duration::from_millis(100);
+/// How often events are handed to their observers, and so the most that `kill -9` can lose.
+const OBSERVE_EVERY: Duration = Duration::from_millis(100);
+/// How often `run.json` gets the figures of a step that is still running.
+const REFRESH_EVERY: Micros = 5 * SECOND;
 
 pub struct Session {
     pub run: Run,
@@ -34,13 +41,11 @@ pub struct Session {
     endpoints: Vec<Arc<Endpoint>>,
     /// Absent where each step is chosen from the last.
     planned_steps: Option<usize>,
-}
-
-/// What one phase of a step left behind.
-#[derive(Default)]
-struct Recorded {
-    records: Vec<Record>,
-    timeline: Timeline,
+    saver: Saver,
+    /// When `run.json` was last begun; absent if a step has ended since.
+    saved_at: Option<Micros>,
+    /// The targets that `run.json` lists; absent until there is one.
+    saved_targets: Option<usize>,
 }
 
 impl Session {
@@ -54,7 +59,10 @@ impl Session {
             ..Header::default()
         };
         Self {
-            run: Run { header, steps: Vec::new() },
+            run: Run::new(header),
+            saver: Saver::default(),
+            saved_at: None,
+            saved_targets: None,
             folder,
             clock,
             datasets: Datasets::default(),
@@ -84,6 +92,11 @@ impl Session {
 
     /// Adds a step to the plan and measures it, for commands that choose each step from the last.
     pub async fn measure(&mut self, step: StepPlan) -> Result<&Step> {
+        let planned = Event::Planned { at_us: self.clock.now(), plan: Box::new(step.clone()) };
+        if let Some(folder) = &mut self.folder {
+            folder
+                .observe(&[Entry { step: self.run.plan().steps.len(), event: planned }], self.clock.now())?;
+        }
         self.run.header.plan.steps.push(step);
         self.measure_planned().await?;
         Ok(&self.run.steps[self.run.steps.len() - 1])
@@ -91,15 +104,19 @@ impl Session {
 
     /// Measures the plan's remaining steps. After an error, `run` still holds what was measured.
     pub async fn measure_planned(&mut self) -> Result<()> {
-        self.save()?;
+        // Records cannot be read without their target.
+        if self.saved_targets != Some(self.endpoints.len()) {
+            self.save()?;
+        }
         while self.run.steps.len() < self.run.plan().steps.len() {
-            let index = self.run.steps.len();
-            let mut recorded = Recorded::default();
-            let outcome = self.warm_up_and_measure(index, &mut recorded).await;
-            if !recorded.timeline.ends.is_empty() || !recorded.records.is_empty() {
-                self.run.steps.push(Step::new(self.run.plan(), index, recorded.records, recorded.timeline));
+            let mut figures = self.run.next_step();
+            let outcome = self.warm_up_and_measure(self.run.steps.len(), &mut figures).await;
+            if figures.has_begun() {
+                self.run.push(figures);
+                self.saved_at = None;
+                self.warn_of_last_step();
             }
-            outcome.and(self.save())?;
+            outcome.and_then(|()| self.save_in_background(None))?;
             if self.interrupt.is_cancelled() {
                 return Err(Failure {
                     exit: Exit::Interrupted,
@@ -110,11 +127,32 @@ impl Session {
         Ok(())
     }
 
-    pub fn save(&self) -> Result<()> {
-        self.folder.as_ref().map_or(Ok(()), |folder| folder.save_run(&self.run.document()))
+    pub fn save(&mut self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        // What an earlier save failed to write, this one replaces.
+        let _ = self.saver.wait();
+        (self.saved_at, self.saved_targets) = (Some(self.clock.now()), Some(self.endpoints.len()));
+        folder.documents.save_run(&RunDocument::new(&self.run, None))
     }
 
-    async fn warm_up_and_measure(&mut self, index: usize, recorded: &mut Recorded) -> Result<()> {
+    /// Does nothing while `run.json` is recent enough, or the saver is not ready.
+    fn save_in_background(&mut self, running: Option<&StepAccumulator>) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let running = running.filter(|step| step.has_begun());
+        let is_due =
+            self.saved_at.is_none_or(|at| running.is_some() && self.clock.now() - at >= REFRESH_EVERY);
+        if self.saver.is_ready()? && is_due {
+            self.saved_at = Some(self.clock.now());
+            self.saver.start(
+                folder.documents.clone(),
+                self.run.clone(),
+                running.map(StepAccumulator::so_far),
+            )?;
+        }
+        Ok(())
+    }
+
+    async fn warm_up_and_measure(&mut self, index: usize, figures: &mut StepAccumulator) -> Result<()> {
         let plan = self.run.plan().steps[index].clone();
         let timetable = self.run.plan().timetable.as_ref();
         // Shards that start together have no other secret in common, and it is new for every run.
@@ -129,19 +167,18 @@ impl Session {
         if plan.load.warmup > 0 {
             // It drains before the measured part begins, so that no token is counted in the wrong one.
             let warm_up = StepPlan { load: plan.load.warm_up(), ..plan.clone() };
-            self.drive(index, warm_up, Phase::WarmUp, [salt, salts.random()], &mut Recorded::default())
-                .await?;
+            self.drive(index, warm_up, Phase::WarmUp, [salt, salts.random()], figures).await?;
         }
-        self.drive(index, plan, Phase::Measured, [salt, salts.random()], recorded).await
+        self.drive(index, plan, Phase::Measured, [salt, salts.random()], figures).await
     }
 
-    /// Sleeps until shortly before the phase's place in the timetable, and gives that place on the run's clock.
+    /// Sleeps until shortly before the phase's time in the timetable, and gives that time on the run's clock.
     async fn await_start(&self, step: usize, phase: Phase) -> Option<i64> {
         /// For building the first prompts and opening connections.
         const PREPARATION: i64 = 3 * SECOND as i64 / 2;
         let timetable = self.run.plan().timetable.as_ref()?;
-        let slot = timetable.steps.get(step)?;
-        let offset = slot.warm_up_us.filter(|_| phase == Phase::WarmUp).unwrap_or(slot.measured_us);
+        let times = timetable.steps.get(step)?;
+        let offset = times.warm_up_us.filter(|_| phase == Phase::WarmUp).unwrap_or(times.measured_us);
         let due =
             (timetable.start_unix_us + offset).cast_signed() - self.run.header.origin_unix_us.cast_signed();
         let wait = due - self.clock.now().cast_signed();
@@ -155,22 +192,23 @@ impl Session {
     }
 
     /// Says at once what went wrong with a step's start or end.
-    fn remark_on(&self, step: usize, timeline: &Timeline) {
-        if let Some(late) = timeline.ends.iter().find_map(StepEnd::lateness) {
-            let was_punctual = |last: &&Step| last.timeline.ends.iter().all(|end| end.lateness().is_none());
-            let remedy = match self.run.steps.last().filter(was_punctual) {
-                _ if self.run.plan().steps[step].load.warmup > 0 => {
+    fn warn_of_last_step(&self) {
+        let Some((step, earlier)) = self.run.steps.split_last() else { return };
+        if let Some(late) = step.ends.iter().find_map(StepEnd::lateness) {
+            let was_punctual = |last: &&Step| last.ends.iter().all(|end| end.lateness().is_none());
+            let remedy = match earlier.last().filter(was_punctual) {
+                _ if step.plan.load.warmup > 0 => {
                     "Set --start-at further ahead, or raise --step-time if the warm-up overran"
                 }
                 None => "Set --start-at further ahead",
                 Some(last) if last.plan.load.requests.is_some() => {
                     "The last step overran its time; raise --step-time"
                 }
-                Some(_) => "Saving the last step took too long; add --pause",
+                Some(_) => "The last step ended late; add --pause",
             };
             terminal::say(&format!("warning: {late}. {remedy}."));
         }
-        if let Some(reason) = timeline.stopped() {
+        if let Some(reason) = &step.summary.stopped {
             terminal::say(&format!("Stopped early: {reason}"));
         }
     }
@@ -183,7 +221,7 @@ impl Session {
         plan: StepPlan,
         phase: Phase,
         [salt, pass_seed]: [u64; 2],
-        recorded: &mut Recorded,
+        figures: &mut StepAccumulator,
     ) -> Result<()> {
         let due = self.await_start(step, phase).await;
         if self.interrupt.is_cancelled() {
@@ -191,7 +229,8 @@ impl Session {
         }
         let shard =
             self.run.plan().shards.as_ref().and_then(|shards| shards.each().next()).unwrap_or_default();
-        let (endpoint, clock, inbox) = (self.endpoints[plan.target].clone(), self.clock, Inbox::default());
+        let (endpoint, clock, events) =
+            (self.endpoints[plan.target].clone(), self.clock, EventSink::default());
         let sent_the_file = |earlier: &Step| earlier.plan.workload.dataset == plan.workload.dataset;
         let file_was_sent = phase == Phase::WarmUp || self.run.steps.iter().any(sent_the_file);
         let builder = PromptBuilder {
@@ -218,30 +257,22 @@ impl Session {
             due,
             endpoint: endpoint.clone(),
             clock,
-            inbox: inbox.clone(),
+            events: events.clone(),
             stop,
         };
         let mut driving = tokio::spawn(watched(drive, conversations));
         loop {
-            let ended = tokio::time::timeout(SAVE_EVERY, &mut driving).await;
-            let pending = std::mem::take(&mut *inbox.lock());
-            let records: Vec<Record> = pending
-                .requests
-                .into_iter()
-                .map(|finished| endpoint.count_tokens(finished.reply, finished.prompt))
-                .collect();
-            let entries: Vec<Entry> = pending.events.into_iter().map(|event| Entry { step, event }).collect();
-            let saved = self.folder.as_mut().map_or(Ok(()), |folder| folder.append(&records, &entries));
-            progress.update(&records, clock.now());
-            recorded.records.extend(records);
-            entries.into_iter().for_each(|entry| recorded.timeline.push(entry.event));
-            saved?;
+            let ended = tokio::time::timeout(OBSERVE_EVERY, &mut driving).await;
+            let entries = events.take(step, &endpoint);
+            let folder = self.folder.as_mut().map(|folder| folder as &mut dyn Observer);
+            for observer in [&mut *figures as &mut dyn Observer, &mut progress].into_iter().chain(folder) {
+                observer.observe(&entries, clock.now())?;
+            }
             if let Ok(ended) = ended {
-                drop(progress);
-                self.remark_on(step, &recorded.timeline);
                 return ended
                     .map_err(|error| Failure::cannot_measure(format!("the load driver failed: {error}")));
             }
+            self.save_in_background(Some(figures))?;
         }
     }
 }

@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use crate::data::plan::Plan;
-use crate::data::record::Record;
-use crate::data::timeline::Entry;
 use crate::data::verdict::Verdict;
 
 /// The version of the run folder's layout.
@@ -24,14 +22,6 @@ pub struct Header {
     pub plan: Plan,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
-}
-
-/// The content of a run folder, with no figure computed.
-#[derive(Clone, Debug, Default)]
-pub struct Recording {
-    pub header: Header,
-    pub records: Vec<Record>,
-    pub entries: Vec<Entry>,
 }
 
 /// The answer of a search, as `run.json` holds it.

@@ -7,7 +7,8 @@ use crate::data::text;
 use crate::data::units::serde_as_text;
 
 /// A latency.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Metric {
     Ttft,
     Tpot,
@@ -23,6 +24,7 @@ pub enum Statistic {
     Percentile(f64),
     Max,
 }
+serde_as_text!(Statistic);
 
 /// One number of a step: `ttft.p99`, `throughput`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,16 +59,19 @@ impl Statistic {
     pub const P99: Self = Self::Percentile(99.0);
     /// Those that every step states.
     pub const USUAL: [Self; 6] = [Self::Mean, Self::P50, Self::P90, Self::P95, Self::P99, Self::Max];
+}
 
-    fn named(name: &str) -> Option<Self> {
-        match name {
-            "mean" => Some(Self::Mean),
-            "median" => Some(Self::P50),
-            "max" => Some(Self::Max),
-            _ => {
-                let percent: f64 = name.strip_prefix('p')?.parse().ok()?;
-                (percent > 0.0 && percent < 100.0).then_some(Self::Percentile(percent))
-            }
+impl FromStr for Statistic {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let percent = name.strip_prefix('p').and_then(|percent| percent.parse().ok());
+        match (name, percent) {
+            ("mean", _) => Ok(Self::Mean),
+            ("median", _) => Ok(Self::P50),
+            ("max", _) => Ok(Self::Max),
+            (_, Some(percent)) if percent > 0.0 && percent < 100.0 => Ok(Self::Percentile(percent)),
+            _ => Err("not a statistic"),
         }
     }
 }
@@ -99,9 +104,9 @@ impl FromStr for Figure {
     fn from_str(name: &str) -> Result<Self, String> {
         let (first, statistic) = name.split_once('.').unwrap_or((name, ""));
         if let Some(metric) = Metric::named(first) {
-            return Statistic::named(statistic).map(|statistic| Self::Latency(metric, statistic)).ok_or_else(
-                || format!("say which figure of it: {first}.p99, {first}.p50, {first}.mean or {first}.max"),
-            );
+            return statistic.parse().map(|statistic| Self::Latency(metric, statistic)).map_err(|_| {
+                format!("say which figure of it: {first}.p99, {first}.p50, {first}.mean or {first}.max")
+            });
         }
         Self::OTHERS.into_iter().find(|known| known.metric_name() == name).ok_or_else(|| {
             let known = [&Metric::ALL.map(Metric::name)[..], &Self::OTHERS.map(Self::metric_name)].concat();

@@ -2,7 +2,9 @@
 
 pub mod api;
 pub mod data_file;
+pub mod event;
 pub mod exit;
+pub mod experiment;
 pub mod folder;
 pub mod gate;
 pub mod header;

@@ -1,9 +1,11 @@
 //! What a run measures, with every effective setting. It is saved in `run.json`, so it holds no secret.
 
 use serde::{Deserialize, Serialize};
+use url::{Host, Url};
 
 use crate::data::api::{Api, Dialect};
 use crate::data::data_file::DataFile;
+use crate::data::experiment::Experiment;
 use crate::data::gate::GatePlan;
 use crate::data::secrets;
 use crate::data::shard::Shards;
@@ -128,6 +130,16 @@ pub struct TargetPlan {
     pub clock_lead_s: Option<i64>,
 }
 
+pub fn is_loopback(url: &Url) -> bool {
+    let is_local = |ip: std::net::IpAddr| ip.to_canonical().is_loopback() || ip.is_unspecified();
+    match url.host() {
+        Some(Host::Ipv4(ip)) => is_local(ip.into()),
+        Some(Host::Ipv6(ip)) => is_local(ip.into()),
+        Some(Host::Domain(name)) => name.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
+        None => false,
+    }
+}
+
 impl TargetPlan {
     /// For saving: a key may stand in a URL's path, or in the name that a server gives its model.
     pub fn without_secrets(mut self) -> Self {
@@ -137,6 +149,10 @@ impl TargetPlan {
         }
         self.serve = self.serve.as_deref().map(secrets::redact_in_name);
         self
+    }
+
+    pub fn is_on_this_machine(&self) -> bool {
+        Url::parse(&self.url).is_ok_and(|url| is_loopback(&url))
     }
 
     pub fn urls(&self) -> &[String] {
@@ -174,6 +190,8 @@ pub enum TokenSource {
 pub struct StepPlan {
     /// Set by a scenario or an experiment. Steps that differ only in mode or repeat share it.
     pub label: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experiment: Option<Experiment>,
     /// An index into the plan's targets.
     pub target: usize,
     pub mode: Mode,

@@ -1,48 +1,8 @@
-//! What happened around the requests: the lines of `timeline.jsonl`.
+//! What happens around the requests: the load generator's lag, the server's metrics and a step's end.
 
 use serde::{Deserialize, Serialize};
 
 use crate::data::units::{MILLISECOND, Micros, to_ms};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
-    pub step: usize,
-    #[serde(flatten)]
-    pub event: Event,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Event {
-    Client(ClientSample),
-    Server(ServerSample),
-    End(StepEnd),
-}
-
-impl Event {
-    pub fn at_us(&self) -> Micros {
-        match self {
-            Self::Client(sample) => sample.at_us,
-            Self::Server(sample) => sample.at_us,
-            Self::End(end) => end.at_us,
-        }
-    }
-
-    /// Counts its moments from an origin that lies `by` earlier.
-    pub fn shift(&mut self, by: Micros) {
-        let later = |at: &mut Micros| *at = at.saturating_add(by);
-        match self {
-            Self::Client(sample) => {
-                let stalls = sample.stalls_us.iter_mut().flat_map(|(from, to)| [from, to]);
-                stalls.chain([&mut sample.from_us, &mut sample.at_us]).for_each(later);
-            }
-            Self::Server(sample) => later(&mut sample.at_us),
-            Self::End(end) => {
-                end.began_us.iter_mut().chain(&mut end.cut_at_us).chain([&mut end.at_us]).for_each(later)
-            }
-        }
-    }
-}
 
 /// How punctual llmbench's own event loop was between two moments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -108,33 +68,5 @@ impl StepEnd {
         let who = self.shard.map_or("the step".into(), |shard| format!("shard {shard}"));
         (self.late_us > NOTICEABLE)
             .then(|| format!("{who} began {} late", crate::data::text::milliseconds(to_ms(self.late_us))))
-    }
-}
-
-/// One step's part of the timeline.
-#[derive(Clone, Debug, Default)]
-pub struct Timeline {
-    pub client: Vec<ClientSample>,
-    pub server: Vec<ServerSample>,
-    /// One for each shard, but for those that were killed during the step.
-    pub ends: Vec<StepEnd>,
-}
-
-impl Timeline {
-    pub fn push(&mut self, event: Event) {
-        match event {
-            Event::Client(sample) => self.client.push(sample),
-            Event::Server(sample) => self.server.push(sample),
-            Event::End(end) => self.ends.push(end),
-        }
-    }
-
-    pub fn cut_at(&self) -> Option<Micros> {
-        self.ends.iter().filter_map(|end| end.cut_at_us).max()
-    }
-
-    /// Why the step was given up early.
-    pub fn stopped(&self) -> Option<&String> {
-        self.ends.iter().find_map(|end| end.stopped.as_ref())
     }
 }

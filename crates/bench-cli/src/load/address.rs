@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use http::{HeaderMap, HeaderValue};
-use url::{Host, Url};
+use url::Url;
 
 use crate::data::api::Api;
 use crate::data::exit::{Failure, Result};
@@ -112,13 +112,7 @@ impl Address {
     }
 
     pub fn is_loopback(&self) -> bool {
-        let is_local = |ip: std::net::IpAddr| ip.to_canonical().is_loopback() || ip.is_unspecified();
-        match self.url.host() {
-            Some(Host::Ipv4(ip)) => is_local(ip.into()),
-            Some(Host::Ipv6(ip)) => is_local(ip.into()),
-            Some(Host::Domain(name)) => name.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
-            None => false,
-        }
+        crate::data::plan::is_loopback(&self.url)
     }
 }
 

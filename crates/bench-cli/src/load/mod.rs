@@ -4,6 +4,7 @@ pub mod address;
 pub mod clock;
 pub mod driver;
 pub mod endpoint;
+pub mod events;
 pub mod location;
 pub mod message;
 pub mod monitors;

@@ -3,7 +3,8 @@
 use super::content::{describe, optional};
 use super::document::{Block, Document, Section};
 use super::grid::Grid;
-use crate::analysis::compare::{Check, Comparison, Point};
+use crate::analysis::compare::{Comparison, FigureCheck};
+use crate::analysis::point::Point;
 use crate::data::metric::Figure;
 use crate::data::verdict::Verdict;
 
@@ -102,7 +103,7 @@ fn changes(comparison: &Comparison, pair: usize) -> Section {
     Section { shows_title: true, ..Section::new(format!("At {title}"), blocks) }
 }
 
-fn level(check: &Check, value: Option<f64>) -> String {
+fn level(check: &FigureCheck, value: Option<f64>) -> String {
     match (check.metric, value) {
         (Figure::Errors, Some(share)) => format!("{:.2}%", share * 100.0),
         _ => optional(value),
@@ -110,7 +111,7 @@ fn level(check: &Check, value: Option<f64>) -> String {
 }
 
 /// A ratio, or a difference in percentage points.
-fn ratio(check: &Check, value: f64) -> String {
+fn ratio(check: &FigureCheck, value: f64) -> String {
     match check.metric {
         Figure::Errors => format!("{:+.2}", value * 100.0 + 0.0),
         _ if value < 10.0 => format!("{value:.3}"),
@@ -119,21 +120,21 @@ fn ratio(check: &Check, value: f64) -> String {
     }
 }
 
-fn change(check: &Check) -> String {
+fn change(check: &FigureCheck) -> String {
     let unit = if check.metric == Figure::Errors { "pt" } else { "" };
     check.change.map_or("-".into(), |change| ratio(check, change) + unit)
 }
 
-fn ends(check: &Check) -> String {
+fn ends(check: &FigureCheck) -> String {
     check.interval.map_or("-".into(), |ends| ends.map(|end| ratio(check, end)).join(".."))
 }
 
-fn limit(check: &Check) -> Option<String> {
+fn limit(check: &FigureCheck) -> Option<String> {
     check.limit.map(|share| ratio(check, check.metric.off_scale(check.metric.shift_of(share))))
 }
 
 /// A check in one line.
-pub fn sentence(check: &Check) -> String {
+pub fn sentence(check: &FigureCheck) -> String {
     let unit = if check.metric == Figure::Errors { String::new() } else { format!(" {}", check.unit) };
     format!(
         "{} to {}{unit}: {}, interval {}{}{}",

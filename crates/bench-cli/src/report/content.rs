@@ -1,11 +1,10 @@
 //! What the table, Markdown and HTML reports say about a run.
 
-use std::collections::HashSet;
-
 use super::document::{Block, Document, Section};
 use super::grid::Grid;
-use crate::analysis::run::{Run, Step};
-use crate::analysis::stats::{self, StepSummary};
+use crate::analysis::penalty;
+use crate::analysis::run::Run;
+use crate::analysis::stats::{self, Step, StepSummary};
 use crate::data::plan::{Mode, TargetPlan, TokenSource};
 use crate::data::shard;
 use crate::data::text::{self, figure};
@@ -19,7 +18,7 @@ pub fn document(run: &Run) -> Document {
     let mut document = figures(run);
     // A diagnosis has dozens of small steps, whose figures matter only to its checks.
     if run.plan().is_diagnosis() {
-        let line = |check: crate::analysis::findings::Check| {
+        let line = |check: crate::analysis::findings::ChecklistItem| {
             Block::Text(format!("[{}] {}: {}", check.outcome.name(), check.code, check.detail))
         };
         document.sections =
@@ -163,7 +162,7 @@ fn groups(run: &Run, kind: &str, of: fn(&StepSummary) -> &[stats::Group]) -> Blo
 }
 
 fn penalties(run: &Run) -> Vec<Block> {
-    let line = |penalty: stats::StreamingPenalty| {
+    let line = |penalty: penalty::StreamingPenalty| {
         let plan = &run.steps[penalty.stream_steps[0]].plan;
         let spread = match penalty.range {
             Some([least, most]) => format!("from {:.1}% to {:.1}% by repeat", least * 100.0, most * 100.0),
@@ -183,7 +182,7 @@ fn penalties(run: &Run) -> Vec<Block> {
                 .unwrap_or_default()
         ))
     };
-    stats::streaming_penalties(&run.steps).into_iter().map(line).collect()
+    penalty::streaming_penalties(run).into_iter().map(line).collect()
 }
 
 fn objectives(run: &Run) -> Vec<Block> {
@@ -235,7 +234,7 @@ fn remarks(step: &Step) -> Vec<String> {
         Some(reason) => remark(true, &format!("stopped early: {reason}")),
         None => remark(!summary.complete, "interrupted"),
     }
-    for late in step.timeline.ends.iter().filter_map(|end| end.lateness()) {
+    for late in step.ends.iter().filter_map(|end| end.lateness()) {
         remark(true, &late);
     }
     for (kind, count) in &summary.errors {
@@ -248,7 +247,7 @@ fn remarks(step: &Step) -> Vec<String> {
         );
     }
     if let Some(users) = summary.concurrency.filter(|_| summary.complete) {
-        let active = step.records.iter().map(|record| record.user).collect::<HashSet<_>>().len();
+        let active = step.active_users;
         remark(
             active < users as usize,
             &format!("only {active} of the {users} users had a request to send; lengthen the step"),
@@ -262,9 +261,7 @@ fn remarks(step: &Step) -> Vec<String> {
     );
     let resent = summary.connections.resent;
     remark(resent > 0, &format!("{resent} sent again because the server had closed an idle connection"));
-    if let Some(rate) =
-        summary.cache_hit_rate.filter(|_| step.records.iter().any(|record| record.shared_tokens > 0))
-    {
+    if let Some(rate) = summary.cache_hit_rate.filter(|_| step.shares_prefixes) {
         remark(true, &format!("prefix cache hit rate {:.0}%", rate * 100.0));
     }
     if summary.requests.ok > 0 {

@@ -1,8 +1,9 @@
 //! One row a step, for spreadsheets. A missing figure is an empty cell.
 
-use crate::analysis::compare::{Check, Comparison};
+use crate::analysis::compare::{Comparison, FigureCheck};
 use crate::analysis::findings::Finding;
-use crate::analysis::run::{Run, Step};
+use crate::analysis::run::Run;
+use crate::analysis::stats::Step;
 use crate::data::metric::Statistic;
 
 pub fn render(run: &Run) -> String {
@@ -12,7 +13,7 @@ pub fn render(run: &Run) -> String {
 
 /// One row a check.
 pub fn of_comparison(comparison: &Comparison) -> String {
-    let row = |check: &Check| {
+    let row = |check: &FigureCheck| {
         let columns = [
             ("point", text_cell(Some(&check.point))),
             ("metric", check.metric.to_string()),
@@ -87,7 +88,7 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
             "capacity",
             cell(run.header.capacity.as_ref().map(|found| found.passing_step == Some(summary.step))),
         ),
-        ("findings", shown_here.map(|finding| finding.code).collect::<Vec<_>>().join(" ")),
+        ("findings", shown_here.map(|finding| finding.code.name()).collect::<Vec<_>>().join(" ")),
     ];
     let mut columns: Vec<(String, String)> =
         plain.into_iter().map(|(name, cell)| (name.to_owned(), cell)).collect();

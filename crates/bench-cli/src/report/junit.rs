@@ -9,7 +9,7 @@ use quick_xml::events::{BytesDecl, BytesText, Event};
 
 use super::comparison::sentence;
 use crate::analysis::compare::Comparison;
-use crate::analysis::findings::{self, Finding, Outcome};
+use crate::analysis::findings::{self, CheckOutcome, Finding};
 use crate::analysis::run::Run;
 use crate::data::text::printable;
 use crate::data::verdict::Verdict;
@@ -27,11 +27,11 @@ struct Case {
 pub fn of_run(run: &Run) -> String {
     let checklist = findings::checklist(run).into_iter().map(|check| Case {
         group: "diagnose".into(),
-        name: check.code.into(),
+        name: check.code.to_string(),
         verdict: match check.outcome {
-            Outcome::Passed => Verdict::Pass,
-            Outcome::Found => Verdict::Fail,
-            Outcome::CouldNotTell => Verdict::Inconclusive,
+            CheckOutcome::Passed => Verdict::Pass,
+            CheckOutcome::Found => Verdict::Fail,
+            CheckOutcome::CouldNotTell => Verdict::Inconclusive,
         },
         detail: check.detail,
     });

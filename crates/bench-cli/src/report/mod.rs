@@ -9,22 +9,20 @@ mod html;
 mod junit;
 mod markdown;
 mod table;
-mod vllm;
+pub mod vllm;
 
 use crate::analysis::compare::{Comparison, Terms};
 use crate::analysis::run::Run;
 pub use grid::Grid;
 pub use table::Colour;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
     #[default]
     Table,
     Html,
     Markdown,
     Csv,
-    /// The result JSON of `vllm bench serve`, a line a step
-    Vllm,
     Junit,
 }
 
@@ -56,7 +54,6 @@ pub fn render(run: &Run, format: Format, colour: Colour) -> String {
         Format::Html => html::of_run(run),
         Format::Markdown => markdown::render(&content::document(run)),
         Format::Csv => csv::render(run),
-        Format::Vllm => vllm::render(run),
         Format::Junit => junit::of_run(run),
     }
 }

@@ -3,17 +3,14 @@
 use serde::Serialize;
 
 use super::estimate::{BOUND_RISK, Estimate, Evidence, Sample, counting_variance};
-use super::{Pair, Point};
-use crate::analysis::run::Step;
-use crate::analysis::stats;
+use super::pair::Pair;
+use crate::analysis::point::Point;
+use crate::analysis::stats::{self, Step};
 use crate::data::metric::{Figure, Metric};
 use crate::data::verdict::Verdict;
 
-/// The part by which mean answer lengths may differ and still count as equal.
-const EQUAL_LENGTHS: f64 = 0.05;
-
 #[derive(Clone, Debug, Serialize)]
-pub struct Check {
+pub struct FigureCheck {
     pub point: String,
     /// The point's place among the comparison's pairs.
     #[serde(skip)]
@@ -40,39 +37,9 @@ pub struct Check {
     pub estimate: Option<Estimate>,
 }
 
-/// The mean answer length on each side, where they differ.
-pub struct UnequalOutput {
-    pub lengths: [f64; 2],
-    pub in_tokens: bool,
-}
-
 impl Pair<'_> {
-    fn steps(&self) -> impl Iterator<Item = &Step> {
-        self.baselines.iter().chain([&self.candidate]).flat_map(|point| point.steps.iter().copied())
-    }
-
-    /// Chunks are no measure of tokens between two servers.
-    fn counts_tokens(&self) -> bool {
-        let mut answered = self.steps().map(|step| &step.summary).filter(|step| step.requests.ok > 0);
-        answered.all(|step| step.counts_tokens())
-    }
-
-    pub fn unequal_output(&self) -> Option<UnequalOutput> {
-        let in_tokens = self.counts_tokens();
-        let length = |points: &[Point]| {
-            let lengths = points.iter().flat_map(|point| &point.steps).map(|step| step.summary.mean_lengths);
-            stats::mean(
-                lengths.filter_map(|lengths| if in_tokens { lengths.output } else { lengths.output_chars }),
-            )
-        };
-        let lengths = [length(&self.baselines)?, length(std::slice::from_ref(&self.candidate))?];
-        // Words vary in length, so characters differ more than tokens by chance.
-        let tolerance = EQUAL_LENGTHS * if in_tokens { 1.0 } else { 3.0 };
-        ((lengths[1] / lengths[0] - 1.0).abs() > tolerance).then_some(UnequalOutput { lengths, in_tokens })
-    }
-
     /// `setting` holds all of the evidence but its samples. `None` if neither side has the figure.
-    pub fn check(&self, place: usize, metric: Figure, setting: &Evidence) -> Option<Check> {
+    pub fn check(&self, place: usize, metric: Figure, setting: &Evidence) -> Option<FigureCheck> {
         let (in_tokens, is_unequal) = (self.counts_tokens(), self.unequal_output().is_some());
         let is_e2e = matches!(metric, Figure::Latency(Metric::E2e, _));
         let per_token = in_tokens && (metric == Figure::Throughput || is_e2e && is_unequal);
@@ -81,8 +48,9 @@ impl Pair<'_> {
             let sample = |step: &&Step| {
                 let value =
                     Some(metric.to_scale(metric.of(step, per_token)?)).filter(|value| value.is_finite())?;
-                left_out += usize::from(metric.is_bent_in(step));
-                (!metric.is_bent_in(step)).then_some(Sample { value, at: step.summary.step as f64 })
+                left_out += usize::from(step.summary.client.doubts(metric));
+                (!step.summary.client.doubts(metric))
+                    .then_some(Sample { value, at: step.summary.step as f64 })
             };
             point.steps.iter().filter_map(sample).collect()
         };
@@ -109,7 +77,7 @@ impl Pair<'_> {
             }
             _ => None,
         };
-        Some(Check {
+        Some(FigureCheck {
             point: self.title.clone(),
             pair: place,
             metric,
@@ -139,7 +107,7 @@ impl Pair<'_> {
     }
 }
 
-impl Check {
+impl FigureCheck {
     pub fn bound(&mut self, risk: f64) {
         self.interval = self.estimate.as_ref().and_then(|estimate| {
             let margin = estimate.margin(risk)?;
@@ -183,18 +151,9 @@ impl Figure {
             Self::Throughput if per_token => summary.output_tokens_per_s,
             Self::Throughput | Self::Requests => summary.requests_per_s,
             Self::Latency(metric, statistic) => {
-                let ms = summary.latencies.get(metric)?.get(statistic)?;
+                let ms = summary.latency_ms(metric, statistic)?;
                 Some(if per_token { ms / summary.mean_lengths.output? } else { ms })
             }
-        }
-    }
-
-    fn is_bent_in(self, step: &Step) -> bool {
-        let client = &step.summary.client;
-        match self {
-            Self::Latency(metric, statistic) => client.doubts(metric.name(), &statistic.to_string()),
-            Self::Throughput | Self::Requests => client.voided.contains(&"throughput"),
-            Self::Errors => client.voided.contains(&"errors"),
         }
     }
 

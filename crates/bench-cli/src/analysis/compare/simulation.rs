@@ -7,11 +7,12 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Binomial, StandardNormal, StudentT};
 
+use super::comparison::ASSUMED_NOISE;
 use super::estimate::{ENOUGH_BASELINES, Evidence, Sample, counting_variance};
-use super::{ASSUMED_NOISE, FALSE_ALARMS, Figure, GatePlan, Role};
-use crate::data::metric::{Metric, Statistic};
+use crate::data::gate::GatePlan;
+use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
-use crate::data::turns::Turns;
+use crate::data::turns::{FALSE_ALARMS, Role, Turns};
 use crate::data::verdict::Verdict;
 
 const TRIALS: u32 = 4000;

@@ -1,53 +1,56 @@
-//! The end of a diagnosis: for each illness, whether it was found, ruled out or left open.
+//! The end of a diagnosis: for each fault, whether it was found, ruled out or left open.
 
 use serde::Serialize;
 
-use super::Verdict;
+use super::judge::outcomes;
+use super::outcome::Outcome;
+use super::registry::Code;
 use crate::analysis::run::Run;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Check {
-    pub code: &'static str,
-    pub outcome: Outcome,
+pub struct ChecklistItem {
+    pub code: Code,
+    pub outcome: CheckOutcome,
     pub detail: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum CheckOutcome {
     Passed,
     Found,
     CouldNotTell,
 }
 
-impl Outcome {
+impl CheckOutcome {
     pub fn name(self) -> &'static str {
         ["passed", "found", "could not tell"][self as usize]
     }
 }
 
 /// Empty unless the run is a diagnosis.
-pub fn checklist(run: &Run) -> Vec<Check> {
+pub fn checklist(run: &Run) -> Vec<ChecklistItem> {
     let plan = run.plan();
     if !plan.is_diagnosis() {
         return Vec::new();
     }
-    let check = |(code, verdict): (&'static str, Verdict)| {
-        let (outcome, detail) = match verdict {
-            Verdict::Found(finding) => {
+    let check = |(code, outcome): (Code, Outcome)| {
+        let (outcome, detail) = match outcome {
+            Outcome::Found(finding) | Outcome::Likely(finding) => {
                 let seen = finding.message.split_inclusive(". ").next().unwrap_or_default();
-                (Outcome::Found, seen.trim_end_matches([' ', '.']).to_owned())
+                (CheckOutcome::Found, seen.trim_end_matches([' ', '.']).to_owned())
             }
-            _ if plan.out_of_time.iter().any(|skipped| skipped == code) => {
-                (Outcome::CouldNotTell, format!("the time ran out; `--only {code}` gives it all the time"))
-            }
-            Verdict::Passed(seen) => (Outcome::Passed, seen),
-            Verdict::Unknown(reason) => (Outcome::CouldNotTell, reason),
-            Verdict::Voided(_) => {
-                (Outcome::CouldNotTell, "llmbench itself ran late enough to explain what it saw".into())
+            _ if code.is_among(&plan.out_of_time) => (
+                CheckOutcome::CouldNotTell,
+                format!("the time ran out; `--only {code}` gives it all the time"),
+            ),
+            Outcome::Passed(seen) => (CheckOutcome::Passed, seen),
+            Outcome::Unknown(reason) => (CheckOutcome::CouldNotTell, reason),
+            Outcome::Lagged(_) => {
+                (CheckOutcome::CouldNotTell, "llmbench itself ran late enough to explain what it saw".into())
             }
         };
-        Check { code, outcome, detail }
+        ChecklistItem { code, outcome, detail }
     };
-    super::verdicts(run).into_iter().map(check).collect()
+    outcomes(run).into_iter().map(check).collect()
 }

@@ -37,7 +37,7 @@ pub fn serial(first_ms: impl IntoIterator<Item = u64>) -> Run {
 }
 
 pub fn codes(run: &Run) -> Vec<&'static str> {
-    run.findings().iter().map(|finding| finding.code).collect()
+    run.findings().iter().map(|finding| finding.code.name()).collect()
 }
 
 /// Every finding, so that a snapshot also shows that no other came up.

@@ -1,47 +1,12 @@
 //! What a rule looks at: the steps of one target, and in a diagnosis those of one experiment.
 
-use crate::analysis::run::{Run, Step};
+use crate::analysis::run::Run;
+use crate::analysis::stats::Step;
+use crate::data::experiment::Experiment;
+use crate::data::metric::Statistic;
 use crate::data::plan::TargetPlan;
 use crate::data::record::Record;
 use crate::data::units::to_ms;
-
-/// The parts of a diagnosis. A saved step names its own by its label.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Experiment {
-    Sizing,
-    Serial,
-    ShortFills,
-    OutputLengths,
-    Connections,
-    Prefixes,
-    Ladder,
-    Modes,
-    Injection,
-    HangUps,
-    PromptLengths,
-}
-
-impl Experiment {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Sizing => "sizing",
-            Self::Serial => "serial probes",
-            Self::ShortFills => "short fills",
-            Self::OutputLengths => "output lengths",
-            Self::Connections => "connections",
-            Self::Prefixes => "repeated prefixes",
-            Self::Ladder => "ladder",
-            Self::Modes => "both modes",
-            Self::Injection => "injected prompt",
-            Self::HangUps => "hang-ups",
-            Self::PromptLengths => "prompt lengths",
-        }
-    }
-
-    pub fn includes(self, step: &Step) -> bool {
-        step.plan.label.as_deref() == Some(self.label())
-    }
-}
 
 pub struct Scope<'a> {
     pub run: &'a Run,
@@ -64,16 +29,17 @@ impl<'a> Scope<'a> {
 
     /// The steps of `experiment`; in any other run, all.
     pub fn of(&self, experiment: Experiment) -> Vec<&'a Step> {
-        self.steps.iter().copied().filter(|step| !self.is_diagnosis() || experiment.includes(step)).collect()
+        self.steps
+            .iter()
+            .copied()
+            .filter(|step| !self.is_diagnosis() || step.plan.experiment == Some(experiment))
+            .collect()
     }
 }
 
 /// How a finding names a step. An experiment's label would mean nothing to the reader.
 pub fn title(step: &Step) -> String {
-    use Experiment::{Ladder, Modes, OutputLengths, Serial};
-    let is_experiment =
-        [Serial, OutputLengths, Ladder, Modes].iter().any(|experiment| experiment.includes(step));
-    if is_experiment { step.plan.load.pattern.to_string() } else { step.plan.title() }
+    if step.plan.experiment.is_some() { step.plan.load.pattern.to_string() } else { step.plan.title() }
 }
 
 pub fn numbers<'a>(steps: impl IntoIterator<Item = &'a &'a Step>) -> Vec<usize> {
@@ -83,8 +49,9 @@ pub fn numbers<'a>(steps: impl IntoIterator<Item = &'a &'a Step>) -> Vec<usize> 
     numbers
 }
 
+/// The successful requests of the step's sample.
 pub fn finished(step: &Step) -> impl Iterator<Item = &Record> {
-    step.records.iter().filter(|record| record.is_ok())
+    step.sample.iter().filter(|record| record.is_ok())
 }
 
 /// From the actual start, so that nothing that held the request inside llmbench is laid to the server.
@@ -115,7 +82,10 @@ pub fn lateness_explains(steps: &[&Step], effect_ms: f64) -> bool {
     let explains = |step: &&&Step| {
         let client = &step.summary.client;
         client.is_saturated()
-            || client.bends.iter().any(|bend| bend.statistic == "p50" && 2.0 * bend.bend_ms >= effect_ms)
+            || client
+                .error_bounds
+                .iter()
+                .any(|bound| bound.statistic == Statistic::P50 && 2.0 * bound.error_ms >= effect_ms)
     };
     2 * steps.iter().filter(explains).count() >= steps.len().max(1)
 }

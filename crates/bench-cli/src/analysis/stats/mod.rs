@@ -1,53 +1,33 @@
-//! Figures from records. Everything here is a pure function, so a saved run gives the same figures again.
+//! A step's figures from its events, in one pass and in bounded memory.
 
-mod bend;
-mod distribution;
+mod accumulator;
+mod client;
+mod histogram;
+mod latencies;
+mod moments;
 mod overlap;
-mod penalty;
+mod reorder;
+mod sample;
+mod series;
 mod server;
+mod slo;
 mod steady;
+mod step;
 mod summary;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod totals;
+mod windows;
 
-use crate::data::units::Micros;
-pub use bend::ClientSummary;
-pub use distribution::Distribution;
-pub use overlap::Overlap;
-pub use penalty::{StreamingPenalty, finished_per_second, streaming_penalties};
-pub use server::ServerSummary;
-pub use summary::{Group, Latencies, StepSummary};
-
-/// The most spans that are open at any one instant.
-pub fn peak_overlap(spans: impl IntoIterator<Item = (Micros, Micros)>) -> u64 {
-    // An end sorts before a start at the same instant.
-    let mut edges: Vec<(Micros, i64)> =
-        spans.into_iter().flat_map(|(start, end)| [(start, 1), (end, -1)]).collect();
-    edges.sort_unstable();
-    let open = edges.iter().scan(0, |open, (_, change)| {
-        *open += change;
-        Some(*open)
-    });
-    open.max().unwrap_or(0).max(0) as u64
-}
-
-/// The sum of the values that are known; `None` if none is.
-pub fn known_total(values: impl IntoIterator<Item = Option<u32>>) -> Option<u64> {
-    values.into_iter().flatten().map(u64::from).reduce(|sum, value| sum + value)
-}
-
-pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let (sum, count) = values.into_iter().fold((0.0, 0_u64), |(sum, count), value| (sum + value, count + 1));
-    (count > 0).then(|| sum / count as f64)
-}
-
-/// The value at `quantile` by nearest rank.
-pub fn quantile(values: impl IntoIterator<Item = f64>, quantile: f64) -> Option<f64> {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    let rank = ((quantile * values.len() as f64 - 1e-9).ceil() as usize)
-        .saturating_sub(1)
-        .min(values.len().checked_sub(1)?);
-    Some(*values.select_nth_unstable_by(rank, f64::total_cmp).1)
-}
-
-pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    quantile(values, 0.5)
-}
+pub use accumulator::StepAccumulator;
+pub use histogram::Histogram;
+pub use latencies::{Distribution, Latencies};
+pub use moments::Moments;
+pub use sample::Sample;
+pub use series::{known_total, mean, median, peak_overlap, quantile};
+pub use slo::SloCheck;
+pub use step::Step;
+pub use summary::StepSummary;
+pub use tally::Group;
+pub use windows::Window;

@@ -1,12 +1,11 @@
 //! How well the shards of a step ran at the same time.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 
 use crate::data::plan::StepPlan;
-use crate::data::record::Record;
-use crate::data::timeline::Timeline;
+use crate::data::timeline::StepEnd;
 use crate::data::units::{Micros, to_ms};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -22,9 +21,13 @@ pub struct Overlap {
 
 impl Overlap {
     /// Absent unless two shards had something to send.
-    pub fn of(plan: &StepPlan, records: &[Record], timeline: &Timeline) -> Option<Self> {
-        let senders: BTreeSet<u32> = records.iter().filter_map(|record| record.shard).collect();
-        let spans: Vec<(u32, Micros, Micros)> = (timeline.ends.iter())
+    pub fn of(
+        plan: &StepPlan,
+        senders: &BTreeSet<u32>,
+        ends: &[StepEnd],
+        longest_conversation: Micros,
+    ) -> Option<Self> {
+        let spans: Vec<(u32, Micros, Micros)> = (ends.iter())
             .filter_map(|end| {
                 let shard = end.shard.filter(|shard| senders.contains(shard))?;
                 Some((shard, end.began_us?, end.at_us.saturating_sub(end.began_us?)))
@@ -33,7 +36,7 @@ impl Overlap {
         let longest = spans.iter().map(|(.., length)| *length).max().filter(|_| spans.len() > 1)?;
         // One run's users also stop up to a conversation apart, and arrivals follow one schedule to its end.
         let slack = match plan.load.pattern.concurrency() {
-            Some(_) => longest_conversation(records),
+            Some(_) => longest_conversation,
             None => longest,
         };
         let ends = || {
@@ -58,12 +61,4 @@ impl Overlap {
         const CLOCK_ERROR_MS: f64 = 20.0;
         self.share < LEAST_SHARE && self.apart_ms > CLOCK_ERROR_MS
     }
-}
-
-/// `records` come by planned start.
-fn longest_conversation(records: &[Record]) -> Micros {
-    let mut began = HashMap::new();
-    let age =
-        |record: &Record| record.end_us.saturating_sub(*began.entry(record.index).or_insert(record.start_us));
-    records.iter().map(age).max().unwrap_or(0)
 }

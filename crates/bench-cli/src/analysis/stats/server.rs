@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::moments::Moments;
 use crate::data::timeline::ServerSample;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -21,19 +22,47 @@ pub struct Level {
     pub max: f64,
 }
 
-impl ServerSummary {
-    pub fn of(samples: &[ServerSample]) -> Option<Self> {
-        let level = |value: fn(&ServerSample) -> Option<f64>| {
-            let values = || samples.iter().filter_map(value);
-            Some(Level { mean: super::mean(values())?, max: values().reduce(f64::max)? })
-        };
-        (!samples.is_empty()).then(|| Self {
-            samples: samples.len(),
-            queued: level(|sample| sample.queued),
-            running: level(|sample| sample.running),
-            kv_use: level(|sample| sample.kv_use),
-            prefix_hit_rate: samples.iter().rev().find_map(|sample| sample.prefix_hit_rate),
-            preemptions: samples.iter().rev().find_map(|sample| sample.preemptions),
+#[derive(Debug, Default)]
+pub struct ServerAccumulator {
+    seen: usize,
+    /// Queued, running and KV use.
+    gauges: [Moments; 3],
+    prefix_hit_rate: Option<f64>,
+    preemptions: Option<f64>,
+    /// Evenly spaced samples for the charts: one in 2 to the power of `halvings`.
+    pub kept: Vec<ServerSample>,
+    halvings: u32,
+}
+
+impl ServerAccumulator {
+    /// More than a chart can show apart.
+    const MOST_KEPT: usize = 512;
+
+    pub fn add(&mut self, sample: &ServerSample) {
+        for (gauge, value) in self.gauges.iter_mut().zip([sample.queued, sample.running, sample.kv_use]) {
+            value.into_iter().for_each(|value| gauge.add(value));
+        }
+        self.prefix_hit_rate = sample.prefix_hit_rate.or(self.prefix_hit_rate);
+        self.preemptions = sample.preemptions.or(self.preemptions);
+        if self.kept.len() == Self::MOST_KEPT {
+            self.kept = self.kept.iter().step_by(2).copied().collect();
+            self.halvings += 1;
+        }
+        self.kept.extend(self.seen.is_multiple_of(1 << self.halvings).then_some(*sample));
+        self.seen += 1;
+    }
+
+    pub fn summary(&self) -> Option<ServerSummary> {
+        let [queued, running, kv_use] =
+            self.gauges.map(|gauge| Some(Level { mean: gauge.mean()?, max: gauge.max()? }));
+        let Self { seen: samples, prefix_hit_rate, preemptions, .. } = *self;
+        (samples > 0).then_some(ServerSummary {
+            samples,
+            queued,
+            running,
+            kv_use,
+            prefix_hit_rate,
+            preemptions,
         })
     }
 }
@@ -42,17 +71,20 @@ impl ServerSummary {
 mod tests {
     use super::*;
 
+    fn summary_of(samples: &[ServerSample]) -> Option<ServerSummary> {
+        let mut server = ServerAccumulator::default();
+        samples.iter().for_each(|sample| server.add(sample));
+        server.summary()
+    }
+
     #[test]
     fn gauges_give_a_mean_and_a_peak_and_counters_their_last_value() {
         let sample = |queued, preemptions| ServerSample { queued, preemptions, ..ServerSample::default() };
-        let summary = ServerSummary::of(&[
-            sample(Some(1.0), Some(0.0)),
-            sample(Some(5.0), None),
-            sample(None, Some(2.0)),
-        ])
-        .unwrap();
+        let summary =
+            summary_of(&[sample(Some(1.0), Some(0.0)), sample(Some(5.0), None), sample(None, Some(2.0))])
+                .unwrap();
         assert_eq!(summary.queued, Some(Level { mean: 3.0, max: 5.0 }));
         assert_eq!((summary.running, summary.preemptions), (None, Some(2.0)));
-        assert_eq!(ServerSummary::of(&[]), None);
+        assert_eq!(summary_of(&[]), None);
     }
 }

@@ -1,11 +1,12 @@
 //! The steady window: the part of a step in which the load was neither filling nor draining.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 
-use super::{Latencies, median};
+use super::latencies::{Latencies, LatencyHistograms};
 use crate::data::plan::StepPlan;
-use crate::data::record::{Outcome, Record};
-use crate::data::timeline::Timeline;
+use crate::data::record::Record;
 use crate::data::units::{Micros, to_seconds};
 
 /// A window shorter than about one request sees only a part of a cycle of prefill and decode.
@@ -21,36 +22,86 @@ pub struct Steady {
     pub latencies: Latencies,
 }
 
-impl Steady {
-    /// From the end of the first wave to the last start. `None` if the step was too short to have one.
-    pub fn of(plan: &StepPlan, records: &[Record], timeline: &Timeline) -> Option<Self> {
-        let first_wave = plan.load.pattern.concurrency().unwrap_or(1) as usize;
-        let from = records.iter().take(first_wave).map(|record| record.end_us).max()?;
-        // A whole reply that was cut off did work that cannot be counted.
-        let unseen = records.iter().filter(|record| record.outcome == Outcome::CutOff && !record.streamed);
-        let to = unseen
-            .map(|record| record.start_us)
-            .min()
-            .or(timeline.cut_at())
-            .or(records.iter().map(|r| r.start_us).max())?;
-        let typical = median(records.iter().filter_map(Record::e2e).map(|e2e| e2e as f64))?;
-        let duration_s = to_seconds(
-            to.checked_sub(from)
-                .filter(|length| *length as f64 >= SHORTEST_IN_REQUESTS * typical.max(1.0))?,
-        );
+/// Takes requests in the order of their ends. The window opens when every user's first request has ended, or
+/// without users the first request.
+#[derive(Debug, Default)]
+pub struct SteadyAccumulator {
+    concurrency: Option<u32>,
+    /// The conversation that each user is in, and when it began.
+    users: HashMap<u32, (u64, Micros)>,
+    pub longest_conversation: Micros,
+    first_planned: Option<Micros>,
+    from: Micros,
+    /// The latest end of a request that was taken to lie wholly before the window's end.
+    settled_until: Micros,
+    to: Option<Micros>,
+    requests: f64,
+    tokens: Option<f64>,
+    latencies: LatencyHistograms,
+}
 
-        let window = Window { from, to };
-        let kept = || records.iter().filter(|record| !record.is_failed());
-        let tokens = kept()
-            .filter_map(|record| Some(f64::from(record.output_tokens?) * window.share_of_output(record)));
-        let requests: f64 = kept().map(|record| window.share_of_output(record) * share_done(record)).sum();
-        let inside: Vec<&Record> =
-            records.iter().filter(|record| (from..=to).contains(&record.planned_us)).collect();
-        Some(Self {
+impl SteadyAccumulator {
+    pub fn new(plan: &StepPlan) -> Self {
+        Self { concurrency: plan.load.pattern.concurrency(), ..Self::default() }
+    }
+
+    /// How many users of a closed loop have sent a request.
+    pub fn active_users(&self) -> usize {
+        self.users.len()
+    }
+
+    /// Sets the window's end, before the requests that may reach past it are added.
+    pub fn close_at(&mut self, to: Micros) {
+        self.to = Some(to.max(self.settled_until));
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        if self.is_in_first_wave(record) {
+            // All that came so far ended before this one, and so lies outside.
+            self.from = self.from.max(record.end_us);
+            (self.requests, self.tokens, self.latencies) = (0.0, None, LatencyHistograms::default());
+        }
+        if self.to.is_none() {
+            self.settled_until = self.settled_until.max(record.end_us);
+        }
+        let window = Window { from: self.from, to: self.to.unwrap_or(Micros::MAX) };
+        if !record.is_failed() {
+            let share = window.share_of_output(record);
+            self.requests += share * share_done(record);
+            if let Some(tokens) = record.output_tokens {
+                *self.tokens.get_or_insert(0.0) += f64::from(tokens) * share;
+            }
+        }
+        if (window.from..=window.to).contains(&record.planned_us) {
+            self.latencies.add(record);
+        }
+    }
+
+    fn is_in_first_wave(&mut self, record: &Record) -> bool {
+        if self.concurrency.is_none() {
+            let is_first = self.first_planned.is_none_or(|first| record.planned_us < first);
+            self.first_planned = if is_first { Some(record.planned_us) } else { self.first_planned };
+            return is_first;
+        }
+        let last = self.users.get(&record.user).copied();
+        let began =
+            last.filter(|(index, _)| *index == record.index).map_or(record.start_us, |(_, began)| began);
+        self.users.insert(record.user, (record.index, began));
+        self.longest_conversation = self.longest_conversation.max(record.end_us.saturating_sub(began));
+        last.is_none()
+    }
+
+    /// `None` if the step was too short to have a window. `typical_e2e` is in microseconds.
+    pub fn summary(&self, typical_e2e: f64) -> Option<Steady> {
+        let has_every_user = self.concurrency.is_none_or(|users| self.users.len() >= users as usize);
+        let length =
+            self.to.unwrap_or(self.settled_until).checked_sub(self.from).filter(|_| has_every_user)?;
+        let duration_s = to_seconds(length);
+        (length as f64 >= SHORTEST_IN_REQUESTS * typical_e2e.max(1.0)).then(|| Steady {
             duration_s,
-            requests_per_s: requests / duration_s,
-            output_tokens_per_s: tokens.reduce(|sum, tokens| sum + tokens).map(|tokens| tokens / duration_s),
-            latencies: Latencies::of(&inside),
+            requests_per_s: self.requests / duration_s,
+            output_tokens_per_s: self.tokens.map(|tokens| tokens / duration_s),
+            latencies: self.latencies.summary(),
         })
     }
 }

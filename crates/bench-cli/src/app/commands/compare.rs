@@ -7,7 +7,8 @@ use crate::analysis::run::Run;
 use crate::app::cli::GateFlags;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
-use crate::data::folder;
+use crate::data::folder::SavedRun;
+use crate::data::plan::Plan;
 use crate::data::slo::Slo;
 use crate::report::{self, ComparisonFormat};
 
@@ -66,8 +67,12 @@ struct Saved {
 }
 
 impl Saved {
-    fn open(path: &Path) -> Result<Self> {
-        Ok(Self { name: path.display().to_string(), run: folder::read(path)?.into_run() })
+    /// `ask` may change the plan's SLOs and gate, which decide what is computed from the records.
+    fn open(path: &Path, ask: impl FnOnce(&mut Plan)) -> Result<Self> {
+        let saved = SavedRun::open(path)?;
+        let mut header = saved.header.clone();
+        ask(&mut header.plan);
+        Ok(Self { name: path.display().to_string(), run: Run::replay(header, saved.events()?)? })
     }
 
     /// As one side of a comparison.
@@ -84,7 +89,8 @@ impl Saved {
 
 impl Compare {
     pub fn execute(self) -> Result<Exit> {
-        let (baseline, candidate) = (Saved::open(&self.baseline)?, Saved::open(&self.candidate)?);
+        let (baseline, candidate) =
+            (Saved::open(&self.baseline, |_| ())?, Saved::open(&self.candidate, |_| ())?);
         let mut terms = Terms { is_gate: false, allowed: self.common.allow, ..Terms::of(&candidate.run) };
         terms.plan.noise = self.noise.or(terms.plan.noise);
         conclude(&Comparison::of_runs(vec![baseline.side()?], candidate.side()?, &terms)?, self.common.format)
@@ -93,17 +99,19 @@ impl Compare {
 
 impl Gate {
     pub fn execute(self) -> Result<Exit> {
-        let candidate = Saved::open(&self.run)?;
-        let baselines: Vec<Saved> =
-            self.baseline.iter().map(|path| Saved::open(path)).collect::<Result<_>>()?;
-        let saved = Terms::of(&candidate.run);
-        let terms = Terms {
-            plan: self.limits.over(saved.plan),
-            slos: if self.slo.is_empty() { saved.slos } else { self.slo },
-            allowed: self.common.allow,
-            is_gate: true,
+        let candidate = Saved::open(&self.run, |plan| {
+            plan.gate = self.limits.over(plan.gate.clone());
+            if !self.slo.is_empty() {
+                plan.slos.clone_from(&self.slo);
+            }
+        })?;
+        let plan = candidate.run.plan();
+        let open = |path: &PathBuf| {
+            Saved::open(path, |own| own.gate.max_regression.clone_from(&plan.gate.max_regression))
         };
-        crate::app::planner::check_slos(&terms.slos, &candidate.run.plan().steps)?;
+        let baselines: Vec<Saved> = self.baseline.iter().map(open).collect::<Result<_>>()?;
+        let terms = Terms { allowed: self.common.allow, ..Terms::of(&candidate.run) };
+        crate::app::planner::check_slos(&plan.slos, &plan.steps)?;
         if baselines.is_empty() {
             if let Some(comparison) = Comparison::within(&candidate.run, &terms) {
                 return conclude(&comparison, self.common.format);
@@ -116,7 +124,7 @@ impl Gate {
                     "each of --noise, --allow and --max-regression needs a --baseline",
                 ));
             }
-            if terms.slos.is_empty() {
+            if plan.slos.is_empty() {
                 return Err(Failure::usage("there is nothing to gate on; give a --baseline or an --slo"));
             }
         }

@@ -168,7 +168,7 @@ impl Context {
         session.run.header.complete = measured.is_ok();
         let saved = session.save().and_then(|()| {
             session.folder.as_ref().map_or(Ok(()), |folder| {
-                folder.save_report(&report::render(&session.run, Format::Html, Colour::Off))
+                folder.documents.save_report(&report::render(&session.run, Format::Html, Colour::Off))
             })
         });
         terminal::say("");
@@ -208,7 +208,7 @@ impl Context {
 fn server_down(run: &Run) -> Option<String> {
     run.plan().targets.iter().enumerate().find_map(|(index, target)| {
         let last = run.steps.iter().rfind(|step| step.plan.target == index)?;
-        let error = last.timeline.ends.iter().find_map(|end| end.server_down.as_ref())?;
+        let error = last.ends.iter().find_map(|end| end.server_down.as_ref())?;
         Some(format!("the server at {} went down and did not come back: {error}", target.urls().join(", ")))
     })
 }

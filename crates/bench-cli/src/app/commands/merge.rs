@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::analysis::merge::{Part, merge};
+use crate::analysis::document::RunDocument;
+use crate::analysis::merge::{self, Part};
+use crate::analysis::run::Run;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
-use crate::data::folder::{self, Folder};
+use crate::data::folder::{self, Folder, SavedRun};
 use crate::data::verdict::Verdict;
 use crate::report::{self, Colour, Format};
 
@@ -31,17 +33,25 @@ pub struct Merge {
 impl Merge {
     pub fn execute(self) -> Result<Exit> {
         Folder::check(self.out.as_deref())?;
-        let read =
-            |path: PathBuf| Ok(Part { name: path.display().to_string(), recording: folder::read(&path)? });
-        let parts: Vec<Part> =
-            self.runs.iter().flat_map(|path| shards_in(path)).map(read).collect::<Result<_>>()?;
-        let (merged, warnings) = merge(parts, self.allow_missing)?;
-        warnings.iter().for_each(|warning| terminal::say(&format!("warning: {warning}.")));
+        let paths: Vec<PathBuf> = self.runs.iter().flat_map(|path| shards_in(path)).collect();
+        let saved: Vec<SavedRun> = paths.iter().map(|path| SavedRun::open(path)).collect::<Result<_>>()?;
+        let part = |(path, run): (&PathBuf, &SavedRun)| {
+            Part::new(path.display().to_string(), run.header.clone(), run.events()?)
+        };
+        let merge = merge::Merge::new(
+            paths.iter().zip(&saved).map(part).collect::<Result<_>>()?,
+            self.allow_missing,
+        )?;
+        merge.warnings.iter().for_each(|warning| terminal::say(&format!("warning: {warning}.")));
+        // Each shard's two files are open at once.
+        super::measure::make_room_for(2 * saved.len() as u64)?;
         let mut folder = Folder::create(self.out.as_deref())?;
-        folder.append(&merged.records, &merged.entries)?;
-        let run = merged.into_run();
-        folder.save_run(&run.document())?;
-        folder.save_report(&report::render(&run, Format::Html, Colour::Off))?;
+        let events = merge.events(|place| saved[place].events())?;
+        let copied = events.map(|entry| entry.and_then(|entry| folder.append(&entry).map(|()| entry)));
+        let run = Run::replay(merge.header.clone(), copied)?;
+        folder.flush()?;
+        folder.documents.save_run(&RunDocument::new(&run, None))?;
+        folder.documents.save_report(&report::render(&run, Format::Html, Colour::Off))?;
         terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
         terminal::say(&format!("\nSaved in {}", folder.path().display()));
         if run.steps.iter().all(|step| step.summary.requests.ok == 0) {

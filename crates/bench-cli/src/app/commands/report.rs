@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use crate::analysis::run::Run;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Result};
-use crate::data::folder;
+use crate::data::folder::SavedRun;
 use crate::report::{self, Format};
 
 #[derive(clap::Args)]
@@ -16,16 +17,37 @@ pub struct Report {
     /// A run folder
     run: PathBuf,
     #[arg(long, default_value = "table", ignore_case = true)]
-    format: Format,
+    format: ReportFormat,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ReportFormat {
+    Table,
+    Html,
+    Markdown,
+    Csv,
+    /// The result JSON of `vllm bench serve`, a line a step
+    Vllm,
+    Junit,
 }
 
 impl Report {
     pub fn execute(self) -> Result<Exit> {
-        terminal::print(&report::render(
-            &folder::read(&self.run)?.into_run(),
-            self.format,
-            terminal::colour(),
-        ))
-        .map(|()| Exit::Success)
+        let saved = SavedRun::open(&self.run)?;
+        let run = Run::replay(saved.header.clone(), saved.events()?)?;
+        let format = match self.format {
+            ReportFormat::Table => Format::Table,
+            ReportFormat::Html => Format::Html,
+            ReportFormat::Markdown => Format::Markdown,
+            ReportFormat::Csv => Format::Csv,
+            ReportFormat::Junit => Format::Junit,
+            // It lists every request, and so reads them again as it writes.
+            ReportFormat::Vllm => {
+                let passes = [saved.events()?, saved.events()?, saved.events()?];
+                return terminal::print_with(|out| report::vllm::write(out, &run, passes))
+                    .map(|()| Exit::Success);
+            }
+        };
+        terminal::print(&report::render(&run, format, terminal::colour())).map(|()| Exit::Success)
     }
 }

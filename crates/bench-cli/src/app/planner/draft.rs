@@ -116,7 +116,16 @@ impl DraftPlan {
                 Workload { input_tokens, output_tokens, dataset: dataset.clone(), ..sweep.workload.clone() };
             for mode in sweep.modes.in_turn(point + repeat as usize) {
                 let (label, workload, load) = (label.clone(), workload.clone(), load.clone());
-                self.steps.push(StepPlan { label, target, mode, repeat, pause: sweep.pause, workload, load });
+                self.steps.push(StepPlan {
+                    label,
+                    experiment: None,
+                    target,
+                    mode,
+                    repeat,
+                    pause: sweep.pause,
+                    workload,
+                    load,
+                });
             }
         }
         Ok(())

@@ -139,7 +139,7 @@ async fn a13_output_length_is_measured_not_assumed() {
         (step.output_tokens, step.output_token_source, step.latencies.tpot_ms.unwrap().p50),
         (Some(24), Some(TokenSource::Server), 5.0)
     );
-    assert_eq!(run.findings()[0].code, "short-output");
+    assert_eq!(run.findings()[0].code.name(), "short-output");
 }
 
 #[tokio::test(start_paused = true)]
@@ -307,8 +307,8 @@ async fn the_streaming_penalty_compares_the_two_modes() {
         false => Script::ok()
             .raw(100, r#"{"choices":[{"message":{"content":"x"}}],"usage":{"completion_tokens":10}}"#),
     });
-    let penalties = crate::analysis::stats::streaming_penalties(
-        &Session::simulate("--mode both --repeats 2", server).await.steps,
+    let penalties = crate::analysis::penalty::streaming_penalties(
+        &Session::simulate("--mode both --repeats 2", server).await,
     );
     assert_eq!(
         (penalties.len(), penalties[0].unit, &penalties[0].stream_steps[..]),

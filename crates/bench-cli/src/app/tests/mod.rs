@@ -1,5 +1,6 @@
 //! Tests of several layers together, against scripted servers on a simulated clock.
 
+mod compare;
 mod detect;
 mod driver;
 mod preflight;

@@ -1,13 +1,13 @@
 //! Shards and their merge against the one run that they stand for, on a simulated clock.
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::analysis::merge::{Part, merge};
+use crate::analysis::merge::{Merge, Part};
 use crate::analysis::run::Run;
 use crate::app::session::Session;
+use crate::data::event::{Entry, Event};
 use crate::data::exit::Result;
-use crate::data::header::Recording;
-use crate::data::timeline::{Entry, Event};
 use crate::data::units::{SECOND, unix_now};
 use crate::load::transport::scripted::{Script, Scripted};
 
@@ -37,18 +37,22 @@ async fn measure(flags: &str, server: Scripted, origin_unix_us: u64) -> Run {
     session.run
 }
 
-fn part(run: Run) -> Part {
-    let entries = run.steps.iter().flat_map(|step| {
-        step.timeline.ends.iter().map(|end| Entry { step: step.summary.step, event: Event::End(end.clone()) })
-    });
-    let entries = entries.collect();
-    let name = format!("part{:?}", run.plan().shards.as_ref().map_or(&[][..], |shards| &shards.indices));
-    let records = run.steps.into_iter().flat_map(|step| step.records).collect();
-    Part { name, recording: Recording { header: run.header, records, entries } }
+fn events(run: &Run) -> impl Iterator<Item = Result<Entry>> {
+    run.steps.iter().flat_map(|step| {
+        let requests = step.sample.iter().map(|record| Event::Request(Box::new(record.clone())));
+        let events = requests.chain(step.ends.iter().cloned().map(Event::End));
+        events.map(|event| Entry { step: step.summary.step, event }).sorted_by_key(Entry::order).map(Ok)
+    })
 }
 
 fn merged(runs: impl IntoIterator<Item = Run>, allow_missing: bool) -> Result<Run> {
-    merge(runs.into_iter().map(part).collect(), allow_missing).map(|(merged, _)| merged.into_run())
+    let runs: Vec<Run> = runs.into_iter().collect();
+    let part = |run: &Run| {
+        let name = format!("part{:?}", run.plan().shards.as_ref().map_or(&[][..], |shards| &shards.indices));
+        Part::new(name, run.header.clone(), events(run)).unwrap()
+    };
+    let merge = Merge::new(runs.iter().map(part).collect(), allow_missing)?;
+    Run::replay(merge.header.clone(), merge.events(|place| Ok(events(&runs[place])))?)
 }
 
 /// Three shards whose processes began a second apart, and the same flags unsharded. All are due at one time.
@@ -63,7 +67,7 @@ async fn whole_and_shards(flags: &str) -> (Run, Vec<Run>) {
 }
 
 fn requests(run: &Run, step: usize, with_times: bool) -> Vec<Value> {
-    let mut records: Vec<_> = run.steps[step].records.iter().collect();
+    let mut records: Vec<_> = run.steps[step].sample.iter().collect();
     records.sort_by_key(|record| (record.index, record.turn));
     let describe = |record: &crate::data::record::Record| {
         let planned = with_times.then_some(record.planned_us);
@@ -168,7 +172,7 @@ async fn a_late_shard_says_so_and_is_in_time_for_the_next_step() {
         measure(&flags(0), server(10), (LONG_AGO - 1) * SECOND).await,
         measure(&flags(1), server(10), (LONG_AGO + 4) * SECOND).await,
     );
-    let lateness: Vec<_> = late.steps.iter().map(|step| step.timeline.ends[0].lateness()).collect();
+    let lateness: Vec<_> = late.steps.iter().map(|step| step.ends[0].lateness()).collect();
     assert_eq!(lateness, [Some("shard 1 began 4000 ms late".to_owned()), None]);
     let findings = merged([late, punctual], false).unwrap().findings();
     assert_eq!((findings.len(), &findings[0].steps[..]), (1, &[0][..]));
@@ -217,7 +221,7 @@ async fn a_merge_without_a_shard_states_the_load_that_it_holds_and_can_be_comple
 #[tokio::test(start_paused = true)]
 async fn a_shard_that_was_killed_leaves_its_step_incomplete() {
     let (_, mut shards) = whole_and_shards("-c 6 -n 12 --output-tokens 2").await;
-    shards[1].steps[0].timeline.ends.clear();
+    shards[1].steps[0].ends.clear();
     shards[1].header.complete = false;
     let run = merged(shards, false).unwrap();
     assert!(!run.header.complete && !run.steps[0].summary.complete);

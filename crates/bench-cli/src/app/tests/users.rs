@@ -5,11 +5,13 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::app::session::Session;
+use crate::data::event::Event;
 use crate::data::plan::StepPlan;
 use crate::data::record::{Phase, Record};
-use crate::data::timeline::{Event, StepEnd};
+use crate::data::timeline::StepEnd;
 use crate::load::clock::Clock;
-use crate::load::driver::{Drive, Inbox, watched};
+use crate::load::driver::{Drive, watched};
+use crate::load::events::EventSink;
 use crate::load::target::TargetSpec;
 use crate::load::transport::scripted::{Script, Scripted};
 use crate::load::workload::{Conversation, Conversations, Prompt};
@@ -26,26 +28,25 @@ fn prompts() -> impl Iterator<Item = Conversation> + Send {
 
 async fn drive_with(flags: &str, server: Scripted, conversations: Conversations) -> Driven {
     let plan: StepPlan = Session::simulated(flags, server.clone()).run.plan().steps[0].clone();
-    let inbox = Inbox::default();
+    let (events, endpoint) = (EventSink::default(), TargetSpec::draft_for_test(flags, server));
     let drive = Drive {
         step: 0,
         phase: Phase::Measured,
         plan,
         shard: Default::default(),
         due: None,
-        endpoint: TargetSpec::draft_for_test(flags, server).into(),
+        endpoint: endpoint.clone().into(),
         clock: Clock::simulated(),
-        inbox: inbox.clone(),
+        events: events.clone(),
         stop: CancellationToken::new(),
     };
     let panicked = tokio::spawn(watched(drive, conversations)).await.is_err();
-    let mut pending = std::mem::take(&mut *inbox.lock());
-    let Some(Event::End(end)) = pending.events.pop() else { panic!("the step has no end") };
-    Driven {
-        records: pending.requests.into_iter().map(|finished| finished.reply.record).collect(),
-        end,
-        panicked,
-    }
+    let mut entries = events.take(0, &endpoint);
+    let Some(Event::End(end)) = entries.pop().map(|entry| entry.event) else { panic!("the step has no end") };
+    let records = entries
+        .into_iter()
+        .filter_map(|entry| if let Event::Request(record) = entry.event { Some(*record) } else { None });
+    Driven { records: records.collect(), end, panicked }
 }
 
 async fn drive(flags: &str, server: Scripted) -> Driven {

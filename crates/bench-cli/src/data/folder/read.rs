@@ -1,85 +1,91 @@
-//! Opens a saved run and computes its figures anew from the records.
+//! Opens a saved run, and plays its events again without holding them.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind, Read};
-use std::path::Path;
+use std::cell::Cell;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
+use itertools::Itertools;
+use serde::Deserialize;
 
-use super::{REQUESTS, RUN, TIMELINE};
+use super::lines::{Lines, parse_event, parse_request};
+use super::names::{REQUESTS, RUN, TIMELINE};
+use crate::data::event::{Entry, Event, comes_first};
 use crate::data::exit::{Failure, Result};
-use crate::data::header::{FORMAT, Header, Recording};
-use crate::data::record::Record;
-use crate::data::timeline::Entry;
+use crate::data::experiment::Experiment;
+use crate::data::header::{FORMAT, Header};
 
-/// Above the record of the longest answer that is accepted, sent a byte at a time.
-const LONGEST_LINE: u64 = 256 << 20;
+pub struct SavedRun {
+    pub header: Header,
+    folder: PathBuf,
+    was_read: Cell<bool>,
+}
 
-/// Takes the folder, or its `run.json`.
-pub fn read(path: &Path) -> Result<Recording> {
-    let folder =
-        if path.is_file() && path.ends_with(RUN) { path.with_file_name("") } else { path.to_owned() };
-    let header = read_header(&folder)?;
-    let planned = header.plan.steps.len();
-    let known =
-        |step: usize| if step < planned { Ok(()) } else { Err(format!("step {step} is not in the plan")) };
-    let (mut records, mut entries) = (Vec::new(), Vec::new());
-    read_lines(&folder.join(REQUESTS), |record: Record| known(record.step).map(|()| records.push(record)))?;
-    read_lines(&folder.join(TIMELINE), |entry: Entry| known(entry.step).map(|()| entries.push(entry)))?;
-    Ok(Recording { header, records, entries })
+/// What `run.json` holds besides the header, as far as a reader needs it.
+#[derive(Deserialize)]
+struct Outline {
+    format: Option<serde_json::Value>,
 }
 
 pub fn holds_a_run(folder: &Path) -> bool {
     folder.join(RUN).is_file()
 }
 
-fn read_header(folder: &Path) -> Result<Header> {
-    let path = folder.join(RUN);
-    let bad = |cause: String| Failure::usage(format!("{}: {cause}", path.display()));
-    let text = std::fs::read_to_string(&path).map_err(|error| match error.kind() {
-        ErrorKind::NotFound | ErrorKind::NotADirectory => Failure::usage(format!(
-            "{} is not a run folder: it has no {RUN}; name the folder that was printed after \"Saved in\"",
-            folder.display()
-        )),
-        _ => bad(error.to_string()),
-    })?;
-    let json: serde_json::Value =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| bad(error.to_string()))?;
-    match json["format"].as_u64() {
-        Some(format) if format == u64::from(FORMAT) => {
-            serde_json::from_value(json).map_err(|error| bad(error.to_string()))
-        }
-        Some(format) => Err(bad(format!(
-            "it has format {format}, and this llmbench reads format {FORMAT}; upgrade llmbench"
-        ))),
-        None => Err(bad("it has no format number, so llmbench did not write it".into())),
-    }
-}
-
-/// A last line without its end was cut by a crash or a full disk and is left out; any other damage is an error.
-fn read_lines<T: DeserializeOwned>(path: &Path, mut take: impl FnMut(T) -> Result<(), String>) -> Result<()> {
-    let unreadable = |error: std::io::Error| Failure::usage(format!("{}: {error}", path.display()));
-    let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
-    let mut line = Vec::new();
-    for number in 1_u64.. {
-        line.clear();
-        if file.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
-            break;
-        }
-        let damaged = |cause: String| {
-            Failure::usage(format!(
-                "{}, line {number}: {cause}; the file is damaged, so copy it again or delete that line",
-                path.display()
-            ))
-        };
-        match serde_json::from_slice(&line) {
-            Ok(item) => take(item).map_err(damaged)?,
-            Err(_) if line.trim_ascii().is_empty() => {}
-            Err(_) if !line.ends_with(b"\n") && (line.len() as u64) < LONGEST_LINE => {
-                log::info!("note: {} ends in a torn line, which is left out", path.display());
+impl SavedRun {
+    /// Takes the folder, or its `run.json`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder =
+            if path.is_file() && path.ends_with(RUN) { path.with_file_name("") } else { path.to_owned() };
+        let path = folder.join(RUN);
+        let bad = |cause: String| Failure::usage(format!("{}: {cause}", path.display()));
+        let text = std::fs::read_to_string(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::NotADirectory => Failure::usage(format!(
+                "{} is not a run folder: it has no {RUN}; name the folder that was printed after \"Saved in\"",
+                folder.display()
+            )),
+            _ => bad(error.to_string()),
+        })?;
+        let text = text.trim_start_matches('\u{feff}');
+        let outline: Outline = serde_json::from_str(text).map_err(|error| bad(error.to_string()))?;
+        match outline.format.and_then(|format| format.as_u64()) {
+            Some(format) if format == u64::from(FORMAT) => {}
+            Some(format) => {
+                return Err(bad(format!(
+                    "it has format {format}, and this llmbench reads format {FORMAT}; upgrade llmbench"
+                )));
             }
-            Err(error) => return Err(damaged(error.to_string())),
+            None => return Err(bad("it has no format number, so llmbench did not write it".into())),
         }
+        let header = serde_json::from_str(text).map_err(|error| bad(error.to_string()))?;
+        let mut run = Self { header, folder, was_read: Cell::new(false) };
+        run.complete_plan()?;
+        Ok(run)
     }
-    Ok(())
+
+    /// Adds the steps that a killed run planned after its last save, and the experiments that 0.1.0 left out.
+    fn complete_plan(&mut self) -> Result<()> {
+        let plan = &mut self.header.plan;
+        if !self.header.complete {
+            for entry in Lines::open(self.folder.join(TIMELINE), parse_event, usize::MAX, false)? {
+                if let Entry { step, event: Event::Planned { plan: added, .. } } = entry?
+                    && step == plan.steps.len()
+                {
+                    plan.steps.push(*added);
+                }
+            }
+        }
+        if plan.is_diagnosis() {
+            for step in plan.steps.iter_mut().filter(|step| step.experiment.is_none()) {
+                step.experiment = step.label.as_deref().and_then(Experiment::from_label);
+            }
+        }
+        Ok(())
+    }
+
+    /// Every saved event, step by step and about in the order of time.
+    pub fn events(&self) -> Result<impl Iterator<Item = Result<Entry>> + use<>> {
+        let (steps, is_first_pass) = (self.header.plan.steps.len(), !self.was_read.replace(true));
+        let requests = Lines::open(self.folder.join(REQUESTS), parse_request, steps, is_first_pass)?;
+        let timeline = Lines::open(self.folder.join(TIMELINE), parse_event, steps, is_first_pass)?;
+        Ok(timeline.merge_by(requests, comes_first))
+    }
 }

@@ -1,21 +1,25 @@
 //! Saves a run as it goes, so that whatever ends it, what was measured is kept.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::{REPORT, REQUESTS, RUN, TIMELINE};
+use super::names::{REPORT, REQUESTS, RUN, TIMELINE};
+use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::{Failure, Result};
-use crate::data::record::Record;
-use crate::data::timeline::Entry;
+use crate::data::units::Micros;
 
 pub struct Folder {
-    path: PathBuf,
-    requests: File,
-    timeline: File,
+    pub documents: Documents,
+    requests: BufWriter<File>,
+    timeline: BufWriter<File>,
 }
+
+/// The files of a folder that are replaced whole.
+#[derive(Clone)]
+pub struct Documents(PathBuf);
 
 impl Folder {
     /// Refuses an `--out` that cannot be used, before time is spent on a server.
@@ -47,7 +51,10 @@ impl Folder {
             match File::create_new(path.join(REQUESTS))
                 .and_then(|requests| Ok((requests, File::create_new(path.join(TIMELINE))?)))
             {
-                Ok((requests, timeline)) => return Ok(Self { path, requests, timeline }),
+                Ok((requests, timeline)) => {
+                    let [requests, timeline] = [requests, timeline].map(BufWriter::new);
+                    return Ok(Self { documents: Documents(path), requests, timeline });
+                }
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(unusable(error)),
                 Err(_) if out.is_some() => break,
                 Err(_) => {}
@@ -62,28 +69,52 @@ impl Folder {
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.documents.0
     }
 
-    pub fn append(&mut self, records: &[Record], entries: &[Entry]) -> Result<()> {
-        append_lines(&mut self.requests, records).map_err(|error| self.failure(REQUESTS, &error))?;
-        append_lines(&mut self.timeline, entries).map_err(|error| self.failure(TIMELINE, &error))
+    /// The line may stay in a buffer until `flush`.
+    pub fn append(&mut self, entry: &Entry) -> Result<()> {
+        let (name, written) = match &entry.event {
+            Event::Request(record) => (REQUESTS, write_line(&mut self.requests, record)),
+            Event::Sent { .. } | Event::Unknown => return Ok(()),
+            _ => (TIMELINE, write_line(&mut self.timeline, entry)),
+        };
+        written.map_err(|error| self.documents.failure(name, &error))
     }
 
+    pub fn flush(&mut self) -> Result<()> {
+        self.requests.flush().map_err(|error| self.documents.failure(REQUESTS, &error))?;
+        self.timeline.flush().map_err(|error| self.documents.failure(TIMELINE, &error))
+    }
+}
+
+impl Observer for Folder {
+    fn observe(&mut self, entries: &[Entry], _: Micros) -> Result<()> {
+        entries.iter().try_for_each(|entry| self.append(entry))?;
+        self.flush()
+    }
+}
+
+impl Documents {
     pub fn save_run(&self, document: &impl Serialize) -> Result<()> {
-        let json =
-            serde_json::to_string_pretty(document).map_err(|error| self.failure(RUN, &error.into()))?;
-        self.replace(RUN, &(json + "\n"))
+        self.replace(RUN, |file| {
+            serde_json::to_writer_pretty(&mut *file, document)?;
+            writeln!(file)
+        })
     }
 
     pub fn save_report(&self, html: &str) -> Result<()> {
-        self.replace(REPORT, html)
+        self.replace(REPORT, |file| file.write_all(html.as_bytes()))
     }
 
     /// A reader sees the old content or the new, never a part.
-    fn replace(&self, name: &str, content: &str) -> Result<()> {
-        let draft = self.path.join(format!(".{name}.new"));
-        let written = fs::write(&draft, content).and_then(|()| fs::rename(&draft, self.path.join(name)));
+    fn replace(&self, name: &str, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
+        let draft = self.0.join(format!(".{name}.new"));
+        let written = File::create(&draft).map(BufWriter::new).and_then(|mut file| {
+            write(&mut file)?;
+            file.flush()?;
+            fs::rename(&draft, self.0.join(name))
+        });
         written.map_err(|error| {
             let _ = fs::remove_file(&draft);
             self.failure(name, &error)
@@ -93,8 +124,8 @@ impl Folder {
     fn failure(&self, name: &str, error: &io::Error) -> Failure {
         Failure::cannot_measure(format!(
             "cannot write {}: {error}\nWhat was saved until now opens with: llmbench report {}",
-            self.path.join(name).display(),
-            self.path.display()
+            self.0.join(name).display(),
+            self.0.display()
         ))
     }
 }
@@ -113,11 +144,7 @@ fn taken(path: &Path) -> Failure {
     ))
 }
 
-fn append_lines(file: &mut File, items: &[impl Serialize]) -> io::Result<()> {
-    let mut lines = Vec::new();
-    for item in items {
-        serde_json::to_writer(&mut lines, item)?;
-        lines.push(b'\n');
-    }
-    file.write_all(&lines)
+fn write_line(file: &mut BufWriter<File>, item: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *file, item)?;
+    writeln!(file)
 }

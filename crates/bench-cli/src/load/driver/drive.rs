@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use super::inbox::Inbox;
 use crate::data::plan::StepPlan;
 use crate::data::record::Phase;
 use crate::data::shard::Shard;
 use crate::data::units::Micros;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
+use crate::load::events::EventSink;
 
 /// One phase of one step.
 pub struct Drive {
@@ -23,7 +23,7 @@ pub struct Drive {
     pub due: Option<i64>,
     pub endpoint: Arc<Endpoint>,
     pub clock: Clock,
-    pub inbox: Inbox,
+    pub events: EventSink,
     /// Cuts off what is in flight. The driver cancels it too, when it gives the step up.
     pub stop: CancellationToken,
 }

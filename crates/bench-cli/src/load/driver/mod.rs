@@ -6,7 +6,6 @@ mod drain;
 mod drive;
 mod exchange;
 mod failure_streak;
-mod inbox;
 mod limits;
 mod poll_on_wake;
 mod run;
@@ -17,5 +16,4 @@ mod watched;
 
 pub use drive::Drive;
 pub use exchange::Exchange;
-pub use inbox::Inbox;
 pub use watched::watched;

@@ -10,10 +10,10 @@ use futures_util::FutureExt;
 use super::drain::DrainPolicy;
 use super::drive::Drive;
 use super::failure_streak::FailureStreak;
-use super::inbox::Finished;
 use super::supply::Supply;
 use crate::data::plan::Mode;
 use crate::data::units::Micros;
+use crate::load::events::Finished;
 use crate::load::monitors::stalls::StallLog;
 
 pub type Panic = Box<dyn Any + Send>;
@@ -120,6 +120,6 @@ impl Step {
         if reply.record.output_tokens.is_some() || self.drive.endpoint.tokenizer.is_none() {
             (reply.text, reply.reasoning) = Default::default();
         }
-        self.drive.inbox.lock().requests.push(finished);
+        self.drive.events.finished(finished);
     }
 }

@@ -7,12 +7,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::backoff::Backoff;
 use super::exchange::Exchange;
-use super::inbox::Finished;
 use super::step::Step;
 use super::supply::Job;
 use crate::data::record::{Phase, Record};
 use crate::data::text;
 use crate::data::units::Micros;
+use crate::load::events::Finished;
 use crate::load::transport::{Connection, Request};
 use crate::load::workload::{Conversation, Prompt};
 
@@ -160,6 +160,7 @@ impl User {
             queued_us: due.queued,
             ..prompt.record(step.streams())
         };
+        drive.events.started(record.phase, drive.clock.now());
         let number = step.failure_streak().started();
         let hang_up = prompt.hang_up_after.map(|wait| due.planned.saturating_add(wait));
         let exchange = Exchange {

@@ -7,9 +7,10 @@ use tokio_util::sync::CancellationToken;
 use super::drive::Drive;
 use super::run::run;
 use super::step::PANICKED;
+use crate::data::event::Event;
 use crate::data::record::Phase;
 use crate::data::text;
-use crate::data::timeline::{ClientSample, Event};
+use crate::data::timeline::ClientSample;
 use crate::data::units::{MILLISECOND, Micros, to_ms};
 use crate::load::monitors::lateness;
 use crate::load::monitors::server_metrics::Scraper;
@@ -29,18 +30,18 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
         }
         return;
     }
-    let (clock, inbox, done) = (drive.clock, drive.inbox.clone(), CancellationToken::new());
+    let (clock, events, done) = (drive.clock, drive.events.clone(), CancellationToken::new());
     let scraper = match drive.endpoint.metrics.clone() {
         Some(source) => {
-            let inbox = inbox.clone();
-            Scraper::start(source, clock, move |sample| inbox.lock().events.push(Event::Server(sample))).await
+            let events = events.clone();
+            Scraper::start(source, clock, move |sample| events.emit(Event::Server(sample))).await
         }
         None => None,
     };
     let heartbeat = clock.is_real().then(|| {
-        let (inbox, shard) = (inbox.clone(), drive.shard.tag());
+        let (events, shard) = (events.clone(), drive.shard.tag());
         tokio::spawn(lateness::watch(clock, done.clone(), stalls.clone(), move |sample| {
-            inbox.lock().events.push(Event::Client(ClientSample { shard, ..sample }))
+            events.emit(Event::Client(ClientSample { shard, ..sample }))
         }))
     });
     let (mut end, mut panic) = run(drive, conversations, stalls).await;
@@ -60,7 +61,7 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
             "warning: llmbench was stalled across the end of the step, so its last {lost} are left out."
         );
     }
-    inbox.lock().events.push(Event::End(end));
+    events.emit(Event::End(end));
     if let Some(panic) = panic {
         std::panic::resume_unwind(panic);
     }

@@ -2,7 +2,7 @@
 
 use super::chart::{ALARM, Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::spaced;
-use crate::analysis::compare::{Check, Comparison};
+use crate::analysis::compare::{Comparison, FigureCheck};
 use crate::data::metric::Figure;
 use crate::report::comparison::sentence;
 
@@ -12,8 +12,8 @@ const MOST_POINTS: usize = 8;
 pub fn charts(comparison: &Comparison) -> Vec<Chart> {
     let places: Vec<usize> = (0..comparison.pairs.len()).collect();
     let of_pair = |pair: &usize| {
-        let is_ratio = |check: &&Check| check.pair == *pair && check.metric != Figure::Errors;
-        let checks: Vec<&Check> = comparison.checks.iter().filter(is_ratio).collect();
+        let is_ratio = |check: &&FigureCheck| check.pair == *pair && check.metric != Figure::Errors;
+        let checks: Vec<&FigureCheck> = comparison.checks.iter().filter(is_ratio).collect();
         let title = &comparison.pairs[*pair].title;
         [intervals(title, &checks, comparison.confidence), repeats(title, &checks)]
     };
@@ -24,11 +24,11 @@ fn percent(ratio: f64) -> f64 {
     (ratio.min(100.0) - 1.0) * 100.0
 }
 
-fn rows(checks: &[&Check]) -> Axis {
+fn rows(checks: &[&FigureCheck]) -> Axis {
     Axis::new("", Scale::Rows(checks.iter().map(|check| check.metric.to_string()).collect()))
 }
 
-fn intervals(title: &str, checks: &[&Check], confidence: f64) -> Chart {
+fn intervals(title: &str, checks: &[&FigureCheck], confidence: f64) -> Chart {
     let ends = [-0.5, checks.len() as f64 - 0.5].map(|y| Mark::with_tip(0.0, y, "no change".into()));
     let mut series =
         vec![Series::new("", NEUTRAL, Shape::Line, ends.into_iter().filter(|_| !checks.is_empty()))];
@@ -63,7 +63,7 @@ fn intervals(title: &str, checks: &[&Check], confidence: f64) -> Chart {
     }
 }
 
-fn repeats(title: &str, checks: &[&Check]) -> Chart {
+fn repeats(title: &str, checks: &[&FigureCheck]) -> Chart {
     const MOST_REPEATS: usize = 60;
     let side = |side: usize, name: &str| {
         let marks = checks.iter().zip(0_u32..).flat_map(|(check, row)| {

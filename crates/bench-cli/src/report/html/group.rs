@@ -3,8 +3,10 @@
 use plotters::style::RGBColor;
 
 use super::chart::PALETTE;
-use crate::analysis::compare::{Comparison, Point};
-use crate::analysis::run::{Run, Step};
+use crate::analysis::compare::Comparison;
+use crate::analysis::point::Point;
+use crate::analysis::run::Run;
+use crate::analysis::stats::Step;
 use crate::data::record::Record;
 use crate::data::units::Micros;
 
@@ -57,12 +59,12 @@ impl<'a> Group<'a> {
     }
 
     pub fn records(&self) -> impl Iterator<Item = &'a Record> + Clone + '_ {
-        self.steps().flat_map(|step| &step.records)
+        self.steps().flat_map(|step| &step.sample)
     }
 
     /// The first measured start of the group's run.
     pub fn origin(&self) -> Micros {
-        self.run.steps.iter().find_map(|step| step.records.first()).map_or(0, |record| record.planned_us)
+        self.run.steps.iter().find_map(|step| step.sample.first()).map_or(0, |record| record.planned_us)
     }
 }
 

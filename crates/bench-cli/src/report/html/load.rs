@@ -2,6 +2,7 @@
 
 use super::chart::{Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::{Group, spaced};
+use crate::analysis::penalty;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{self, Distribution};
 use crate::data::metric::Metric;
@@ -97,7 +98,7 @@ fn against_throughput(metric: Metric, curves: &[Vec<&Group>], slos: &[Slo], in_t
 
 pub fn streaming(run: &Run) -> Chart {
     const MOST_ROWS: usize = 12;
-    let mut penalties = stats::streaming_penalties(&run.steps);
+    let mut penalties = penalty::streaming_penalties(run);
     let unit = penalties.first().map_or("", |penalty| penalty.unit);
     penalties.retain(|penalty| penalty.unit == unit);
     let (mut rows, mut streamed, mut non_streaming) = (Vec::new(), Vec::new(), Vec::new());

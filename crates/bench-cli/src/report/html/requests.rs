@@ -3,7 +3,8 @@
 use super::chart::{ALARM, Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::{Group, spaced};
 use crate::analysis::run::Run;
-use crate::data::metric::Metric;
+use crate::analysis::stats::{Histogram, Moments, Step, Window};
+use crate::data::metric::{Metric, Statistic};
 use crate::data::plan::Mode;
 use crate::data::record::Record;
 use crate::data::text::milliseconds;
@@ -46,7 +47,7 @@ fn stride_for(count: usize, most: usize) -> usize {
 
 /// The stride for the groups' requests, and the words for it.
 fn thinning(groups: &[Group]) -> (usize, String) {
-    let requests = spaced(groups, MOST_GROUPS).flat_map(Group::steps).map(|step| step.records.len()).sum();
+    let requests = spaced(groups, MOST_GROUPS).flat_map(Group::steps).map(|step| step.sample.len()).sum();
     let stride = stride_for(requests, MOST_DOTS);
     let words = if stride > 2 {
         format!("Of every {stride} requests, the first and the slowest are drawn.")
@@ -56,17 +57,55 @@ fn thinning(groups: &[Group]) -> (usize, String) {
     (stride, words)
 }
 
+/// Whether a step has more requests than its sample holds.
+fn is_long(groups: &[Group]) -> bool {
+    groups.iter().flat_map(Group::steps).any(|step| !step.sample_is_complete())
+}
+
+/// The mean and the highest of a time in each window.
+fn window_marks(group: &Group, times: impl Fn(&Window) -> Moments) -> impl Iterator<Item = Mark> {
+    let origin = group.origin() as f64;
+    let of_window = move |window: &Window| {
+        let (times, at) = (times(window), (window.planned.mean()? - origin).max(0.0) / 1e6);
+        Some([times.mean()?, times.max()?].map(|micros| Mark::at(at, micros / 1e3)))
+    };
+    group.steps().flat_map(|step| step.windows.iter()).filter_map(of_window).flatten()
+}
+
 /// Latencies and the server's own metrics, all on one time axis.
 pub fn over_time(groups: &[Group]) -> Vec<Chart> {
     let seconds = |origin: Micros, at: Micros| to_seconds(at.saturating_sub(origin));
-    let end =
-        |group: &Group| Some(seconds(group.origin(), group.records().map(|record| record.end_us).max()?));
+    let last = |step: &Step| {
+        let ends =
+            step.sample.iter().map(|record| record.end_us).chain(step.ends.iter().map(|end| end.at_us));
+        ends.chain(step.windows.iter().filter_map(|window| Some(window.planned.max()? as Micros))).max()
+    };
+    let end = |group: &Group| Some(seconds(group.origin(), group.steps().filter_map(last).max()?));
     let time = Axis::new("time, s", Scale::FromZero)
         .spanning(0.0..groups.iter().filter_map(end).fold(0.0, f64::max));
-    let (stride, caption) = thinning(groups);
+    let windows = spaced(groups, MOST_GROUPS).flat_map(Group::steps).map(|step| 2 * step.windows.len()).sum();
+    let is_long = is_long(groups);
+    let (stride, caption) = if is_long {
+        (
+            stride_for(windows, MOST_DOTS),
+            "Each window of time has a dot for its mean and one for its slowest request.".into(),
+        )
+    } else {
+        thinning(groups)
+    };
     let chart = |metric: Metric| {
         let mut series = Vec::new();
         for group in spaced(groups, MOST_GROUPS) {
+            if is_long {
+                let marks = window_marks(
+                    group,
+                    |window| if metric == Metric::E2e { window.e2e } else { window.ttft },
+                );
+                series.push(Series::new(&group.name, group.colour, Shape::Dots, thinned(marks, stride)));
+                let failed = window_marks(group, |window| window.failures).filter(|_| metric == Metric::E2e);
+                series.push(Series::new("failed", ALARM, Shape::Dots, thinned(failed, stride)));
+                continue;
+            }
             let origin = group.origin();
             let mark = |record: &Record, ms: f64| Mark::at(seconds(origin, record.planned_us), ms);
             let marks = group.records().filter_map(|record| Some(mark(record, in_ms(metric, record)?)));
@@ -98,7 +137,7 @@ fn server_metrics(groups: &[Group], time: &Axis) -> [Chart; 3] {
         runs.extend(Some(group).filter(|_| !runs.iter().any(|known| std::ptr::eq(known.run, group.run))));
     }
     fn samples(run: &Run) -> impl Iterator<Item = &ServerSample> {
-        run.steps.iter().flat_map(|step| &step.timeline.server)
+        run.steps.iter().flat_map(|step| step.server_samples.iter())
     }
     let chart = |title: &str, y: Axis, readings: &[Reading]| {
         let lines = runs.iter().flat_map(|group| readings.iter().map(move |reading| (group, reading)));
@@ -147,10 +186,13 @@ fn server_metrics(groups: &[Group], time: &Axis) -> [Chart; 3] {
 }
 
 pub fn by_order(groups: &[Group]) -> Vec<Chart> {
-    let (stride, caption) = thinning(groups);
+    let (stride, mut caption) = thinning(groups);
+    if is_long(groups) {
+        caption += " A long step shows its first requests only.";
+    }
     let chart = |metric: Metric| {
         let series = spaced(groups, MOST_GROUPS).map(|group| {
-            let numbered = group.steps().flat_map(|step| step.records.iter().zip(1_u32..));
+            let numbered = group.steps().flat_map(|step| step.sample.iter().zip(1_u32..));
             let marks =
                 numbered.filter_map(|(record, number)| Some(Mark::at(number.into(), in_ms(metric, record)?)));
             Series::new(&group.name, group.colour, Shape::Dots, thinned(marks, stride))
@@ -169,32 +211,22 @@ pub fn by_order(groups: &[Group]) -> Vec<Chart> {
 }
 
 pub fn distributions(groups: &[Group]) -> Vec<Chart> {
-    const MOST_SAMPLES: usize = 10_000;
+    /// Finer than a pixel.
+    const SIGNIFICANT_FIGURES: u8 = 3;
     let chart = |metric: Metric| {
-        let mut is_sampled = false;
         let curve = |group: &Group| {
-            let spreads = group.steps().filter_map(|step| step.summary.latencies.get(metric));
-            let stride =
-                spreads.map(|spread| spread.count as usize).sum::<usize>().div_ceil(MOST_SAMPLES).max(1);
-            is_sampled |= stride > 1;
-            let records = group.records().step_by(stride);
-            let mut samples: Vec<f64> = match metric {
-                Metric::Itl => records.flat_map(Record::gaps).map(to_ms).collect(),
-                _ => records.filter_map(|record| in_ms(metric, record)).collect(),
-            };
-            samples.sort_unstable_by(f64::total_cmp);
+            let mut pooled = Histogram::with_figures(SIGNIFICANT_FIGURES);
+            group.steps().for_each(|step| step.curves[metric as usize].add_to(&mut pooled));
             let percents = (1..45).map(|half| 2 * half).chain(90..100).map(f64::from).chain([99.5, 100.0]);
             let marks = percents.filter_map(|percent| {
-                let rank = (percent / 100.0 * samples.len() as f64 - 1e-9).ceil() as usize;
-                Some(Mark::at(*samples.get(rank.saturating_sub(1))?, percent))
+                Some(Mark::at(pooled.get(Statistic::Percentile(percent))? / 1e3, percent))
             });
             Series::new(&group.name, group.colour, Shape::Line, marks)
         };
         let series = spaced(groups, MOST_GROUPS).map(curve).collect();
-        let sampled = if is_sampled { ", from evenly spaced requests" } else { "" };
         Chart {
             title: format!("{} distribution", metric.name().to_uppercase()),
-            caption: format!("The share of samples at or below each time{sampled}."),
+            caption: "The share of samples at or below each time.".into(),
             x: latency_axis(metric),
             y: Axis::new("percentile", Scale::FromZero).spanning(0.0..100.0),
             series,
@@ -219,7 +251,7 @@ fn waterfall(group: &Group) -> Option<Chart> {
     const TICK_PARTS: u64 = 160;
     let step = group.steps().next()?;
     let waves = 2 * step.plan.load.pattern.concurrency().unwrap_or(0) as usize;
-    let opening = &step.records[..step.records.len().min(waves.max(ROWS))];
+    let opening = &step.sample[..step.sample.len().min(waves.max(ROWS))];
     let shown = || spaced(opening, ROWS);
     let origin = opening.first()?.planned_us;
     let resolution = shown().map(|record| record.end_us.saturating_sub(origin)).max()? / TICK_PARTS;

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::group::spaced;
-use crate::analysis::compare::Point;
+use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 
 #[derive(Serialize)]

@@ -1,11 +1,11 @@
 //! The regression that is searched for, and whether a revision has it.
 
-use crate::analysis::compare::{BOUND_RISK, Check, Comparison};
+use crate::analysis::compare::{BOUND_RISK, Comparison, FigureCheck};
 use crate::data::verdict::Verdict;
 
 /// The checks that the bad revision fails. Others are ignored, so that their noise holds up nothing.
 pub struct Regression {
-    checks: Vec<Check>,
+    checks: Vec<FigureCheck>,
     /// The point and the SLO.
     slos: Vec<(String, String)>,
 }
@@ -26,7 +26,7 @@ impl Regression {
 
     pub fn judge(&self, revision: &Comparison) -> Verdict {
         let checks = self.checks.iter().map(|wanted| {
-            let same = |check: &&Check| (check.pair, check.metric) == (wanted.pair, wanted.metric);
+            let same = |check: &&FigureCheck| (check.pair, check.metric) == (wanted.pair, wanted.metric);
             revision.checks.iter().find(same).map_or(Verdict::Inconclusive, |check| match check.verdict {
                 Some(Verdict::Inconclusive) if is_nearer_good(check, wanted) == Some(true) => Verdict::Pass,
                 verdict => verdict.unwrap_or(Verdict::Inconclusive),
@@ -40,7 +40,7 @@ impl Regression {
 
 /// On a noisy machine a revision may never be shown to lie within the limit, though it clearly lacks a large
 /// regression: its estimate is within the limit, and its bound below half of the regression.
-fn is_nearer_good(check: &Check, regression: &Check) -> Option<bool> {
+fn is_nearer_good(check: &FigureCheck, regression: &FigureCheck) -> Option<bool> {
     let estimate = check.estimate.as_ref().filter(|_| check.doubt.is_none())?;
     let is_within = estimate.shift <= check.metric.shift_of(check.limit?);
     Some(

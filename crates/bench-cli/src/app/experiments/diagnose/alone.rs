@@ -1,8 +1,9 @@
 //! The experiments of one user.
 
 use super::diagnosis::{Diagnosis, FEW_TOKENS, Stop, is_refused, one_by_one, span};
-use crate::analysis::findings::delayed_ack::FLOOR_MS;
-use crate::analysis::findings::{Experiment, first_output_ms};
+use crate::analysis::findings::rules::delayed_ack::FLOOR_MS;
+use crate::analysis::findings::{Code, first_output_ms};
+use crate::data::experiment::Experiment;
 use crate::data::plan::SharedPrefix;
 
 pub async fn output_lengths(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
@@ -20,12 +21,12 @@ pub async fn connections(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         for is_new in [turn % 2 == 1, turn % 2 == 0] {
             let mut step = one_by_one(Experiment::Connections, 7, diagnosis.short_prompt, FEW_TOKENS);
             (step.load.new_connections, step.repeat) = (is_new, turn);
-            step.pause = span(if turn > 1 && !diagnosis.has_found("delayed-ack") { 2.0 } else { 0.0 });
-            let times = diagnosis.measure(step).await?.records.iter().skip(1).filter_map(first_output_ms);
+            step.pause = span(if turn > 1 && !diagnosis.has_found(Code::DelayedAck) { 2.0 } else { 0.0 });
+            let times = diagnosis.measure(step).await?.sample.iter().skip(1).filter_map(first_output_ms);
             reused_ms = times.reduce(f64::min).filter(|_| !is_new).unwrap_or(reused_ms);
         }
         let is_suspect =
-            (FLOOR_MS..1.3 * FLOOR_MS).contains(&reused_ms) || diagnosis.has_found("delayed-ack");
+            (FLOOR_MS..1.3 * FLOOR_MS).contains(&reused_ms) || diagnosis.has_found(Code::DelayedAck);
         if !is_suspect && (turn > 0 || diagnosis.speed.first_token > 0.15) {
             break;
         }
@@ -47,7 +48,7 @@ pub async fn prefixes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     for turn in 0..3 {
         diagnosis.measure(one_by_one(Experiment::Prefixes, 2, diagnosis.short_prompt, FEW_TOKENS)).await?;
         length = diagnosis.measure_fitting(length, |length| repeating(length, OWN_TOKENS, turn)).await?;
-        if (turn == 2 || diagnosis.now_s() - began > 12.0) && !diagnosis.has_found("prefix-cache-miss") {
+        if (turn == 2 || diagnosis.now_s() - began > 12.0) && !diagnosis.has_found(Code::PrefixCacheMiss) {
             return Ok(());
         }
     }
@@ -69,7 +70,7 @@ pub async fn prompt_lengths(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let counted = loop {
         let step = diagnosis.measure(prompt(sent)).await?;
         if !is_refused(step, sent) || sent < 4 * shortest {
-            break step.records.first().and_then(|record| record.input_tokens);
+            break step.sample.first().and_then(|record| record.input_tokens);
         }
         sent = (sent / 2).min(diagnosis.input_for(8.0).max(4 * shortest - 1));
     };

@@ -1,8 +1,10 @@
 //! The experiments with several requests in flight.
 
 use super::diagnosis::{Diagnosis, FEW_TOKENS, Stop, one_by_one, quickest, script, span, users};
-use crate::analysis::findings::{Experiment, first_output_ms, prefill_stall, queueing};
-use crate::analysis::stats::streaming_penalties;
+use crate::analysis::findings::rules::{prefill_stall, queueing};
+use crate::analysis::findings::{Code, first_output_ms};
+use crate::analysis::penalty::streaming_penalties;
+use crate::data::experiment::Experiment;
 use crate::data::plan::{Arrival, Mode, StepPlan};
 
 const MOST_USERS: u32 = 32;
@@ -26,7 +28,7 @@ pub async fn ladder(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         }
         let longer = burst((5 * output / 2).min(diagnosis.room(short)));
         let limit = queueing::limit(diagnosis.measure(longer).await?).map(|limit| limit.admitted as u32);
-        if diagnosis.has_found("queueing") {
+        if diagnosis.has_found(Code::Queueing) {
             diagnosis.admitted = limit;
             break;
         }
@@ -46,15 +48,16 @@ pub async fn modes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
             let step = users(Experiment::Modes, crowd, crowd, diagnosis.short_prompt, output);
             diagnosis.measure(StepPlan { mode, repeat: turn, ..step }).await?;
         }
-        let penalty =
-            streaming_penalties(&diagnosis.session.run.steps).last().map_or(0.0, |point| point.penalty);
-        let steps = diagnosis.session.run.steps.iter().filter(|step| Experiment::Modes.includes(step));
+        let penalty = streaming_penalties(&diagnosis.session.run).last().map_or(0.0, |point| point.penalty);
+        let steps =
+            diagnosis.session.run.steps.iter().filter(|step| step.plan.experiment == Some(Experiment::Modes));
         let rates: Vec<f64> = steps.filter_map(|step| step.summary.requests_per_s).collect();
         let is_even = rates.iter().all(|a| rates.iter().all(|b| *a >= (1.0 - WORTH_ANOTHER_TURN) * b));
         let spent_s = diagnosis.now_s() - began;
         let is_cleared =
             penalty < WORTH_ANOTHER_TURN && (spent_s > 20.0 || turn >= if is_even { 1 } else { 3 });
-        let is_found = turn > 0 && (penalty > 0.6 || turn >= 4) && diagnosis.has_found("streaming-penalty");
+        let is_found =
+            turn > 0 && (penalty > 0.6 || turn >= 4) && diagnosis.has_found(Code::StreamingPenalty);
         if is_cleared || is_found {
             break;
         }
@@ -115,7 +118,7 @@ pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
             abandon(diagnosis, crowd, 1, long_s.min(6.0)).await?;
             abandon(diagnosis, crowd, 3, 0.0).await?;
             // Noise can make a wait grow too, and a larger crowd may yet fill the slots.
-            if diagnosis.has_found("abandoned-work") {
+            if diagnosis.has_found(Code::AbandonedWork) {
                 break;
             }
         }
@@ -151,7 +154,7 @@ async fn abandon(
     let step = script(Experiment::HangUps, leaving.chain([probe]).collect());
     let step = diagnosis.measure(StepPlan { pause: span(pause_s), ..step }).await?;
     Ok(step
-        .records
+        .sample
         .last()
         .map_or(0.0, |probe| crate::data::units::to_seconds(probe.end_us.saturating_sub(probe.start_us))))
 }

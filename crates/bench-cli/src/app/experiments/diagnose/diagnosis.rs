@@ -1,9 +1,10 @@
 //! What the experiments share: the run, the time that is left, and what is known of the server.
 
-use crate::analysis::findings::{self, Experiment, Scope, Verdict, first_output_ms, last_output_ms};
-use crate::analysis::run::Step;
+use crate::analysis::findings::{self, Code, Scope, first_output_ms, last_output_ms};
+use crate::analysis::stats::Step;
 use crate::app::session::Session;
 use crate::data::exit::Failure;
+use crate::data::experiment::Experiment;
 use crate::data::plan::{Arrival, Load, Pattern, StepPlan, Workload};
 use crate::data::record::{FaultKind, Record};
 use crate::data::units::{Lengths, Micros, SECOND, Span, to_seconds};
@@ -72,8 +73,8 @@ impl<'a> Diagnosis<'a> {
         Scope::each(&self.session.run).next()
     }
 
-    pub fn has_found(&self, code: &str) -> bool {
-        matches!(findings::verdict(&self.session.run, code), Some(Verdict::Found(_)))
+    pub fn has_found(&self, code: Code) -> bool {
+        findings::is_found(&self.session.run, code)
     }
 
     pub async fn measure(&mut self, mut step: StepPlan) -> Result<&Step, Stop> {
@@ -84,7 +85,7 @@ impl<'a> Diagnosis<'a> {
         let limit = step.load.duration.unwrap_or(STEP_LIMIT).0;
         step.load.duration = Some(Span(limit.min(left)));
         let measured = self.session.measure(step).await.map_err(Stop::Failed)?;
-        if left < limit && measured.timeline.cut_at().is_some() { Err(Stop::OutOfTime) } else { Ok(measured) }
+        if left < limit && measured.cut_at().is_some() { Err(Stop::OutOfTime) } else { Ok(measured) }
     }
 
     /// Measures the step that `plan` makes for a prompt of `wanted` tokens, or for as many as the server takes.
@@ -152,7 +153,7 @@ impl<'a> Diagnosis<'a> {
 
 /// The least of a time over the step's requests, in seconds.
 pub fn quickest(step: &Step, time_ms: fn(&Record) -> Option<f64>) -> Option<f64> {
-    Some(step.records.iter().filter_map(time_ms).reduce(f64::min)? / 1000.0)
+    Some(step.sample.iter().filter_map(time_ms).reduce(f64::min)? / 1000.0)
 }
 
 /// Whether the server turned away every prompt of `length`.
@@ -162,7 +163,7 @@ pub fn is_refused(step: &Step, length: u32) -> bool {
         matches!(kind, Some(FaultKind::Http(400 | 413 | 422 | 500) | FaultKind::StreamError))
     };
     let mut prompts =
-        step.records.iter().filter(|record| record.asked_input_tokens == Some(length)).peekable();
+        step.sample.iter().filter(|record| record.asked_input_tokens == Some(length)).peekable();
     prompts.peek().is_some() && prompts.all(is_refusal)
 }
 
@@ -174,6 +175,7 @@ pub fn users(experiment: Experiment, users: u32, requests: u32, input: u32, outp
     let [input_tokens, output_tokens] = [input, output].map(|tokens| Some(Lengths::Fixed(tokens)));
     StepPlan {
         label: Some(experiment.label().into()),
+        experiment: Some(experiment),
         workload: Workload { input_tokens, output_tokens, ..Workload::default() },
         load: Load { pattern: Pattern::closed(users), requests: Some(requests.into()), ..Load::default() },
         ..StepPlan::default()
@@ -190,5 +192,10 @@ pub fn script(experiment: Experiment, arrivals: Vec<Arrival>) -> StepPlan {
         pattern: Pattern::Script { arrivals },
         ..Load::default()
     };
-    StepPlan { label: Some(experiment.label().into()), load, ..StepPlan::default() }
+    StepPlan {
+        label: Some(experiment.label().into()),
+        experiment: Some(experiment),
+        load,
+        ..StepPlan::default()
+    }
 }

@@ -7,9 +7,10 @@ mod serial;
 #[cfg(test)]
 mod simulation;
 
-use crate::analysis::findings::{DIAGNOSED, Experiment};
+use crate::analysis::findings::Code;
 use crate::app::session::Session;
 use crate::data::exit::Result;
+use crate::data::experiment::Experiment;
 use diagnosis::{Diagnosis, Stop};
 
 /// The preflight's longer probe. It is kept short, since it stays behind in a slot.
@@ -17,34 +18,29 @@ pub const CALIBRATION_TOKENS: u32 = 128;
 pub const MOST_CONNECTIONS: u32 = crowd::MOST_HANG_UPS + 1;
 
 /// In order: fresh slots are needed first, and what may leave work behind comes last.
-const EXPERIMENTS: [(Experiment, &[&str]); 9] = [
-    (Experiment::Serial, &["slot-pollution", "drift", "prefix-cache-hit"]),
-    (Experiment::OutputLengths, &["buffered-stream", "short-output"]),
-    (Experiment::Connections, &["delayed-ack"]),
-    (Experiment::Prefixes, &["prefix-cache-miss"]),
-    (Experiment::Ladder, &["queueing"]),
-    (Experiment::Modes, &["streaming-penalty"]),
-    (Experiment::Injection, &["prefill-stall"]),
-    (Experiment::HangUps, &["abandoned-work"]),
-    (Experiment::PromptLengths, &["truncated-prompt"]),
-];
+const ORDER: [Experiment; 9] = {
+    use Experiment::*;
+    [Serial, OutputLengths, Connections, Prefixes, Ladder, Modes, Injection, HangUps, PromptLengths]
+};
 
+/// The findings that have an experiment.
 pub fn codes() -> impl Iterator<Item = &'static str> {
-    DIAGNOSED.iter().map(|(code, _)| *code)
+    Code::ALL.iter().filter(|code| code.experiment().is_some()).map(|code| code.name())
 }
 
 /// Runs the experiments for the plan's `checks` against its first target.
 pub async fn diagnose(session: &mut Session) -> Result<()> {
     let checks = session.run.plan().checks.clone();
-    let is_wanted = |codes: &[&str]| checks.iter().any(|check| codes.contains(&check.as_str()));
+    let codes_of = |experiment| Code::ALL.iter().filter(move |code| code.experiment() == Some(experiment));
+    let is_wanted = |experiment| codes_of(experiment).any(|code| code.is_among(&checks));
     // These are sized by how many requests the server admits.
-    let needs_ladder = is_wanted(&["streaming-penalty", "prefill-stall", "abandoned-work"]);
-    let mut experiments = EXPERIMENTS.to_vec();
-    experiments.retain(|(experiment, codes)| {
-        is_wanted(codes) || (*experiment == Experiment::Ladder && needs_ladder)
-    });
+    let needs_ladder =
+        [Experiment::Modes, Experiment::Injection, Experiment::HangUps].into_iter().any(is_wanted);
+    let is_needed = |experiment: &Experiment| {
+        is_wanted(*experiment) || (*experiment == Experiment::Ladder && needs_ladder)
+    };
     let mut diagnosis = Diagnosis::new(session);
-    for (experiment, codes) in experiments {
+    for experiment in ORDER.into_iter().filter(is_needed) {
         match run(&mut diagnosis, experiment).await {
             Ok(()) => {}
             Err(Stop::OutOfTime) => diagnosis
@@ -53,7 +49,7 @@ pub async fn diagnose(session: &mut Session) -> Result<()> {
                 .header
                 .plan
                 .out_of_time
-                .extend(codes.iter().map(|code| code.to_string())),
+                .extend(codes_of(experiment).map(|code| code.to_string())),
             Err(Stop::NoAnswer) => break,
             Err(Stop::Failed(failure)) => return Err(failure),
         }

@@ -3,10 +3,12 @@
 //! Full slots make a sawtooth of that, drift a staircase, and a healthy server a flat line.
 
 use super::diagnosis::{Diagnosis, FEW_TOKENS, Stop, one_by_one, quickest, span, users};
-use crate::analysis::findings::climb::Climb;
-use crate::analysis::findings::serial::{Part, Round};
-use crate::analysis::findings::{Experiment, drift, first_output_ms};
+use crate::analysis::findings::rules::drift;
+use crate::analysis::findings::signals::climb::Climb;
+use crate::analysis::findings::signals::serial::{Part, Round};
+use crate::analysis::findings::{Code, first_output_ms};
 use crate::analysis::stats::quantile;
+use crate::data::experiment::Experiment;
 use crate::data::plan::StepPlan;
 
 const OUTPUT_TOKENS: u32 = 12;
@@ -30,7 +32,7 @@ pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         }
         length = probe(diagnosis, length).await?;
         let spent_s = diagnosis.now_s() - began;
-        let is_settled = diagnosis.has_found("slot-pollution") || diagnosis.has_found("drift");
+        let is_settled = diagnosis.has_found(Code::SlotPollution) || diagnosis.has_found(Code::Drift);
         // A third round is a luxury that a slow server gets only for a reason.
         let is_called_for = (round == 1 && spent_s < 30.0)
             || (round < 3 && spent_s < 80.0 && is_unsteady(diagnosis))
@@ -67,7 +69,7 @@ async fn probe(diagnosis: &mut Diagnosis<'_>, length: u32) -> Result<u32, Stop> 
         return diagnosis.measure(StepPlan { pause, ..batch(1, length) }).await.map(|_| length);
     }
     let is_slow = diagnosis.now_s() - began > 6.0;
-    if is_slow && diagnosis.has_found("slot-pollution") {
+    if is_slow && diagnosis.has_found(Code::SlotPollution) {
         return Ok(length);
     }
     let mut sent = if is_slow { FIRST_BATCH - 3 } else { FIRST_BATCH };

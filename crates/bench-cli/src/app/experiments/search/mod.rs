@@ -2,8 +2,9 @@
 
 mod bracket;
 
-use crate::analysis::run::{Run, Step};
-use crate::analysis::slo::SloCheck;
+use crate::analysis::findings::Code;
+use crate::analysis::run::Run;
+use crate::analysis::stats::{SloCheck, Step};
 use crate::app::session::Session;
 use crate::app::terminal;
 use crate::data::exit::Result;
@@ -169,7 +170,7 @@ fn why_too_high(run: &Run, index: usize) -> Option<String> {
         && run
             .findings()
             .iter()
-            .any(|finding| finding.code == "overloaded" && finding.steps.contains(&index));
+            .any(|finding| finding.code == Code::Overloaded && finding.steps.contains(&index));
     (is_overloaded || step.stopped.is_some()).then(|| "overloads the server".into())
 }
 

@@ -1,4 +1,4 @@
-//! A continuously batching server on tokio's paused clock. Its illnesses are mechanisms, not outputs.
+//! A continuously batching server on tokio's paused clock. Its faults are mechanisms, not outputs.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::Instant;
 
-use super::profile::{Illness, Profile};
+use super::profile::{Defect, Profile};
 
 const BLOCK: usize = 16;
 const REMEMBERED_PROMPTS: usize = 4;
@@ -55,7 +55,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(profile: Profile) -> Self {
-        let is_used = matches!(profile.illness, Illness::UnifiedCache { is_used: true, .. });
+        let is_used = matches!(profile.defect, Defect::UnifiedCache { is_used: true, .. });
         let mut rng = ChaCha8Rng::seed_from_u64(profile.seed);
         Self {
             origin: Instant::now(),
@@ -97,7 +97,7 @@ impl Engine {
     }
 
     fn drop_abandoned(&mut self) {
-        if self.profile.illness != Illness::IgnoredHangUps {
+        if self.profile.defect != Defect::IgnoredHangUps {
             self.waiting.retain(|job| !job.reply.is_closed());
             let gone = self.running.extract_if(.., |running| running.job.reply.is_closed());
             self.idle_slots.extend(gone.map(|running| running.slot));
@@ -112,9 +112,9 @@ impl Engine {
         let common = |known: &String| known.split(' ').skip(1).zip(own()).take_while(|(a, b)| a == b).count();
         let words = own().count() as f64;
         let uncommon = words - self.prompts.iter().map(common).max().unwrap_or(0) as f64;
-        let cached = match self.profile.illness {
-            Illness::NoPrefixReuse => 0,
-            Illness::FalseHits => job.input * 3 / 4,
+        let cached = match self.profile.defect {
+            Defect::NoPrefixReuse => 0,
+            Defect::FalseHits => job.input * 3 / 4,
             _ if uncommon > 0.9 * words => 0,
             _ => (job.input - 1).saturating_sub((uncommon * self.profile.tokens_per_word) as usize),
         } / BLOCK
@@ -128,19 +128,18 @@ impl Engine {
 
     /// One step: a token for each stream, and prompts up to the chunk. Gives its undisturbed time.
     fn compute(&mut self) -> f64 {
-        let Profile { step_ms, prefill_ms, decode_ms, attention_cells, chunk, illness, .. } = self.profile;
+        let Profile { step_ms, prefill_ms, decode_ms, attention_cells, chunk, defect, .. } = self.profile;
         let (mut ms, mut budget, mut place) = (step_ms, chunk, 0);
         let all_cells: usize =
-            if matches!(illness, Illness::UnifiedCache { .. }) { self.cells.iter().sum() } else { 0 };
+            if matches!(defect, Defect::UnifiedCache { .. }) { self.cells.iter().sum() } else { 0 };
         while place < self.running.len() || (budget > 0 && self.admit().is_some()) {
             let running = &mut self.running[place];
             place += 1;
             let rest = running.job.input - running.read;
             let foreign = all_cells.saturating_sub(self.cells[running.slot]) as f64;
             if rest > 0 {
-                let rows =
-                    if illness == Illness::WholePrefill && budget > 0 { rest } else { rest.min(budget) };
-                let is_flash = matches!(illness, Illness::UnifiedCache { flash: true, .. });
+                let rows = if defect == Defect::WholePrefill && budget > 0 { rest } else { rest.min(budget) };
+                let is_flash = matches!(defect, Defect::UnifiedCache { flash: true, .. });
                 let cells = (running.read + rows / 2) as f64 + if is_flash { 0.0 } else { foreign };
                 ms += rows as f64 * prefill_ms * (1.0 + cells / attention_cells);
                 (running.read, budget) = (running.read + rows, budget.saturating_sub(rows));
@@ -162,7 +161,7 @@ impl Engine {
         }
         let mut ms = work_ms * (1.0 + profile.jitter * rng.random_range(-1.0..1.0));
         ms *= if self.neighbour.0 { profile.neighbour } else { 1.0 };
-        if let Illness::Drift { per_request, per_second } = profile.illness {
+        if let Defect::Drift { per_request, per_second } = profile.defect {
             ms *= 1.0 + per_request * self.begun as f64 + per_second * self.now_ms / 1e3;
         }
         if self.next_pause_ms <= self.now_ms {
@@ -176,9 +175,9 @@ impl Engine {
         let mut running = std::mem::take(&mut self.running);
         running.retain_mut(|running| {
             let (fresh, is_done) = (running.made - running.sent, running.made == running.job.output);
-            let is_due = match self.profile.illness {
+            let is_due = match self.profile.defect {
                 _ if !running.job.streams => false,
-                Illness::Buffer { tokens } => fresh >= tokens,
+                Defect::Buffer { tokens } => fresh >= tokens,
                 _ => fresh > 0,
             };
             if is_due || is_done {
@@ -213,7 +212,7 @@ impl Engine {
             }
         };
         let mut sent_ms = self.now_ms;
-        if let Illness::SlowFrontend { token_ms } = self.profile.illness {
+        if let Defect::SlowFrontend { token_ms } = self.profile.defect {
             let events = if job.streams { fresh as f64 } else { 1.0 };
             self.frontend_free_ms = self.frontend_free_ms.max(sent_ms) + token_ms * events;
             sent_ms = self.frontend_free_ms;

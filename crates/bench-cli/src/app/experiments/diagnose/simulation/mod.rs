@@ -8,8 +8,8 @@ use std::sync::Mutex;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::analysis::findings::serial::{Part, Round};
-use crate::analysis::findings::{Outcome, Scope, checklist};
+use crate::analysis::findings::signals::serial::{Part, Round};
+use crate::analysis::findings::{CheckOutcome, Scope, checklist};
 use crate::analysis::run::Run;
 use crate::analysis::stats::quantile;
 use crate::app::session::Session;
@@ -65,26 +65,26 @@ fn case(given: &'static str, seed: u64) -> Case {
     let profile = Profile::draw(given, seed);
     let (run, seconds) = diagnosis(&profile);
     let (findings, checks) = (run.findings(), checklist(&run));
-    let own = findings.iter().find(|finding| finding.code == given);
+    let own = findings.iter().find(|finding| finding.code.name() == given);
     let counted = own.and_then(|finding| finding.evidence.get("admitted").or(finding.evidence.get("slots")));
     let case = Case {
         given,
         is_found: own.is_some(),
         false_alarms: findings
             .iter()
-            .map(|finding| finding.code)
+            .map(|finding| finding.code.name())
             .filter(|code| !profile.has(given, code))
             .collect(),
         is_undecided: checks
             .iter()
-            .any(|check| check.code == given && check.outcome == Outcome::CouldNotTell),
+            .any(|check| check.code.name() == given && check.outcome == CheckOutcome::CouldNotTell),
         is_fast: profile.prefill_ms < 0.3,
         seconds,
         slots: counted.map(|count| (profile.slots, count.as_u64())),
     };
     if !case.is_right() {
         let is_telling = |code: &str| code == given || case.false_alarms.contains(&code);
-        let details: Vec<_> = checks.iter().filter(|check| is_telling(check.code)).collect();
+        let details: Vec<_> = checks.iter().filter(|check| is_telling(check.code.name())).collect();
         println!("{given}, seed {seed}, {seconds:.0} s: {details:?}\n    {profile:.3?}");
         for round in Scope::each(&run)
             .flat_map(|scope| Round::all(&scope))
@@ -106,8 +106,8 @@ impl Case {
     }
 }
 
-fn cases(first_seed: u64, healthy: u64, each_illness: u64) -> Vec<Case> {
-    let counts = [(HEALTHY, healthy)].into_iter().chain(super::codes().map(|code| (code, each_illness)));
+fn cases(first_seed: u64, healthy: u64, each_defect: u64) -> Vec<Case> {
+    let counts = [(HEALTHY, healthy)].into_iter().chain(super::codes().map(|code| (code, each_defect)));
     let queue = Mutex::new(
         counts
             .flat_map(|(given, count)| (0..count).map(move |n| (given, first_seed + n)))
@@ -151,7 +151,7 @@ fn table(cases: &[Case]) -> String {
 }
 
 #[test]
-fn each_illness_gives_its_finding_and_no_other() {
+fn each_defect_gives_its_finding_and_no_other() {
     let cases = cases(0, 3, 1);
     assert!(cases.iter().all(Case::is_right), "{}", table(&cases));
 }
@@ -175,7 +175,9 @@ fn a_rate_is_overloaded_only_above_what_the_server_sustains() {
         let run = on_a_paused_clock(async { Session::simulate(&flags, Server::start(profile)).await });
         run.findings()
             .iter()
-            .map(|finding| (finding.code, finding.evidence["sustained_per_s"].as_f64().map(f64::round)))
+            .map(|finding| {
+                (finding.code.name(), finding.evidence["sustained_per_s"].as_f64().map(f64::round))
+            })
             .collect::<Vec<_>>()
     };
     for seed in 0..5 {

@@ -1,4 +1,4 @@
-//! A simulated server's speed, size, noise and illness, all drawn from one seed.
+//! A simulated server's speed, size, noise and defect, all drawn from one seed.
 
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -31,11 +31,11 @@ pub struct Profile {
     pub neighbour: f64,
     /// The first step takes this much longer.
     pub cold_ms: f64,
-    pub illness: Illness,
+    pub defect: Defect,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Illness {
+pub enum Defect {
     None,
     FewSlots,
     /// With flash attention, only decoding pays for the other slots' cells.
@@ -76,7 +76,7 @@ fn pick<T: Copy>(rng: &mut impl Rng, choices: &[T]) -> T {
 }
 
 impl Profile {
-    /// A server with the illness that `code` names; any other code gives a healthy one.
+    /// A server with the defect that `code` names; any other code gives a healthy one.
     pub fn draw(code: &str, seed: u64) -> Self {
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
         rng.set_stream(code.bytes().map(u64::from).sum());
@@ -101,57 +101,57 @@ impl Profile {
             pause_every_ms: pick(rng, &[1e9, 10e3, 3e3]),
             neighbour: if rng.random_bool(0.33) { rng.random_range(1.2..2.0) } else { 1.0 },
             cold_ms: pick(rng, &[0.0, 1500.0]),
-            illness: Illness::None,
+            defect: Defect::None,
         };
-        profile.illness = profile.inject(code, rng);
+        profile.defect = profile.inject(code, rng);
         profile
     }
 
-    fn inject(&mut self, code: &str, rng: &mut impl Rng) -> Illness {
+    fn inject(&mut self, code: &str, rng: &mut impl Rng) -> Defect {
         match code {
             "queueing" => {
                 self.slots = pick(rng, &[1, 2, 3, 4, 6, 8, 12, 16, 24]);
-                Illness::FewSlots
+                Defect::FewSlots
             }
             "slot-pollution" => {
                 self.slots =
                     pick(rng, if self.prefill_ms < 0.3 { &[4, 8, 15, 32, 64] } else { &[3, 4, 6, 8, 15] });
-                Illness::UnifiedCache { is_used: rng.random_bool(0.5), flash: rng.random_bool(0.25) }
+                Defect::UnifiedCache { is_used: rng.random_bool(0.5), flash: rng.random_bool(0.25) }
             }
             "drift" if rng.random_bool(0.5) => {
-                Illness::Drift { per_request: log_uniform(rng, 0.002, 0.02), per_second: 0.0 }
+                Defect::Drift { per_request: log_uniform(rng, 0.002, 0.02), per_second: 0.0 }
             }
-            "drift" => Illness::Drift { per_request: 0.0, per_second: log_uniform(rng, 0.01, 0.05) },
+            "drift" => Defect::Drift { per_request: 0.0, per_second: log_uniform(rng, 0.01, 0.05) },
             "buffered-stream" => {
-                Illness::Buffer { tokens: pick(rng, &[12, 16, 32, 64, usize::MAX, usize::MAX]) }
+                Defect::Buffer { tokens: pick(rng, &[12, 16, 32, 64, usize::MAX, usize::MAX]) }
             }
             "streaming-penalty" => {
                 // The frontend carries 15% to 60% of what the engine makes for 32 users.
                 let token_ms = (self.step_ms / 32.0 + self.decode_ms) / self.tokens_a_step as f64;
-                Illness::SlowFrontend { token_ms: token_ms / rng.random_range(0.15..0.6) }
+                Defect::SlowFrontend { token_ms: token_ms / rng.random_range(0.15..0.6) }
             }
-            "short-output" => Illness::OutputCap { tokens: rng.random_range(16..40) },
-            "prefix-cache-miss" => Illness::NoPrefixReuse,
+            "short-output" => Defect::OutputCap { tokens: rng.random_range(16..40) },
+            "prefix-cache-miss" => Defect::NoPrefixReuse,
             "prefix-cache-hit" => {
                 self.counts_cached = true;
-                Illness::FalseHits
+                Defect::FalseHits
             }
-            "prefill-stall" => Illness::WholePrefill,
+            "prefill-stall" => Defect::WholePrefill,
             "truncated-prompt" => {
-                Illness::Truncation { tokens: pick(rng, &[512, 1024, 2048, 4096]).min(self.context) }
+                Defect::Truncation { tokens: pick(rng, &[512, 1024, 2048, 4096]).min(self.context) }
             }
             "delayed-ack" => {
                 // The wait ends 40 ms after the headers, so only a quicker first token can be held by it.
                 (self.step_ms, self.prefill_ms) = (self.step_ms.min(15.0), self.prefill_ms.min(0.15));
                 self.round_trip_ms = self.round_trip_ms.min(20.0);
-                Illness::Nagle
+                Defect::Nagle
             }
             "abandoned-work" => {
                 self.slots =
                     pick(rng, if self.prefill_ms < 0.3 { &[4, 16, 64, 128, 256] } else { &[1, 2, 4, 8, 32] });
-                Illness::IgnoredHangUps
+                Defect::IgnoredHangUps
             }
-            _ => Illness::None,
+            _ => Defect::None,
         }
     }
 

@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, Sleep};
 
 use super::engine::{Engine, Job};
-use super::profile::{Illness, Profile};
+use super::profile::{Defect, Profile};
 use crate::data::record::{Fault, Reuse};
 use crate::load::transport::{Connection, Request, Transport};
 
@@ -33,11 +33,11 @@ impl Server {
 impl Transport for Server {
     fn connection(&self) -> Box<dyn Connection> {
         let timer = Box::pin(tokio::time::sleep(Duration::ZERO));
-        Box::new(Line { server: self.clone(), reads: None, next: None, timer, exchanges: 0 })
+        Box::new(SimulatedConnection { server: self.clone(), reads: None, next: None, timer, exchanges: 0 })
     }
 }
 
-struct Line {
+struct SimulatedConnection {
     server: Server,
     reads: Option<UnboundedReceiver<(Instant, Bytes)>>,
     next: Option<(Instant, Bytes)>,
@@ -45,7 +45,7 @@ struct Line {
     exchanges: u32,
 }
 
-impl Line {
+impl SimulatedConnection {
     fn answer(&mut self, status: u16, body: Value) -> u16 {
         (self.reads, self.next) = (None, Some((Instant::now(), body.to_string().into())));
         status
@@ -59,10 +59,10 @@ impl Line {
         let mut input = profile.template + (words * profile.tokens_per_word).round() as usize;
         let mut output = body["max_tokens"].as_u64().unwrap() as usize;
         let mut held_until = Instant::now();
-        match profile.illness {
-            Illness::Truncation { tokens } => input = input.min(tokens - 16),
-            Illness::OutputCap { tokens } => output = output.min(tokens),
-            Illness::Nagle if self.exchanges > 0 => {
+        match profile.defect {
+            Defect::Truncation { tokens } => input = input.min(tokens - 16),
+            Defect::OutputCap { tokens } => output = output.min(tokens),
+            Defect::Nagle if self.exchanges > 0 => {
                 held_until += Duration::from_secs_f64((DELAYED_ACK_MS + 2.0 * profile.round_trip_ms) / 1e3);
             }
             _ => {}
@@ -84,7 +84,7 @@ impl Line {
     }
 }
 
-impl Connection for Line {
+impl Connection for SimulatedConnection {
     fn open(&mut self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }

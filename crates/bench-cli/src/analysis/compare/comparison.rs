@@ -1,0 +1,307 @@
+//! Two sides of runs against each other, with the verdict of a gate.
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::check::FigureCheck;
+use super::estimate::{BOUND_RISK, ENOUGH_BASELINES, Evidence};
+use super::matching;
+use super::pair::Pair;
+use crate::analysis::findings::{Code, Finding};
+use crate::analysis::point::Point;
+use crate::analysis::run::Run;
+use crate::data::exit::Result;
+use crate::data::gate::GatePlan;
+use crate::data::metric::Figure;
+use crate::data::slo::Slo;
+use crate::data::turns::{FALSE_ALARMS, Role};
+use crate::data::verdict::Verdict;
+
+/// Between restarts of one server on one machine. `--noise` replaces it.
+pub const ASSUMED_NOISE: f64 = 0.01;
+
+/// A run, and how a report names it.
+#[derive(Clone, Copy)]
+pub struct Named<'a> {
+    pub name: &'a str,
+    pub run: &'a Run,
+}
+
+#[derive(Serialize)]
+pub struct Comparison<'a> {
+    /// Absent without a gate.
+    pub verdict: Option<Verdict>,
+    /// Of the checks' intervals. A gate's end at the one-sided 95% bound that decides a pass.
+    pub confidence: f64,
+    /// What was taken for the noise between runs, besides what the runs show.
+    pub noise: f64,
+    pub checks: Vec<FigureCheck>,
+    pub slos: Vec<PointSlo>,
+    /// What rules out a pass, whatever the figures.
+    pub obstacles: Vec<String>,
+    pub differences: Vec<String>,
+    pub findings: Vec<Finding>,
+    #[serde(skip)]
+    pub pairs: Vec<Pair<'a>>,
+    #[serde(skip)]
+    pub baselines: Vec<Named<'a>>,
+    #[serde(skip)]
+    pub candidate: Named<'a>,
+}
+
+/// An SLO in the worst of a point's repeats.
+#[derive(Serialize)]
+pub struct PointSlo {
+    pub point: String,
+    pub slo: Slo,
+    pub verdict: Verdict,
+    pub detail: String,
+}
+
+/// What is asked of a comparison.
+#[derive(Clone, Default)]
+pub struct Terms {
+    /// Without it, changes are shown and not judged.
+    pub is_gate: bool,
+    pub plan: GatePlan,
+    /// Settings in which the runs may differ.
+    pub allowed: Vec<String>,
+}
+
+impl Terms {
+    /// The gate that was saved with the run.
+    pub fn of(run: &Run) -> Self {
+        Self { is_gate: true, plan: run.plan().gate.clone(), allowed: Vec::new() }
+    }
+}
+
+impl<'a> Comparison<'a> {
+    /// Of separate runs. Without a baseline, only SLOs are judged.
+    pub fn of_runs(baselines: Vec<Named<'a>>, candidate: Named<'a>, terms: &Terms) -> Result<Self> {
+        let points = Point::all(candidate.run);
+        let alone = |point: &Point<'a>| Pair {
+            title: point.title(),
+            baselines: Vec::new(),
+            candidate: point.clone(),
+        };
+        let mut pairs: Vec<Pair> = points.iter().map(alone).collect();
+        for baseline in &baselines {
+            let matched = matching::matched(baseline.run, &points, &terms.allowed);
+            let matched = matched
+                .map_err(|failure| failure.within(format!("{} and {}", baseline.name, candidate.name)))?;
+            pairs.iter_mut().zip(matched).for_each(|(pair, point)| pair.baselines.push(point));
+        }
+        let mut obstacles = Vec::new();
+        for Named { name, run } in baselines.iter().chain([&candidate]) {
+            obstacles.extend((!is_whole(run)).then(|| format!("{name} is incomplete")));
+            obstacles.extend(run.plan().partial_shards().map(|shards| {
+                format!(
+                    "{name} holds only {} of {}; merge them all first",
+                    crate::data::shard::named(&shards.indices),
+                    shards.count
+                )
+            }));
+            let is_apart = run.steps.iter().any(|step| step.summary.overlaps_poorly());
+            obstacles.extend(is_apart.then(|| format!("the shards of {name} overlap poorly")));
+            let limited = run.steps.iter().filter(|step| step.summary.client.is_limited()).count();
+            obstacles.extend(
+                (limited > 0)
+                    .then(|| format!("{name} is client-limited in {limited} of {} steps", run.steps.len())),
+            );
+        }
+        let assumed = if (1..ENOUGH_BASELINES).contains(&baselines.len()) { ASSUMED_NOISE } else { 0.0 };
+        let setting = Evidence {
+            noise: terms.plan.noise.unwrap_or(assumed),
+            noise_is_stated: terms.plan.noise.is_some(),
+            ..Evidence::default()
+        };
+        Ok(Self::unjudged(baselines, candidate, pairs, obstacles).judged(terms, &setting, FALSE_ALARMS))
+    }
+
+    /// Of the two sides that took turns in `run`, if it is such a run.
+    pub fn within(run: &'a Run, terms: &Terms) -> Option<Self> {
+        Self::of_turns(run, terms, run.header.complete)
+    }
+
+    /// The same between two turns, as if the run ended there.
+    pub fn so_far(run: &'a Run) -> Option<Self> {
+        Self::of_turns(run, &Terms::of(run), true)
+    }
+
+    fn of_turns(run: &'a Run, terms: &Terms, has_ended: bool) -> Option<Self> {
+        let turns = run.plan().gate.turns?;
+        let (candidates, baselines): (Vec<Point>, Vec<Point>) =
+            Point::all(run).into_iter().partition(|point| point.plan.target < turns.candidate_targets);
+        let pair = |(baseline, candidate): (Point<'a>, Point<'a>)| {
+            let title = candidate.title();
+            let title =
+                title.strip_prefix(&format!("{}, ", Role::Candidate.name())).unwrap_or(&title).to_owned();
+            Pair { title, baselines: vec![baseline], candidate }
+        };
+        let pairs: Vec<Pair> = baselines.into_iter().zip(candidates).map(pair).collect();
+
+        let mut obstacles = Vec::new();
+        if !has_ended || run.steps.iter().any(|step| !step.summary.complete) {
+            obstacles.push("the run is incomplete".to_owned());
+        }
+        // More turns can make up for those in which llmbench ran late.
+        let punctual =
+            |point: &Point| point.steps.iter().filter(|step| !step.summary.client.is_limited()).count();
+        for point in pairs.iter().flat_map(|pair| [&pair.baselines[0], &pair.candidate]) {
+            if punctual(point) < point.steps.len().min(turns.repeats as usize) {
+                obstacles.push(format!(
+                    "{} has {} repeats that are not client-limited, and needs {}",
+                    point.title(),
+                    punctual(point),
+                    turns.repeats
+                ));
+            }
+        }
+        let done = run.steps.last().map_or(0, |step| step.plan.repeat.saturating_add(1));
+        let setting =
+            Evidence { in_turns: true, noise: terms.plan.noise.unwrap_or(0.0), ..Evidence::default() };
+        let named = |role: Role| Named { name: role.name(), run };
+        let comparison =
+            Self::unjudged(vec![named(Role::Baseline)], named(Role::Candidate), pairs, obstacles);
+        Some(comparison.judged(terms, &setting, FALSE_ALARMS * turns.alarm_share(done)))
+    }
+
+    fn unjudged(
+        baselines: Vec<Named<'a>>,
+        candidate: Named<'a>,
+        pairs: Vec<Pair<'a>>,
+        obstacles: Vec<String>,
+    ) -> Self {
+        let mut differences: Vec<String> = Vec::new();
+        for pair in &pairs {
+            for difference in
+                pair.baselines.iter().flat_map(|baseline| pair.candidate.differences_from(baseline))
+            {
+                differences.extend(Some(difference.to_string()).filter(|text| !differences.contains(text)));
+            }
+        }
+        // Repeats show the same thing many times over, so each code stands once.
+        let mut findings: Vec<Finding> = pairs.iter().filter_map(unequal_output).collect();
+        for finding in candidate.run.findings() {
+            findings.extend(Some(finding).filter(|new| findings.iter().all(|known| known.code != new.code)));
+        }
+        let (checks, slos) = (Vec::new(), Vec::new());
+        Self {
+            verdict: None,
+            confidence: 0.0,
+            noise: 0.0,
+            checks,
+            slos,
+            obstacles,
+            differences,
+            findings,
+            pairs,
+            baselines,
+            candidate,
+        }
+    }
+
+    fn judged(mut self, terms: &Terms, setting: &Evidence, false_alarms: f64) -> Self {
+        for (place, pair) in self.pairs.iter().enumerate().filter(|(_, pair)| !pair.baselines.is_empty()) {
+            let figures: Vec<(Figure, Option<f64>)> = if terms.is_gate {
+                let limits = terms.plan.limits(pair.candidate.plan.mode);
+                limits.into_iter().map(|(figure, limit)| (figure, Some(limit))).collect()
+            } else {
+                Figure::SHOWN.map(|figure| (figure, None)).into()
+            };
+            let check = |(figure, limit)| Some(FigureCheck { limit, ..pair.check(place, figure, setting)? });
+            self.checks.extend(figures.into_iter().filter_map(check));
+        }
+        let risk = if terms.is_gate { BOUND_RISK } else { BOUND_RISK / 2.0 };
+        let alarm_risk = false_alarms / self.checks.len().max(1) as f64;
+        for check in &mut self.checks {
+            check.bound(risk);
+            check.judge(alarm_risk);
+        }
+        (self.confidence, self.noise) = (1.0 - 2.0 * risk, setting.noise);
+        if terms.is_gate {
+            self.slos = self
+                .pairs
+                .iter()
+                .flat_map(|pair| worst_slos(pair, &self.candidate.run.plan().slos))
+                .collect();
+            let mut answered = self.pairs.iter().map(|pair| {
+                (&pair.title, pair.candidate.steps.iter().any(|step| step.summary.requests.ok > 0))
+            });
+            if let Some((title, _)) = answered.find(|(_, is_answered)| !is_answered) {
+                self.obstacles.push(format!("no request succeeded at {title}"));
+            }
+            let verdicts = self.checks.iter().filter_map(|check| check.verdict);
+            let verdicts = verdicts.chain(self.slos.iter().map(|slo| slo.verdict));
+            let verdict = verdicts.max().unwrap_or(Verdict::Inconclusive);
+            self.verdict =
+                Some(if self.obstacles.is_empty() { verdict } else { verdict.max(Verdict::Inconclusive) });
+        }
+        self
+    }
+
+    pub fn is_in_turns(&self) -> bool {
+        self.candidate.run.plan().gate.turns.is_some()
+    }
+
+    /// Whether more repeats could change the verdict. They add nothing to an SLO, which is judged in each.
+    pub fn is_open(&self) -> bool {
+        let is_open = |verdict: Option<Verdict>| verdict == Some(Verdict::Inconclusive);
+        let mut steps = self.candidate.run.steps.iter();
+        is_open(self.verdict)
+            && (self.checks.iter().any(|check| is_open(check.verdict))
+                || !self.obstacles.is_empty() && steps.all(|step| step.summary.complete))
+    }
+
+    /// What would turn the open checks into a verdict.
+    pub fn advice(&self) -> Option<String> {
+        let is_open =
+            |check: &&FigureCheck| check.verdict == Some(Verdict::Inconclusive) && check.doubt.is_none();
+        let needs = self.checks.iter().filter(is_open).map(|check| check.repeats_to_settle);
+        let needed = needs.collect::<Option<Vec<usize>>>().map(|needs| needs.into_iter().max());
+        let flag = if self.is_in_turns() { "--max-repeats" } else { "--repeats" };
+        Some(match needed.filter(|needed| needed.is_some()) {
+            _ if self.verdict != Some(Verdict::Inconclusive) || needed == Some(None) => return None,
+            Some(Some(repeats)) => format!("About {repeats} repeats a side would settle it: {flag} {repeats}."),
+            _ if self.is_in_turns() => "No reasonable number of repeats would settle it: the change lies at its limit, \
+                or the machine is too noisy for it. Lengthen the steps, or widen the limit."
+                .to_owned(),
+            _ => "No number of repeats would settle it, as the noise between runs reaches the limit. Add baselines, \
+                widen the limit, or measure both servers in turns with `llmbench ab`."
+                .to_owned(),
+        })
+    }
+}
+
+fn is_whole(run: &Run) -> bool {
+    run.header.complete
+        && run.steps.len() == run.plan().steps.len()
+        && run.steps.iter().all(|step| step.summary.complete)
+}
+
+fn worst_slos(pair: &Pair, slos: &[Slo]) -> Vec<PointSlo> {
+    let checks =
+        || pair.candidate.steps.iter().flat_map(|step| &step.summary.slo).flat_map(|slo| &slo.checks);
+    let worst = |slo: &Slo| {
+        let check = checks().filter(|check| check.slo == *slo).max_by_key(|check| check.verdict)?;
+        Some(PointSlo {
+            point: pair.title.clone(),
+            slo: slo.clone(),
+            verdict: check.verdict,
+            detail: check.detail.clone(),
+        })
+    };
+    slos.iter().filter_map(worst).collect()
+}
+
+fn unequal_output(pair: &Pair) -> Option<Finding> {
+    let lengths = pair.unequal_output()?;
+    let mut details = lengths.details(pair.candidate.step_numbers());
+    details.message += if lengths.in_tokens {
+        " Throughput and E2E are compared per token."
+    } else {
+        " Without token counts, throughput and E2E cannot be compared."
+    };
+    [details.evidence["baseline"], details.evidence["candidate"]] = lengths.means().map(|mean| json!(mean));
+    Some(Code::UnequalOutput.with(details))
+}

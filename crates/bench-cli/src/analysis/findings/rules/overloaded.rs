@@ -1,0 +1,72 @@
+//! `overloaded`: requests arrive faster than the server finishes them, so latency grows as long as the step lasts.
+
+use serde_json::json;
+
+use crate::analysis::findings::outcome::{Details, Outcome, Severity};
+use crate::analysis::findings::scope::{Scope, lateness_explains, numbers};
+use crate::analysis::findings::signals::backlog::Backlog;
+use crate::data::text::{figure, milliseconds};
+
+pub fn judge(scope: &Scope) -> Outcome {
+    let backlogs: Vec<Backlog> = scope.steps.iter().filter_map(|step| Backlog::of(step)).collect();
+    let Some(first) = backlogs.iter().min_by(|a, b| a.offered_per_s.total_cmp(&b.offered_per_s)) else {
+        return Outcome::unknown("no rate left a growing backlog");
+    };
+    let Backlog { step, offered_per_s, sustained_per_s, early_ms, late_ms, requests } = *first;
+    let cap = step.plan.load.max_concurrency.filter(|cap| step.summary.peak_in_flight >= u64::from(*cap));
+    let finisher =
+        cap.map_or("the server".into(), |cap| format!("the server, held to --max-concurrency {cap},"));
+    let finding = Details {
+        severity: Severity::Error,
+        message: format!(
+            "At {}, {} requests arrived a second and {finisher} finished {}. The backlog grew to {requests:.0} \
+             requests and latency from {} to {}. The queue keeps growing, so the percentiles depend on how \
+             long the test runs.",
+            step.plan.title(),
+            figure(offered_per_s),
+            figure(sustained_per_s),
+            milliseconds(early_ms),
+            milliseconds(late_ms)
+        ),
+        evidence: json!({
+            "offered_per_s": offered_per_s,
+            "sustained_per_s": sustained_per_s,
+            "backlog": requests,
+            "e2e_ms": [early_ms, late_ms],
+        }),
+        advice: format!(
+            "Stay below {} requests a second ({:.0} a minute), or add capacity. `llmbench search` finds the \
+             highest rate that meets your SLOs.",
+            figure(sustained_per_s),
+            sustained_per_s * 60.0
+        ),
+        steps: numbers(backlogs.iter().map(|backlog| &backlog.step)),
+    };
+    Outcome::found_unless(lateness_explains(&[step], late_ms - early_ms), finding)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::analysis::findings::fixtures::{closed, codes, request, wording};
+    use crate::analysis::run::Run;
+    use crate::data::plan::Pattern;
+    use crate::data::units::Rate;
+
+    /// Two requests a second, each of which ends at `end_ms(its number)`.
+    fn at_rate(end_ms: fn(u64) -> u64) -> Run {
+        let mut plan = closed(1, 100, 2);
+        plan.load.pattern = Pattern::Rate { rate: Rate::each_second(2.0), burstiness: None };
+        Run::of(vec![(plan, (0..60).map(|n| request(500 * n, 100, [end_ms(n) - 50, end_ms(n)])).collect())])
+    }
+
+    #[test]
+    fn a_growing_backlog_gives_the_sustained_rate() {
+        insta::assert_snapshot!(wording(&at_rate(|n| 1000 + 800 * n)));
+    }
+
+    #[test]
+    fn long_answers_and_a_backlog_that_levels_off_are_no_overload() {
+        assert_eq!(codes(&at_rate(|n| 500 * n + 9000)), [""; 0]);
+        assert_eq!(codes(&at_rate(|n| 500 * n + 1000 + 200 * n.min(10))), [""; 0]);
+    }
+}

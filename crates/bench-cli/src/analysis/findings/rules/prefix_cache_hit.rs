@@ -1,0 +1,81 @@
+//! `prefix-cache-hit`: prompts that were meant to be new were served from a cache.
+
+use serde_json::json;
+
+use crate::analysis::findings::outcome::{Details, Outcome, Severity};
+use crate::analysis::findings::scope::{Scope, title};
+use crate::analysis::stats::Step;
+use crate::data::experiment::Experiment;
+
+/// Random prompts now and then begin with the same word or two.
+const CHANCE_TOKENS: f64 = 4.0;
+const NOTABLE_SHARE: f64 = 0.1;
+
+pub fn judge(scope: &Scope) -> Outcome {
+    let (steps, template) = (scope.of(Experiment::Serial), scope.target.calibration.overhead);
+    let hits: Vec<(&Step, f64)> =
+        steps.iter().filter_map(|step| Some((*step, unplanned_share(template, step)?))).collect();
+    let Some(&(step, share)) = hits.iter().max_by(|a, b| a.1.total_cmp(&b.1)) else {
+        return if steps.iter().any(|step| step.summary.cached_tokens.is_some()) {
+            Outcome::Passed("no new prompt was counted as cached".into())
+        } else {
+            Outcome::unknown("the server does not count cached tokens")
+        };
+    };
+    Outcome::Found(Details {
+        severity: Severity::Warning,
+        message: format!(
+            "At {}, the server took {:.0}% of the prompt tokens from its cache, beyond the template and any prefix \
+             shared on purpose. It has seen these prompts before, so TTFT and throughput flatter it.",
+            title(step),
+            share * 100.0
+        ),
+        evidence: json!({"unplanned_share": share, "cached_tokens": step.summary.cached_tokens}),
+        advice: "Use more rows or synthetic prompts, restart the server between runs, or turn its cache off (vLLM: \
+                 --no-enable-prefix-caching; llama.cpp: --extra-body '{\"cache_prompt\":false}')."
+            .into(),
+        steps: hits.iter().map(|(step, _)| step.summary.step).collect(),
+    })
+}
+
+fn unplanned_share(template: f64, step: &Step) -> Option<f64> {
+    let (mut unplanned, mut input) = (0.0, 0.0);
+    for record in step.sample.iter().filter(|record| record.is_ok() && record.turn == 0) {
+        if let Some((cached, tokens)) = record.cached_tokens.zip(record.input_tokens) {
+            unplanned +=
+                (f64::from(cached) - template - f64::from(record.shared_tokens) - CHANCE_TOKENS).max(0.0);
+            input += f64::from(tokens);
+        }
+    }
+    (unplanned > NOTABLE_SHARE * input).then(|| unplanned / input.max(1.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::run::Run;
+    use crate::data::record::Record;
+
+    fn find(run: &Run) -> Vec<Details> {
+        Scope::each(run).filter_map(|scope| judge(&scope).details()).collect()
+    }
+
+    fn findings(cached: u32, shared_tokens: u32) -> Vec<Details> {
+        let record = Record {
+            input_tokens: Some(200),
+            cached_tokens: Some(cached),
+            shared_tokens,
+            ..Record::streamed_at(0, [1, 2])
+        };
+        let mut run = Run::of(vec![(Default::default(), vec![record])]);
+        run.header.plan.targets[0].calibration.overhead = 30.0;
+        find(&run)
+    }
+
+    #[test]
+    fn a30_only_unplanned_hits_are_reported() {
+        insta::assert_snapshot!(findings(194, 0)[0].message, @"At concurrency 1, the server took 80% of the prompt tokens from its cache, beyond the template and any prefix shared on purpose. It has seen these prompts before, so TTFT and throughput flatter it.");
+        assert!(findings(31, 0).is_empty());
+        assert!(findings(180, 150).is_empty());
+    }
+}

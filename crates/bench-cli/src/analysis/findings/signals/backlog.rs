@@ -1,0 +1,91 @@
+//! Whether requests arrive faster than they finish, from a step's windows.
+
+use crate::analysis::findings::scope::most;
+use crate::analysis::stats::{Moments, Step, Window, mean, median};
+use crate::data::units::SECOND;
+
+/// Fewer show no trend.
+const FEWEST_REQUESTS: u64 = 12;
+/// A server that keeps up finishes within this share of what arrives, despite the requests still under way.
+const KEEPING_UP: f64 = 0.93;
+/// A backlog that does not lengthen latency by this factor hurts nobody.
+const LEAST_SLOWDOWN: f64 = 1.5;
+/// The most arrivals whose latency is looked at, evenly spaced.
+const MOST_AGES: u64 = 512;
+
+pub struct Backlog<'a> {
+    pub step: &'a Step,
+    pub offered_per_s: f64,
+    pub sustained_per_s: f64,
+    pub early_ms: f64,
+    pub late_ms: f64,
+    pub requests: f64,
+}
+
+impl<'a> Backlog<'a> {
+    /// Absent unless the backlog grows for as long as requests arrive. Times are in microseconds.
+    pub fn of(step: &'a Step) -> Option<Self> {
+        let offered_per_s = step.plan.load.pattern.rate_per_s()?;
+        let windows = &step.windows[..];
+        let arrivals: Moments = windows.iter().map(|window| &window.arrivals).sum();
+        let completions: Moments = windows.iter().map(|window| &window.completions).sum();
+        let (began, last_sent, unsent) = (arrivals.min()?, arrivals.max()?, step.summary.unsent as f64);
+        let cut_at = step.cut_at().map(|at| at as f64);
+        let ended = cut_at.filter(|_| unsent > 0.0).unwrap_or(last_sent).max(last_sent);
+        // Until the first answers are out every backlog grows, and a burst is no rate.
+        let quickest = step.summary.service_e2e_ms?.min * 1e3;
+        (arrivals.count >= FEWEST_REQUESTS && ended - began >= 3.0 * quickest).then_some(())?;
+
+        let due = |at: f64| {
+            count_until(windows, |window| &window.arrivals, at)
+                + unsent * (at - last_sent).max(0.0) / (ended - last_sent).max(1.0)
+        };
+        let done = |at: f64| count_until(windows, |window| &window.completions, at);
+        let from =
+            Some((began + (ended - began) / 5.0).max(completions.min()?)).filter(|from| *from <= ended)?;
+        let quarter = |quarter: u32| {
+            let times = (1..=8).map(|eighth| from + (ended - from) * f64::from(8 * quarter + eighth) / 32.0);
+            mean(times.map(|at| due(at) - done(at))).unwrap_or(0.0)
+        };
+        let [first, second, third, last] = [0, 1, 2, 3].map(quarter);
+        let grows = last - first >= first.sqrt().max(3.0) && third > first && last > second.max(third);
+
+        let until = cut_at.or(completions.max()).filter(|until| *until > from)?;
+        let sustained_per_s = (completions.count as f64 - done(from)) / (until - from) * SECOND as f64;
+        let ages_ms = ages_ms(windows, arrivals.count);
+        let size = (ages_ms.len() / 8).max(3);
+        let typical = |ages: &[f64]| median(ages.iter().copied());
+        let early_ms = typical(ages_ms.get(..size)?)?;
+        let late_ms = most(ages_ms[ages_ms.len() / 3..].chunks_exact(size).filter_map(typical))?;
+        (grows && sustained_per_s < KEEPING_UP * offered_per_s && late_ms >= LEAST_SLOWDOWN * early_ms).then(
+            || Self {
+                step,
+                offered_per_s,
+                sustained_per_s,
+                early_ms,
+                late_ms,
+                requests: due(ended) - done(ended),
+            },
+        )
+    }
+}
+
+/// How many of the times lie at or before `at`. Within a window they are taken to be evenly spaced.
+fn count_until(windows: &[Window], times: fn(&Window) -> &Moments, at: f64) -> f64 {
+    let within = |times: &Moments| {
+        let (first, last) = times.min().filter(|first| *first <= at).zip(times.max())?;
+        let share = if at >= last { 1.0 } else { (at - first) / (last - first) };
+        Some(1.0 + ((times.count - 1) as f64 * share).floor())
+    };
+    windows.iter().map(times).filter_map(within).sum()
+}
+
+/// The latency of arrivals in their order, each as the mean of its window. What was cut off took at least its age.
+fn ages_ms(windows: &[Window], arrivals: u64) -> Vec<f64> {
+    let (stride, mut seen, mut ages) = (arrivals.div_ceil(MOST_AGES), 0, Vec::new());
+    for window in windows {
+        seen += window.ages.count;
+        ages.resize(seen.div_ceil(stride) as usize, window.ages.mean().unwrap_or(0.0) / 1e3);
+    }
+    ages
+}

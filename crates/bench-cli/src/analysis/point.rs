@@ -1,0 +1,51 @@
+//! The one way in which steps are grouped: by what they measure.
+
+use super::run::Run;
+use super::stats::{Moments, Step};
+use crate::data::plan::{StepPlan, TargetPlan};
+
+/// One load in one mode, with its repeats.
+#[derive(Clone)]
+pub struct Point<'a> {
+    pub plan: &'a StepPlan,
+    pub target: Option<&'a TargetPlan>,
+    pub steps: Vec<&'a Step>,
+}
+
+impl<'a> Point<'a> {
+    /// Every planned point, measured or not.
+    pub fn all(run: &'a Run) -> Vec<Self> {
+        let mut points: Vec<Self> = Vec::new();
+        for (index, plan) in run.plan().steps.iter().enumerate() {
+            let known =
+                points.iter().position(|point| point.plan.same_point(plan) && point.plan.mode == plan.mode);
+            let place = known.unwrap_or_else(|| {
+                points.push(Self { plan, target: run.plan().targets.get(plan.target), steps: Vec::new() });
+                points.len() - 1
+            });
+            points[place].steps.extend(run.steps.get(index));
+        }
+        points
+    }
+
+    pub fn title(&self) -> String {
+        StepPlan { repeat: 0, ..self.plan.clone() }.title()
+    }
+
+    /// Whether every answered step counted its output in tokens. Chunks are no measure of length between two sides.
+    pub fn counts_tokens(&self) -> bool {
+        self.steps.iter().all(|step| step.summary.requests.ok == 0 || step.summary.counts_tokens())
+    }
+
+    /// The lengths of the answers of all repeats, in tokens or else in characters.
+    pub fn answer_lengths(&self, in_tokens: bool) -> Moments {
+        self.steps
+            .iter()
+            .map(|step| if in_tokens { &step.lengths.output } else { &step.lengths.output_chars })
+            .sum()
+    }
+
+    pub fn step_numbers(&self) -> Vec<usize> {
+        self.steps.iter().map(|step| step.summary.step).collect()
+    }
+}

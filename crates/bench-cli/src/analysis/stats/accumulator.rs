@@ -1,0 +1,254 @@
+//! Turns a step's events into its figures. A live run, `report`, `compare`, `gate` and `merge` all use this.
+
+use std::sync::Arc;
+
+use super::client::ClientAccumulator;
+use super::latencies::{Distribution, rounded_ms};
+use super::overlap::Overlap;
+use super::reorder::{Lanes, ReorderBuffer};
+use super::sample::Sampler;
+use super::server::ServerAccumulator;
+use super::slo::{Measured, SloAccumulator};
+use super::steady::SteadyAccumulator;
+use super::step::{Curve, Step, cut_at};
+use super::summary::StepSummary;
+use super::tally::{Groups, Tally, per_second};
+use super::totals::Totals;
+use super::windows::Windows;
+use crate::data::event::{Entry, Event, Observer};
+use crate::data::exit::Result;
+use crate::data::metric::{Figure, Metric, Statistic};
+use crate::data::plan::{Plan, StepPlan};
+use crate::data::record::{Outcome, Phase, Record};
+use crate::data::timeline::StepEnd;
+use crate::data::units::{Micros, SECOND};
+
+#[derive(Debug, Default)]
+pub struct StepAccumulator {
+    index: usize,
+    plan: StepPlan,
+    /// How many processes record the step.
+    senders: usize,
+    /// The unusual percentiles that the gate's limits name.
+    gated: Vec<Figure>,
+    in_flight: u64,
+    ends: Vec<StepEnd>,
+    server: ServerAccumulator,
+
+    // These take requests as they come.
+    tally: Tally,
+    totals: Totals,
+    windows: Windows,
+    slos: SloAccumulator,
+    by_turn: Groups<u32>,
+    by_model: Groups<String>,
+    by_replica: Groups<String>,
+    by_shard: Groups<u32>,
+
+    // These take them from the buffer, in the order of their ends.
+    buffer: ReorderBuffer,
+    lanes: Lanes,
+    steady: SteadyAccumulator,
+    client: ClientAccumulator,
+    sampler: Sampler,
+}
+
+impl Observer for StepAccumulator {
+    fn observe(&mut self, entries: &[Entry], _: Micros) -> Result<()> {
+        entries.iter().for_each(|entry| self.add(entry.event.clone()));
+        Ok(())
+    }
+}
+
+impl StepAccumulator {
+    /// For step `index`, which `plan` must list.
+    pub fn new(plan: &Plan, index: usize) -> Self {
+        let own = plan.share_of(&plan.steps[index]);
+        // An SLO is about the whole load.
+        let slos = if plan.partial_shards().is_some() { &[][..] } else { &plan.slos };
+        let is_unusual = |figure: &Figure| matches!(figure, Figure::Latency(_, statistic) if !Statistic::USUAL.contains(statistic));
+        Self {
+            index,
+            senders: plan.senders(),
+            gated: plan
+                .gate
+                .limits(own.mode)
+                .into_iter()
+                .map(|(figure, _)| figure)
+                .filter(is_unusual)
+                .collect(),
+            slos: SloAccumulator::new(slos, own.mode),
+            steady: SteadyAccumulator::new(&own),
+            sampler: Sampler::new(&own),
+            plan: own,
+            ..Self::default()
+        }
+    }
+
+    /// Whether the measured part has begun to leave records.
+    pub fn has_begun(&self) -> bool {
+        self.tally.requests.sent > 0 || !self.ends.is_empty()
+    }
+
+    pub fn add(&mut self, event: Event) {
+        match event {
+            Event::Sent { phase: Phase::Measured, .. } => self.in_flight += 1,
+            Event::Request(record) if record.phase == Phase::Measured => self.add_request(*record),
+            Event::Client(sample) => self.client.add_sample(&sample),
+            Event::Server(sample) => self.server.add(&sample),
+            Event::End(end) => self.ends.push(end),
+            Event::Sent { .. } | Event::Request(_) | Event::Planned { .. } | Event::Unknown => {}
+        }
+    }
+
+    fn add_request(&mut self, record: Record) {
+        self.in_flight = self.in_flight.saturating_sub(1);
+        self.by_turn.add(record.turn, &record, &self.tally);
+        self.by_model.add(record.model.clone().unwrap_or_default(), &record, &self.tally);
+        self.by_replica.add(record.replica.clone().unwrap_or_default(), &record, &self.tally);
+        self.by_shard.add(record.shard.unwrap_or_default(), &record, &self.tally);
+        self.tally.add(&record);
+        self.totals.add(&record, &self.plan);
+        self.windows.add(&record);
+        self.slos.add(&record);
+        self.buffer.push(record);
+        while let Some(record) = self.buffer.pop_settled() {
+            self.add_in_order(record);
+        }
+    }
+
+    fn add_in_order(&mut self, record: Record) {
+        self.lanes.add(&record);
+        self.steady.add(&record);
+        self.client.add_request(&record);
+        self.sampler.offer(record);
+    }
+
+    /// The figures of a step that is still running.
+    pub fn so_far(&self) -> StepSummary {
+        StepSummary { in_flight: Some(self.in_flight), ..self.summary() }
+    }
+
+    pub fn finish(mut self) -> Step {
+        // A non-streaming request that was cut off did work that cannot be counted.
+        let unseen =
+            self.buffer.held().filter(|record| record.outcome == Outcome::CutOff && !record.streamed);
+        let last_start = self.totals.starts.max().unwrap_or(0.0) as Micros;
+        self.steady.close_at(
+            unseen.map(|record| record.start_us).min().or(cut_at(&self.ends)).unwrap_or(last_start),
+        );
+        while let Some(record) = self.buffer.pop() {
+            self.add_in_order(record);
+        }
+        Step {
+            summary: self.summary(),
+            curves: Arc::new(Metric::ALL.map(|metric| Curve::of(self.tally.latencies.get(metric)))),
+            lengths: self.tally.lengths,
+            finishing_s: self.seconds_until(self.totals.last_finished.map(|at| at as f64)),
+            active_users: self.steady.active_users(),
+            shares_prefixes: self.totals.shares_prefixes,
+            plan: self.plan,
+            sample: self.sampler.finish(),
+            windows: self.windows.finish().into(),
+            server_samples: self.server.kept.into(),
+            ends: self.ends,
+        }
+    }
+
+    /// From the first start; absent unless that is above zero.
+    fn seconds_until(&self, at_us: Option<f64>) -> Option<f64> {
+        Some((at_us? - self.totals.starts.min()?) / SECOND as f64).filter(|seconds| *seconds > 0.0)
+    }
+
+    fn summary(&self) -> StepSummary {
+        let Self { plan, tally, totals, ends, .. } = self;
+        let requests = tally.requests;
+        let complete = ends.len() >= self.senders.max(1)
+            && ends.iter().all(|end| !end.interrupted && end.stopped.is_none());
+        let unsent = ends.iter().fold(0_u64, |sum, end| sum.saturating_add(end.unsent));
+        // To the deadline, or else to the last output.
+        let duration_s = self.seconds_until(cut_at(ends).map(|at| at as f64).or(totals.last_outputs.max()));
+        let in_flight_s = totals.time_in_flight.total().unwrap_or(0) as f64 / SECOND as f64;
+        let mut lanes = self.lanes.clone();
+        self.buffer.held().for_each(|record| lanes.add(record));
+        let is_settled = self.buffer.held().next().is_none();
+        let client = self.client.summary(plan, is_settled.then_some(&tally.latencies), &self.gated);
+        let gated_ms = |figure: &Figure| match *figure {
+            Figure::Latency(metric, statistic) => {
+                Some((*figure, rounded_ms(tally.latencies.get(metric).get(statistic)?)))
+            }
+            _ => None,
+        };
+        StepSummary {
+            step: self.index,
+            label: plan.label.clone(),
+            concurrency: plan.load.pattern.concurrency(),
+            rate_per_s: plan.load.pattern.rate_per_s(),
+            mode: plan.mode,
+            repeat: plan.repeat,
+            complete,
+            stopped: ends.iter().find_map(|end| end.stopped.clone()),
+            requests,
+            in_flight: None,
+            unsent,
+            reused_rows: totals.reused_rows,
+            errors: totals.errors.iter().map(|(kind, errors)| (kind.clone(), errors.count)).collect(),
+            error_samples: totals
+                .errors
+                .iter()
+                .map(|(kind, errors)| (kind.clone(), errors.first.1.clone()))
+                .collect(),
+            input_tokens: totals.input_tokens.total(),
+            output_tokens: tally.output_tokens.total(),
+            cached_tokens: totals.cached_tokens.total(),
+            cache_hit_rate: (totals.cached_tokens.total().zip(totals.cacheable_tokens.total()))
+                .map(|(cached, input)| cached as f64 / input.max(1) as f64),
+            input_token_source: totals.input_source.get(),
+            output_token_source: totals.output_source.get(),
+            mean_lengths: tally.lengths.means(),
+            duration_s,
+            requests_per_s: per_second(Some(requests.ok).filter(|ok| *ok > 0), duration_s),
+            output_tokens_per_s: per_second(tally.output_tokens.total(), duration_s),
+            sent_per_s: per_second(requests.sent.checked_sub(1), self.seconds_until(totals.starts.max())),
+            peak_in_flight: lanes.peak(),
+            mean_in_flight: self.seconds_until(totals.ends.max()).map(|active_s| in_flight_s / active_s),
+            latencies: tally.latencies.summary(),
+            gated_percentiles: self.gated.iter().filter_map(gated_ms).collect(),
+            tpot_estimated: totals.tpot_estimated,
+            first_byte_ms: Distribution::of(&totals.first_byte),
+            first_answer_ms: Distribution::of(&totals.first_answer),
+            queued_ms: Distribution::of(&totals.queued),
+            service_ttft_ms: Distribution::of(&totals.service_ttft),
+            service_e2e_ms: Distribution::of(&totals.service_e2e),
+            steady: (tally.latencies.get(Metric::E2e).get(Statistic::P50))
+                .and_then(|typical| self.steady.summary(typical)),
+            connections: totals.connections,
+            server: self.server.summary(),
+            slo: self.slos.summary(&Measured {
+                tally,
+                client: &client,
+                unsent,
+                duration_s,
+                is_complete: complete,
+            }),
+            client,
+            by_turn: self.by_turn.summary(duration_s),
+            by_model: self.by_model.summary(duration_s),
+            by_replica: self.by_replica.summary(duration_s),
+            by_shard: self.by_shard.summary(duration_s),
+            overlap: Overlap::of(plan, &totals.senders, ends, self.steady.longest_conversation),
+        }
+    }
+}
+
+#[cfg(test)]
+impl Step {
+    /// A step that ran to its end with these records.
+    pub fn of(plan: &Plan, index: usize, mut records: Vec<Record>) -> Self {
+        let mut accumulator = StepAccumulator::new(plan, index);
+        records.sort_by_key(|record| record.end_us);
+        records.into_iter().for_each(|record| accumulator.add(Event::Request(Box::new(record))));
+        accumulator.add(Event::End(StepEnd::default()));
+        accumulator.finish()
+    }
+}

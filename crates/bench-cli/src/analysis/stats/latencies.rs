@@ -1,0 +1,135 @@
+//! The four latencies of a set of requests, and the figures that sum them up.
+
+use serde::Serialize;
+
+use super::histogram::Histogram;
+use crate::data::metric::{Metric, Statistic};
+use crate::data::record::Record;
+
+/// In milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Distribution {
+    pub count: u64,
+    pub mean: f64,
+    pub min: f64,
+    pub p50: f64,
+    pub p90: f64,
+    pub p95: f64,
+    pub p99: f64,
+    pub max: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Latencies {
+    pub ttft_ms: Option<Distribution>,
+    pub tpot_ms: Option<Distribution>,
+    pub itl_ms: Option<Distribution>,
+    pub e2e_ms: Option<Distribution>,
+}
+
+/// To a tenth of a microsecond.
+pub fn rounded_ms(micros: f64) -> f64 {
+    (micros * 10.0).round() / 1e4
+}
+
+impl Distribution {
+    /// `None` without samples.
+    pub fn of(histogram: &Histogram) -> Option<Self> {
+        let min = rounded_ms(histogram.moments.min()?);
+        let [mean, p50, p90, p95, p99, max] =
+            Statistic::USUAL.map(|usual| histogram.get(usual).map(rounded_ms));
+        Some(Self {
+            count: histogram.count(),
+            mean: mean?,
+            min,
+            p50: p50?,
+            p90: p90?,
+            p95: p95?,
+            p99: p99?,
+            max: max?,
+        })
+    }
+
+    /// Absent for a percentile that is not among the usual ones.
+    pub fn get(&self, statistic: Statistic) -> Option<f64> {
+        let values = [self.mean, self.p50, self.p90, self.p95, self.p99, self.max];
+        Statistic::USUAL.iter().position(|usual| *usual == statistic).map(|place| values[place])
+    }
+}
+
+impl Latencies {
+    pub fn get(&self, metric: Metric) -> Option<Distribution> {
+        [self.ttft_ms, self.tpot_ms, self.itl_ms, self.e2e_ms][metric as usize]
+    }
+
+    pub fn named(&self) -> [(&'static str, Option<Distribution>); 4] {
+        Metric::ALL.map(|metric| (metric.name(), self.get(metric)))
+    }
+}
+
+/// What one request adds to a latency, in microseconds: one sample or none, and for ITL one a gap.
+pub fn samples_of(record: &Record, metric: Metric) -> impl Iterator<Item = f64> + '_ {
+    let single = match metric {
+        Metric::Ttft => record.ttft().map(|micros| micros as f64),
+        Metric::Tpot => record.tpot(),
+        Metric::E2e => record.e2e().map(|micros| micros as f64),
+        Metric::Itl => None,
+    };
+    let gaps = (metric == Metric::Itl).then(|| record.gaps().map(|gap| gap as f64));
+    single.into_iter().chain(gaps.into_iter().flatten())
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct LatencyHistograms([Histogram; 4]);
+
+impl LatencyHistograms {
+    pub fn with_figures(significant_figures: u8) -> Self {
+        Self(Metric::ALL.map(|_| Histogram::with_figures(significant_figures)))
+    }
+
+    pub fn get(&self, metric: Metric) -> &Histogram {
+        &self.0[metric as usize]
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        for (metric, histogram) in Metric::ALL.into_iter().zip(&mut self.0) {
+            samples_of(record, metric).for_each(|sample| histogram.add(sample));
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.0.iter_mut().zip(&other.0).for_each(|(own, others)| own.merge(others));
+    }
+
+    pub fn summary(&self) -> Latencies {
+        let [ttft_ms, tpot_ms, itl_ms, e2e_ms] = self.0.each_ref().map(Distribution::of);
+        Latencies { ttft_ms, tpot_ms, itl_ms, e2e_ms }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn distribution(micros: impl IntoIterator<Item = u64>) -> Option<Distribution> {
+        let mut histogram = Histogram::default();
+        micros.into_iter().for_each(|micros| histogram.add(micros as f64));
+        Distribution::of(&histogram)
+    }
+
+    #[test]
+    fn percentiles_go_by_nearest_rank() {
+        let spread = distribution((1..=100).map(|tenth| tenth * 100)).unwrap();
+        assert_eq!(
+            (spread.min, spread.p50, spread.p90, spread.p99, spread.max, spread.mean),
+            (0.1, 5.0, 9.0, 9.9, 10.0, 5.05)
+        );
+        assert_eq!(distribution([]), None);
+    }
+
+    #[test]
+    fn a_tenth_of_a_millisecond_shows_at_one_second() {
+        let median = distribution([0, 1_000_100, 2_000_000]).unwrap().p50;
+        assert!((median - 1000.1).abs() < 0.05, "{median}");
+    }
+}

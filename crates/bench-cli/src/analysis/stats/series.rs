@@ -1,0 +1,44 @@
+//! Arithmetic on short series of numbers.
+
+use crate::data::units::Micros;
+
+/// The most spans that are open at any one instant.
+pub fn peak_overlap(spans: impl IntoIterator<Item = (Micros, Micros)>) -> u64 {
+    // An end sorts before a start at the same instant.
+    let mut edges: Vec<(Micros, i64)> =
+        spans.into_iter().flat_map(|(start, end)| [(start, 1), (end, -1)]).collect();
+    edges.sort_unstable();
+    let open = edges.iter().scan(0, |open, (_, change)| {
+        *open += change;
+        Some(*open)
+    });
+    open.max().unwrap_or(0).max(0) as u64
+}
+
+/// The sum of the values that are known; `None` if none is.
+pub fn known_total(values: impl IntoIterator<Item = Option<u32>>) -> Option<u64> {
+    values.into_iter().flatten().map(u64::from).reduce(|sum, value| sum + value)
+}
+
+pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = values.into_iter().fold((0.0, 0_u64), |(sum, count), value| (sum + value, count + 1));
+    (count > 0).then(|| sum / count as f64)
+}
+
+/// Which of `count` sorted values stands at `quantile`, counted from 1.
+pub fn nearest_rank(quantile: f64, count: u64) -> Option<u64> {
+    // Keeps a product such as 0.55 × 100 from rounding up a rank.
+    const ROUNDING: f64 = 1e-9;
+    (count > 0).then(|| ((quantile * count as f64 - ROUNDING).ceil() as u64).clamp(1, count))
+}
+
+/// For the short series that rules compare. A step's percentiles come from its histograms.
+pub fn quantile(values: impl IntoIterator<Item = f64>, quantile: f64) -> Option<f64> {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    let rank = nearest_rank(quantile, values.len() as u64)?;
+    Some(*values.select_nth_unstable_by(rank as usize - 1, f64::total_cmp).1)
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    quantile(values, 0.5)
+}

@@ -1,0 +1,89 @@
+//! The one stream of events that a run consists of. The driver emits it, and a run folder plays it again.
+
+use serde::{Deserialize, Serialize};
+
+use super::exit::Result;
+use super::plan::StepPlan;
+use super::record::{Phase, Record};
+use super::timeline::{ClientSample, ServerSample, StepEnd};
+use super::units::Micros;
+
+/// An event of one step. Serialised, it is a line of `timeline.jsonl`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(default)]
+    pub step: usize,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Event {
+    /// A step was added to the plan during the run. `run.json` may not list it yet.
+    Planned {
+        at_us: Micros,
+        plan: Box<StepPlan>,
+    },
+    /// A request went out, and is in flight until its `Request` follows. It is not saved.
+    #[serde(skip)]
+    Sent {
+        at_us: Micros,
+        phase: Phase,
+    },
+    /// A request ended. It is saved in `requests.jsonl`.
+    #[serde(skip)]
+    Request(Box<Record>),
+    Client(ClientSample),
+    Server(ServerSample),
+    End(StepEnd),
+    /// A kind that a later release wrote.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Whatever follows a run: its folder, its figures, the progress bar.
+pub trait Observer {
+    /// Takes the events since the last call, which may be none.
+    fn observe(&mut self, entries: &[Entry], now: Micros) -> Result<()>;
+}
+
+impl Entry {
+    /// Its place in the stream. A sample of the client's lag comes before the requests that it covers.
+    pub fn order(&self) -> (usize, Micros) {
+        let at = match &self.event {
+            Event::Planned { at_us, .. } | Event::Sent { at_us, .. } => *at_us,
+            Event::Request(record) => record.end_us,
+            Event::Client(sample) => sample.from_us,
+            Event::Server(sample) => sample.at_us,
+            Event::End(end) => end.at_us,
+            Event::Unknown => 0,
+        };
+        (self.step, at)
+    }
+}
+
+impl Event {
+    /// Counts its times from an origin that lies `by` earlier.
+    pub fn shift(&mut self, by: Micros) {
+        let later = |at: &mut Micros| *at = at.saturating_add(by);
+        match self {
+            Self::Planned { at_us, .. } | Self::Sent { at_us, .. } => later(at_us),
+            Self::Request(record) => record.shift(by),
+            Self::Client(sample) => {
+                let stalls = sample.stalls_us.iter_mut().flat_map(|(from, to)| [from, to]);
+                stalls.chain([&mut sample.from_us, &mut sample.at_us]).for_each(later);
+            }
+            Self::Server(sample) => later(&mut sample.at_us),
+            Self::End(end) => {
+                end.began_us.iter_mut().chain(&mut end.cut_at_us).chain([&mut end.at_us]).for_each(later)
+            }
+            Self::Unknown => {}
+        }
+    }
+}
+
+/// Whether `first` goes before `second` when two streams are joined. An error goes first, so that it is seen.
+pub fn comes_first(first: &Result<Entry>, second: &Result<Entry>) -> bool {
+    first.as_ref().ok().map(Entry::order) < second.as_ref().ok().map(Entry::order)
+}

@@ -1,0 +1,6 @@
+//! The files of a run folder.
+
+pub const RUN: &str = "run.json";
+pub const REQUESTS: &str = "requests.jsonl";
+pub const REPORT: &str = "report.html";
+pub const TIMELINE: &str = "timeline.jsonl";
