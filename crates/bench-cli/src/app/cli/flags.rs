@@ -17,7 +17,7 @@ const ALTERNATIVES: [&[&str]; 6] = [
 const OF_THE_LOAD: [(&str, &[&str]); 3] = [
     ("concurrency", &["ramp", "burst"]),
     ("rate", &["arrivals", "burstiness", "max-concurrency"]),
-    ("trace", &["speed", "max-concurrency"]),
+    ("trace", &["speed", "max-concurrency", "time-unit"]),
 ];
 
 /// The settings that were named, by their flags' names, with their values unparsed.

@@ -69,7 +69,8 @@ impl Settings {
             (Some(trace), _) => (trace, Order::ByTime),
             (None, dataset) => (dataset.as_ref()?, Order::Shuffled { seed: self.workload.seed }),
         };
-        Some(FileSpec { path: path.clone(), order })
+        let WorkloadFlags { dataset_format: format, time_unit, .. } = self.workload;
+        Some(FileSpec { path: path.clone(), order, format, time_unit })
     }
 }
 

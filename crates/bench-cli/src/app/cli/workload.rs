@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::data::exit::{Failure, Result};
 use crate::data::plan::{SharedPrefix, WeightedModel, Workload};
 use crate::data::units::{self, Lengths, Span};
+use crate::load::workload::{DatasetFormat, TimeUnit};
 
 #[derive(clap::Args, Clone)]
 pub struct WorkloadFlags {
@@ -14,9 +15,15 @@ pub struct WorkloadFlags {
     /// Answer length, in the same forms [default: a file's own, else 128]
     #[arg(long, value_name = "N", value_delimiter = ',')]
     pub output_tokens: Vec<Lengths>,
-    /// Prompts from a file: ShareGPT, OpenAI messages or batch, JSONL, MT-Bench, CSV or one a line
+    /// Prompts from a file: ShareGPT, OpenAI messages or batch, JSONL, MT-Bench, CSV, Parquet or one a line
     #[arg(long, value_name = "FILE", conflicts_with_all = ["input_tokens", "shared_prefix"])]
     pub dataset: Option<PathBuf>,
+    /// What the file is, where its content cannot say: text, csv, jsonl, vllm-multi-turn, mooncake, timed-trace and more
+    #[arg(long, value_name = "NAME")]
+    pub dataset_format: Option<DatasetFormat>,
+    /// The unit of a trace's times: s, ms, us or ns [default: from the file, and printed]
+    #[arg(long, value_name = "UNIT")]
+    pub time_unit: Option<TimeUnit>,
     /// Send a file's rows unchanged even when they come again, so that a prefix cache may know them
     #[arg(long)]
     pub verbatim: bool,
@@ -57,6 +64,11 @@ impl WorkloadFlags {
         let shared_prefix = self.shared_prefix()?;
         if self.think_time.is_some_and(|time| time.0 > 0) && self.turns.is_none() && !has_file {
             return Err(Failure::usage("--think-time is the wait between turns, so it needs --turns"));
+        }
+        if (self.dataset_format.is_some() || self.time_unit.is_some()) && !has_file {
+            return Err(Failure::usage(
+                "--dataset-format and --time-unit describe the file of --dataset or --trace",
+            ));
         }
         if self.verbatim && !has_file {
             return Err(Failure::usage(

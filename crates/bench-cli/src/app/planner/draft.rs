@@ -16,7 +16,7 @@ use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
 use crate::load::preflight::Needs;
 use crate::load::target::TargetSpec;
-use crate::load::workload::{Datasets, Order};
+use crate::load::workload::{Datasets, Order, ReadOptions};
 
 /// Every step is in `run.json`, which is written whole.
 const MOST_STEPS: usize = 10_000;
@@ -30,7 +30,7 @@ pub struct DraftPlan {
     /// The rows of the steps' files.
     pub datasets: Datasets,
     /// So that no file is read twice.
-    files: Vec<((FileSpec, usize), DataFile)>,
+    files: Vec<((PathBuf, ReadOptions), DataFile)>,
     /// Steps of unknown size will follow.
     open_ended: bool,
     pub gate: GatePlan,
@@ -146,7 +146,7 @@ impl DraftPlan {
     fn file(&mut self, sweep: &SweepSpec) -> Result<Option<DataFile>> {
         // A sweep's loads differ only in their pattern.
         let Some((spec, load)) = sweep.file.as_ref().zip(sweep.loads.first()) else { return Ok(None) };
-        let FileSpec { path, order } = spec.clone();
+        let FileSpec { path, order, format, time_unit } = spec.clone();
         let users = sweep.loads.iter().filter_map(|load| load.pattern.concurrency()).max().unwrap_or(0);
         let needs_all = order == Order::ByTime || self.open_ended || load.duration.is_some();
         let rows = load.requests.unwrap_or(if needs_all {
@@ -154,11 +154,13 @@ impl DraftPlan {
         } else {
             defaults::most_dataset_requests(users)
         });
-        let key = (spec.clone(), usize::try_from(rows).unwrap_or(usize::MAX));
+        let most_rows = usize::try_from(rows).unwrap_or(usize::MAX);
+        let turn_by_turn = sweep.workload.turns.is_some_and(|turns| turns > 1);
+        let key = (path.clone(), ReadOptions { order, most_rows, format, time_unit, turn_by_turn });
         if let Some((_, file)) = self.files.iter().find(|(known, _)| *known == key) {
             return Ok(Some(file.clone()));
         }
-        let file = self.datasets.read(&path, order, key.1)?;
+        let file = self.datasets.read(&path, key.1)?;
         let (held, kept) = (file.sample.requests(sweep.workload.turns), file.sample.requests(None));
         let using = if kept < file.requests {
             format!(", of which {} conversations are used", file.kept)

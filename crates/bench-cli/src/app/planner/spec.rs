@@ -8,7 +8,7 @@ use crate::data::shard::Shard;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Span};
 use crate::load::target::TargetSpec;
-use crate::load::workload::Order;
+use crate::load::workload::{DatasetFormat, Order, TimeUnit};
 
 #[derive(Default)]
 pub struct RunSpec {
@@ -50,6 +50,8 @@ pub struct SweepSpec {
 pub struct FileSpec {
     pub path: PathBuf,
     pub order: Order,
+    pub format: Option<DatasetFormat>,
+    pub time_unit: Option<TimeUnit>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -61,11 +61,13 @@ impl User {
         let Job { index, replica, conversation, mut request } = job;
         let Conversation { opening: mut prompt, follow_ups, .. } = conversation;
         let (mut follow_ups, mut turn) = (follow_ups.into_iter(), 0);
+        let started = due.map_or(0, |due| due.planned);
         loop {
             let ready = self.get_ready(replica, due).await?;
             let mut finished = self.ask(&prompt, &request, ready, index, turn).await;
             let Some(next) = follow_ups.next() else { return self.take_next_job(finished).await };
-            due = Some(self.next_due(&mut finished.reply.record, next.think_time));
+            let wait = next.wait(started, finished.reply.record.end_us);
+            due = Some(self.next_due(&mut finished.reply.record, wait));
             let record = &finished.reply.record;
             prompt.continue_with(record.is_ok().then_some(&finished.reply.text), record, next);
             self.step.deliver(finished);

@@ -6,6 +6,8 @@ use crate::load::message::{Message, Role};
 
 pub const DEFAULT_INPUT_TOKENS: u32 = 256;
 pub const DEFAULT_OUTPUT_TOKENS: u32 = 128;
+/// English text under common tokenizers.
+pub const BYTES_A_TOKEN: usize = 4;
 
 pub type Conversations = Box<dyn Iterator<Item = Conversation> + Send>;
 
@@ -33,11 +35,22 @@ pub struct Prompt {
 }
 
 /// What the user says after an answer.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Turn {
     pub think_time: Micros,
-    /// Its messages are added to the history. One that states its `input_tokens` is the whole prompt already.
+    /// The soonest that it is sent, counted from the conversation's planned start.
+    pub not_before: Micros,
+    /// Its messages are added to the history, unless it `is_whole`.
     pub prompt: Prompt,
+    /// The prompt holds its history already.
+    pub is_whole: bool,
+}
+
+impl Turn {
+    /// How long the user waits after an answer that ended at `answered`, in a conversation planned for `started`.
+    pub fn wait(&self, started: Micros, answered: Micros) -> Micros {
+        self.think_time.max(started.saturating_add(self.not_before).saturating_sub(answered))
+    }
 }
 
 impl Prompt {
@@ -60,8 +73,11 @@ impl Prompt {
     /// Grows the history by the last answer and the next turn. After a failure or an empty answer the turn joins
     /// the unanswered one, since templates insist that roles alternate and strict servers refuse an empty message.
     pub fn continue_with(&mut self, answer: Option<&String>, last: &Record, next: Turn) {
-        if next.prompt.input_tokens.is_some() {
-            *self = Self { model: self.model.take(), ..next.prompt };
+        if next.is_whole {
+            // Text begins with the last prompt; a length has its shared blocks counted already.
+            let resent = last.input_tokens.filter(|_| next.prompt.input_tokens.is_none());
+            let shared_tokens = resent.unwrap_or(next.prompt.shared_tokens);
+            *self = Self { model: self.model.take(), shared_tokens, ..next.prompt };
             return;
         }
         let answer = answer.filter(|answer| !answer.trim().is_empty());

@@ -5,6 +5,7 @@ mod conversation;
 mod file;
 #[cfg(test)]
 mod file_tests;
+mod recent;
 mod replay;
 mod source;
 mod synthetic;
@@ -14,6 +15,6 @@ mod words;
 
 pub use builder::{PromptBuilder, ShardCursor};
 pub use conversation::{Conversation, Conversations, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS, Prompt};
-pub use file::{Datasets, Order};
+pub use file::{DatasetFormat, Datasets, Order, ReadOptions, TimeUnit};
 pub use source::conversations;
 pub use words::Words;

@@ -71,8 +71,8 @@ impl Synthetic {
         let mut content = String::new();
         self.builder.append_fresh(&mut content, self.builder.calibration.words_in(own_tokens.into()).max(1));
         Turn {
-            think_time: 0,
             prompt: Prompt { messages: vec![Message::user(content)], output_tokens, ..Prompt::default() },
+            ..Turn::default()
         }
     }
 }

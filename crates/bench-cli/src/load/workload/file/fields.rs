@@ -1,10 +1,12 @@
-//! The names that formats give their fields, and the ways that people write numbers and times in them.
+//! The names that formats give their fields, and the ways that people write numbers in them.
 
 use serde_json::{Map, Value};
 
+use super::options::TimeUnit;
 use crate::data::text;
 use crate::data::units::Lengths;
 
+/// As `key_of` spells them. Of several that a row has, the first in the list is used, so new names go last.
 pub type Names = &'static [&'static str];
 
 pub const MESSAGES: Names = &["messages"];
@@ -21,6 +23,10 @@ pub const TEXT: Names = &[
     "query",
     "prompts",
     "texts",
+    "userprompt",
+    "prompttext",
+    "inputtext",
+    "problem",
 ];
 pub const SYSTEM: Names = &["system", "systemprompt", "instructions"];
 pub const ANSWER: Names = &["output", "response", "answer", "completion"];
@@ -32,6 +38,17 @@ pub const INPUT_LENGTH: Names = &[
     "prompttokens",
     "promptlen",
     "inputlen",
+    "prompttokenscount",
+    "inputtokenscount",
+    "prompttokencount",
+    "inputtokencount",
+    "numprefilltokens",
+    "prefilltokens",
+    "numprompttokens",
+    "numinputtokens",
+    "promptlength",
+    "inputsequencelength",
+    "isl",
 ];
 pub const OUTPUT_LENGTH: Names = &[
     "outputtokens",
@@ -45,47 +62,173 @@ pub const OUTPUT_LENGTH: Names = &[
     "completiontokens",
     "expectedoutputlen",
     "outputlen",
+    "outputtokenscount",
+    "completiontokenscount",
+    "outputtokencount",
+    "completiontokencount",
+    "numdecodetokens",
+    "decodetokens",
+    "numoutputtokens",
+    "numcompletiontokens",
+    "numgeneratedtokens",
+    "expectedoutputtokens",
+    "expectedoutputlength",
+    "outputsequencelength",
+    "osl",
 ];
-pub const TIME: Names = &["timestamp", "timestampms", "timestamps", "arrivaltime"];
+/// Each may end in a unit, as `timestamp_ms` does.
+pub const TIME: Names = &[
+    "timestamp",
+    "arrivaltime",
+    "arrivedat",
+    "arrival",
+    "arrivaltimestamp",
+    "starttime",
+    "startedat",
+    "starttimestamp",
+    "requeststarttime",
+    "sendtime",
+    "sentat",
+    "relativetimestamp",
+    "createdat",
+    "created",
+    "datetime",
+    "time",
+    "ts",
+];
+pub const MEDIA: Names = &[
+    "image",
+    "images",
+    "imageurl",
+    "imageurls",
+    "imagepath",
+    "imagefile",
+    "imagefiles",
+    "audio",
+    "audios",
+    "audiourl",
+    "audiopath",
+    "audiofile",
+    "video",
+    "videos",
+    "videourl",
+    "videopath",
+    "videofile",
+];
+/// Keys under which an object holds a list of rows.
+const LISTS: Names = &[
+    "prompts",
+    "questions",
+    "queries",
+    "data",
+    "dataset",
+    "requests",
+    "rows",
+    "items",
+    "records",
+    "samples",
+    "examples",
+    "instances",
+];
 
 pub const EXPECTED: &str = "expected `prompt`, `text`, `messages`, `conversations` or `turns`, or a length such as `input_length` or `ContextTokens`";
 
 /// Letter case, spaces, quotes and underscores do not tell names apart.
-fn is_spelling_of(key: &str, name: &str) -> bool {
-    key.bytes().filter(u8::is_ascii_alphanumeric).map(|byte| byte.to_ascii_lowercase()).eq(name.bytes())
+fn key_of(name: &str) -> String {
+    let mut key = name.to_ascii_lowercase();
+    key.retain(|letter| letter.is_ascii_alphanumeric());
+    key
 }
 
-pub fn is_prompt_column(key: &str) -> bool {
-    [TEXT, INPUT_LENGTH].concat().iter().any(|name| is_spelling_of(key, name))
+fn is_among(name: &str, lists: &[Names]) -> bool {
+    let key = key_of(name);
+    lists.iter().any(|names| names.contains(&key.as_str()))
 }
 
-pub struct Fields(pub Map<String, Value>);
+const PROMPTS: [Names; 5] = [TEXT, INPUT_LENGTH, MESSAGES, DIALOGUE, TURNS];
 
-/// A value, and its name as the file spells it.
+pub fn is_prompt_column(name: &str) -> bool {
+    is_among(name, &PROMPTS)
+}
+
+pub fn is_length_column(name: &str) -> bool {
+    is_among(name, &[INPUT_LENGTH, OUTPUT_LENGTH])
+}
+
+pub fn is_list_name(name: &str) -> bool {
+    is_among(name, &[LISTS])
+}
+
+/// The fields of a row that have a value and have not been used yet.
+#[derive(Clone, Default)]
+pub struct Fields(pub Vec<Field>);
+
+#[derive(Clone)]
 pub struct Field {
+    /// As the file spells it.
     pub name: String,
+    key: String,
     pub value: Value,
 }
 
 impl Fields {
-    fn key(&self, names: Names) -> Option<&String> {
-        let present = || self.0.iter().filter(|(_, value)| !value.is_null()).map(|(key, _)| key);
-        names.iter().find_map(|name| present().find(|key| is_spelling_of(key, name)))
+    pub fn new(object: Map<String, Value>) -> Self {
+        let filled = object.into_iter().filter(|(_, value)| !value.is_null());
+        Self(filled.map(|(name, value)| Field::new(name, value)).collect())
+    }
+
+    fn place(&self, names: Names) -> Option<usize> {
+        names.iter().find_map(|name| self.0.iter().position(|field| field.is(name)))
+    }
+
+    pub fn get(&self, names: Names) -> Option<&Field> {
+        self.place(names).map(|place| &self.0[place])
     }
 
     pub fn has(&self, names: Names) -> bool {
-        self.key(names).is_some()
+        self.place(names).is_some()
+    }
+
+    pub fn has_prompt(&self) -> bool {
+        PROMPTS.iter().any(|names| self.has(names))
     }
 
     pub fn take(&mut self, names: Names) -> Option<Field> {
-        let name = self.key(names)?.clone();
-        self.0.shift_remove(&name).map(|value| Field { name, value })
+        self.place(names).map(|place| self.0.remove(place))
+    }
+
+    /// Takes a field whose name may end in a unit, as `delay_ms` or `Timestamp (s)` do.
+    pub fn take_with_unit(&mut self, names: Names) -> Option<(Field, Option<TimeUnit>)> {
+        let unit = |field: &Field, name: &str| match field.key.strip_prefix(name)? {
+            "" => Some(None),
+            // A plural, as in `timestamps`.
+            "s" if field.name.to_ascii_lowercase().contains(&format!("{name}s")) => Some(None),
+            ending => ending.parse().ok().map(Some),
+        };
+        let (place, unit) = names.iter().find_map(|name| {
+            self.0.iter().enumerate().find_map(|(place, field)| Some((place, unit(field, name)?)))
+        })?;
+        Some((self.0.remove(place), unit))
     }
 }
 
 impl Field {
-    pub fn is(&self, name: &str) -> bool {
-        is_spelling_of(&self.name, name)
+    pub fn new(name: String, value: Value) -> Self {
+        Self { key: key_of(&name), name, value }
+    }
+
+    pub fn is(&self, key: &str) -> bool {
+        self.key == key
+    }
+
+    /// Logs write `{}` and the like where they keep no content.
+    pub fn is_placeholder(&self) -> bool {
+        match &self.value {
+            Value::String(text) => matches!(text.trim(), "" | "{}" | "[]" | "null"),
+            Value::Array(items) => items.is_empty(),
+            Value::Object(entries) => entries.is_empty(),
+            _ => false,
+        }
     }
 
     pub fn is_not(&self, expected: &str) -> String {
@@ -137,26 +280,7 @@ impl Field {
         self.value
             .as_f64()
             .or_else(|| written(self.value.as_str()?.trim()))
-            .filter(|number: &f64| (0.0..1e16).contains(number))
-    }
-
-    /// In microseconds from any origin. A bare number counts in `unit` microseconds.
-    pub fn moment(&self, unit: f64) -> Result<i64, String> {
-        let date = |text: &str| {
-            let civil = || {
-                text.parse::<jiff::civil::DateTime>()
-                    .ok()?
-                    .to_zoned(jiff::tz::TimeZone::UTC)
-                    .ok()
-                    .map(|zoned| zoned.timestamp())
-            };
-            text.parse::<jiff::Timestamp>().ok().or_else(civil)
-        };
-        match (self.number(), self.value.as_str().and_then(|text| date(text.trim()))) {
-            (Some(number), _) => Ok((number * unit).round() as i64),
-            (_, Some(date)) => Ok(date.as_microsecond()),
-            _ => Err(self.is_not("a time: write a number such as 12.5, or a date as 2024-03-31 18:15:46.68")),
-        }
+            .filter(|number: &f64| (0.0..1e19).contains(number))
     }
 }
 

@@ -1,29 +1,19 @@
-//! The rows of a file that a run will use, chosen in one pass and in bounded memory.
+//! The rows of a dataset that a run will use: a uniform sample, chosen in one pass and in bounded memory.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use rand::{RngCore, SeedableRng};
 
-use super::row::{Input, Row};
+use super::row::{Row, stable_hash};
 
-/// The most that is held of one file.
+/// The most that is held of one dataset.
 pub const MEMORY_LIMIT: usize = 128 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Order {
-    /// A uniform sample, shuffled by the seed.
-    Shuffled { seed: u64 },
-    /// The earliest rows.
-    ByTime,
-}
 
 /// Keeps the rows of lowest rank. Once a rank has been dropped, none above it is taken again.
 pub struct Sampler {
-    order: Order,
+    seed: u64,
     most_rows: usize,
     kept: BTreeMap<Rank, Row>,
-    /// Where each session of a trace was last seen.
-    sessions: HashMap<u64, Rank>,
     dropped_from: Option<Rank>,
     size: usize,
     seen: u64,
@@ -32,19 +22,12 @@ pub struct Sampler {
 
 type Rank = (i64, u64);
 
-/// FNV-1a: unlike the standard library's hasher, the same in every release.
-pub fn stable_hash(text: &str) -> u64 {
-    text.bytes()
-        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
-}
-
 impl Sampler {
-    pub fn new(order: Order, most_rows: usize) -> Self {
+    pub fn new(seed: u64, most_rows: usize) -> Self {
         Self {
-            order,
+            seed,
             most_rows,
             kept: BTreeMap::new(),
-            sessions: HashMap::new(),
             dropped_from: None,
             size: 0,
             seen: 0,
@@ -53,38 +36,18 @@ impl Sampler {
     }
 
     /// The rows of a session get one rank, so that they are kept or dropped together.
-    fn rank(&mut self, row: &Row) -> Result<Rank, String> {
+    fn rank(&mut self, row: &Row) -> Rank {
         self.seen += 1;
-        let session = row.session.as_deref().map(stable_hash);
-        match (self.order, row.at) {
-            (Order::Shuffled { seed }, _) => {
-                let (mut rng, id) =
-                    (rand_chacha::ChaCha8Rng::seed_from_u64(seed), session.unwrap_or(self.seen));
-                rng.set_stream(id);
-                Ok((rng.next_u64().cast_signed(), id))
-            }
-            (Order::ByTime, Some(at)) => {
-                let earlier = session.and_then(|session| self.sessions.insert(session, (at, self.seen)));
-                // Text continues a conversation and must wait for its answer; a length stands by itself.
-                match (earlier, session, row.turns.first().map(|turn| &turn.input)) {
-                    (Some(earlier), Some(session), Some(Input::Messages(_))) => {
-                        self.sessions.insert(session, earlier);
-                        Ok(earlier)
-                    }
-                    _ => Ok((at, self.seen)),
-                }
-            }
-            (Order::ByTime, None) => {
-                let earlier = session.and_then(|session| self.sessions.get(&session).copied());
-                earlier.ok_or_else(|| "it has no `timestamp`, which --trace needs; --dataset does not".into())
-            }
-        }
+        let id = row.session.as_deref().map_or(self.seen, stable_hash);
+        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(self.seed);
+        rng.set_stream(id);
+        (rng.next_u64().cast_signed(), id)
     }
 
-    pub fn offer(&mut self, row: Row) -> Result<(), String> {
-        let rank = self.rank(&row)?;
+    pub fn offer(&mut self, row: Row) {
+        let rank = self.rank(&row);
         if self.dropped_from.is_some_and(|dropped| rank >= dropped) {
-            return Ok(());
+            return;
         }
         self.size += row.size();
         match self.kept.get_mut(&rank) {
@@ -97,7 +60,6 @@ impl Sampler {
                 (self.dropped_from, self.size) = (Some(rank), self.size.saturating_sub(row.size()));
             }
         }
-        Ok(())
     }
 
     pub fn finish(self) -> Vec<Row> {

@@ -1,0 +1,217 @@
+//! Reads a file, says what was made of it, and holds its rows for the run.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::de::IgnoredAny;
+
+use super::lines::Lines;
+use super::open::{Opened, open};
+use super::options::{Container, Order, ReadOptions};
+use super::parquet::ParquetFile;
+use super::parse::RowParser;
+use super::row::{Row, stable_hash};
+use super::sample::{MEMORY_LIMIT, Sampler};
+use super::syntax::{Syntax, syntax};
+use super::times::TimeReader;
+use super::trace::{Trace, TraceBuilder, TraceError};
+use super::{json, table};
+use crate::data::data_file::{DataFile, SampleTotals};
+use crate::data::exit::{Failure, Result};
+use crate::data::text;
+
+/// The rows of the files that a plan names.
+#[derive(Clone, Default)]
+pub struct Datasets(HashMap<u64, Rows>);
+
+#[derive(Clone)]
+pub enum Rows {
+    Sample(Arc<[Row]>),
+    Trace(Arc<Trace>),
+}
+
+impl Datasets {
+    pub fn extend(&mut self, other: &Self) {
+        self.0.extend(other.0.clone());
+    }
+
+    pub(in crate::load::workload) fn rows(&self, file: &DataFile) -> Rows {
+        self.0.get(&file.sample.id).cloned().unwrap_or(Rows::Sample(Arc::default()))
+    }
+
+    pub fn read(&mut self, path: &Path, options: ReadOptions) -> Result<DataFile> {
+        let mut pass = Pass::new(path, options);
+        let (rows, totals) = match options.order {
+            Order::Shuffled { seed } => pass.sample(seed)?,
+            Order::ByTime => pass.trace()?,
+        };
+        pass.log_notes();
+        let fingerprint = format!("{:08x}", pass.digest.crc().sum());
+        let id = stable_hash(&format!("{fingerprint} {options:?}"));
+        self.0.insert(id, rows);
+        Ok(DataFile {
+            path: path.display().to_string(),
+            fingerprint,
+            requests: pass.requests,
+            kept: totals.conversations_by_turns.values().sum(),
+            sample: SampleTotals { id, ..totals },
+        })
+    }
+}
+
+/// The one pass through a file.
+struct Pass<'a> {
+    path: &'a Path,
+    options: ReadOptions,
+    parser: RowParser,
+    digest: flate2::CrcWriter<std::io::Sink>,
+    requests: u64,
+    empty_rows: u64,
+    rows_with_history: u64,
+    /// What the file's rows are numbered by.
+    place_name: &'static str,
+}
+
+impl<'a> Pass<'a> {
+    fn new(path: &'a Path, options: ReadOptions) -> Self {
+        Self {
+            path,
+            options,
+            parser: RowParser::new(TimeReader::new(&options)),
+            digest: flate2::CrcWriter::new(std::io::sink()),
+            requests: 0,
+            empty_rows: 0,
+            rows_with_history: 0,
+            place_name: "line",
+        }
+    }
+
+    fn bad_file(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::usage(format!("{}: {cause}", self.path.display()))
+    }
+
+    fn bad_row(&self, place: u64, cause: impl std::fmt::Display) -> Failure {
+        Failure::usage(format!("{}, {} {place}: {cause}", self.path.display(), self.place_name))
+    }
+
+    fn sample(&mut self, seed: u64) -> Result<(Rows, SampleTotals)> {
+        let mut sampler = Sampler::new(seed, self.options.most_rows);
+        self.read_rows(&mut |_, row| {
+            sampler.offer(row);
+            Ok(())
+        })?;
+        let (hit_memory_limit, rows) = (sampler.hit_memory_limit, sampler.finish());
+        let path = self.path.display();
+        if hit_memory_limit {
+            let (rows, mebibytes) = (rows.len(), MEMORY_LIMIT >> 20);
+            log::info!(
+                "note: using a sample of {rows} rows of {path}, the {mebibytes} MiB that are held at most"
+            );
+        }
+        if self.options.time_unit.is_some() {
+            log::info!("note: --time-unit has no effect, since only --trace replays the times of {path}");
+        }
+        let mut totals = SampleTotals::default();
+        rows.iter().for_each(|row| row.add_to(&mut totals));
+        Ok((Rows::Sample(rows.into()), totals))
+    }
+
+    fn trace(&mut self) -> Result<(Rows, SampleTotals)> {
+        let mut builder = TraceBuilder::default();
+        self.read_rows(&mut |line, row| builder.add(line, row).map_err(|error| error.to_string()))?;
+        let failure = |error| match error {
+            TraceError::NoTime(line) => self.bad_row(line, error),
+            TraceError::Storage(_) => self.bad_file(error),
+        };
+        let (mut trace, mut totals) = builder.finish().map_err(failure)?;
+        let reading = self.parser.times.describe(totals.span().0, self.requests);
+        let reading = reading.map_err(|cause| self.bad_file(cause))?;
+        log::info!("{} {reading}.", self.path.display());
+        if trace.length > self.options.most_rows as u64 {
+            totals = trace.truncate(self.options.most_rows as u64).map_err(|error| failure(error.into()))?;
+        }
+        Ok((Rows::Trace(Arc::new(trace)), totals))
+    }
+
+    fn read_rows(&mut self, keep: &mut dyn FnMut(u64, Row) -> Result<(), String>) -> Result<()> {
+        let source = self.source().map_err(|cause| self.bad_file(cause))?;
+        let splits_history =
+            self.options.turn_by_turn || self.options.format.is_some_and(|format| format.is_multi_turn);
+        let mut on_item = |place: u64, item: serde_json::Value| {
+            self.parser.parse(item, &mut |mut row| {
+                if row.asks_nothing() {
+                    self.empty_rows += 1;
+                    return Ok(());
+                }
+                serde_json::to_writer(&mut self.digest, &row).map_err(|error| error.to_string())?;
+                if splits_history && row.holds_history() {
+                    row.split_history();
+                }
+                self.rows_with_history += u64::from(row.holds_history());
+                self.requests += row.turns.len() as u64;
+                keep(place, row)
+            })
+        };
+        let mut other_keys = Vec::new();
+        let read = match source {
+            Source::Parquet(file) => file.read(&mut on_item),
+            Source::Text(file, Syntax::Json) => json::read(file, &mut on_item).map(|keys| other_keys = keys),
+            Source::Text(file, Syntax::JsonLines) => Lines::new(file).read(json::line, &mut on_item),
+            Source::Text(file, Syntax::Text) => Lines::new(file).read(|line| Ok(line.into()), &mut on_item),
+            Source::Text(file, Syntax::Table { delimiter, header_line }) => {
+                table::read(Lines::new(file), delimiter, header_line, &mut on_item)
+            }
+        };
+        read.map_err(|(place, cause)| self.bad_row(place, cause))?;
+        other_keys.into_iter().for_each(|key| self.parser.pass_over(key));
+        if self.requests == 0 { Err(self.bad_file("it holds no request")) } else { Ok(()) }
+    }
+
+    fn source(&mut self) -> Result<Source, String> {
+        let format = self.options.format;
+        match open(self.path).map_err(|error| error.to_string())? {
+            Opened::Parquet(file) => {
+                let allows_parquet =
+                    |container| matches!(container, Container::Parquet | Container::Structured);
+                if let Some(format) = format.filter(|format| !allows_parquet(format.container)) {
+                    return Err(format!("it is Parquet, not {} as --dataset-format says", format.name));
+                }
+                self.place_name = "row";
+                ParquetFile::open(file).map(Source::Parquet)
+            }
+            Opened::Text(file) => {
+                let syntax = syntax(&file.head, self.path, format)?;
+                self.parser.times.is_table = matches!(syntax, Syntax::Table { .. });
+                self.parser.is_one_object = file.head.trim_start().starts_with('{')
+                    && serde_json::from_str::<IgnoredAny>(&file.head).is_ok();
+                Ok(Source::Text(file, syntax))
+            }
+        }
+    }
+
+    fn log_notes(&self) {
+        let path = self.path.display();
+        if !self.parser.unused.is_empty() {
+            let quoted = |name: &String| format!("`{}`", text::excerpt(name, 60));
+            let names: Vec<String> = self.parser.unused.iter().map(quoted).collect();
+            log::info!("note: these fields of {path} are not used: {}", names.join(", "));
+        }
+        if self.empty_rows > 0 {
+            let rows = self.empty_rows;
+            log::info!("note: {rows} rows of {path} have no user's turn or a length of 0, and are left out");
+        }
+        if self.rows_with_history > 0 {
+            log::info!(
+                "note: {} rows of {path} hold several turns, and each is sent as one request; --turns 2 or more \
+                 replays them turn by turn",
+                self.rows_with_history
+            );
+        }
+    }
+}
+
+enum Source {
+    Text(super::open::TextFile, Syntax),
+    Parquet(ParquetFile),
+}

@@ -1,0 +1,88 @@
+//! The rows of a CSV file or its like, as objects.
+
+use std::io::{self, Cursor, Read};
+
+use serde_json::Value;
+
+use super::fields;
+use super::lines::{BadRow, LARGEST_ROW, Lines, OnItem, too_large};
+
+pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnItem) -> Result<(), BadRow> {
+    for _ in 1..header_line {
+        lines.next()?;
+    }
+    let mut table = csv::ReaderBuilder::new()
+        .delimiter(delimiter)
+        .terminator(csv::Terminator::Any(b'\n'))
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(LineFeed { lines, line: Cursor::default(), row: None, error: None });
+    let Some((line, names)) = next_row(&mut table)? else { return Ok(()) };
+    let is_repeated = |name: &&String| names.iter().filter(|other| other == name).count() > 1;
+    let mut known =
+        names.iter().filter(|name| fields::is_prompt_column(name) || fields::is_length_column(name));
+    if let Some(name) = known.find(is_repeated) {
+        return Err((line, format!("two columns are called `{name}`; rename or remove one")));
+    }
+    while let Some((line, cells)) = next_row(&mut table)? {
+        // Exports that were joined end to end repeat their header.
+        if cells.iter().all(String::is_empty) || cells == names {
+            continue;
+        }
+        if cells.iter().skip(names.len()).any(|cell| !cell.is_empty()) {
+            let counts = format!("it has {} cells and the header has {}", cells.len(), names.len());
+            return Err((line, format!("{counts}; quote a cell that holds the separator")));
+        }
+        let filled = names.iter().zip(cells).filter(|(_, cell)| !cell.is_empty());
+        let item = Value::Object(filled.map(|(name, cell)| (name.clone(), cell.into())).collect());
+        on_item(line, item).map_err(|cause| (line, cause))?;
+    }
+    Ok(())
+}
+
+fn next_row(table: &mut csv::Reader<LineFeed>) -> Result<Option<(u64, Vec<String>)>, BadRow> {
+    let mut record = csv::StringRecord::new();
+    let read = table.read_record(&mut record);
+    let feed = table.get_mut();
+    let line = feed.row.take().map_or(0, |(line, _)| line);
+    match read {
+        Ok(is_row) => Ok(is_row.then(|| (line, record.iter().map(|cell| cell.trim().to_owned()).collect()))),
+        Err(error) => Err(feed.error.take().unwrap_or_else(|| (line, error.to_string()))),
+    }
+}
+
+/// Hands csv a line at a time, so that a row's line is known. By itself csv would also take the rest of the file
+/// for one cell after a quotation mark that is never closed.
+struct LineFeed {
+    lines: Lines,
+    line: Cursor<Vec<u8>>,
+    /// The first line and the size of the row that is being read.
+    row: Option<(u64, usize)>,
+    error: Option<BadRow>,
+}
+
+impl LineFeed {
+    fn advance(&mut self) -> Result<(), BadRow> {
+        while let Some((number, line)) = self.lines.next()? {
+            if self.row.is_some() || !line.trim().is_empty() {
+                let (first_line, size) = self.row.get_or_insert((number, 0));
+                *size += line.len() + 1;
+                self.line = Cursor::new([line.as_bytes(), b"\n"].concat());
+                return if *size > LARGEST_ROW { Err((*first_line, too_large())) } else { Ok(()) };
+            }
+        }
+        self.row.map_or(Ok(()), |(line, _)| Err((line, "a quotation mark is never closed".into())))
+    }
+}
+
+impl Read for LineFeed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.line.position() == self.line.get_ref().len() as u64
+            && let Err(error) = self.advance()
+        {
+            self.error = Some(error);
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        self.line.read(buffer)
+    }
+}
