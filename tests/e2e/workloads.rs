@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::Sandbox;
 use crate::support::mock::Mock;
+use crate::support::{Ran, Sandbox, wait_until};
 
 const ROWS: &str = "prompt,output_tokens\none,5\ntwo words,50\nthree more words,500\n";
 
@@ -53,6 +53,91 @@ fn a_trace_is_planned_on_its_own_clock() {
         .collect();
     planned.sort();
     assert_eq!([planned[1] - planned[0], planned[2] - planned[0]], [10_000, 300_000]);
+}
+
+fn sample(name: &str) -> String {
+    format!("'{}/../../tests/samples/files/{name}'", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[test]
+fn what_was_made_of_a_file_is_said() {
+    let sandbox = Sandbox::new();
+    let dry_run = |flags: &str| sandbox.run(&format!("sweep --url 127.0.0.1:9 --dry-run {flags}"));
+    dry_run(&format!("--trace {}", sample("bailian.jsonl")))
+        .exits(0)
+        .says("spans 6 s, with `timestamp` read as seconds (Bailian's layout)")
+        .says("are not used: `chat_id`, `parent_chat_id`, `type`, `turn`");
+    dry_run(&format!("--trace {}", sample("session-timestamps.jsonl")))
+        .exits(0)
+        .says("as milliseconds (assumed");
+    dry_run(&format!("--dataset {} --turns 3", sample("vllm-multi-turn.json")))
+        .exits(0)
+        .says("holds 3 requests");
+    dry_run(&format!("--dataset {}", sample("vllm-multi-turn.json")))
+        .exits(0)
+        .says("each is sent as one request");
+
+    sandbox
+        .write("t.jsonl", "{\"timestamp\": 0, \"prompt\": \"a\"}\n{\"timestamp\": 4.5, \"prompt\": \"b\"}");
+    dry_run("--trace t.jsonl").exits(2).says("spans 4.5 ms").says("--time-unit");
+    dry_run("--trace t.jsonl --time-unit s").exits(0).says("spans 4.5 s");
+    dry_run("--trace t.jsonl --dataset-format timed_trace").exits(0).says("spans 4.5 s");
+    dry_run("--trace t.jsonl --dataset-format xml").exits(2).says("the formats are");
+    dry_run("--time-unit s").exits(2).says("--trace");
+}
+
+#[test]
+fn a_later_turn_waits_for_its_time() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::healthy());
+    sandbox.measure(&format!(
+        "sweep --url {} --trace {} --speed 4",
+        mock.url,
+        sample("session-timestamps.jsonl")
+    ));
+    let planned: Vec<u64> = sandbox
+        .lines("run/requests.jsonl")
+        .iter()
+        .map(|record| record["planned_us"].as_u64().unwrap())
+        .collect();
+    assert!(planned[1] - planned[0] >= 750_000, "{planned:?}");
+}
+
+#[test]
+fn a_piped_trace_is_replayed_by_every_step() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::healthy());
+    let parquet = sample("trace-snappy.parquet");
+    for pipe in ["printf 'timestamp,isl,osl\\n2,7,2\\n1,5,1\\n' |".to_owned(), format!("cat {parquet} |")] {
+        let _ = std::fs::remove_dir_all(sandbox.path("run"));
+        let line = format!("sweep --url {} --trace /dev/stdin --speed 50,100 --warmup 3 --out run", mock.url);
+        Ran::from(sandbox.command_after(&pipe, &line).output().unwrap()).exits(0);
+        let run = sandbox.json("run/run.json");
+        assert_eq!([0, 1].map(|step| run["steps"][step]["input_tokens"].as_u64()), [Some(12); 2]);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn ten_times_the_rows_of_a_trace_take_little_more_memory() {
+    let sandbox = Sandbox::new();
+    let peak_kb = |rows: u64| {
+        let text = "word ".repeat(1000);
+        let row =
+            |n| format!("{}\n", json!({"session_id": n, "timestamp": (rows - n) * 1000, "prompt": text}));
+        sandbox.write("trace.jsonl", (0..rows).map(row).collect::<String>());
+        let mut child =
+            sandbox.command("sweep --url 127.0.0.1:9 --trace trace.jsonl --dry-run").spawn().unwrap();
+        let mut peak = 0;
+        wait_until("the trace is read", || {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+            let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+            peak = line.and_then(|line| line.trim_end_matches("kB").trim().parse().ok()).unwrap_or(peak);
+            child.try_wait().unwrap().is_some()
+        });
+        Ran::from(child.wait_with_output().unwrap()).exits(0).says(&format!("holds {rows} requests."));
+        peak
+    };
+    let (short, long): (u64, u64) = (peak_kb(400), peak_kb(4000));
+    assert!(long * 2 <= short * 3, "{short} kB, then {long} kB");
 }
 
 #[test]
