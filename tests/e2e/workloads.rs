@@ -83,6 +83,8 @@ fn what_was_made_of_a_file_is_said() {
     dry_run("--trace t.jsonl --time-unit s").exits(0).says("spans 4.5 s");
     dry_run("--trace t.jsonl --dataset-format timed_trace").exits(0).says("spans 4.5 s");
     dry_run("--trace t.jsonl --dataset-format xml").exits(2).says("the formats are");
+    sandbox.write("gap.csv", format!("{ROWS}four,\nfive,\n"));
+    dry_run("--dataset gap.csv").exits(0).says("2 requests of gap.csv have no output length");
     dry_run("--time-unit s").exits(2).says("--trace");
 }
 

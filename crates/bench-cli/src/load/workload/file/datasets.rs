@@ -11,7 +11,7 @@ use super::open::{Opened, open};
 use super::options::{Container, Order, ReadOptions};
 use super::parquet::ParquetFile;
 use super::parse::RowParser;
-use super::row::{Row, stable_hash};
+use super::row::{Output, Row, stable_hash};
 use super::sample::{MEMORY_LIMIT, Sampler};
 use super::syntax::{Syntax, syntax};
 use super::times::TimeReader;
@@ -20,6 +20,7 @@ use super::{json, table};
 use crate::data::data_file::{DataFile, SampleTotals};
 use crate::data::exit::{Failure, Result};
 use crate::data::text;
+use crate::load::workload::conversation::DEFAULT_OUTPUT_TOKENS;
 
 /// The rows of the files that a plan names.
 #[derive(Clone, Default)]
@@ -67,6 +68,8 @@ struct Pass<'a> {
     parser: RowParser,
     digest: flate2::CrcWriter<std::io::Sink>,
     requests: u64,
+    requests_with_length: u64,
+    requests_without_length: u64,
     empty_rows: u64,
     rows_with_history: u64,
     /// What the file's rows are numbered by.
@@ -81,6 +84,8 @@ impl<'a> Pass<'a> {
             parser: RowParser::new(TimeReader::new(&options)),
             digest: flate2::CrcWriter::new(std::io::sink()),
             requests: 0,
+            requests_with_length: 0,
+            requests_without_length: 0,
             empty_rows: 0,
             rows_with_history: 0,
             place_name: "line",
@@ -150,6 +155,10 @@ impl<'a> Pass<'a> {
                 }
                 self.rows_with_history += u64::from(row.holds_history());
                 self.requests += row.turns.len() as u64;
+                for turn in &row.turns {
+                    self.requests_with_length += u64::from(matches!(turn.output, Output::Tokens(_)));
+                    self.requests_without_length += u64::from(turn.output == Output::Unknown);
+                }
                 keep(place, row)
             })
         };
@@ -200,6 +209,13 @@ impl<'a> Pass<'a> {
         if self.empty_rows > 0 {
             let rows = self.empty_rows;
             log::info!("note: {rows} rows of {path} have no user's turn or a length of 0, and are left out");
+        }
+        if self.requests_with_length > 0 && self.requests_without_length > 0 {
+            log::info!(
+                "note: unlike the others, {} requests of {path} have no output length; without --output-tokens \
+                 they ask for {DEFAULT_OUTPUT_TOKENS} tokens",
+                self.requests_without_length
+            );
         }
         if self.rows_with_history > 0 {
             log::info!(
