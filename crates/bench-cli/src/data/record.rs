@@ -62,11 +62,26 @@ pub struct Record {
     /// How many answers were generated side by side. Absent means one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub choices: Option<u32>,
+    /// The chunks of the other choices: `chunks_us` follows only the one that began first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_chunks: Option<u32>,
+    /// When the last of the other choices gave its last output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_choices_end_us: Option<Micros>,
+    /// The reasoning was not streamed, or only as a summary, so TPOT covers the answer alone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub hidden_reasoning: bool,
+    /// When the last token was made, if tokens without text followed the last chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_token_us: Option<Micros>,
     /// Known only where the server counts as it streams.
     pub first_chunk_tokens: Option<u32>,
     pub output_chars: u64,
     /// When each chunk of output arrived; one entry for a whole reply.
     pub chunks_us: Vec<Micros>,
+    /// The tokens that each chunk added to the server's count. Empty if that is unknown, or one for every chunk.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub chunk_tokens: Vec<u32>,
 }
 
 fn is_zero(time: &Micros) -> bool {
@@ -187,7 +202,14 @@ impl Record {
     /// Counts its moments from an origin that lies `by` earlier.
     pub fn shift(&mut self, by: Micros) {
         let moments = [&mut self.planned_us, &mut self.start_us, &mut self.end_us].into_iter();
-        let optional = [&mut self.first_byte_us, &mut self.answer_us].into_iter().flatten();
+        let optional = [
+            &mut self.first_byte_us,
+            &mut self.answer_us,
+            &mut self.last_token_us,
+            &mut self.other_choices_end_us,
+        ]
+        .into_iter()
+        .flatten();
         moments.chain(optional).chain(&mut self.chunks_us).for_each(|at| *at = at.saturating_add(by));
     }
 
@@ -209,19 +231,52 @@ impl Record {
         Some(first.saturating_sub(self.planned_us))
     }
 
+    /// When the last token came, with or without text, in any choice.
+    pub fn last_output_us(&self) -> Option<Micros> {
+        self.chunks_us.last().copied().max(self.last_token_us).max(self.other_choices_end_us)
+    }
+
     pub fn e2e(&self) -> Option<Micros> {
-        Some(self.chunks_us.last().filter(|_| self.is_ok())?.saturating_sub(self.planned_us))
+        Some(self.last_output_us().filter(|_| self.is_ok())?.saturating_sub(self.planned_us))
+    }
+
+    /// The chunks that TPOT covers.
+    pub fn timed_chunks(&self) -> &[Micros] {
+        let from = if self.hidden_reasoning { self.answer_us.unwrap_or(Micros::MAX) } else { 0 };
+        &self.chunks_us[self.chunks_us.partition_point(|at| *at < from)..]
+    }
+
+    /// The tokens that TPOT covers: those of one choice, without hidden reasoning. Servers count choices
+    /// together, so one choice's part is taken to be its share of the chunks.
+    pub fn timed_tokens(&self) -> Option<u32> {
+        let hidden = self.reasoning_tokens.filter(|_| self.hidden_reasoning).unwrap_or(0);
+        let share = match (self.chunks_us.len() as f64, self.other_chunks) {
+            (own, Some(others @ 1..)) => own / (own + f64::from(others)),
+            _ => 1.0 / f64::from(self.choices.unwrap_or(1).max(1)),
+        };
+        Some((f64::from(self.output_tokens?.saturating_sub(hidden)) * share).round() as u32)
     }
 
     /// The tokens that came after the first chunk; the divisor of TPOT.
     pub fn later_tokens(&self) -> Option<u32> {
-        self.output_tokens?.checked_sub(self.first_chunk_tokens.unwrap_or(1)).filter(|tokens| *tokens > 0)
+        self.timed_tokens()?.checked_sub(self.first_chunk_tokens.unwrap_or(1)).filter(|tokens| *tokens > 0)
     }
 
     /// In microseconds, with a fraction.
     pub fn tpot(&self) -> Option<f64> {
-        let [first, .., last] = self.whole_stream() else { return None };
+        let (first, later) = self.timed_chunks().split_first().filter(|_| self.is_ok() && self.streamed)?;
+        let last = self.last_token_us.or(later.last().copied())?;
         Some(last.saturating_sub(*first) as f64 / f64::from(self.later_tokens()?))
+    }
+
+    /// Whether chunks held several tokens, and the server did not tell the first one's size.
+    pub fn tpot_is_estimated(&self) -> bool {
+        let has_tail = self.last_token_us.is_some();
+        let tail = self.textless_tokens.filter(|_| has_tail).unwrap_or(0);
+        let with_text = self.timed_tokens().unwrap_or(0).saturating_sub(tail);
+        self.tpot().is_some()
+            && self.first_chunk_tokens.is_none()
+            && with_text as usize > self.timed_chunks().len()
     }
 
     /// Each pair of neighbouring chunk times.

@@ -103,9 +103,10 @@ impl Endpoint {
             (record.input_tokens, record.input_source) = (Some(tokens), Some(TokenSource::Tokenizer));
         }
         if record.output_tokens.is_none() && !record.chunks_us.is_empty() {
-            let tokenized =
-                count(&(reply.reasoning + &reply.text)).map(|tokens| (tokens, TokenSource::Tokenizer));
-            let chunks = record.streamed.then_some((record.chunks_us.len() as u32, TokenSource::Chunks));
+            let text = reply.reasoning + &reply.text + &reply.other_text;
+            let tokenized = count(&text).map(|tokens| (tokens, TokenSource::Tokenizer));
+            let chunks = record.chunks_us.len() as u32 + record.other_chunks.unwrap_or(0);
+            let chunks = record.streamed.then_some((chunks, TokenSource::Chunks));
             (record.output_tokens, record.output_source) = tokenized.or(chunks).unzip();
         }
         record

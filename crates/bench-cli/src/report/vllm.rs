@@ -82,7 +82,7 @@ impl Serialize for List<'_> {
 }
 
 fn e2e(record: &Record) -> Option<Micros> {
-    Some(record.chunks_us.last()?.saturating_sub(record.start_us))
+    Some(record.last_output_us()?.saturating_sub(record.start_us))
 }
 
 struct Sums {

@@ -61,7 +61,7 @@ pub fn first_output_ms(record: &Record) -> Option<f64> {
 }
 
 pub fn last_output_ms(record: &Record) -> Option<f64> {
-    Some(to_ms(record.chunks_us.last().filter(|_| record.is_ok())?.saturating_sub(record.start_us)))
+    Some(to_ms(record.last_output_us().filter(|_| record.is_ok())?.saturating_sub(record.start_us)))
 }
 
 /// The length of the prompt: as counted, else as built.

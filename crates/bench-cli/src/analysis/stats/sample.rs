@@ -57,6 +57,7 @@ impl<'a> IntoIterator for &'a Sample {
 fn bytes_of(record: &Record) -> usize {
     size_of::<Record>()
         + size_of_val(&record.chunks_us[..])
+        + size_of_val(&record.chunk_tokens[..])
         + record.error.as_ref().map_or(0, |fault| fault.message.len())
 }
 

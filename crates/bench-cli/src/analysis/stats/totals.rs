@@ -89,7 +89,7 @@ impl Totals {
 
     fn add_output(&mut self, record: &Record) {
         let since = |from: Micros, at: Option<Micros>| Some(at?.saturating_sub(from));
-        let (first, last) = (record.chunks_us.first().copied(), record.chunks_us.last().copied());
+        let (first, last) = (record.chunks_us.first().copied(), record.last_output_us());
         self.input_tokens.add_known(record.input_tokens);
         self.cached_tokens.add_known(record.cached_tokens);
         self.cacheable_tokens.add_known(record.cached_tokens.and(record.input_tokens));
@@ -102,9 +102,7 @@ impl Totals {
         if record.is_ok() {
             self.last_finished = self.last_finished.max(last);
             self.service_e2e.add_known(since(record.start_us, last));
-            self.tpot_estimated |= record.tpot().is_some()
-                && record.first_chunk_tokens.is_none()
-                && record.output_tokens > Some(record.chunks_us.len() as u32);
+            self.tpot_estimated |= record.tpot_is_estimated();
         }
     }
 }

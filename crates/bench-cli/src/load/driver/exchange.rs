@@ -62,7 +62,7 @@ impl Exchange<'_> {
     ) -> (Reply, bool) {
         let plan = &self.endpoint.plan;
         let mut decoder = Decoder::new(plan.api, &plan.dialect, record.streamed);
-        let mut reply = Reply { record, ..Reply::default() };
+        let mut reply = Reply::new(record);
         let (deadline, timeout, idle_timeout) =
             (self.deadline.unwrap_or(Micros::MAX), plan.timeout, plan.idle_timeout);
         let limits = Limits { deadline, timeout, idle_timeout, stalls, extended_to: 0 };

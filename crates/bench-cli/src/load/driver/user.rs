@@ -173,7 +173,8 @@ impl User {
             stop: &self.stop,
         };
         let connection = &mut *self.connections[self.replica];
-        let (reply, needs_draining) = exchange.measure(connection, request, record, &step.stalls).await;
+        let (mut reply, needs_draining) = exchange.measure(connection, request, record, &step.stalls).await;
+        reply.hide_prompt(&prompt.messages);
         self.needs_draining = needs_draining;
         let has_retry_after = connection.retry_after().is_some();
         if let Some(reason) =

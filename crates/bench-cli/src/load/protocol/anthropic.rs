@@ -11,10 +11,11 @@ use url::Url;
 
 use super::ask::Ask;
 use super::discovery::{ListResult, ServedModel, Server, openai_models};
+use super::finish::finish_reason;
 use super::headers::bearer;
 use super::interface::{Parser, Protocol};
 use super::json::{self, Text, non_empty};
-use super::update::{Update, Usage, finish_reason};
+use super::update::{Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::Fault;
 use crate::load::message::Role;
@@ -125,6 +126,12 @@ struct Counts {
     cache_creation_input_tokens: Option<u32>,
     cache_read_input_tokens: Option<u32>,
     output_tokens: Option<u32>,
+    output_tokens_details: Option<OutputDetails>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+struct OutputDetails {
+    thinking_tokens: Option<u32>,
 }
 
 /// Keeps the input counts, since a later event may replace some of them and leave out the rest.
@@ -141,7 +148,8 @@ impl Reader {
         self.written = counts.cache_creation_input_tokens.or(self.written);
         self.cached = counts.cache_read_input_tokens.or(self.cached);
         let input = [self.new, self.written, self.cached].into_iter().flatten().reduce(u32::saturating_add);
-        Usage { input, cached: self.cached, output: counts.output_tokens }
+        let reasoning = counts.output_tokens_details.and_then(|details| details.thinking_tokens);
+        Usage { input, cached: self.cached, output: counts.output_tokens, reasoning }
     }
 }
 

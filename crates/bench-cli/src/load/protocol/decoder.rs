@@ -1,15 +1,22 @@
 //! Turns the bytes of one reply into updates, and decides whether the reply ended well.
 
+use super::finish::Finish;
 use super::framing::{Framer, Frames, Framing};
 use super::interface::Parser;
+use super::json;
 use super::update::Update;
 use crate::data::api::{Api, Dialect};
 use crate::data::record::{Fault, FaultKind};
+
+/// How much of a reply without output is kept, to show what the server said.
+const LONGEST_OPENING: usize = 8 << 10;
 
 pub struct Decoder {
     cutter: Cutter,
     parser: Box<dyn Parser>,
     progress: Progress,
+    /// The start of the body, while it has held no output.
+    opening: Vec<u8>,
 }
 
 enum Cutter {
@@ -17,19 +24,30 @@ enum Cutter {
     Binary(Frames),
 }
 
+#[derive(Default)]
 struct Progress {
     /// A clean end of the body would now be a success.
     finished: bool,
     ended: bool,
+    has_output: bool,
 }
 
 impl Progress {
     /// Tells whether more is wanted.
-    fn note(&mut self, update: Update, on_update: &mut impl FnMut(Update)) -> bool {
-        self.finished |= update.finish_reason.is_some();
+    fn note(&mut self, update: Update, on_update: &mut impl FnMut(Update)) -> Result<bool, Fault> {
+        let mut fault = None;
+        for choice in update.choices() {
+            self.has_output |= choice.has_output();
+            let Some(reason) = &choice.finish_reason else { continue };
+            self.finished = true;
+            if Finish::of(reason) == Finish::Error {
+                let message = format!("the server finished with the reason \"{reason}\"");
+                fault = Some(Fault::new(FaultKind::StreamError, message));
+            }
+        }
         self.ended = update.end;
         on_update(update);
-        !self.ended
+        fault.map_or(Ok(!self.ended), Err)
     }
 }
 
@@ -42,7 +60,8 @@ impl Decoder {
                 framing => Cutter::Text(Box::new(Framer::new(if stream { framing } else { Framing::Whole }))),
             },
             parser: protocol.parser(dialect),
-            progress: Progress { finished: protocol.ends_unmarked(), ended: false },
+            progress: Progress { finished: protocol.ends_unmarked(), ..Progress::default() },
+            opening: Vec::new(),
         }
     }
 
@@ -52,33 +71,46 @@ impl Decoder {
     }
 
     pub fn feed(&mut self, bytes: &[u8], mut on_update: impl FnMut(Update)) -> Result<(), Fault> {
-        let Self { cutter, parser, progress } = self;
+        let Self { cutter, parser, progress, opening } = self;
         match cutter {
-            _ if progress.ended => Ok(()),
+            _ if progress.ended => return Ok(()),
             Cutter::Text(framer) => {
-                framer.feed(bytes, &mut |message| Ok(progress.note(parser.parse(message)?, &mut on_update)))
+                framer.feed(bytes, &mut |message| progress.note(parser.parse(message)?, &mut on_update))?;
+                if !progress.has_output {
+                    opening.extend(bytes.iter().take(LONGEST_OPENING - opening.len()));
+                }
             }
             Cutter::Binary(frames) => {
-                frames.feed(bytes, |frame| Ok(progress.note(parser.parse_frame(frame)?, &mut on_update)))
+                frames.feed(bytes, |frame| progress.note(parser.parse_frame(frame)?, &mut on_update))?
             }
         }
+        if progress.ended { self.check_ending() } else { Ok(()) }
     }
 
     /// Call when the body has ended cleanly. Status 200 alone is no success.
     pub fn finish(&mut self, mut on_update: impl FnMut(Update)) -> Result<(), Fault> {
-        let Self { cutter, parser, progress } = self;
+        let Self { cutter, parser, progress, .. } = self;
         match cutter {
             _ if progress.ended => {}
             Cutter::Text(framer) => {
-                framer.finish(&mut |message| Ok(progress.note(parser.parse(message)?, &mut on_update)))?;
+                framer.finish(&mut |message| progress.note(parser.parse(message)?, &mut on_update))?;
                 progress.finished |= framer.is_whole();
             }
             Cutter::Binary(frames) => frames.finish()?,
         }
-        if progress.ended || progress.finished {
-            Ok(())
-        } else {
-            Err(Fault::new(FaultKind::Truncated, "the stream ended with no finish reason or end marker"))
-        }
+        self.check_ending()
+    }
+
+    fn check_ending(&self) -> Result<(), Fault> {
+        let Progress { finished, ended, has_output } = self.progress;
+        let (kind, problem) = match (finished || ended, has_output) {
+            (true, true) => return Ok(()),
+            (true, false) => (FaultKind::Empty, "the answer ended without any output"),
+            (false, _) => (FaultKind::Truncated, "the stream ended with no finish reason or end marker"),
+        };
+        let words = json::words_in(&String::from_utf8_lossy(&self.opening));
+        let said =
+            if has_output || words.is_empty() { String::new() } else { format!("; the server sent {words}") };
+        Err(Fault::new(kind, format!("{problem}{said}")))
     }
 }

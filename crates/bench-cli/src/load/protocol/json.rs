@@ -7,30 +7,55 @@ use serde_json::Value;
 
 use crate::data::record::{Fault, FaultKind};
 
+/// Far above the choices that anyone asks for; an element takes more memory than its text.
+pub const LONGEST_LIST: usize = 1024;
+
 /// A string that is borrowed from the message where no escape forces a copy, even inside an `Option`.
 #[derive(Debug, Default, Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
-/// The first element of an array, read without building the array: this runs for every token.
-pub struct First<T>(pub Option<T>);
+/// An array whose first element needs no allocation: this runs for every token.
+pub struct List<T> {
+    pub first: Option<T>,
+    pub rest: Vec<T>,
+}
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for First<T> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Self(None))
+        deserializer.deserialize_seq(Self { first: None, rest: Vec::new() })
     }
 }
 
-impl<'de, T: Deserialize<'de>> serde::de::Visitor<'de> for First<T> {
+impl<'de, T: Deserialize<'de>> serde::de::Visitor<'de> for List<T> {
     type Value = Self;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("an array")
     }
 
-    fn visit_seq<A: serde::de::SeqAccess<'de>>(self, mut elements: A) -> Result<Self, A::Error> {
-        let first = elements.next_element()?;
-        while first.is_some() && elements.next_element::<serde::de::IgnoredAny>()?.is_some() {}
-        Ok(Self(first))
+    fn visit_seq<A: serde::de::SeqAccess<'de>>(mut self, mut elements: A) -> Result<Self, A::Error> {
+        self.first = elements.next_element()?;
+        if self.first.is_some() {
+            while let Some(element) = elements.next_element()? {
+                if self.rest.len() >= LONGEST_LIST {
+                    return Err(serde::de::Error::custom(format!(
+                        "over the limit of {LONGEST_LIST} choices"
+                    )));
+                }
+                self.rest.push(element);
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// A count, which some servers write with a fraction. One that is negative or too large is unknown.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct Count(Option<f64>);
+
+impl Count {
+    pub fn get(self) -> Option<u32> {
+        self.0.filter(|count| (0.0..=f64::from(u32::MAX)).contains(count)).map(|count| count as u32)
     }
 }
 
@@ -70,6 +95,41 @@ pub fn error_text(body: &str) -> String {
     let body = body.trim();
     let json = body.strip_prefix("data:").unwrap_or(body);
     serde_json::from_str(json).ok().as_ref().and_then(words).unwrap_or_else(|| body.to_owned())
+}
+
+/// What a reply without output says, wherever in its messages that stands.
+pub fn words_in(body: &str) -> String {
+    /// Fields that every reply has, and that explain nothing.
+    const ROUTINE: &str = "id object model model_name model_version created_at role type system_fingerprint \
+                           service_tier obfuscation generation_settings prompt";
+    fn gather(name: &str, value: &Value, words: &mut Vec<String>) {
+        match value {
+            _ if ROUTINE.split(' ').any(|routine| routine == name) => {}
+            Value::Object(fields) => fields.iter().for_each(|(name, value)| gather(name, value, words)),
+            Value::Array(items) => items.iter().for_each(|item| gather(name, item, words)),
+            Value::String(text) if !text.is_empty() => words.push(format!("{name}: {text}")),
+            Value::Number(number) if name.ends_with("code") || name == "reasoning_tokens" => {
+                words.push(format!("{name}: {number}"))
+            }
+            _ => {}
+        }
+    }
+    let mut words = Vec::new();
+    match serde_json::from_str(body) {
+        Ok(whole) => gather("body", &whole, &mut words),
+        Err(_) => {
+            for line in body.lines().filter(|line| !line.starts_with(':') && !line.starts_with("event:")) {
+                let message = line.strip_prefix("data:").unwrap_or(line).trim();
+                match serde_json::from_str(message) {
+                    Ok(value) => gather("data", &value, &mut words),
+                    Err(_) if message.is_empty() || is_done(message) => {}
+                    Err(_) => words.push(message.to_owned()),
+                }
+            }
+        }
+    }
+    words.dedup();
+    words.join(", ")
 }
 
 #[cfg(test)]

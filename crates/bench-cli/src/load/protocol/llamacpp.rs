@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use super::ask::{Ask, UNNAMED_MODEL};
 use super::discovery::{Answer, ServedModel, Server, page, tokens};
+use super::finish::finish_reason;
 use super::interface::{ModelField, Parser, Protocol};
 use super::json::{self, Text};
 use super::metrics::{Quantity, Series};
-use super::update::{Update, Usage, finish_reason};
+use super::update::{Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::Fault;
 
@@ -103,6 +104,7 @@ impl Parser for Reader {
                 input: reply.tokens_evaluated.or(timed_input),
                 cached: timings.cache_n,
                 output: reply.tokens_predicted.or(timings.predicted_n),
+                reasoning: None,
             },
             finish_reason: finish_reason(reply.stop_type.filter(|_| end), "limit"),
             end,

@@ -11,6 +11,7 @@ mod decoder;
 #[cfg(test)]
 mod decoder_tests;
 mod discovery;
+mod finish;
 mod framing;
 mod headers;
 mod interface;
@@ -21,13 +22,18 @@ mod metrics;
 mod ollama;
 mod openai;
 mod openai_metrics;
+mod openai_reply;
+mod quotes;
 mod registry;
 mod reply;
+#[cfg(test)]
+mod reply_tests;
 mod responses;
 mod sglang;
 #[cfg(test)]
 pub mod testing;
 mod tgi;
+mod tokens;
 mod triton;
 mod triton_grpc;
 mod triton_model;
@@ -36,6 +42,7 @@ mod update;
 pub use ask::{Ask, UNNAMED_MODEL};
 pub use decoder::Decoder;
 pub use discovery::{ListResult, MODEL_LIST, ServedModel, Server, openai_models};
+pub use finish::AT_LIMIT;
 pub use framing::SIZE_LIMIT;
 pub use interface::ModelField;
 pub use json::error_text;

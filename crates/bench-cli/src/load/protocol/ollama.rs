@@ -10,7 +10,7 @@ use super::discovery::{Answer, ServedModel, Server, entries, page, tokens};
 use super::framing::Framing;
 use super::interface::{Parser, Protocol};
 use super::json::{self, Text, non_empty};
-use super::openai::{ToolCall, tool_call_text};
+use super::openai_reply::{ToolCall, tool_call_text};
 use super::update::{Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::Fault;
@@ -109,9 +109,10 @@ impl Parser for Reader {
             text: json::text(content.content.or(reply.response)),
             reasoning: json::text(content.thinking.or(reply.thinking)),
             tool_call: tool_call_text(content.tool_calls.unwrap_or_default()).into(),
-            usage: Usage { input: reply.prompt_eval_count, cached: None, output: reply.eval_count },
+            usage: Usage { input: reply.prompt_eval_count, output: reply.eval_count, ..Usage::default() },
             finish_reason: non_empty(reply.done_reason),
             end: reply.done == Some(true),
+            ..Update::default()
         })
     }
 }

@@ -1,19 +1,13 @@
-//! OpenAI's chat completions and completions, which share one shape of reply.
+//! OpenAI's chat completions and completions, whose one shape of reply `openai_reply.rs` reads.
 
-use std::borrow::Cow;
-
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::ask::Ask;
 use super::interface::{Parser, Protocol};
-use super::json::{self, First, Text, non_empty};
 use super::metrics::{Quantity, Series};
 use super::openai_metrics;
-use super::update::{Update, Usage};
+use super::openai_reply::Reader;
 use crate::data::api::{Api, Dialect, LimitField};
-use crate::data::record::{Fault, FaultKind};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -31,7 +25,7 @@ impl Protocol for Chat {
     }
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
-        Box::new(Reader)
+        Box::new(Reader::default())
     }
 
     fn routes(&self) -> &'static [&'static str] {
@@ -61,7 +55,7 @@ impl Protocol for Completions {
     }
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
-        Box::new(Reader)
+        Box::new(Reader::default())
     }
 
     fn routes(&self) -> &'static [&'static str] {
@@ -80,117 +74,6 @@ fn body(ask: &Ask, input_field: &str, input: Value, limit_field: &str) -> Value 
     }
     body[input_field] = input;
     body
-}
-
-#[derive(Deserialize)]
-struct Reply<'a> {
-    #[serde(borrow)]
-    choices: Option<First<Choice<'a>>>,
-    usage: Option<Counts>,
-    error: Option<IgnoredAny>,
-    #[serde(borrow)]
-    object: Option<Text<'a>>,
-}
-
-#[derive(Default, Deserialize)]
-struct Choice<'a> {
-    #[serde(borrow)]
-    delta: Option<Content<'a>>,
-    #[serde(borrow)]
-    message: Option<Content<'a>>,
-    #[serde(borrow)]
-    text: Option<Text<'a>>,
-    #[serde(borrow)]
-    finish_reason: Option<Text<'a>>,
-}
-
-#[derive(Default, Deserialize)]
-struct Content<'a> {
-    #[serde(borrow)]
-    content: Option<Text<'a>>,
-    #[serde(borrow)]
-    refusal: Option<Text<'a>>,
-    #[serde(borrow)]
-    reasoning: Option<Text<'a>>,
-    #[serde(borrow)]
-    reasoning_content: Option<Text<'a>>,
-    tool_calls: Option<Vec<ToolCall>>,
-}
-
-#[derive(Deserialize)]
-pub struct ToolCall {
-    function: Option<Function>,
-}
-
-#[derive(Deserialize)]
-struct Function {
-    name: Option<String>,
-    arguments: Option<Value>,
-}
-
-#[derive(Deserialize)]
-struct Counts {
-    prompt_tokens: Option<u32>,
-    completion_tokens: Option<u32>,
-    prompt_tokens_details: Option<PromptDetails>,
-}
-
-#[derive(Deserialize)]
-struct PromptDetails {
-    cached_tokens: Option<u32>,
-}
-
-struct Reader;
-
-impl Parser for Reader {
-    fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {
-        if json::is_done(message) {
-            return Ok(Update::end());
-        }
-        let reply: Reply = json::parse(message)?;
-        if reply.error.is_some() || reply.object.is_some_and(|object| object.0 == "error") {
-            return Err(json::stream_error(message));
-        }
-        let choice = reply.choices.and_then(|choices| choices.0).unwrap_or_default();
-        let finish_reason = non_empty(choice.finish_reason);
-        if let Some(reason @ ("abort" | "error")) = finish_reason.as_deref() {
-            return Err(Fault::new(
-                FaultKind::StreamError,
-                format!("the server finished with the reason \"{reason}\""),
-            ));
-        }
-        let content = choice.delta.or(choice.message).unwrap_or_default();
-        Ok(Update {
-            text: non_empty(content.content)
-                .or(non_empty(choice.text))
-                .or(non_empty(content.refusal))
-                .unwrap_or_default(),
-            reasoning: non_empty(content.reasoning)
-                .or(non_empty(content.reasoning_content))
-                .unwrap_or_default(),
-            tool_call: content.tool_calls.map_or(Cow::Borrowed(""), |calls| tool_call_text(calls).into()),
-            usage: reply.usage.map_or_else(Usage::default, |counts| Usage {
-                input: counts.prompt_tokens,
-                cached: counts.prompt_tokens_details.and_then(|details| details.cached_tokens),
-                output: counts.completion_tokens,
-            }),
-            finish_reason,
-            end: false,
-        })
-    }
-}
-
-pub fn tool_call_text(calls: Vec<ToolCall>) -> String {
-    let mut text = String::new();
-    for function in calls.into_iter().filter_map(|call| call.function) {
-        text.extend(function.name);
-        match function.arguments {
-            Some(Value::String(fragment)) => text += &fragment,
-            Some(whole) => text += &whole.to_string(),
-            None => {}
-        }
-    }
-    text
 }
 
 #[cfg(test)]
@@ -219,24 +102,5 @@ mod tests {
         let ask = |stream| Ask { model: "m", messages: &[], output_tokens: 2, stream, dialect: &dialect };
         assert_eq!(Chat.body(&ask(true))["stream_options"], json!({"include_usage": true}));
         assert!(Chat.body(&ask(false)).get("stream_options").is_none());
-    }
-
-    #[test]
-    fn a_tool_call_is_output_once_it_has_a_name_or_arguments() {
-        let call = |inner: &str| format!(r#"{{"choices":[{{"delta":{{"tool_calls":[{inner}]}}}}]}}"#);
-        assert!(!Reader.parse(&call(r#"{"index":0}"#)).unwrap().has_output());
-        assert_eq!(
-            Reader.parse(&call(r#"{"function":{"name":"f","arguments":"{"}}"#)).unwrap().tool_call,
-            "f{"
-        );
-    }
-
-    #[test]
-    fn an_abort_or_a_flat_error_is_a_failure() {
-        for message in
-            [r#"{"choices":[{"finish_reason":"abort"}]}"#, r#"{"object":"error","message":"full"}"#]
-        {
-            assert_eq!(Reader.parse(message).unwrap_err().kind, FaultKind::StreamError);
-        }
     }
 }

@@ -1,43 +1,93 @@
 //! Gathers a reply's updates into its record. No I/O: every update comes with the time of its read.
 
+use super::finish::Finish;
 use super::framing::SIZE_LIMIT;
+use super::json::LONGEST_LIST;
+use super::quotes;
+use super::tokens::{self, Chunk};
 use super::update::Update;
 use crate::data::plan::TokenSource;
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
 use crate::data::units::Micros;
+use crate::data::{secrets, text};
+use crate::load::message::Message;
+
+const LONGEST_FINISH_REASON: usize = 40;
 
 #[derive(Debug, Default)]
 pub struct Reply {
     pub record: Record,
-    /// The answer and its tool calls.
+    /// The answer and its tool calls. Once concluded, those of one choice.
     pub text: String,
     pub reasoning: String,
+    /// All output of the other choices, once concluded.
+    pub other_text: String,
+    seen: Seen,
+}
+
+/// What is needed only until the reply is concluded.
+#[derive(Debug, Default)]
+struct Seen {
+    /// One for each of the record's `chunks_us`.
+    chunks: Vec<Chunk>,
+    finished_choices: Vec<u32>,
+    choices_shared_a_message: bool,
+    /// When the last finish reason came, and when the count of output last changed.
+    finish_us: Option<Micros>,
+    counted_us: Micros,
 }
 
 impl Reply {
+    /// `record` says what was planned.
+    pub fn new(record: Record) -> Self {
+        Self { record, ..Self::default() }
+    }
+
     pub fn take(&mut self, update: Update, at: Micros) {
-        let record = &mut self.record;
         // Some servers fill every chunk but the last with zeros.
-        let counted = update.usage.output.filter(|tokens| *tokens > 0);
+        let positive = |count: Option<u32>| count.filter(|tokens| *tokens > 0);
+        let counted = positive(update.usage.output);
+        if counted.is_some() && counted != self.record.output_tokens {
+            self.seen.counted_us = at;
+        }
+        self.seen.choices_shared_a_message |= !update.other_choices.is_empty();
+        update.choices().for_each(|choice| self.take_choice(choice, counted, at));
+        let record = &mut self.record;
+        record.output_tokens = counted.or(record.output_tokens);
+        record.reasoning_tokens = positive(update.usage.reasoning).or(record.reasoning_tokens);
+        record.input_tokens = positive(update.usage.input).or(record.input_tokens);
+        record.cached_tokens = update.usage.cached.or(record.cached_tokens);
+    }
+
+    fn take_choice(&mut self, update: &Update, counted: Option<u32>, at: Micros) {
+        let (record, seen) = (&mut self.record, &mut self.seen);
         if update.has_output() {
-            if record.chunks_us.is_empty() {
-                record.first_chunk_tokens = counted;
-            }
-            if !update.text.is_empty() || !update.tool_call.is_empty() {
+            let text_bytes = update.text.len() + update.tool_call.len();
+            if text_bytes > 0 {
                 record.answer_us.get_or_insert(at);
             }
             record.chunks_us.push(at);
+            seen.chunks.push(Chunk {
+                choice: update.choice,
+                counted: counted.unwrap_or(0),
+                text_bytes: text_bytes as u32,
+                reasoning_bytes: update.reasoning.len() as u32,
+            });
             // A count from before this chunk is out of date.
             record.output_tokens = None;
             self.text.extend([&*update.text, &*update.tool_call]);
             self.reasoning.push_str(&update.reasoning);
         }
-        record.output_tokens = counted.or(record.output_tokens);
-        record.input_tokens = update.usage.input.filter(|tokens| *tokens > 0).or(record.input_tokens);
-        record.cached_tokens = update.usage.cached.or(record.cached_tokens);
-        if let Some(reason) = update.finish_reason {
-            record.finish_reason =
-                Some(crate::data::text::excerpt(&crate::data::secrets::redact(&reason), 40));
+        let Some(reason) = &update.finish_reason else { return };
+        let is_new = !seen.finished_choices.contains(&update.choice);
+        if is_new && seen.finished_choices.len() < LONGEST_LIST {
+            seen.finished_choices.push(update.choice);
+            seen.finish_us = Some(at);
+        }
+        // An ordinary reason does not hide another choice's unusual one.
+        if record.finish_reason.as_deref().is_none_or(|known| Finish::of(known) == Finish::Ordinary) {
+            let reason = text::excerpt(&secrets::redact(reason), LONGEST_FINISH_REASON);
+            record.finish_reason = Some(text::printable(&reason));
         }
     }
 
@@ -52,18 +102,92 @@ impl Reply {
     }
 
     pub fn conclude(&mut self, ending: Result<Outcome, Fault>, at: Micros) {
+        let mut seen = std::mem::take(&mut self.seen);
+        self.record.end_us = at;
+        self.record.output_chars = (self.text.chars().count() + self.reasoning.chars().count()) as u64;
+        if seen.has_several_choices() {
+            self.follow_first_choice(&mut seen.chunks);
+        }
+        let is_whole = ending == Ok(Outcome::Ok);
+        let output = tokens::Output { chunks: &seen.chunks, text: &self.text, reasoning: &self.reasoning };
+        output.place_tokens(&mut self.record, seen.finish_us, is_whole.then_some(seen.counted_us));
+        let fault = if is_whole { self.cut_short() } else { None };
         let record = &mut self.record;
-        record.end_us = at;
-        (record.outcome, record.error) = match ending {
-            Ok(Outcome::Ok) if record.chunks_us.is_empty() => {
-                (Outcome::Failed, Some(Fault::new(FaultKind::Empty, "the answer ended without any output")))
-            }
+        (record.outcome, record.error) = match fault.map_or(ending, Err) {
             Ok(outcome) => (outcome, None),
             Err(fault) => (Outcome::Failed, Some(fault)),
         };
-        record.output_chars = (self.text.chars().count() + self.reasoning.chars().count()) as u64;
         record.input_source = record.input_tokens.map(|_| TokenSource::Server);
         record.output_source = record.output_tokens.map(|_| TokenSource::Server);
         record.chunks_us.shrink_to_fit();
+    }
+
+    /// Takes out of a failure's message what it quotes of the prompt, which a run folder must not hold.
+    pub fn hide_prompt(&mut self, messages: &[Message]) {
+        if let Some(fault) = &mut self.record.error {
+            fault.message =
+                quotes::remove(&fault.message, messages.iter().map(|message| message.content.as_str()));
+        }
+    }
+
+    /// Gaps between the chunks of different choices mean nothing, so the record keeps the times of only one.
+    fn follow_first_choice(&mut self, chunks: &mut Vec<Chunk>) {
+        let choices: std::collections::BTreeSet<u32> = chunks.iter().map(|chunk| chunk.choice).collect();
+        let (record, all) = (&mut self.record, std::mem::take(chunks));
+        let (texts, reasonings) = (std::mem::take(&mut self.text), std::mem::take(&mut self.reasoning));
+        let (mut texts, mut reasonings) = (texts.as_str(), reasonings.as_str());
+        record.answer_us = None;
+        for (chunk, at) in all.iter().zip(std::mem::take(&mut record.chunks_us)) {
+            let (text, reasoning);
+            (text, texts) = texts.split_at_checked(chunk.text_bytes as usize).unwrap_or_default();
+            (reasoning, reasonings) =
+                reasonings.split_at_checked(chunk.reasoning_bytes as usize).unwrap_or_default();
+            if chunk.choice != all[0].choice {
+                self.other_text.extend([reasoning, text]);
+                record.other_choices_end_us = Some(at);
+                continue;
+            }
+            // A running count may be of one choice or of all, so it says nothing about a chunk.
+            chunks.push(Chunk { counted: 0, ..*chunk });
+            record.chunks_us.push(at);
+            record.answer_us = record.answer_us.or((!text.is_empty()).then_some(at));
+            self.text.push_str(text);
+            self.reasoning.push_str(reasoning);
+        }
+        record.choices = Some(choices.len() as u32);
+        record.other_chunks = Some((all.len() - chunks.len()) as u32);
+        // Fewer tokens than chunks is the count of one choice.
+        record.output_tokens = record.output_tokens.filter(|tokens| *tokens as usize >= all.len());
+    }
+
+    /// The fault of an answer that ended before its limit, for a reason that no API documents.
+    fn cut_short(&self) -> Option<Fault> {
+        /// Of English text; it stands in for a count that the server left out.
+        const BYTES_A_TOKEN: usize = 4;
+        let record = &self.record;
+        let reason =
+            record.finish_reason.as_deref().filter(|reason| Finish::of(reason) == Finish::Unknown)?;
+        let estimate = record.chunks_us.len().max((self.text.len() + self.reasoning.len()) / BYTES_A_TOKEN);
+        let tokens =
+            record.output_tokens.map_or(estimate as u32, |tokens| tokens / record.choices.unwrap_or(1));
+        let asked = record.asked_output_tokens;
+        (tokens < asked).then(|| {
+            let message =
+                format!("the server finished with the unknown reason \"{reason}\", short of {asked} tokens");
+            Fault::new(FaultKind::StreamError, message)
+        })
+    }
+}
+
+impl Seen {
+    /// Some gateways use a choice's index to number chunks or blocks of content. Real choices share messages,
+    /// take turns, or each have a finish reason.
+    fn has_several_choices(&self) -> bool {
+        let pairs = || self.chunks.windows(2).map(|pair| (pair[0].choice, pair[1].choice));
+        pairs().any(|(earlier, later)| earlier != later)
+            && (self.choices_shared_a_message
+                || self.finished_choices.len() > 1
+                || pairs().any(|(earlier, later)| later < earlier)
+                    && pairs().any(|(earlier, later)| later > earlier))
     }
 }

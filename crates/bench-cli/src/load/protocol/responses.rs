@@ -5,9 +5,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::ask::Ask;
+use super::finish::finish_reason;
 use super::interface::{Parser, Protocol};
 use super::json::{self, Text};
-use super::update::{Update, Usage, finish_reason};
+use super::update::{Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::{Fault, FaultKind};
 use crate::load::message::{Message, Role};
@@ -104,6 +105,12 @@ struct Counts {
     input_tokens: Option<u32>,
     output_tokens: Option<u32>,
     input_tokens_details: Option<InputDetails>,
+    output_tokens_details: Option<OutputDetails>,
+}
+
+#[derive(Deserialize)]
+struct OutputDetails {
+    reasoning_tokens: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -155,6 +162,7 @@ fn whole(message: &str) -> Result<Update<'_>, Fault> {
             input: counts.input_tokens,
             cached: counts.input_tokens_details.and_then(|details| details.cached_tokens),
             output: counts.output_tokens,
+            reasoning: counts.output_tokens_details.and_then(|details| details.reasoning_tokens),
         }),
         finish_reason: finish_reason(reason, "max_output_tokens"),
         ..Update::default()

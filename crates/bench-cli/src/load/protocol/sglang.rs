@@ -99,6 +99,7 @@ struct Meta<'a> {
     prompt_tokens: Option<u32>,
     completion_tokens: Option<u32>,
     cached_tokens: Option<u32>,
+    reasoning_tokens: Option<u32>,
     #[serde(borrow)]
     finish_reason: Option<Finish<'a>>,
 }
@@ -134,6 +135,7 @@ impl Parser for Reader {
                 input: meta.prompt_tokens,
                 cached: meta.cached_tokens,
                 output: meta.completion_tokens,
+                reasoning: meta.reasoning_tokens,
             },
             finish_reason,
             ..Update::default()

@@ -112,7 +112,7 @@ impl Parser for Reader {
         let output = details.generated_tokens.or(Some(self.tokens).filter(|tokens| *tokens > 0));
         Ok(Update {
             text: json::text(text),
-            usage: Usage { input: details.input_length, cached: None, output },
+            usage: Usage { input: details.input_length, output, ..Usage::default() },
             finish_reason: non_empty(details.finish_reason),
             end,
             ..Update::default()

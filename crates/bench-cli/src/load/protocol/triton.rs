@@ -170,12 +170,12 @@ impl Parser for Reader {
         if reply.error.is_some() {
             return Err(json::stream_error(message));
         }
-        self.update(Outputs {
+        Ok(self.update(Outputs {
             text: json::text(first(reply.text_output)),
             input_tokens: first(reply.num_input_tokens),
             output_tokens: first(reply.num_output_tokens),
             finish_reason: json::non_empty(first(reply.finish_reason)),
-        })
+        }))
     }
 }
 

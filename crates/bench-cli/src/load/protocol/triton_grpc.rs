@@ -245,7 +245,7 @@ impl Parser for Reader {
             input_tokens: count(&response, "num_input_tokens"),
             output_tokens: count(&response, "num_output_tokens"),
             finish_reason: text(&response, "finish_reason"),
-        })?;
+        });
         let end =
             response.parameters.get("triton_final_response").is_some_and(|last| last.flag == Some(true));
         Ok(Update { end, ..update })

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::ask::Ask;
 use super::cumulative::NewText;
 use super::discovery::{ServedModel, if_served};
+use super::finish;
 use super::metrics::{Quantity, Series};
 use super::update::{Update, Usage};
 use crate::data::api::{Dialect, TritonInput, TritonModel};
@@ -205,20 +206,16 @@ impl Reader {
         Self { new_text: NewText::new(dialect.cumulative == Some(true)), output_tokens: None }
     }
 
-    pub fn update<'a>(&mut self, outputs: Outputs<'a>) -> Result<Update<'a>, Fault> {
-        // vLLM's backend writes Python's `None` until the end.
-        let finish_reason = outputs.finish_reason.filter(|reason| !matches!(&**reason, "" | "None"));
-        if finish_reason.as_deref() == Some("abort") {
-            return Err(Fault::new(FaultKind::StreamError, "the server aborted the request"));
-        }
+    pub fn update<'a>(&mut self, outputs: Outputs<'a>) -> Update<'a> {
+        let finish_reason = outputs.finish_reason.filter(|reason| finish::is_given(reason));
         let counts = [self.output_tokens, outputs.output_tokens];
         self.output_tokens = counts.into_iter().flatten().reduce(u32::saturating_add);
-        Ok(Update {
+        Update {
             text: self.new_text.of(outputs.text),
-            usage: Usage { input: outputs.input_tokens, cached: None, output: self.output_tokens },
+            usage: Usage { input: outputs.input_tokens, output: self.output_tokens, ..Usage::default() },
             finish_reason,
             ..Update::default()
-        })
+        }
     }
 }
 

@@ -2,11 +2,6 @@
 
 use std::borrow::Cow;
 
-use super::json;
-
-/// The finish reason of an answer that reached its limit, whatever the API calls that.
-const AT_LIMIT: &str = "length";
-
 /// What one message says. However many kinds of output it holds, it is one chunk.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Update<'a> {
@@ -18,6 +13,10 @@ pub struct Update<'a> {
     pub finish_reason: Option<Cow<'a, str>>,
     /// The protocol's own end marker.
     pub end: bool,
+    /// Which of several answers to one request it belongs to.
+    pub choice: u32,
+    /// Further answers in the same message. `usage` covers them too.
+    pub other_choices: Vec<Update<'a>>,
 }
 
 impl Update<'_> {
@@ -25,14 +24,14 @@ impl Update<'_> {
         Self { end: true, ..Self::default() }
     }
 
+    /// Its own choice, and then the others.
+    pub fn choices(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.other_choices)
+    }
+
     pub fn has_output(&self) -> bool {
         !(self.text.is_empty() && self.reasoning.is_empty() && self.tool_call.is_empty())
     }
-}
-
-/// Gives `at_limit`, the API's word for an answer that reached its limit, the name that all APIs share.
-pub fn finish_reason<'a>(reason: Option<json::Text<'a>>, at_limit: &str) -> Option<Cow<'a, str>> {
-    json::non_empty(reason).map(|reason| if reason == at_limit { AT_LIMIT.into() } else { reason })
 }
 
 /// The server's running totals; absent means unknown.
@@ -41,5 +40,7 @@ pub struct Usage {
     /// The whole prompt, its cached part included.
     pub input: Option<u32>,
     pub cached: Option<u32>,
+    /// Reasoning included.
     pub output: Option<u32>,
+    pub reasoning: Option<u32>,
 }
