@@ -158,3 +158,14 @@ async fn a_models_metadata_stands_in_for_its_configuration() {
     let model = server.connect("--api triton --model ensemble").await.unwrap().dialect.triton.unwrap();
     assert_eq!((model.inputs.len(), model.batched), (1, false));
 }
+
+#[tokio::test(start_paused = true)]
+async fn tritons_llm_api_model_repeats_its_text() {
+    let config =
+        r#"{"input":[{"name":"text_input"},{"name":"streaming"},{"name":"sampling_param_max_tokens"}]}"#;
+    let server = Pages::recorded(&["triton/server_metadata"])
+        .with("/v2/repository/index", r#"[{"name":"tensorrt_llm"}]"#)
+        .with("/v2/models/tensorrt_llm/config", config)
+        .with("/v2/models/tensorrt_llm/generate_stream", capture("triton/stream_ok").body);
+    assert_eq!(server.connect("").await.unwrap().dialect.cumulative, Some(true));
+}

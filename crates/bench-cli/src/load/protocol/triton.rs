@@ -1,4 +1,5 @@
-//! Triton's generate extension, for models with the inputs of TensorRT-LLM's or vLLM's backend.
+//! Triton's generate extension, for models with the inputs of TensorRT-LLM's pipeline, its LLM API model, or
+//! vLLM's backend.
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -207,6 +208,14 @@ mod tests {
             sent(&["text_input", "stream", "sampling_parameters"]),
             json!({"text_input": "Hello", "stream": true, "sampling_parameters": r#"{"max_tokens":3,"temperature":0.0,"ignore_eos":true}"#})
         );
+    }
+
+    #[test]
+    fn the_llm_api_model_gets_its_own_names() {
+        let expected = json!({"text_input": "Hello", "streaming": true, "sampling_param_max_tokens": 3,
+            "sampling_param_temperature": 0.0, "sampling_param_exclude_input_from_output": true});
+        let inputs: Vec<&str> = expected.as_object().unwrap().keys().map(String::as_str).collect();
+        assert_eq!(sent(&inputs), expected);
     }
 
     #[test]

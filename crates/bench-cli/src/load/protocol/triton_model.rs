@@ -19,6 +19,8 @@ const PIPELINES: [&str; 2] = ["ensemble", "tensorrt_llm_bls"];
 const TEXT_INPUT: &str = "text_input";
 /// vLLM's backend takes its settings in this one input, as JSON inside a string.
 const SAMPLING: &str = "sampling_parameters";
+/// The output limit of TensorRT-LLM's LLM API model, which also tells that model from the others.
+const LLM_API_LIMIT: &str = "sampling_param_max_tokens";
 /// The parameter by which TensorRT-LLM's pipeline repeats all the text so far in each response.
 pub const ACCUMULATE: &str = "accumulate_tokens";
 /// How many models' configurations are read in search of one that takes text.
@@ -117,8 +119,9 @@ pub async fn configure(
             "warning: this Triton model is not decoupled, so it cannot stream; try --mode non-stream.",
         );
     }
-    let accumulates =
-        accumulate.is_some_and(|text| matches!(&*text.to_lowercase(), "true" | "yes" | "1" | "t"));
+    // The LLM API model has no such parameter, and always does.
+    let accumulates = model.input(LLM_API_LIMIT).is_some()
+        || accumulate.is_some_and(|text| matches!(&*text.to_lowercase(), "true" | "yes" | "1" | "t"));
     (plan.dialect.triton, plan.dialect.cumulative) = (Some(model), accumulates.then_some(true));
     Ok(())
 }
@@ -152,13 +155,18 @@ pub fn body(ask: &Ask) -> Value {
     let (model, dialect) = (TritonModel::of(ask.dialect), ask.dialect);
     let mut body = json!({});
     let mut offer = |name: &str, value: Option<Value>| {
-        if let Some(value) = value.filter(|_| model.input(name).is_some()) {
-            body[name] = value;
+        // The LLM API model has a prefix before each sampling setting.
+        for name in [name.to_owned(), format!("sampling_param_{name}")] {
+            if let Some(value) = value.clone().filter(|_| model.input(&name).is_some()) {
+                body[name] = value;
+            }
         }
     };
     let full_length = dialect.ignore_eos.then(|| Value::from(ask.output_tokens));
     offer("stream", Some(ask.stream.into()));
+    offer("streaming", Some(ask.stream.into()));
     offer("exclude_input_in_output", Some(true.into()));
+    offer("exclude_input_from_output", Some(true.into()));
     offer("temperature", dialect.temperature.map(Value::from));
     offer("ignore_eos", dialect.ignore_eos.then_some(true.into()));
     offer("min_tokens", full_length.clone());
@@ -171,7 +179,9 @@ pub fn body(ask: &Ask) -> Value {
         body[SAMPLING] = json!({"max_tokens": ask.output_tokens});
         ask.add_sampling(&mut body[SAMPLING]);
     }
-    if model.input(SAMPLING).is_none() || model.input("max_tokens").is_some() {
+    if model.input(LLM_API_LIMIT).is_some() {
+        body[LLM_API_LIMIT] = ask.output_tokens.into();
+    } else if model.input(SAMPLING).is_none() || model.input("max_tokens").is_some() {
         body["max_tokens"] = ask.output_tokens.into();
     }
     body["text_input"] = ask.prompt().into();
