@@ -9,7 +9,7 @@ use crate::data::api::Api;
 use crate::data::exit::Result;
 use crate::load::address::Address;
 use crate::load::endpoint::Endpoint;
-use crate::load::monitors::server_metrics::Source;
+use crate::load::monitors::server_metrics::{Content, Source};
 use crate::load::protocol::METRICS_PATH;
 use crate::load::transport::http::{Http, Options};
 
@@ -44,9 +44,9 @@ pub async fn locate(
         MetricsChoice::At(page) => {
             // It is kept whatever it says now, since some series appear only under load.
             let source = source(http, key, server, page)?;
-            match source.has_known_series().await {
-                Ok(true) => {}
-                Ok(false) => log::info!("warning: {page} holds no series that llmbench knows."),
+            match source.survey().await {
+                Ok(Content::Known) => {}
+                Ok(_) => log::info!("warning: {page} holds no series that llmbench knows."),
                 Err(fault) => log::info!("warning: cannot read the metrics at {page}: {fault}"),
             }
             return Ok(Some(source));
@@ -68,7 +68,11 @@ pub async fn locate(
 }
 
 async fn if_known(source: Source) -> Option<Source> {
-    (source.has_known_series().await == Ok(true)).then_some(source)
+    let content = source.survey().await.ok()?;
+    if content == Content::Unknown {
+        log::info!("note: {} holds no series that llmbench knows, so it is not read.", source.url());
+    }
+    (content == Content::Known).then_some(source)
 }
 
 /// The key and the headers go only to the server that they were given for.

@@ -9,10 +9,12 @@ pub const METRICS_PATH: &str = "/metrics";
 pub enum Quantity {
     Queued,
     Running,
+    /// Queued and running together, from a server that does not count the running apart.
+    InFlight,
     KvUse,
     KvBlocksUsed,
     KvBlocks,
-    /// Counters of prompt tokens.
+    /// Counters of prompt tokens, or of blocks of them.
     Hits,
     Misses,
     Queries,

@@ -59,6 +59,9 @@ impl Protocol for Generate {
 
     fn quantity(&self, series: &Series) -> Option<Quantity> {
         Some(match series.name_after("sglang")? {
+            // The tokenizer counts these once. `cache_hit_rate` is only the last batch's.
+            "cached_tokens_total" => Quantity::Hits,
+            "prompt_tokens_total" => Quantity::Queries,
             _ if repeats_another(series) => return None,
             "num_queue_reqs" => Quantity::Queued,
             "num_running_reqs" => Quantity::Running,

@@ -11,6 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::data::record::{Fault, FaultKind};
 use crate::data::timeline::ServerSample;
 use crate::load::clock::Clock;
+use crate::load::protocol::Series;
 use crate::load::transport::{self, Transport};
 use reading::{Counters, Reading};
 
@@ -41,20 +42,39 @@ impl Source {
         self.0.iter().map(|(url, _)| url.as_str()).collect::<Vec<_>>().join(", ")
     }
 
-    pub async fn has_known_series(&self) -> Result<bool, Fault> {
-        Ok(self.read_promptly().await? != Reading::default())
+    pub async fn survey(&self) -> Result<Content, Fault> {
+        let text = promptly(self.text()).await?;
+        Ok(if Reading::of(&text) != Reading::default() {
+            Content::Known
+        } else if text.lines().any(|line| Series::parse(line).is_some()) {
+            Content::Unknown
+        } else {
+            Content::Nothing
+        })
+    }
+
+    async fn text(&self) -> Result<String, Fault> {
+        let pages = self.0.iter().map(|(_, page)| transport::get(&**page, ""));
+        let pages = futures_util::future::try_join_all(pages).await?;
+        Ok(String::from_utf8_lossy(&pages.join(&b'\n')).into_owned())
     }
 
     async fn read(&self) -> Result<Reading, Fault> {
-        let pages = self.0.iter().map(|(_, page)| transport::get(&**page, ""));
-        let pages = futures_util::future::try_join_all(pages).await?;
-        Ok(Reading::of(&String::from_utf8_lossy(&pages.join(&b'\n'))))
+        Ok(Reading::of(&self.text().await?))
     }
+}
 
-    async fn read_promptly(&self) -> Result<Reading, Fault> {
-        let late = |_| Err(Fault::new(FaultKind::Timeout, format!("no answer within {READ_TIMEOUT:?}")));
-        tokio::time::timeout(READ_TIMEOUT, self.read()).await.unwrap_or_else(late)
-    }
+/// The series that a page holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    Known,
+    Unknown,
+    Nothing,
+}
+
+async fn promptly<T>(read: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+    let late = |_| Err(Fault::new(FaultKind::Timeout, format!("no answer within {READ_TIMEOUT:?}")));
+    tokio::time::timeout(READ_TIMEOUT, read).await.unwrap_or_else(late)
 }
 
 /// Has a thread and a runtime of its own, so that neither reading nor parsing a page delays the load.
@@ -97,7 +117,7 @@ async fn watch(
     stop: &CancellationToken,
     mut keep: impl FnMut(ServerSample),
 ) {
-    let mut counters = Counters::since(source.read_promptly().await.ok());
+    let mut counters = Counters::since(promptly(source.read()).await.ok());
     let _ = ready.send(());
     let mut note = |reading: Result<Reading, Fault>, is_idle: bool| {
         let Ok(reading) = reading else { return };
@@ -119,5 +139,5 @@ async fn watch(
     };
     stop.run_until_cancelled(during_the_step).await;
     // It completes the counters. Its gauges would only say that the step is over.
-    note(source.read_promptly().await, true);
+    note(promptly(source.read()).await, true);
 }

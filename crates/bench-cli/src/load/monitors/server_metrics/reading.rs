@@ -57,12 +57,16 @@ impl Counters {
         }
         let grown = |quantity| self.growth.get(&quantity).copied();
         let queries = grown(Queries).or(grown(Hits).zip(grown(Misses)).map(|(hits, misses)| hits + misses));
+        // A gauge holds another span of time, so it never stands in for counters that have not moved.
+        let has_counters =
+            reading.sum(Hits).is_some() && reading.sum(Queries).or(reading.sum(Misses)).is_some();
+        let not_queued = |in_flight: f64| (in_flight - reading.sum(Queued).unwrap_or(0.0)).max(0.0);
         let sample = ServerSample {
             at_us: 0,
             queued: reading.sum(Queued),
-            running: reading.sum(Running),
+            running: reading.sum(Running).or(reading.sum(InFlight).map(not_queued)),
             kv_use: reading.mean(KvUse).or(share(reading.sum(KvBlocksUsed), reading.sum(KvBlocks))),
-            prefix_hit_rate: share(grown(Hits), queries).or(reading.mean(HitRate)),
+            prefix_hit_rate: share(grown(Hits), queries).or(reading.mean(HitRate).filter(|_| !has_counters)),
             preemptions: grown(Preemptions),
         };
         if reading != Reading::default() {
@@ -113,6 +117,44 @@ mod tests {
             [Some(0.5), Some(3.0)]
         );
         assert_eq!(Counters::since(None).sample(Reading::of(&page(9, 10, 7))), ServerSample::default());
+    }
+
+    #[test]
+    fn the_hit_rate_is_the_steps_and_not_the_gauges() {
+        for (gauge, hits, other, [before, after]) in [
+            (
+                "sglang:cache_hit_rate",
+                "sglang:cached_tokens_total",
+                "sglang:prompt_tokens_total",
+                [1000, 1100],
+            ),
+            (
+                "trtllm_kv_cache_hit_rate",
+                "trtllm_kv_cache_reused_blocks_total",
+                "trtllm_kv_cache_missed_blocks_total",
+                [100, 175],
+            ),
+            (
+                "lmdeploy:prefix_cache_hit_rate",
+                "lmdeploy:cached_tokens_total",
+                "lmdeploy:prompt_tokens_total",
+                [1000, 1100],
+            ),
+        ] {
+            let page = |hit: u32, count: u32| format!("{gauge} 0.9\n{hits} {hit}\n{other} {count}");
+            assert_eq!(values(&[&page(900, before), &page(925, after)])[3], Some(0.25), "{gauge}");
+            assert_eq!(values(&[&page(900, before), &page(900, before)])[3], None, "{gauge}");
+        }
+    }
+
+    #[test]
+    fn lmdeploy_and_dynamo_are_read() {
+        let lmdeploy = "lmdeploy:num_requests_waiting 3\nlmdeploy:num_requests_running 4\nlmdeploy:gpu_cache_usage_perc 0.5";
+        assert_eq!(values(&["", lmdeploy]), [Some(3.0), Some(4.0), Some(0.5), None, None]);
+        let dynamo = "dynamo_frontend_queued_requests 3\ndynamo_frontend_inflight_requests 7\n\
+                      dynamo_component_gpu_cache_usage_percent 0.5\ndynamo_frontend_cached_tokens_sum 1\n\
+                      dynamo_frontend_input_sequence_tokens_sum 4";
+        assert_eq!(values(&["", dynamo]), [Some(3.0), Some(4.0), Some(0.5), Some(0.25), None]);
     }
 
     #[test]
