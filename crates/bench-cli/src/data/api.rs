@@ -31,6 +31,9 @@ pub struct Dialect {
     /// Absent leaves sampling to the server's default.
     pub temperature: Option<f64>,
     pub ignore_eos: bool,
+    /// The API has no field for `ignore_eos`, so answers may end early though it was asked for.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_ignore_eos: bool,
     /// Ask for token counts at the end of a stream.
     pub stream_usage: bool,
     /// Ask for running token counts with every chunk.
@@ -42,9 +45,24 @@ pub struct Dialect {
     /// Send one text where the API also has a route for conversations.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub single_prompt: bool,
+    /// The routes lie directly below the URL, with no `/v1` between.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub without_v1: bool,
     /// What the model declares, if Triton told.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub triton: Option<TritonModel>,
+}
+
+impl Dialect {
+    /// Whether answers must run to their limit.
+    pub fn holds_length(&self) -> bool {
+        self.ignore_eos && !self.lacks_ignore_eos
+    }
+
+    /// `route` as this server has it.
+    pub fn route<'a>(&self, route: &'a str) -> &'a str {
+        route.strip_prefix("/v1").filter(|_| self.without_v1).unwrap_or(route)
+    }
 }
 
 /// OpenAI chat has two names for the output limit, and some servers honour only one.

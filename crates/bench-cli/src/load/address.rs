@@ -201,6 +201,21 @@ mod tests {
     }
 
     #[test]
+    fn azure_gets_the_key_in_its_own_header_and_the_model_from_the_url() {
+        let key = HeaderValue::from_static("k");
+        let read = |url| {
+            let address = Address::parse(url).unwrap();
+            let headers = address.headers(Api::OpenaiChat, Some(&key), &HeaderMap::new());
+            (headers.get("api-key") == Some(&key), address.model)
+        };
+        for url in ["h/openai/deployments/demo?api-version=1", "h/openai/deployments/demo/chat/completions"] {
+            assert_eq!(read(url), (true, Some("demo".into())), "{url}");
+        }
+        assert_eq!(read("https://mine.openai.azure.com/openai/v1"), (true, None));
+        assert_eq!(read("h/v1"), (false, None));
+    }
+
+    #[test]
     fn a_page_on_another_port_has_no_credentials() {
         let address = Address::parse("http://ann:pw-74x@[::1]:8000/v1?key=k-75xx").unwrap();
         assert_eq!(

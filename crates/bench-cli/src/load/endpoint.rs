@@ -87,7 +87,10 @@ impl Endpoint {
         if let Some(extra) = &self.extra_body {
             json_patch::merge(&mut body, extra);
         }
-        Request { route: protocol.route(&ask), body: Some(protocol.encode(&ask, body)) }
+        Request {
+            route: self.plan.dialect.route(&protocol.route(&ask)).to_owned(),
+            body: Some(protocol.encode(&ask, body)),
+        }
     }
 
     pub fn counts_prompts_itself(&self) -> bool {

@@ -169,3 +169,37 @@ async fn tritons_llm_api_model_repeats_its_text() {
         .with("/v2/models/tensorrt_llm/generate_stream", capture("triton/stream_ok").body);
     assert_eq!(server.connect("").await.unwrap().dialect.cumulative, Some(true));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_base_url_needs_no_v1() {
+    let bare = Pages::default().with("/chat/completions", capture("llama.cpp/chat_stream").body);
+    let listing = bare.clone().with("/models", r#"{"data":[{"id":"m"}]}"#);
+    for (server, flags) in [(bare.clone(), "--model m"), (bare, "--model m --api openai-chat"), (listing, "")]
+    {
+        let plan = server.connect(flags).await.unwrap();
+        assert_eq!(
+            (plan.api, &*plan.model, plan.dialect.without_v1),
+            (Api::OpenaiChat, "m", true),
+            "{flags}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_embedding_model_that_leads_the_list_is_passed_over() {
+    let list = r#"{"data":[{"id":"nomic-embed-text:latest"},{"id":"m"}]}"#;
+    assert_eq!(
+        Pages::recorded(&["ollama/v1_chat_stream_usage"]).with("/v1/models", list).found("").await.1,
+        "m"
+    );
+    let tags = r#"{"models":[{"name":"e","details":{"family":"nomic-bert"}},{"name":"m"}]}"#;
+    assert_eq!(Pages::recorded(&["ollama/api_chat_stream"]).with("/api/tags", tags).found("").await.1, "m");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_api_without_ignore_eos_is_not_held_to_it() {
+    let holds =
+        async |name| Pages::recorded(&[name]).connect("--model m").await.unwrap().dialect.holds_length();
+    assert!(holds("llama.cpp/chat_stream").await);
+    assert!(!holds("llama.cpp/messages_stream").await && !holds("ollama/api_chat_stream").await);
+}

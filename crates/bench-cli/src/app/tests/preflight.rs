@@ -112,3 +112,49 @@ async fn a_server_that_fails_now_and_then_is_still_measured() {
             .is_ok()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_model_that_must_reason_first_is_probed_with_a_higher_limit() {
+    let spent = serde_json::json!({"choices": [{"finish_reason": "length"}]});
+    for too_small in [Script::refuse(400, "Raise the limit."), Script::ok().event(10, spent).done()] {
+        let endpoint = connect("", move |_, body| match body["max_completion_tokens"].as_u64() {
+            None => Script::refuse(400, "no max_tokens here"),
+            Some(..32) => too_small.clone(),
+            Some(limit) => answer(limit),
+        });
+        let endpoint = endpoint.await.unwrap();
+        assert_eq!((endpoint.plan.dialect.ignore_eos, endpoint.pace.per_output_token_s), (true, 0.005));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_choices_are_not_taken_for_an_ignored_limit() {
+    let server = Scripted::new(|_, _| {
+        let choice = |n: u64| serde_json::json!({"choices": [{"index": n % 2, "delta": {"content": " a"}}]});
+        (0..16).fold(Script::ok(), |script, n| script.event(10 + n / 2, choice(n))).usage(20, 16).done()
+    });
+    let (flags, needs) = (r#"--extra-body '{"n":2}'"#, Needs { streaming: true, longest_prompt: 50 });
+    let endpoint = TargetSpec::connect_for_test(flags, server.clone(), needs, Clock::simulated()).await;
+    assert!(endpoint.unwrap().plan.calibration.source.is_some());
+    assert_eq!(server.posts(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_server_is_given_up_within_a_minute() {
+    let first_after = |seconds: u64| Script::ok().words(seconds * 1000, 5, 8).usage(20, 8).done();
+    let began = tokio::time::Instant::now();
+    let failure = connect("", move |_, _| first_after(100)).await.err().unwrap();
+    assert!(began.elapsed().as_secs() < 60 && failure.message.contains("--wait"), "{failure}");
+    assert!(connect("--wait 5min", move |_, _| first_after(100)).await.is_ok());
+    assert!(connect("", move |_, _| first_after(30)).await.is_ok());
+    assert!(connect("", move |post, _| first_after(if post == 0 { 10_000 } else { 0 })).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_server_is_not_taken_for_a_silent_one() {
+    let endpoint = connect("", |_, body| {
+        let words = body["messages"][0]["content"].as_str().unwrap().split_whitespace().count();
+        Script::ok().words(1000, 4000, 8).usage(2 * words as u64, 8).done()
+    });
+    assert_eq!(endpoint.await.unwrap().plan.calibration.tokens_per_word, 2.0);
+}

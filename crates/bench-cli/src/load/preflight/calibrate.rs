@@ -3,7 +3,7 @@
 use super::dialect::SHORT_PROBE_WORDS;
 use super::probe::Prober;
 use crate::data::plan::Calibration;
-use crate::data::record::Record;
+use crate::data::record::{FaultKind, Record};
 use crate::data::units::to_seconds;
 use crate::load::endpoint::Pace;
 
@@ -11,9 +11,14 @@ use crate::load::endpoint::Pace;
 pub async fn calibrate(prober: &mut Prober, short: &Record, longest_prompt: u32) {
     const FEWEST_WORDS: usize = 3 * SHORT_PROBE_WORDS;
     let mut words = (longest_prompt as usize).clamp(FEWEST_WORDS, prober.endpoint.words.len());
+    let mut timed_out = false;
     let long = loop {
         match prober.ask(words).await {
             Ok(record) => break Some(record),
+            // One may be bad luck, or too long a prompt. More would keep the user waiting.
+            Err(fault) if fault.kind == FaultKind::Timeout && std::mem::replace(&mut timed_out, true) => {
+                break None;
+            }
             // With several tokens a word, the probe may not have fitted the context.
             Err(_) if words / 3 >= FEWEST_WORDS => words /= 3,
             Err(_) => break None,

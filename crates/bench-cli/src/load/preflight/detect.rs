@@ -10,7 +10,7 @@ use crate::load::protocol::{ListResult, ModelField, ServedModel};
 /// figures taken through it compare across servers.
 pub async fn by_listing(draft: &mut Endpoint) -> Result<Vec<ServedModel>, Fault> {
     *draft = draft.speaking(Api::default());
-    let listed = discover::openai_listing(&*draft.transport).await;
+    let listed = discover::openai_listing(draft).await;
     let result = match &listed {
         Ok(models) if models.is_empty() => ListResult::Empty,
         Err(Fault { kind: FaultKind::Reset | FaultKind::BadResponse, .. }) => ListResult::NotHttp1,
@@ -22,7 +22,7 @@ pub async fn by_listing(draft: &mut Endpoint) -> Result<Vec<ServedModel>, Fault>
             continue;
         }
         let other = draft.speaking(api);
-        let identified = api.protocol().identify(&Calls(&*other.transport)).await;
+        let identified = api.protocol().identify(&Calls(&other)).await;
         if let Some(models) = identified {
             *draft = other;
             return Ok(models);

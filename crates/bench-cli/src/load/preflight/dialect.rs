@@ -3,6 +3,7 @@
 use super::probe::Prober;
 use crate::data::api::{Api, Dialect};
 use crate::data::record::{Fault, FaultKind, Record};
+use crate::load::protocol::AT_LIMIT;
 
 pub const SHORT_PROBE_WORDS: usize = 8;
 
@@ -34,10 +35,7 @@ fn is_rejection(fault: &Fault) -> bool {
 
 /// Leaves the prober with a dialect that works, and gives the record of a short probe in it.
 pub async fn settle(prober: &mut Prober) -> Result<Record, Fault> {
-    let record = match prober.ask(SHORT_PROBE_WORDS).await {
-        Err(rejection) if is_rejection(&rejection) => rebuild(prober, &rejection).await?,
-        other => other?,
-    };
+    let record = with_enough_tokens(prober).await?;
     if !Prober::overran(&record) {
         return Ok(record);
     }
@@ -52,6 +50,29 @@ pub async fn settle(prober: &mut Prober) -> Result<Record, Fault> {
     prober.endpoint.plan.dialect = ignored;
     log::info!("warning: the server ignores the output limit, so answers will be longer than asked for.");
     Ok(record)
+}
+
+/// A reasoning model may refuse a low limit, or spend all of it before it says anything.
+async fn with_enough_tokens(prober: &mut Prober) -> Result<Record, Fault> {
+    let needs_more = |result: &Result<Record, Fault>| match result {
+        Ok(record) => record.chunks_us.is_empty() && record.finish_reason.as_deref() == Some(AT_LIMIT),
+        Err(fault) => is_rejection(fault),
+    };
+    let mut best = with_accepted_fields(prober).await;
+    while needs_more(&best) && prober.raise_limit() {
+        // If no limit helps, the first refusal is the one to show.
+        if let Ok(record) = with_accepted_fields(prober).await {
+            best = Ok(record);
+        }
+    }
+    best
+}
+
+async fn with_accepted_fields(prober: &mut Prober) -> Result<Record, Fault> {
+    match prober.ask(SHORT_PROBE_WORDS).await {
+        Err(rejection) if is_rejection(&rejection) => rebuild(prober, &rejection).await,
+        other => other,
+    }
 }
 
 async fn attempt(prober: &mut Prober, dialect: &Dialect) -> Result<Record, Fault> {

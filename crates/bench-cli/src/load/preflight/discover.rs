@@ -7,25 +7,25 @@ use crate::data::api::Api;
 use crate::data::record::Fault;
 use crate::load::endpoint::Endpoint;
 use crate::load::protocol::{self, ServedModel, Server};
-use crate::load::transport::{self, Transport};
+use crate::load::transport;
 
-/// Lets a protocol call the server behind a transport.
-pub struct Calls<'a>(pub &'a dyn Transport);
+/// Lets a protocol call an endpoint's server.
+pub struct Calls<'a>(pub &'a Endpoint);
 
 impl Server for Calls<'_> {
     fn call<'a>(&'a self, route: &'a str, body: Option<Bytes>) -> BoxFuture<'a, Result<Vec<u8>, Fault>> {
-        Box::pin(transport::call(self.0, route, body))
+        Box::pin(transport::call(&*self.0.transport, self.0.plan.dialect.route(route), body))
     }
 }
 
 /// The models that the server lists. Not every server has a list: that is an empty one, not a fault.
 pub async fn models(endpoint: &Endpoint) -> Result<Vec<ServedModel>, Fault> {
-    let (protocol, transport) = (endpoint.plan.api.protocol(), &*endpoint.transport);
-    let mut own = protocol.models(&Calls(transport)).await?;
+    let protocol = endpoint.plan.api.protocol();
+    let mut own = protocol.models(&Calls(endpoint)).await?;
     if protocol.is_grpc() {
         return Ok(own);
     }
-    match openai_listing(transport).await {
+    match openai_listing(endpoint).await {
         listed if own.is_empty() => return listed,
         // Where a server has both lists, OpenAI's may say more.
         Ok(listed) => {
@@ -44,21 +44,32 @@ pub async fn models(endpoint: &Endpoint) -> Result<Vec<ServedModel>, Fault> {
 }
 
 /// Servers of any API may have this list, so every protocol has a say in its order.
-pub async fn openai_listing(transport: &dyn Transport) -> Result<Vec<ServedModel>, Fault> {
-    let mut models = protocol::openai_models(&Calls(transport)).await?;
+pub async fn openai_listing(endpoint: &Endpoint) -> Result<Vec<ServedModel>, Fault> {
+    let mut models = protocol::openai_models(&Calls(endpoint)).await?;
     models.sort_by_key(|model| {
         Api::all().find_map(|api| api.protocol().model_rank(&model.name)).unwrap_or(usize::MAX)
     });
     Ok(models)
 }
 
+/// Lists mix in models for other tasks, and tell them apart only by name.
+pub fn is_for_another_task(model: &ServedModel) -> bool {
+    const WORDS: [&str; 9] =
+        ["embed", "rerank", "minilm", "bge-", "whisper", "tts", "moderation", "dall-e", "transcribe"];
+    let name = model.name.to_lowercase();
+    WORDS.iter().any(|word| name.contains(word))
+}
+
 pub async fn configure(endpoint: &mut Endpoint, streaming: bool) -> Result<(), Fault> {
-    let server = Calls(&*endpoint.transport);
-    endpoint.plan.api.protocol().configure(&server, &mut endpoint.plan, streaming).await
+    let (protocol, mut plan) = (endpoint.plan.api.protocol(), endpoint.plan.clone());
+    protocol.configure(&Calls(endpoint), &mut plan, streaming).await?;
+    let by_user = endpoint.extra_body.as_ref().is_some_and(|extra| extra["ignore_eos"] == true);
+    plan.dialect.lacks_ignore_eos = !protocol.has_ignore_eos(&plan.dialect) && !by_user;
+    endpoint.plan = plan;
+    Ok(())
 }
 
 pub async fn after_first_use(endpoint: &mut Endpoint) {
-    let (plan, server) = (&mut endpoint.plan, Calls(&*endpoint.transport));
-    let loaded = plan.api.protocol().loaded_context(&server, &plan.model).await;
-    plan.context_tokens = loaded.or(plan.context_tokens);
+    let loaded = endpoint.plan.api.protocol().loaded_context(&Calls(endpoint), &endpoint.plan.model).await;
+    endpoint.plan.context_tokens = loaded.or(endpoint.plan.context_tokens);
 }

@@ -58,7 +58,7 @@ pub async fn locate(
             return Ok(found);
         }
     }
-    if let Some(offset) = protocol.metrics_port_offset(&Calls(&*endpoint.transport)).await
+    if let Some(offset) = protocol.metrics_port_offset(&Calls(endpoint)).await
         && let Some(port) = server.port().checked_add(offset)
         && let Some(page) = server.page_on_port(port, METRICS_PATH)
     {

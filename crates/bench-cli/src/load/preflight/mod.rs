@@ -5,6 +5,7 @@ mod detect;
 mod dialect;
 mod discover;
 pub mod metrics;
+mod notice;
 mod probe;
 
 use std::time::Duration;
@@ -12,15 +13,20 @@ use std::time::Duration;
 use crate::data::exit::{Failure, Result};
 use crate::data::record::{Fault, FaultKind, Record};
 use crate::data::text;
-use crate::data::units::Span;
+use crate::data::units::{Micros, SECOND, Span};
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::process::Process;
 use crate::load::protocol::{ModelField, ServedModel, UNNAMED_MODEL};
-use probe::Prober;
+use probe::{PROBE_TIMEOUT, Prober};
 
 /// A server that fails some requests is still worth measuring, so one failed probe proves nothing.
 const TRIES: u32 = 4;
+/// How long each try waits for the server's first output. The first is short, since one request may just be stuck;
+/// the second lets a server load its model. `--wait` allows more.
+const FIRST_OUTPUT_TIMEOUTS: [Micros; 2] = [10 * SECOND, 35 * SECOND];
+/// How many listed models are tried in search of one that generates text.
+const MOST_MODELS: usize = 8;
 
 /// What the preflight must know of the steps to come.
 #[derive(Clone, Copy, Debug)]
@@ -45,13 +51,29 @@ enum ProbeError {
     NoModel,
 }
 
+impl ProbeError {
+    /// Whether nothing of the API was found at the URL.
+    fn is_not_found(&self) -> bool {
+        matches!(self, Self::NoModel | Self::Fault(Fault { kind: FaultKind::Http(404 | 405), .. }))
+    }
+
+    /// Whether the model is of a kind that generates no text.
+    fn is_wrong_task(&self) -> bool {
+        const WORDS: [&str; 3] = ["does not support", "not a chat model", "embedding"];
+        let Self::Fault(Fault { kind: FaultKind::Http(_), message }) = self else { return false };
+        WORDS.iter().any(|words| message.to_lowercase().contains(words))
+    }
+}
+
 impl Preflight<'_> {
     /// Completes an endpoint that holds only what the user gave.
     pub async fn run(mut self, mut draft: Endpoint) -> Result<Endpoint> {
         let (give_up_at, mut tries, mut waiting) = (self.clock.now() + self.wait.0, 0, false);
-        let mut served = Vec::new();
+        let (mut served, mut silences) = (Vec::new(), 0);
         loop {
-            let error = match self.attempt(&mut draft, &mut served).await {
+            let still_starting = give_up_at.saturating_sub(self.clock.now()).min(PROBE_TIMEOUT);
+            let timeout = FIRST_OUTPUT_TIMEOUTS[silences].max(still_starting);
+            let error = match self.attempt_both_bases(&mut draft, &mut served, timeout).await {
                 Ok(endpoint) => return Ok(endpoint),
                 Err(error) => error,
             };
@@ -73,10 +95,17 @@ impl Preflight<'_> {
                         log::info!("Waiting up to {} for {}{why}", self.wait, draft.plan.url);
                     }
                 }
+                ProbeError::Fault(fault)
+                    if is_silence(fault) && silences + 1 < FIRST_OUTPUT_TIMEOUTS.len() =>
+                {
+                    silences += 1
+                }
                 ProbeError::Fault(fault) if is_transient(fault) && tries + 1 < TRIES => tries += 1,
                 // The server speaks the protocol and answers badly; how often is what the run will show.
                 ProbeError::Fault(fault) if is_broken_answer(fault) => {
-                    log::info!("warning: {TRIES} probes failed ({fault}); measuring without calibration.");
+                    log::info!(
+                        "warning: every test request failed ({fault}); measuring without calibration."
+                    );
                     let mut endpoint = with_model(draft, &served).unwrap_or_else(|draft| *draft);
                     let described = discover::configure(&mut endpoint, self.needs.streaming).await;
                     return described
@@ -89,34 +118,95 @@ impl Preflight<'_> {
         }
     }
 
+    /// OpenAI's clients take a base URL that the routes lie directly below, and not every such URL has a `/v1`.
+    async fn attempt_both_bases(
+        &self,
+        draft: &mut Endpoint,
+        served: &mut Vec<ServedModel>,
+        timeout: Micros,
+    ) -> Result<Endpoint, ProbeError> {
+        let (mut other, mut other_served) = (draft.clone(), Vec::new());
+        other.plan.dialect.without_v1 = true;
+        let error = match self.attempt(draft, served, timeout).await {
+            Err(error) if error.is_not_found() && has_v1(draft) && !draft.plan.dialect.without_v1 => error,
+            result => return result,
+        };
+        match self.attempt(&mut other, &mut other_served, timeout).await {
+            Ok(endpoint) => Ok(endpoint),
+            // The first error is the one to show, unless only the second try found anything.
+            Err(second) if served.is_empty() && (is_from_an_api(&second) || !other_served.is_empty()) => {
+                (*draft, *served) = (other, other_served);
+                Err(second)
+            }
+            Err(_) => Err(error),
+        }
+    }
+
     /// Leaves in `draft` and `served` what it learnt, even where it then fails.
     async fn attempt(
         &self,
         draft: &mut Endpoint,
         served: &mut Vec<ServedModel>,
+        timeout: Micros,
     ) -> Result<Endpoint, ProbeError> {
-        let listed =
-            if self.api_is_fixed { discover::models(draft).await } else { detect::by_listing(draft).await };
+        let notice = format!("Waiting for {} to list its models", draft.plan.url);
+        let listing = async {
+            if self.api_is_fixed { discover::models(draft).await } else { detect::by_listing(draft).await }
+        };
+        let listed = notice::if_slow(notice, listing).await;
         *served = match listed {
             // A key may be good for generating and not for listing.
             Err(Fault { kind: FaultKind::Http(_), .. }) if !draft.plan.model.is_empty() => Vec::new(),
             listed => listed.map_err(ProbeError::Fault)?,
         };
-        let (mut prober, short) = match self.probe(draft.clone(), served).await {
+        served.sort_by_key(discover::is_for_another_task);
+        let (mut prober, short) = match self.probe_listed(draft, served, timeout).await {
             Err(error) if !self.api_is_fixed => {
-                self.probe_others(draft, served, &error).await.ok_or(error)?
+                self.probe_others(draft, served, &error, timeout).await.ok_or(error)?
             }
             probed => probed?,
         };
         calibrate::calibrate(&mut prober, &short, self.needs.longest_prompt).await;
         discover::after_first_use(&mut prober.endpoint).await;
+        let plan = &prober.endpoint.plan;
+        if plan.dialect.ignore_eos && plan.dialect.lacks_ignore_eos {
+            log::info!(
+                "note: {} over {} has no ignore_eos, so answers may end before the length asked for.",
+                plan.model,
+                plan.api
+            );
+        }
         Ok(prober.endpoint)
     }
 
-    async fn probe(&self, draft: Endpoint, served: &[ServedModel]) -> Result<(Prober, Record), ProbeError> {
+    /// Unless a model was named, passes over those that the server says cannot generate text.
+    async fn probe_listed(
+        &self,
+        draft: &Endpoint,
+        served: &[ServedModel],
+        timeout: Micros,
+    ) -> Result<(Prober, Record), ProbeError> {
+        let first = self.probe(draft.clone(), served, timeout).await;
+        if draft.plan.model.is_empty() && first.as_ref().is_err_and(ProbeError::is_wrong_task) {
+            for place in 1..served.len().min(MOST_MODELS) {
+                match self.probe(draft.clone(), &served[place..], timeout).await {
+                    Err(error) if error.is_wrong_task() => {}
+                    probed => return probed,
+                }
+            }
+        }
+        first
+    }
+
+    async fn probe(
+        &self,
+        draft: Endpoint,
+        served: &[ServedModel],
+        timeout: Micros,
+    ) -> Result<(Prober, Record), ProbeError> {
         let mut endpoint = with_model(draft, served).map_err(|_| ProbeError::NoModel)?;
         discover::configure(&mut endpoint, self.needs.streaming).await.map_err(ProbeError::Fault)?;
-        let mut prober = Prober::new(endpoint, self.needs.streaming, self.clock).await;
+        let mut prober = Prober::new(endpoint, self.needs.streaming, self.clock, timeout).await;
         let short = dialect::settle(&mut prober).await.map_err(ProbeError::Fault)?;
         Ok((prober, short))
     }
@@ -127,10 +217,16 @@ impl Preflight<'_> {
         draft: &Endpoint,
         served: &[ServedModel],
         error: &ProbeError,
+        timeout: Micros,
     ) -> Option<(Prober, Record)> {
         let fault = if let ProbeError::Fault(fault) = error { Some(fault) } else { None };
         for api in detect::alternatives(draft.plan.api, fault, is_unlisted(&draft.plan.model, served)) {
-            match self.probe(draft.speaking(api), served).await {
+            let other = draft.speaking(api);
+            // The first pass has tried those that have no `/v1` to leave out.
+            if other.plan.dialect.without_v1 && !has_v1(&other) {
+                continue;
+            }
+            match self.probe(other, served, timeout).await {
                 // The fallback has the same shape of reply, so even an empty answer shows that it is spoken.
                 Ok((prober, short))
                     if Some(api) == draft.plan.api.protocol().fallback() || !short.chunks_us.is_empty() =>
@@ -142,6 +238,15 @@ impl Preflight<'_> {
         }
         None
     }
+}
+
+fn has_v1(endpoint: &Endpoint) -> bool {
+    endpoint.plan.api.protocol().routes().iter().any(|route| route.starts_with("/v1/"))
+}
+
+/// Whether the error is one that an API gives, and not the answer of a web server to an unknown route.
+fn is_from_an_api(error: &ProbeError) -> bool {
+    matches!(error, ProbeError::Fault(Fault { kind: FaultKind::Http(400..), .. })) && !error.is_not_found()
 }
 
 fn is_unlisted(model: &str, served: &[ServedModel]) -> bool {
@@ -177,9 +282,14 @@ fn is_broken_answer(fault: &Fault) -> bool {
     )
 }
 
+fn is_silence(fault: &Fault) -> bool {
+    matches!(fault.kind, FaultKind::Timeout | FaultKind::Stall)
+}
+
+/// Worth another try that costs little time.
 fn is_transient(fault: &Fault) -> bool {
-    is_broken_answer(fault)
-        || matches!(fault.kind, FaultKind::Reset | FaultKind::Timeout | FaultKind::Http(429 | 500..))
+    is_broken_answer(fault) && !is_silence(fault)
+        || matches!(fault.kind, FaultKind::Reset | FaultKind::Http(429 | 500..))
 }
 
 fn explain(error: &ProbeError, draft: &Endpoint, served: &[ServedModel]) -> Failure {
@@ -208,7 +318,7 @@ fn explain(error: &ProbeError, draft: &Endpoint, served: &[ServedModel]) -> Fail
         }
         FaultKind::Http(400 | 422) => "Check --model and --extra-body.".into(),
         FaultKind::Timeout => {
-            "It may be overloaded or stuck; --timeout sets how long a request may take.".into()
+            "It may be overloaded or stuck. If it is still loading its model, add --wait 5min.".into()
         }
         FaultKind::Reset | FaultKind::BadResponse => {
             draft.plan.api.protocol().wrong_port_advice().unwrap_or(CHECK_URL).into()

@@ -2,6 +2,7 @@
 
 use tokio_util::sync::CancellationToken;
 
+use super::notice;
 use crate::data::record::{Fault, FaultKind, Outcome, Record, Reuse};
 use crate::data::units::{MILLISECOND, Micros, SECOND};
 use crate::load::clock::Clock;
@@ -12,10 +13,11 @@ use crate::load::transport::Connection;
 use crate::load::transport::http::SHORTEST_IDLE;
 use crate::load::workload::Prompt;
 
-/// Few enough to be quick, and below the 16 that servers fall back on when they overlook the limit.
-pub const PROBE_TOKENS: u32 = 8;
-/// Long enough for a server that loads its model on first use.
-const PROBE_TIMEOUT: Micros = 180 * SECOND;
+/// The output limits to probe with. The first is quick, and below the 16 that servers fall back on when they
+/// overlook the limit. The others are for models that reason before they say anything.
+const LIMITS: [u32; 3] = [8, 128, 1024];
+/// For a server that has shown that it generates. A long prompt on a CPU takes minutes.
+pub const PROBE_TIMEOUT: Micros = 180 * SECOND;
 
 pub struct Prober {
     pub endpoint: Endpoint,
@@ -24,40 +26,68 @@ pub struct Prober {
     connection: Box<dyn Connection>,
     /// The last probe ended well, so its connection should serve again.
     connected: bool,
+    output_tokens: u32,
+    /// How long a probe may take; `PROBE_TIMEOUT` once the server has given output.
+    timeout: Micros,
 }
 
 impl Prober {
-    pub async fn new(mut endpoint: Endpoint, stream: bool, clock: Clock) -> Self {
+    pub async fn new(mut endpoint: Endpoint, stream: bool, clock: Clock, timeout: Micros) -> Self {
         let (mut connection, began) = (endpoint.transport.connection(), clock.now());
         connection.open().await;
         endpoint.connect_lead = (3 * (clock.now() - began)).clamp(5 * MILLISECOND, 2 * SECOND);
-        Self { endpoint, stream, clock, connection, connected: false }
+        let output_tokens = LIMITS[0].max(endpoint.plan.api.protocol().fewest_tokens());
+        Self { endpoint, stream, clock, connection, connected: false, output_tokens, timeout }
+    }
+
+    /// `false` if there is no higher limit to try.
+    pub fn raise_limit(&mut self) -> bool {
+        let higher = LIMITS.into_iter().find(|limit| *limit > self.output_tokens);
+        self.output_tokens = higher.unwrap_or(self.output_tokens);
+        higher.is_some()
     }
 
     /// Whether the answer ran past the limit that was sent. Counts by a foreign tokenizer get some room.
     pub fn overran(record: &Record) -> bool {
-        record.output_tokens.is_some_and(|tokens| tokens > record.asked_output_tokens * 3 / 2)
+        record.timed_tokens().is_some_and(|tokens| tokens > record.asked_output_tokens * 3 / 2)
     }
 
     /// An empty answer is no fault here: the server has still accepted the request.
     pub async fn ask(&mut self, words: usize) -> Result<Record, Fault> {
+        let mut record = self.ask_once(words).await?;
+        let timeout = std::mem::replace(&mut self.timeout, PROBE_TIMEOUT);
+        // The server is slow and not silent, and the counts come only with a whole answer.
+        if timeout < PROBE_TIMEOUT && record.outcome == Outcome::CutOff && !Self::overran(&record) {
+            record = self.ask_once(words).await?;
+        }
+        Ok(record)
+    }
+
+    async fn ask_once(&mut self, words: usize) -> Result<Record, Fault> {
         if self.connected {
             // Lets a server's closing of the connection be told from a reset.
             tokio::time::sleep(SHORTEST_IDLE).await;
         }
         let text = self.endpoint.words.sample(words, &mut rand::rng());
-        let output_tokens = PROBE_TOKENS.max(self.endpoint.plan.api.protocol().fewest_tokens());
+        let (output_tokens, protocol) = (self.output_tokens, self.endpoint.plan.api.protocol());
+        let choices = self.endpoint.extra_body.as_ref().map_or(1, |extra| protocol.choices(extra));
         let prompt = Prompt { messages: vec![Message::user(&text)], output_tokens, ..Prompt::default() };
         let request = self.endpoint.request(&prompt, self.stream);
         let exchange = Exchange {
             endpoint: &self.endpoint,
             clock: self.clock,
-            deadline: Some(self.clock.now() + PROBE_TIMEOUT),
-            most_chunks: Some(2 * prompt.output_tokens as usize),
+            deadline: Some(self.clock.now() + self.timeout),
+            most_chunks: Some(choices.saturating_mul(2 * u64::from(output_tokens)) as usize),
             stop: &CancellationToken::new(),
         };
         let planned = Record { planned_us: self.clock.now(), ..prompt.record(self.stream) };
-        let reply = exchange.run(&mut *self.connection, &request, planned).await;
+        let notice = format!(
+            "Waiting up to {} s for {} to answer a test request of {words} words",
+            self.timeout / SECOND,
+            self.endpoint.plan.url
+        );
+        let mut reply = notice::if_slow(notice, exchange.run(&mut *self.connection, &request, planned)).await;
+        reply.hide_prompt(&prompt.messages);
         if self.connected && reply.record.connection != Reuse::Ready {
             self.endpoint.transport.stop_reusing();
         }
@@ -66,9 +96,10 @@ impl Prober {
         let record = self.endpoint.count_tokens(reply, prompt);
         match &record.error {
             Some(fault) if fault.kind != FaultKind::Empty => Err(fault.clone()),
-            None if record.outcome == Outcome::CutOff && record.chunks_us.is_empty() => {
-                Err(Fault::new(FaultKind::Timeout, format!("no output within {} s", PROBE_TIMEOUT / SECOND)))
-            }
+            None if record.outcome == Outcome::CutOff && record.chunks_us.is_empty() => Err(Fault::new(
+                FaultKind::Timeout,
+                format!("no output for a test request within {} s", self.timeout / SECOND),
+            )),
             _ => Ok(record),
         }
     }

@@ -53,6 +53,11 @@ impl Protocol for Messages {
         headers
     }
 
+    /// vLLM and SGLang drop the field here, and Anthropic rejects it.
+    fn has_ignore_eos(&self, _: &Dialect) -> bool {
+        false
+    }
+
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader::default())
     }

@@ -57,6 +57,16 @@ pub trait Protocol: Sync {
         1
     }
 
+    /// Whether the API's servers can be told to go on past the model's end token.
+    fn has_ignore_eos(&self, _: &Dialect) -> bool {
+        true
+    }
+
+    /// How many answers a request asks for, given the user's `--extra-body`.
+    fn choices(&self, extra_body: &Value) -> u64 {
+        extra_body["n"].as_u64().unwrap_or(1).max(1)
+    }
+
     /// Another name for the output limit, for servers that refuse or ignore the usual one.
     fn other_limit_field(&self) -> Option<LimitField> {
         None

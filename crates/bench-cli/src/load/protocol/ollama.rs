@@ -43,6 +43,10 @@ impl Protocol for Ollama {
         Framing::Lines
     }
 
+    fn has_ignore_eos(&self, _: &Dialect) -> bool {
+        false
+    }
+
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader)
     }
@@ -58,7 +62,12 @@ impl Protocol for Ollama {
     fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
         Box::pin(async move {
             let tags = page(server, "/api/tags").await?;
-            Ok(entries(&tags["models"]).filter_map(|entry| ServedModel::read(&entry["name"], None)).collect())
+            // The newest comes first, which may be an embedding model. Most of those are of a BERT family.
+            let mut listed: Vec<&Value> = entries(&tags["models"]).collect();
+            listed.sort_by_key(|entry| {
+                entry["details"]["family"].as_str().is_some_and(|family| family.contains("bert"))
+            });
+            Ok(listed.into_iter().filter_map(|entry| ServedModel::read(&entry["name"], None)).collect())
         })
     }
 

@@ -1,8 +1,11 @@
 //! OpenAI's chat completions and completions, whose one shape of reply `openai_reply.rs` reads.
 
+use http::{HeaderMap, HeaderValue};
 use serde_json::{Value, json};
+use url::Url;
 
 use super::ask::Ask;
+use super::headers::bearer;
 use super::interface::{Parser, Protocol};
 use super::metrics::{Quantity, Series};
 use super::openai_metrics;
@@ -11,6 +14,8 @@ use crate::data::api::{Api, Dialect, LimitField};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
+/// In an Azure URL, the name after this stands for the model.
+const DEPLOYMENTS: &str = "/openai/deployments/";
 
 pub struct Chat;
 pub struct Completions;
@@ -24,12 +29,20 @@ impl Protocol for Chat {
         body(ask, "messages", json!(ask.messages), ask.dialect.limit_field.name())
     }
 
+    fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+        headers(url, key)
+    }
+
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader::default())
     }
 
     fn routes(&self) -> &'static [&'static str] {
         &[CHAT]
+    }
+
+    fn model_in_path<'a>(&self, path: &'a str) -> Option<&'a str> {
+        path.split_once(DEPLOYMENTS)?.1.split('/').next()
     }
 
     fn other_limit_field(&self) -> Option<LimitField> {
@@ -54,6 +67,10 @@ impl Protocol for Completions {
         body(ask, "prompt", ask.prompt().into(), "max_tokens")
     }
 
+    fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+        headers(url, key)
+    }
+
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader::default())
     }
@@ -61,6 +78,19 @@ impl Protocol for Completions {
     fn routes(&self) -> &'static [&'static str] {
         &[COMPLETIONS]
     }
+}
+
+/// Azure takes a key in `api-key`, and a token of Entra ID as the bearer. Which of the two the user has is unknown.
+pub fn headers(url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+    const HOSTS: [&str; 4] = [".azure.com", ".azure.us", ".azure.cn", ".azure-api.net"];
+    let is_azure = url.path().contains(DEPLOYMENTS)
+        || url.query_pairs().any(|(name, _)| name == "api-version")
+        || url.host_str().is_some_and(|host| HOSTS.iter().any(|ending| host.ends_with(ending)));
+    let mut headers = bearer(key);
+    if let Some(key) = key.filter(|_| is_azure) {
+        headers.insert("api-key", key.clone());
+    }
+    headers
 }
 
 fn body(ask: &Ask, input_field: &str, input: Value, limit_field: &str) -> Value {

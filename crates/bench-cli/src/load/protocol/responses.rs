@@ -1,13 +1,16 @@
 //! OpenAI's Responses API.
 
+use http::{HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use url::Url;
 
 use super::ask::Ask;
 use super::finish::finish_reason;
 use super::interface::{Parser, Protocol};
 use super::json::{self, Text};
+use super::openai;
 use super::update::{Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::{Fault, FaultKind};
@@ -35,6 +38,10 @@ impl Protocol for Responses {
 
     fn fewest_tokens(&self) -> u32 {
         16
+    }
+
+    fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+        openai::headers(url, key)
     }
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {

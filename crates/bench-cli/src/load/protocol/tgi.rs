@@ -35,6 +35,10 @@ impl Protocol for Generate {
         json!({"parameters": parameters, "inputs": ask.prompt()})
     }
 
+    fn has_ignore_eos(&self, _: &Dialect) -> bool {
+        false
+    }
+
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader { tokens: 0 })
     }

@@ -44,6 +44,10 @@ impl Protocol for Generate {
         true
     }
 
+    fn has_ignore_eos(&self, dialect: &Dialect) -> bool {
+        triton_model::has_ignore_eos(dialect)
+    }
+
     fn parser(&self, dialect: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader::new(dialect))
     }

@@ -74,6 +74,10 @@ impl Protocol for StreamInfer {
         Framing::Grpc
     }
 
+    fn has_ignore_eos(&self, dialect: &Dialect) -> bool {
+        triton_model::has_ignore_eos(dialect)
+    }
+
     fn parser(&self, dialect: &Dialect) -> Box<dyn Parser> {
         Box::new(Reader(triton_model::Reader::new(dialect)))
     }

@@ -188,6 +188,16 @@ pub fn body(ask: &Ask) -> Value {
     body
 }
 
+pub fn has_ignore_eos(dialect: &Dialect) -> bool {
+    let holds_length = |input: &TritonInput| {
+        matches!(
+            input.name.trim_start_matches("sampling_param_"),
+            SAMPLING | "ignore_eos" | "min_tokens" | "min_length"
+        )
+    };
+    TritonModel::of(dialect).inputs.iter().any(holds_length)
+}
+
 /// It stays an object until now, so that `--extra-body` can merge into it.
 pub fn with_sampling_as_text(mut body: Value) -> Value {
     if let Some(sampling) = body.get_mut(SAMPLING).filter(|sampling| sampling.is_object()) {

@@ -24,7 +24,7 @@ pub fn judge(scope: &Scope) -> Outcome {
         };
     };
     let by_chunks = step.summary.output_token_source == Some(TokenSource::Chunks);
-    let sent_ignore_eos = scope.target.dialect.ignore_eos;
+    let sent_ignore_eos = scope.target.dialect.holds_length();
     let (cause, advice) = match (by_chunks, sent_ignore_eos) {
         (true, _) => (
             "The server reports no counts, so chunks were counted, and each may hold several tokens",
