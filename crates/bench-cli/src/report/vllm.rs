@@ -108,7 +108,7 @@ impl Sums {
         let [ttft, tpot, itl, e2el] = &mut self.times;
         e2el.add_known(e2e(record));
         let Some((first, last)) =
-            record.chunks_us.first().zip(record.chunks_us.last()).filter(|_| record.streamed)
+            record.chunks_us.first().zip(record.last_output_us()).filter(|_| record.streamed)
         else {
             return;
         };

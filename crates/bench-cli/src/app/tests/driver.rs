@@ -345,3 +345,22 @@ async fn each_turn_resends_the_history_with_its_answers() {
     assert_eq!(by_turn, [(3, 10.0), (3, 22.0), (2, 34.0)]);
     assert!(step.latencies.ttft_ms.unwrap().max <= 11.0, "thinking is not latency");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_prompt_that_an_error_quotes_is_not_saved() {
+    let step = measure_with("-n 1 --input-tokens 20", |_, body| {
+        Script::refuse(400, &format!("#: {}!", body["messages"][0]["content"].as_str().unwrap()))
+    });
+    let message = &step.await.error_samples["http_400"];
+    assert!(message.starts_with("#: [prompt]") && message.len() < 20, "{message}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn tokens_after_the_last_text_are_part_of_every_figure() {
+    let finish = json!({"choices": [{"finish_reason": "length"}]});
+    let script = Script::ok().words(100, 10, 20).event(890, finish).usage(9, 80).done();
+    let step = measure("-n 1 --output-tokens 80", script).await;
+    assert_near(step.latencies.tpot_ms.unwrap().mean, 10.0, 1e-9);
+    assert_near(step.service_e2e_ms.unwrap().mean, 890.0, 1e-9);
+    assert_near(step.output_tokens_per_s.unwrap(), 80.0 / 0.89, 0.01);
+}
