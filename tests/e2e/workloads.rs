@@ -89,6 +89,18 @@ fn what_was_made_of_a_file_is_said() {
 }
 
 #[test]
+fn a_damaged_parquet_file_is_refused_without_a_panic() {
+    let mut bytes = include_bytes!("../samples/files/messages-snappy.parquet").to_vec();
+    // A definition level beyond the schema's depth, on which the parquet crate panics.
+    bytes[126] = 83;
+    let sandbox = Sandbox::new();
+    sandbox.write("bad.parquet", bytes);
+    let ran = sandbox.run("sweep --url 127.0.0.1:9 --dry-run --dataset bad.parquet");
+    ran.exits(2).says("bad.parquet, row 1: cannot read it as Parquet");
+    assert!(!ran.stderr.contains("panicked"), "{}", ran.stderr);
+}
+
+#[test]
 fn a_later_turn_waits_for_its_time() {
     let (sandbox, mock) = (Sandbox::new(), Mock::healthy());
     sandbox.measure(&format!(

@@ -1,7 +1,9 @@
 //! The rows of a Parquet file, as objects.
 
+use std::cell::Cell;
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
 
 use parquet::basic::Compression;
 use parquet::file::reader::{FileReader, SerializedFileReader};
@@ -45,9 +47,23 @@ impl ParquetFile {
     }
 }
 
-/// The crate panics on some damage, and on column types that it cannot convert.
+/// The crate panics on some damage, and on column types that it cannot convert. That is a bad file, so it is
+/// reported as one, without the panic's own message.
 fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T, String> {
-    let cause = match catch_unwind(AssertUnwindSafe(read)) {
+    thread_local!(static IS_READING: Cell<bool> = const { Cell::new(false) });
+    static QUIET_HOOK: Once = Once::new();
+    QUIET_HOOK.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_READING.get() {
+                usual(info);
+            }
+        }));
+    });
+    IS_READING.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
+    IS_READING.set(false);
+    let cause = match outcome {
         Ok(Ok(value)) => return Ok(value),
         Ok(Err(error)) => crate::data::text::excerpt(&error.to_string(), 200),
         Err(_) => "it is damaged, or has a column of an unusual type".into(),
