@@ -8,6 +8,7 @@ mod findings;
 mod formats;
 mod gating;
 mod lateness;
+mod layers;
 mod network;
 mod protocols;
 mod readme;
