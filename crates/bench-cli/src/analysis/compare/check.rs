@@ -31,6 +31,9 @@ pub struct FigureCheck {
     pub doubt: Option<&'static str>,
     /// Repeats that were left out because llmbench ran late enough to bend this figure.
     pub left_out: usize,
+    /// The share of the candidate's requests that were stuck, where no baseline's was. That is no chance event.
+    #[serde(skip)]
+    newly_stuck: f64,
     /// The figure in each repeat of the baselines, and of the candidate.
     pub repeats: [Vec<f64>; 2],
     #[serde(skip)]
@@ -91,17 +94,28 @@ impl Pair<'_> {
             repeats_to_settle: None,
             doubt,
             left_out,
+            newly_stuck: if metric == Figure::Errors { self.newly_stuck() } else { 0.0 },
             repeats: sides.map(|side| side.iter().map(|sample| metric.off_scale(sample.value)).collect()),
             estimate,
         })
     }
 
+    fn newly_stuck(&self) -> f64 {
+        let stuck = |point: &Point| point.steps.iter().map(|step| step.summary.stuck_requests).sum::<u64>();
+        let [_, (_, sent)] = self.counts();
+        if self.baselines.iter().any(|point| stuck(point) > 0) {
+            0.0
+        } else {
+            stuck(&self.candidate) as f64 / sent.max(1.0)
+        }
+    }
+
     /// The failed and the sent requests of each side.
     fn counts(&self) -> [(f64, f64); 2] {
         [&self.baselines[..], std::slice::from_ref(&self.candidate)].map(|points| {
-            let requests = points.iter().flat_map(|point| &point.steps).map(|step| step.summary.requests);
+            let requests = points.iter().flat_map(|point| &point.steps).map(|step| &step.summary);
             requests.fold((0.0, 0.0), |(failed, sent), more| {
-                (failed + more.failed as f64, sent + more.sent as f64)
+                (failed + more.failed_or_stuck() as f64, sent + more.requests.sent as f64)
             })
         })
     }
@@ -120,6 +134,7 @@ impl FigureCheck {
         let Some(limit) = self.limit.map(|share| self.metric.shift_of(share)) else { return };
         let estimate = self.estimate.as_ref().filter(|_| self.doubt.is_none());
         let verdict = estimate.map_or(Verdict::Inconclusive, |estimate| estimate.verdict(limit, alarm_risk));
+        let verdict = if self.newly_stuck > limit { Verdict::Fail } else { verdict };
         self.verdict = Some(verdict);
         self.repeats_to_settle = (estimate.filter(|_| verdict == Verdict::Inconclusive))
             .and_then(|estimate| estimate.repeats_to_settle(limit, alarm_risk));
@@ -146,7 +161,7 @@ impl Figure {
     fn of(self, step: &Step, per_token: bool) -> Option<f64> {
         let summary = &step.summary;
         match self {
-            Self::Errors => summary.requests.error_rate(),
+            Self::Errors => summary.requests.share(summary.failed_or_stuck()),
             _ if !summary.complete => None,
             Self::Throughput if per_token => summary.output_tokens_per_s,
             Self::Throughput | Self::Requests => summary.requests_per_s,

@@ -14,11 +14,12 @@ use super::step::{Curve, Step, cut_at};
 use super::summary::StepSummary;
 use super::tally::{Groups, Tally, per_second};
 use super::totals::Totals;
+use super::unfinished::{Longest, Unfinished};
 use super::windows::Windows;
 use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::Result;
 use crate::data::metric::{Figure, Metric, Statistic};
-use crate::data::plan::{Plan, StepPlan};
+use crate::data::plan::{Pattern, Plan, StepPlan};
 use crate::data::record::{Outcome, Phase, Record};
 use crate::data::timeline::StepEnd;
 use crate::data::units::{Micros, SECOND};
@@ -160,6 +161,29 @@ impl StepAccumulator {
         Some((at_us? - self.totals.starts.min()?) / SECOND as f64).filter(|seconds| *seconds > 0.0)
     }
 
+    /// The stuck requests, and the other unfinished ones.
+    fn split_unfinished(&self) -> (Vec<Unfinished>, Vec<Unfinished>) {
+        let Self { tally, totals, .. } = self;
+        // A script hangs up on purpose, and where nothing finished there is nothing to compare with.
+        let finished = totals
+            .service_e2e
+            .moments
+            .max()
+            .filter(|_| !matches!(self.plan.load.pattern, Pattern::Script { .. }));
+        let longest = finished.map(|request| Longest {
+            first_output: totals.service_ttft.moments.max().unwrap_or(0.0),
+            gap: tally.latencies.get(Metric::Itl).moments.max().unwrap_or(0.0),
+            request,
+            input_tokens: tally.lengths.asked_input.max(),
+            output_tokens: tally.lengths.asked_output.max().unwrap_or(0.0),
+        });
+        tally
+            .latencies
+            .unfinished
+            .iter()
+            .partition(|request| longest.as_ref().is_some_and(|longest| request.is_stuck(longest)))
+    }
+
     fn summary(&self) -> StepSummary {
         let Self { plan, tally, totals, ends, .. } = self;
         let requests = tally.requests;
@@ -173,9 +197,10 @@ impl StepAccumulator {
         self.buffer.held().for_each(|record| lanes.add(record));
         let is_settled = self.buffer.held().next().is_none();
         let client = self.client.summary(plan, is_settled.then_some(&tally.latencies), &self.gated);
+        let (stuck, unfinished) = self.split_unfinished();
         let gated_ms = |figure: &Figure| match *figure {
             Figure::Latency(metric, statistic) => {
-                Some((*figure, rounded_ms(tally.latencies.get(metric).get(statistic)?)))
+                Some((*figure, rounded_ms(tally.latencies.value(metric, statistic)?)))
             }
             _ => None,
         };
@@ -189,6 +214,8 @@ impl StepAccumulator {
             complete,
             stopped: ends.iter().find_map(|end| end.stopped.clone()),
             requests,
+            stuck_requests: stuck.len() as u64,
+            longest_stuck_ms: rounded_ms(stuck.iter().map(|request| request.silence).fold(0.0, f64::max)),
             in_flight: None,
             unsent,
             reused_rows: totals.reused_rows,
@@ -226,6 +253,8 @@ impl StepAccumulator {
             server: self.server.summary(),
             slo: self.slos.summary(&Measured {
                 tally,
+                stuck: &stuck,
+                unfinished: &unfinished,
                 client: &client,
                 unsent,
                 duration_s,

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::histogram::Histogram;
+use super::unfinished::{Unfinished, with_lower_bounds};
 use crate::data::metric::{Metric, Statistic};
 use crate::data::record::Record;
 
@@ -35,9 +36,13 @@ pub fn rounded_ms(micros: f64) -> f64 {
 impl Distribution {
     /// `None` without samples.
     pub fn of(histogram: &Histogram) -> Option<Self> {
+        Self::with(histogram, |statistic| histogram.get(statistic))
+    }
+
+    /// The count and the minimum are the histogram's, and the rest come from `value`.
+    fn with(histogram: &Histogram, value: impl Fn(Statistic) -> Option<f64>) -> Option<Self> {
         let min = rounded_ms(histogram.moments.min()?);
-        let [mean, p50, p90, p95, p99, max] =
-            Statistic::USUAL.map(|usual| histogram.get(usual).map(rounded_ms));
+        let [mean, p50, p90, p95, p99, max] = Statistic::USUAL.map(|usual| value(usual).map(rounded_ms));
         Some(Self {
             count: histogram.count(),
             mean: mean?,
@@ -80,29 +85,46 @@ pub fn samples_of(record: &Record, metric: Metric) -> impl Iterator<Item = f64> 
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct LatencyHistograms([Histogram; 4]);
+pub struct LatencyHistograms {
+    finished: [Histogram; 4],
+    /// No more than were in flight when the step ended.
+    pub unfinished: Vec<Unfinished>,
+}
 
 impl LatencyHistograms {
     pub fn with_figures(significant_figures: u8) -> Self {
-        Self(Metric::ALL.map(|_| Histogram::with_figures(significant_figures)))
-    }
-
-    pub fn get(&self, metric: Metric) -> &Histogram {
-        &self.0[metric as usize]
-    }
-
-    pub fn add(&mut self, record: &Record) {
-        for (metric, histogram) in Metric::ALL.into_iter().zip(&mut self.0) {
-            samples_of(record, metric).for_each(|sample| histogram.add(sample));
+        Self {
+            finished: Metric::ALL.map(|_| Histogram::with_figures(significant_figures)),
+            unfinished: Vec::new(),
         }
     }
 
+    /// The true samples, without the lower bounds.
+    pub fn get(&self, metric: Metric) -> &Histogram {
+        &self.finished[metric as usize]
+    }
+
+    /// In microseconds, with the lower bounds.
+    pub fn value(&self, metric: Metric, statistic: Statistic) -> Option<f64> {
+        let lower_bounds = self.unfinished.iter().filter_map(|request| request.lower_bound(metric));
+        with_lower_bounds(self.get(metric), lower_bounds, statistic, 0)
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        for (metric, histogram) in Metric::ALL.into_iter().zip(&mut self.finished) {
+            samples_of(record, metric).for_each(|sample| histogram.add(sample));
+        }
+        self.unfinished.extend(Unfinished::of(record));
+    }
+
     pub fn merge(&mut self, other: &Self) {
-        self.0.iter_mut().zip(&other.0).for_each(|(own, others)| own.merge(others));
+        self.finished.iter_mut().zip(&other.finished).for_each(|(own, others)| own.merge(others));
+        self.unfinished.extend(&other.unfinished);
     }
 
     pub fn summary(&self) -> Latencies {
-        let [ttft_ms, tpot_ms, itl_ms, e2e_ms] = self.0.each_ref().map(Distribution::of);
+        let [ttft_ms, tpot_ms, itl_ms, e2e_ms] = Metric::ALL
+            .map(|metric| Distribution::with(self.get(metric), |statistic| self.value(metric, statistic)));
         Latencies { ttft_ms, tpot_ms, itl_ms, e2e_ms }
     }
 }

@@ -18,6 +18,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 mod totals;
+mod unfinished;
 mod windows;
 
 pub use accumulator::StepAccumulator;

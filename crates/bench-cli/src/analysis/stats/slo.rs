@@ -1,15 +1,16 @@
-//! Whether a step met its SLOs. A failed request counts as infinitely slow.
+//! Whether a step met its SLOs. A failed or stuck request counts as infinitely slow.
 
 use serde::Serialize;
 use statrs::distribution::{Binomial, DiscreteCDF};
 
 use super::client::ClientSummary;
-use super::latencies::samples_of;
+use super::latencies::{rounded_ms, samples_of};
 use super::series::{mean, nearest_rank};
 use super::tally::{Tally, per_second};
+use super::unfinished::{Unfinished, with_lower_bounds};
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
-use crate::data::record::{Outcome, Record};
+use crate::data::record::Record;
 use crate::data::slo::{Slo, samples_for};
 use crate::data::text;
 use crate::data::verdict::Verdict;
@@ -18,6 +19,7 @@ use crate::data::verdict::Verdict;
 const BEYOND_CHANCE: f64 = 0.01;
 /// The most gaps that one failed request stands for, so that a huge output limit cannot outweigh a step.
 const MOST_GAPS_MISSED: u32 = 4095;
+const UNANSWERED: &str = "stuck, failed or unsent requests miss it";
 
 #[derive(Clone, Debug, Serialize)]
 pub struct SloSummary {
@@ -43,6 +45,9 @@ pub struct SloCheck {
 /// What the SLOs of a step are judged on.
 pub struct Measured<'a> {
     pub tally: &'a Tally,
+    pub stuck: &'a [Unfinished],
+    /// The other requests that were cut off.
+    pub unfinished: &'a [Unfinished],
     pub client: &'a ClientSummary,
     pub unsent: u64,
     pub duration_s: Option<f64>,
@@ -58,8 +63,6 @@ pub struct SloAccumulator {
     missed: u64,
     /// The gaps that failed requests should have had.
     failed_gaps: u64,
-    /// The ages of the requests that were cut off: those without a first token, and all.
-    ages: [Vec<f64>; 2],
 }
 
 impl SloAccumulator {
@@ -71,11 +74,7 @@ impl SloAccumulator {
 
     pub fn add(&mut self, record: &Record) {
         if record.is_failed() {
-            self.failed_gaps +=
-                u64::from(record.asked_output_tokens.saturating_sub(1).clamp(1, MOST_GAPS_MISSED));
-        }
-        for (metric, ages) in [Metric::Ttft, Metric::E2e].into_iter().zip(&mut self.ages) {
-            ages.extend(lower_bound_of(record, metric));
+            self.failed_gaps += gaps_of(record.asked_output_tokens);
         }
         let misses = record.is_failed() || self.slos.iter().any(|slo| is_missed_by(slo, record));
         self.missed += u64::from(misses);
@@ -106,7 +105,9 @@ impl SloAccumulator {
         let rate = |count| per_second(count, step.duration_s);
         let (verdict, value, detail) = match slo.figure {
             Figure::Latency(metric, statistic) => self.check_latency(slo, metric, statistic, step),
-            Figure::Errors => plain(requests.error_rate(), |share| format!("{:.2}%", share * 100.0)),
+            Figure::Errors => plain(requests.share(requests.failed + step.stuck.len() as u64), |share| {
+                format!("{:.2}%", share * 100.0)
+            }),
             Figure::Throughput => {
                 plain(rate(step.tally.output_tokens.total()), |rate| text::figure(rate) + " tok/s")
             }
@@ -133,23 +134,34 @@ impl SloAccumulator {
         statistic: Statistic,
         step: &Measured,
     ) -> (Verdict, Option<f64>, String) {
-        let failed = step.tally.requests.failed;
-        let (unanswered, ages) = match metric {
-            Metric::Ttft => (failed.saturating_add(step.unsent), &self.ages[0][..]),
-            Metric::E2e => (failed.saturating_add(step.unsent), &self.ages[1][..]),
-            Metric::Tpot => (failed, &[][..]),
-            Metric::Itl => (self.failed_gaps, &[][..]),
+        let (latencies, failed) =
+            (&step.tally.latencies, step.tally.requests.failed + step.stuck.len() as u64);
+        let unanswered = match metric {
+            Metric::Ttft | Metric::E2e => failed.saturating_add(step.unsent),
+            Metric::Tpot => failed,
+            Metric::Itl => {
+                self.failed_gaps
+                    + step.stuck.iter().map(|stuck| gaps_of(stuck.asked_output_tokens)).sum::<u64>()
+            }
         };
-        let mut samples = step.tally.latencies.get(metric).clone();
-        ages.iter().filter(|age| !slo.is_met_by(**age)).for_each(|age| samples.add(*age));
-        let Some(value) = samples.get_with_misses(statistic, unanswered) else {
-            return (Verdict::Inconclusive, None, "no samples".into());
-        };
-        let shown = if value.is_finite() {
-            text::milliseconds(value / 1e3)
-        } else {
-            "failed or unsent requests miss it".into()
-        };
+        let samples = latencies.get(metric);
+        let lower_bounds = || step.unfinished.iter().filter_map(|request| request.lower_bound(metric));
+        let overdue = || lower_bounds().filter(|bound| !slo.is_met_by(*bound));
+        // With nothing finished, only a wait that is already past the limit says anything.
+        let value = with_lower_bounds(samples, lower_bounds(), statistic, unanswered)
+            .or_else(|| overdue().reduce(f64::min));
+        let Some(value) = value else { return (Verdict::Inconclusive, None, "no samples".into()) };
+        // The step's own figure is the one that is shown, so that one step has one p95.
+        let shown =
+            match latencies.value(metric, statistic).map(|own| (own, text::milliseconds(rounded_ms(own)))) {
+                Some((own, shown)) if slo.is_met_by(own) && !slo.is_met_by(value) => {
+                    format!("{shown}, but {UNANSWERED}")
+                }
+                Some((_, shown)) => shown,
+                None if value.is_finite() => format!("at least {}", text::milliseconds(rounded_ms(value))),
+                None => UNANSWERED.into(),
+            };
+        let unanswered = unanswered.saturating_add(overdue().count() as u64);
         let count = samples.count().saturating_add(unanswered);
         if let Statistic::Percentile(percent) = statistic
             && count < samples_for(percent)
@@ -173,17 +185,16 @@ fn verdict_on(slo: &Slo, value: f64) -> Verdict {
     if slo.is_met_by(value) { Verdict::Pass } else { Verdict::Fail }
 }
 
-/// A request that was cut off took at least its age.
-fn lower_bound_of(record: &Record, metric: Metric) -> Option<f64> {
-    let is_open = metric == Metric::E2e || (metric == Metric::Ttft && record.ttft().is_none());
-    (record.outcome == Outcome::CutOff && is_open)
-        .then(|| record.end_us.saturating_sub(record.planned_us) as f64)
+/// The gaps that a request without an answer should have had.
+fn gaps_of(asked_output_tokens: u32) -> u64 {
+    asked_output_tokens.saturating_sub(1).clamp(1, MOST_GAPS_MISSED).into()
 }
 
 /// Whether the SLO's statistic, over this request's own samples, is past the limit.
 fn is_missed_by(slo: &Slo, record: &Record) -> bool {
     let Figure::Latency(metric, statistic) = slo.figure else { return false };
-    let samples = || samples_of(record, metric).chain(lower_bound_of(record, metric));
+    let lower_bound = Unfinished::of(record).and_then(|request| request.lower_bound(metric));
+    let samples = || samples_of(record, metric).chain(lower_bound);
     let within = || samples().filter(|sample| slo.is_met_by(*sample)).count() as u64;
     let needed = |quantile| nearest_rank(quantile, samples().count() as u64).unwrap_or(0);
     match statistic {

@@ -26,6 +26,10 @@ pub struct StepSummary {
     pub complete: bool,
     pub stopped: Option<String>,
     pub requests: Requests,
+    /// Those of the cut-off requests that had waited or been silent far longer than any that finished.
+    pub stuck_requests: u64,
+    #[serde(skip)]
+    pub longest_stuck_ms: f64,
     /// Present while the step lasts: the requests that are out, and not yet in the figures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub in_flight: Option<u64>,
@@ -85,6 +89,11 @@ impl StepSummary {
             self.gated_percentiles.iter().find(|(figure, _)| *figure == Figure::Latency(metric, statistic))
         };
         self.latencies.get(metric)?.get(statistic).or_else(|| Some(gated()?.1))
+    }
+
+    /// The requests that a verdict counts as errors.
+    pub fn failed_or_stuck(&self) -> u64 {
+        self.requests.failed + self.stuck_requests
     }
 
     /// Whether its output was counted in tokens, and not in chunks.

@@ -39,8 +39,8 @@ pub struct Group {
 }
 
 impl Requests {
-    pub fn error_rate(self) -> Option<f64> {
-        (self.sent > 0).then(|| self.failed as f64 / self.sent as f64)
+    pub fn share(self, count: u64) -> Option<f64> {
+        (self.sent > 0).then(|| count as f64 / self.sent as f64)
     }
 }
 

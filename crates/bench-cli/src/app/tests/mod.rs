@@ -6,6 +6,7 @@ mod driver;
 mod preflight;
 mod shards;
 mod users;
+mod verdicts;
 mod vllm_flags;
 
 use std::sync::Arc;

@@ -14,5 +14,6 @@ pub mod queueing;
 pub mod short_output;
 pub mod slot_pollution;
 pub mod streaming_penalty;
+pub mod stuck_requests;
 pub mod truncated_prompt;
 pub mod unequal_output;

@@ -1,0 +1,76 @@
+//! Servers whose faults a verdict must not overlook, driven for real on a simulated clock.
+
+use crate::analysis::compare::{Comparison, Named, Terms};
+use crate::analysis::run::Run;
+use crate::app::session::Session;
+use crate::data::verdict::Verdict;
+use crate::load::transport::scripted::{Script, Scripted};
+
+const FOR_GOOD_MS: u64 = 1_000_000;
+
+/// A token after 100 ms, and then one each 10 ms.
+fn answer(tokens: u64) -> Script {
+    Script::ok().words(100, 10, tokens as _)
+}
+
+fn healthy(_: usize) -> Script {
+    answer(80).usage(50, 80).done()
+}
+
+async fn measure(flags: &str, script: impl Fn(usize) -> Script + Send + Sync + 'static) -> Run {
+    let flags = format!("--input-tokens 50 --output-tokens 80 {flags}");
+    let mut run = Session::simulate(&flags, Scripted::new(move |post, _| script(post))).await;
+    run.header.complete = true;
+    run
+}
+
+fn codes(run: &Run) -> Vec<&'static str> {
+    run.findings().iter().map(|finding| finding.code.name()).collect()
+}
+
+fn gate(baseline: &Run, candidate: &Run, allowed: &[&str]) -> Verdict {
+    let terms =
+        Terms { allowed: allowed.iter().map(|name| name.to_string()).collect(), ..Terms::of(candidate) };
+    let baselines = vec![Named { name: "old", run: baseline }];
+    Comparison::of_runs(baselines, Named { name: "new", run: candidate }, &terms).unwrap().verdict.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_hang_or_freeze_fail_an_slo_and_a_gate() {
+    let flags = "--rate 8/s --duration 20s --repeats 2";
+    let (with_slo, sound) = (format!("{flags} --slo itl.max<1s"), measure(flags, healthy).await);
+    assert!(sound.steps[0].summary.requests.cut_off > 0);
+    assert_eq!((codes(&sound), gate(&sound, &sound, &[])), (vec![], Verdict::Pass));
+    assert_eq!(measure(&with_slo, healthy).await.slo_verdict(), Some(Verdict::Pass));
+    for tokens_first in [0, 3] {
+        let sick = move |post| {
+            if post % 50 == 7 { answer(tokens_first).raw(FOR_GOOD_MS, "\n") } else { healthy(post) }
+        };
+        let run = measure(flags, sick).await;
+        assert_eq!((codes(&run), gate(&sound, &run, &[])), (vec!["stuck-requests"], Verdict::Fail));
+        assert!(run.steps[0].summary.latencies.e2e_ms.unwrap().max > 15_000.0);
+        assert_eq!(measure(&with_slo, sick).await.slo_verdict(), Some(Verdict::Fail));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_slo_shows_the_steps_own_percentile() {
+    let script = |post| match post % 40 {
+        7 => Script::ok().raw(FOR_GOOD_MS, "\n"),
+        8 => Script::refuse(500, "broken"),
+        other => Script::ok().words(100 + 10 * other as u64, 10, 80).done(),
+    };
+    let step = measure("--rate 8/s --duration 20s --slo ttft.p90<5s", script).await.steps.remove(0).summary;
+    assert_eq!(step.slo.unwrap().checks[0].detail, format!("{:.1} ms", step.latencies.ttft_ms.unwrap().p90));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_that_is_served_in_order_is_not_stuck() {
+    let (origin, free_at) = (tokio::time::Instant::now(), std::sync::Mutex::new(0));
+    let one_slot = move |_| {
+        let (now, mut free_at) = (origin.elapsed().as_millis() as u64, free_at.lock().unwrap());
+        *free_at = now.max(*free_at) + 890;
+        Script::ok().words(*free_at - 790 - now, 10, 80).done()
+    };
+    assert_eq!(measure("--rate 8/s --duration 8s", one_slot).await.steps[0].summary.stuck_requests, 0);
+}
