@@ -20,6 +20,9 @@ pub struct GatePlan {
     /// A later entry overrides an earlier one for the same figure.
     pub max_regression: Vec<Limit>,
     pub noise: Option<f64>,
+    /// Findings that do not keep the gate from passing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow: Vec<String>,
     /// Set when the run holds both sides of a comparison.
     pub turns: Option<Turns>,
 }

@@ -287,6 +287,22 @@ fn remarks(step: &Step) -> Vec<String> {
                 ),
             );
         }
+        if let Some(tokens) = summary.reasoning_tokens.filter(|tokens| *tokens > 0) {
+            remark(
+                true,
+                &format!(
+                    "{tokens} of the {} output tokens were reasoning",
+                    summary.output_tokens.unwrap_or(tokens)
+                ),
+            );
+        }
+        if let Some(tokens) = summary.textless_tokens.filter(|tokens| *tokens > 0) {
+            remark(true, &format!("{tokens} output tokens were counted but came without text"));
+        }
+        remark(
+            summary.without_answer > 0,
+            &format!("{} reached no answer, only reasoning; raise --output-tokens", summary.without_answer),
+        );
         remark(summary.tpot_estimated, "chunks held several tokens; TPOT takes the first for one");
         let counted_by = match summary.output_token_source {
             Some(TokenSource::Server) => "tokens counted by the server",

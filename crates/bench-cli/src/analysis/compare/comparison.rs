@@ -7,7 +7,8 @@ use super::check::FigureCheck;
 use super::estimate::{BOUND_RISK, ENOUGH_BASELINES, Evidence};
 use super::matching;
 use super::pair::Pair;
-use crate::analysis::findings::{Code, Finding};
+use crate::analysis::findings::rules::short_output;
+use crate::analysis::findings::{Code, Finding, Scope};
 use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 use crate::data::exit::Result;
@@ -64,14 +65,14 @@ pub struct Terms {
     /// Without it, changes are shown and not judged.
     pub is_gate: bool,
     pub plan: GatePlan,
-    /// Settings in which the runs may differ.
+    /// Settings in which the runs may differ, and findings that are no obstacle.
     pub allowed: Vec<String>,
 }
 
 impl Terms {
     /// The gate that was saved with the run.
     pub fn of(run: &Run) -> Self {
-        Self { is_gate: true, plan: run.plan().gate.clone(), allowed: Vec::new() }
+        Self { is_gate: true, plan: run.plan().gate.clone(), allowed: run.plan().gate.allow.clone() }
     }
 }
 
@@ -103,6 +104,7 @@ impl<'a> Comparison<'a> {
             }));
             let is_apart = run.steps.iter().any(|step| step.summary.overlaps_poorly());
             obstacles.extend(is_apart.then(|| format!("the shards of {name} overlap poorly")));
+            obstacles.extend(doubts_on_output(name, run, &terms.allowed));
             let limited = run.steps.iter().filter(|step| step.summary.client.is_limited()).count();
             obstacles.extend(
                 (limited > 0)
@@ -144,6 +146,7 @@ impl<'a> Comparison<'a> {
         if !has_ended || run.steps.iter().any(|step| !step.summary.complete) {
             obstacles.push("the run is incomplete".to_owned());
         }
+        obstacles.extend(doubts_on_output("the run", run, &terms.allowed));
         // More turns can make up for those in which llmbench ran late.
         let punctual =
             |point: &Point| point.steps.iter().filter(|step| !step.summary.client.is_limited()).count();
@@ -277,6 +280,22 @@ fn is_whole(run: &Run) -> bool {
     run.header.complete
         && run.steps.len() == run.plan().steps.len()
         && run.steps.iter().all(|step| step.summary.complete)
+}
+
+/// A server that miscounts or cuts its answers short can pass for a faster one.
+fn doubts_on_output(name: &str, run: &Run, allowed: &[String]) -> Vec<String> {
+    let miscounts = run.steps.iter().any(|step| step.summary.implausible_counts > 0);
+    let stops_early = Scope::each(run).any(|scope| short_output::breaks_ignore_eos(&scope));
+    let doubts = [
+        (miscounts, Code::ImplausibleCounts, "has token counts that cannot be right"),
+        (
+            stops_early && !Code::UnequalOutput.is_among(allowed),
+            Code::ShortOutput,
+            "has answers that end early despite ignore_eos",
+        ),
+    ];
+    let standing = doubts.into_iter().filter(|(holds, code, _)| *holds && !code.is_among(allowed));
+    standing.map(|(_, code, doubt)| format!("{name} {doubt}; to accept that, pass --allow {code}")).collect()
 }
 
 fn worst_slos(pair: &Pair, slos: &[Slo]) -> Vec<PointSlo> {

@@ -49,6 +49,7 @@ registry! {
     ClientLimited    "client-limited"    Run(client_limited)         None;
     PoorOverlap      "poor-overlap"      Run(poor_overlap)           None;
     StuckRequests    "stuck-requests"    Run(stuck_requests)         None;
+    ImplausibleCounts "implausible-counts" Run(implausible_counts)   None;
     Overloaded       "overloaded"        Load(overloaded)            None;
     SlotPollution    "slot-pollution"    Load(slot_pollution)        Some(Serial);
     Drift            "drift"             Load(drift)                 Some(Serial);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::client::ClientAccumulator;
+use super::counts::CountCheck;
 use super::latencies::{Distribution, rounded_ms};
 use super::overlap::Overlap;
 use super::reorder::{Lanes, ReorderBuffer};
@@ -39,6 +40,7 @@ pub struct StepAccumulator {
     // These take requests as they come.
     tally: Tally,
     totals: Totals,
+    counts: CountCheck,
     windows: Windows,
     slos: SloAccumulator,
     by_turn: Groups<u32>,
@@ -78,6 +80,7 @@ impl StepAccumulator {
                 .map(|(figure, _)| figure)
                 .filter(is_unusual)
                 .collect(),
+            counts: CountCheck::new(plan.targets.get(own.target)),
             slos: SloAccumulator::new(slos, own.mode),
             steady: SteadyAccumulator::new(&own),
             sampler: Sampler::new(&own),
@@ -110,6 +113,7 @@ impl StepAccumulator {
         self.by_shard.add(record.shard.unwrap_or_default(), &record, &self.tally);
         self.tally.add(&record);
         self.totals.add(&record, &self.plan);
+        self.counts.add(&record);
         self.windows.add(&record);
         self.slos.add(&record);
         self.buffer.push(record);
@@ -227,6 +231,11 @@ impl StepAccumulator {
                 .collect(),
             input_tokens: totals.input_tokens.total(),
             output_tokens: tally.output_tokens.total(),
+            reasoning_tokens: totals.reasoning_tokens.total(),
+            textless_tokens: totals.textless_tokens.total(),
+            without_answer: totals.without_answer,
+            implausible_counts: self.counts.implausible,
+            implausible_example: self.counts.example.clone(),
             cached_tokens: totals.cached_tokens.total(),
             cache_hit_rate: (totals.cached_tokens.total().zip(totals.cacheable_tokens.total()))
                 .map(|(cached, input)| cached as f64 / input.max(1) as f64),
@@ -259,6 +268,7 @@ impl StepAccumulator {
                 unsent,
                 duration_s,
                 is_complete: complete,
+                counts_are_plausible: self.counts.implausible == 0,
             }),
             client,
             by_turn: self.by_turn.summary(duration_s),

@@ -2,6 +2,7 @@
 
 mod accumulator;
 mod client;
+mod counts;
 mod histogram;
 mod latencies;
 mod moments;

@@ -52,6 +52,7 @@ pub struct Measured<'a> {
     pub unsent: u64,
     pub duration_s: Option<f64>,
     pub is_complete: bool,
+    pub counts_are_plausible: bool,
 }
 
 #[derive(Debug, Default)]
@@ -121,6 +122,12 @@ impl SloAccumulator {
                 (Verdict::Inconclusive, ", but llmbench itself ran late")
             }
             Verdict::Pass if !step.is_complete => (Verdict::Inconclusive, ", but the step is incomplete"),
+            Verdict::Pass
+                if !step.counts_are_plausible
+                    && matches!(slo.figure, Figure::Throughput | Figure::Latency(Metric::Tpot, _)) =>
+            {
+                (Verdict::Inconclusive, ", but the server's token counts are implausible")
+            }
             _ => (verdict, ""),
         };
         SloCheck { slo: slo.clone(), verdict, looks_met, detail: detail + caveat }

@@ -41,6 +41,15 @@ pub struct StepSummary {
     pub error_samples: BTreeMap<String, String>,
     pub input_tokens: Option<u64>,
     pub output_tokens: Option<u64>,
+    /// These two are among the output tokens.
+    pub reasoning_tokens: Option<u64>,
+    pub textless_tokens: Option<u64>,
+    /// Successful requests whose output was all reasoning.
+    pub without_answer: u64,
+    /// Requests whose counts contradict the limit, the chunks or each other.
+    pub implausible_counts: u64,
+    #[serde(skip)]
+    pub implausible_example: Option<String>,
     pub cached_tokens: Option<u64>,
     /// Cached over input tokens, among the requests that report both.
     pub cache_hit_rate: Option<f64>,

@@ -14,6 +14,9 @@ pub struct Totals {
     pub errors: BTreeMap<String, ErrorCount>,
     pub reused_rows: u64,
     pub input_tokens: Moments,
+    pub reasoning_tokens: Moments,
+    pub textless_tokens: Moments,
+    pub without_answer: u64,
     pub cached_tokens: Moments,
     /// The input tokens of the requests that report cached ones.
     pub cacheable_tokens: Moments,
@@ -91,6 +94,8 @@ impl Totals {
         let since = |from: Micros, at: Option<Micros>| Some(at?.saturating_sub(from));
         let (first, last) = (record.chunks_us.first().copied(), record.last_output_us());
         self.input_tokens.add_known(record.input_tokens);
+        self.reasoning_tokens.add_known(record.reasoning_tokens);
+        self.textless_tokens.add_known(record.textless_tokens);
         self.cached_tokens.add_known(record.cached_tokens);
         self.cacheable_tokens.add_known(record.cached_tokens.and(record.input_tokens));
         self.input_source.add(record, record.input_source);
@@ -100,6 +105,9 @@ impl Totals {
         self.first_answer.add_known(record.ttft().and(since(record.planned_us, record.answer_us)));
         self.service_ttft.add_known(record.ttft().and(since(record.start_us, first)));
         if record.is_ok() {
+            self.without_answer += u64::from(
+                record.answer_us.is_none() && (record.output_chars > 0 || record.reasoning_tokens > Some(0)),
+            );
             self.last_finished = self.last_finished.max(last);
             self.service_e2e.add_known(since(record.start_us, last));
             self.tpot_estimated |= record.tpot_is_estimated();

@@ -15,7 +15,7 @@ pub struct GateFlags {
 
 impl GateFlags {
     pub fn over(&self, saved: GatePlan) -> GatePlan {
-        let max_regression = [saved.max_regression, self.max_regression.clone()].concat();
-        GatePlan { max_regression, noise: self.noise.or(saved.noise), turns: saved.turns }
+        let max_regression = [&saved.max_regression[..], &self.max_regression].concat();
+        GatePlan { max_regression, noise: self.noise.or(saved.noise), ..saved }
     }
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::analysis::compare::{Comparison, Named, Terms};
+use crate::analysis::findings::Code;
 use crate::analysis::run::Run;
 use crate::app::cli::GateFlags;
 use crate::app::terminal;
@@ -54,7 +55,7 @@ pub struct Gate {
 
 #[derive(clap::Args)]
 struct Common {
-    /// A setting of the workload or the sampling in which the runs may differ, such as temperature
+    /// A setting of the workload or the sampling in which the runs may differ, such as temperature; or short-output or implausible-counts
     #[arg(long, value_name = "SETTING", value_delimiter = ',')]
     allow: Vec<String>,
     #[arg(long, default_value = "table", ignore_case = true)]
@@ -110,7 +111,8 @@ impl Gate {
             Saved::open(path, |own| own.gate.max_regression.clone_from(&plan.gate.max_regression))
         };
         let baselines: Vec<Saved> = self.baseline.iter().map(open).collect::<Result<_>>()?;
-        let terms = Terms { allowed: self.common.allow, ..Terms::of(&candidate.run) };
+        let mut terms = Terms::of(&candidate.run);
+        terms.allowed.extend(self.common.allow);
         crate::app::planner::check_slos(&plan.slos, &plan.steps)?;
         if baselines.is_empty() {
             if let Some(comparison) = Comparison::within(&candidate.run, &terms) {
@@ -118,7 +120,7 @@ impl Gate {
             }
             if !self.limits.max_regression.is_empty()
                 || self.limits.noise.is_some()
-                || !terms.allowed.is_empty()
+                || !terms.allowed.iter().all(|name| Code::ALL.iter().any(|code| code.name() == name))
             {
                 return Err(Failure::usage(
                     "each of --noise, --allow and --max-regression needs a --baseline",

@@ -74,3 +74,32 @@ async fn a_queue_that_is_served_in_order_is_not_stuck() {
     };
     assert_eq!(measure("--rate 8/s --duration 8s", one_slot).await.steps[0].summary.stuck_requests, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn counts_that_contradict_the_limit_or_the_chunks_pass_no_gate() {
+    let flags = "-c 2 -n 8 --repeats 3";
+    let sound = measure(flags, healthy).await;
+    let twice = measure(flags, |_| answer(80).usage(50, 160).done()).await;
+    assert_eq!(
+        (codes(&twice), gate(&sound, &twice, &[])),
+        (vec!["implausible-counts"], Verdict::Inconclusive)
+    );
+    assert_eq!(gate(&sound, &twice, &["implausible-counts"]), Verdict::Pass);
+    assert!(
+        codes(&measure(flags, |_| answer(80).usage(50, 20).done()).await).contains(&"implausible-counts")
+    );
+    // A server that truly runs past the limit counts rightly.
+    assert!(codes(&measure(flags, |_| answer(160).usage(50, 160).done()).await).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn answers_cut_short_under_ignore_eos_pass_only_when_allowed() {
+    let quarter = |_| answer(20).usage(50, 20).done();
+    let run = measure("-c 2 -n 8 --repeats 3", quarter).await;
+    assert_eq!(
+        [gate(&run, &run, &[]), gate(&run, &run, &["short-output"])],
+        [Verdict::Inconclusive, Verdict::Pass]
+    );
+    let natural = measure("-c 2 -n 8 --repeats 3 --allow-eos", quarter).await;
+    assert_eq!(gate(&natural, &natural, &[]), Verdict::Pass);
+}

@@ -5,6 +5,7 @@ pub mod buffered_stream;
 pub mod client_limited;
 pub mod delayed_ack;
 pub mod drift;
+pub mod implausible_counts;
 pub mod overloaded;
 pub mod poor_overlap;
 pub mod prefill_stall;

@@ -51,6 +51,12 @@ pub fn judge(scope: &Scope) -> Outcome {
     })
 }
 
+/// Whether answers ended early although `ignore_eos` was sent, by a count that can be trusted.
+pub fn breaks_ignore_eos(scope: &Scope) -> bool {
+    scope.target.dialect.ignore_eos
+        && scope.steps.iter().any(|step| step.summary.counts_tokens() && shortfall(step).is_some())
+}
+
 fn shortfall(step: &Step) -> Option<(&Step, f64, f64)> {
     // Without the server's count, an answer that a buffer made one chunk has no known length.
     if step.summary.output_token_source == Some(TokenSource::Chunks) && clumps(step).is_some() {
