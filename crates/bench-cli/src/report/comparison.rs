@@ -94,7 +94,7 @@ fn changes(comparison: &Comparison, pair: usize) -> Section {
     }
     for check in checks().filter(|check| check.left_out > 0 && check.doubt.is_none()) {
         blocks.push(Block::Item(format!(
-            "{}: {} client-limited repeats are left out",
+            "{}: {} repeats are left out, in which the load generator could not keep up",
             check.metric, check.left_out
         )));
     }

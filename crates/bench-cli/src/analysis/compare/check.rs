@@ -29,11 +29,14 @@ pub struct FigureCheck {
     pub repeats_to_settle: Option<usize>,
     /// Why the figure cannot be judged.
     pub doubt: Option<&'static str>,
-    /// Repeats that were left out because llmbench ran late enough to bend this figure.
+    /// Repeats that were left out because the load generator could not keep up, so that nothing bounds their error.
     pub left_out: usize,
     /// The share of the candidate's requests that were stuck, where no baseline's was. That is no chance event.
     #[serde(skip)]
     newly_stuck: f64,
+    /// How far the load generator's lag may have raised the shift, and lowered it.
+    #[serde(skip)]
+    lag: [f64; 2],
     /// The figure in each repeat of the baselines, and of the candidate.
     pub repeats: [Vec<f64>; 2],
     #[serde(skip)]
@@ -51,8 +54,11 @@ impl Pair<'_> {
             let sample = |step: &&Step| {
                 let value =
                     Some(metric.to_scale(metric.of(step, per_token)?)).filter(|value| value.is_finite())?;
-                left_out += usize::from(step.summary.client.doubts(metric));
-                (!step.summary.client.doubts(metric))
+                left_out += usize::from(step.summary.client.error_shares(metric).is_none());
+                step.summary
+                    .client
+                    .error_shares(metric)
+                    .is_some()
                     .then_some(Sample { value, at: step.summary.step as f64 })
             };
             point.steps.iter().filter_map(sample).collect()
@@ -72,7 +78,7 @@ impl Pair<'_> {
             .map(|side| stats::mean(side.iter().map(|s| s.value)).map(|mean| metric.off_scale(mean)));
         let estimate = evidence.estimate();
         let doubt = match estimate.as_ref().map(|estimate| estimate.margin(BOUND_RISK)) {
-            None | Some(None) if left_out > 0 => Some("llmbench ran late enough to bend it"),
+            None | Some(None) if left_out > 0 => Some("the load generator could not keep up"),
             None => Some("only one side has it"),
             Some(None) => Some("one repeat a side shows no noise; measure with --repeats 5"),
             _ if is_unequal && !in_tokens && (is_e2e || metric == Figure::Throughput) => {
@@ -94,10 +100,29 @@ impl Pair<'_> {
             repeats_to_settle: None,
             doubt,
             left_out,
+            lag: self.lag(metric),
             newly_stuck: if metric == Figure::Errors { self.newly_stuck() } else { 0.0 },
             repeats: sides.map(|side| side.iter().map(|sample| metric.off_scale(sample.value)).collect()),
             estimate,
         })
+    }
+
+    fn lag(&self, metric: Figure) -> [f64; 2] {
+        /// Keeps a figure that may be all lag from giving an infinite shift.
+        const MOST_SHARE: f64 = 0.99;
+        let [baseline, candidate] =
+            [&self.baselines[..], std::slice::from_ref(&self.candidate)].map(|points| {
+                let shares = || {
+                    points
+                        .iter()
+                        .flat_map(|point| &point.steps)
+                        .filter_map(|step| step.summary.client.error_shares(metric))
+                };
+                let worse = stats::mean(shares().map(|[worse, _]| -(-worse.min(MOST_SHARE)).ln_1p()));
+                [worse, stats::mean(shares().map(|[_, better]| better.ln_1p()))]
+                    .map(|shift| shift.unwrap_or(0.0))
+            });
+        [candidate[0] + baseline[1], candidate[1] + baseline[0]]
     }
 
     fn newly_stuck(&self) -> f64 {
@@ -134,6 +159,16 @@ impl FigureCheck {
         let Some(limit) = self.limit.map(|share| self.metric.shift_of(share)) else { return };
         let estimate = self.estimate.as_ref().filter(|_| self.doubt.is_none());
         let verdict = estimate.map_or(Verdict::Inconclusive, |estimate| estimate.verdict(limit, alarm_risk));
+        // Lag matters only if taking it out could change the verdict.
+        let [raised, lowered] = self.lag;
+        let without_lag = if verdict == Verdict::Fail { -raised } else { lowered };
+        let holds = estimate
+            .is_none_or(|estimate| estimate.moved_by(without_lag).verdict(limit, alarm_risk) == verdict);
+        if !holds && verdict != Verdict::Inconclusive {
+            (self.verdict, self.doubt) =
+                (Some(Verdict::Inconclusive), Some("the load generator lagged enough to change the verdict"));
+            return;
+        }
         let verdict = if self.newly_stuck > limit { Verdict::Fail } else { verdict };
         self.verdict = Some(verdict);
         self.repeats_to_settle = (estimate.filter(|_| verdict == Verdict::Inconclusive))

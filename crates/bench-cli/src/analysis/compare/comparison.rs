@@ -105,11 +105,6 @@ impl<'a> Comparison<'a> {
             let is_apart = run.steps.iter().any(|step| step.summary.overlaps_poorly());
             obstacles.extend(is_apart.then(|| format!("the shards of {name} overlap poorly")));
             obstacles.extend(doubts_on_output(name, run, &terms.allowed));
-            let limited = run.steps.iter().filter(|step| step.summary.client.is_limited()).count();
-            obstacles.extend(
-                (limited > 0)
-                    .then(|| format!("{name} is client-limited in {limited} of {} steps", run.steps.len())),
-            );
         }
         let assumed = if (1..ENOUGH_BASELINES).contains(&baselines.len()) { ASSUMED_NOISE } else { 0.0 };
         let setting = Evidence {
@@ -147,19 +142,6 @@ impl<'a> Comparison<'a> {
             obstacles.push("the run is incomplete".to_owned());
         }
         obstacles.extend(doubts_on_output("the run", run, &terms.allowed));
-        // More turns can make up for those in which llmbench ran late.
-        let punctual =
-            |point: &Point| point.steps.iter().filter(|step| !step.summary.client.is_limited()).count();
-        for point in pairs.iter().flat_map(|pair| [&pair.baselines[0], &pair.candidate]) {
-            if punctual(point) < point.steps.len().min(turns.repeats as usize) {
-                obstacles.push(format!(
-                    "{} has {} repeats that are not client-limited, and needs {}",
-                    point.title(),
-                    punctual(point),
-                    turns.repeats
-                ));
-            }
-        }
         let done = run.steps.last().map_or(0, |step| step.plan.repeat.saturating_add(1));
         let setting =
             Evidence { in_turns: true, noise: terms.plan.noise.unwrap_or(0.0), ..Evidence::default() };
@@ -250,10 +232,7 @@ impl<'a> Comparison<'a> {
     /// Whether more repeats could change the verdict. They add nothing to an SLO, which is judged in each.
     pub fn is_open(&self) -> bool {
         let is_open = |verdict: Option<Verdict>| verdict == Some(Verdict::Inconclusive);
-        let mut steps = self.candidate.run.steps.iter();
-        is_open(self.verdict)
-            && (self.checks.iter().any(|check| is_open(check.verdict))
-                || !self.obstacles.is_empty() && steps.all(|step| step.summary.complete))
+        is_open(self.verdict) && self.checks.iter().any(|check| is_open(check.verdict))
     }
 
     /// What would turn the open checks into a verdict.

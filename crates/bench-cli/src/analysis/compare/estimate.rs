@@ -149,6 +149,10 @@ impl Evidence {
 }
 
 impl Estimate {
+    pub fn moved_by(&self, change: f64) -> Self {
+        Self { shift: self.shift + change, ..self.clone() }
+    }
+
     /// What the shift exceeds its true value by with a chance of `risk`. `None` when nothing tells.
     pub fn margin(&self, risk: f64) -> Option<f64> {
         self.margin_with(risk, 1.0)

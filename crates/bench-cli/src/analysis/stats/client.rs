@@ -66,15 +66,26 @@ impl ClientSummary {
         self.error_bounds.iter().find(|bound| (bound.metric, bound.statistic) == (metric, statistic))
     }
 
-    pub fn doubts(&self, figure: Figure) -> bool {
+    /// The shares by which lag may have made a figure look worse than it is, and better. Absent where nothing
+    /// bounds that.
+    pub fn error_shares(&self, figure: Figure) -> Option<[f64; 2]> {
+        let share = |metric, statistic| {
+            self.error_bound(metric, statistic)
+                .map_or(0.0, |bound| bound.error_ms / bound.measured_ms.max(bound.error_ms))
+        };
         match figure {
-            Figure::Latency(metric, statistic) => {
-                self.is_saturated() || self.error_bound(metric, statistic).is_some()
+            Figure::Errors => (self.starved == 0).then_some([0.0; 2]),
+            _ if self.is_saturated() => None,
+            // Lag only ever delays the end of these.
+            Figure::Latency(metric @ (Metric::Ttft | Metric::E2e), statistic) => {
+                Some([share(metric, statistic), 0.0])
             }
-            Figure::Throughput | Figure::Requests => {
-                self.unreliable.contains(&Figure::Throughput.metric_name())
+            Figure::Latency(metric, statistic) => Some([share(metric, statistic); 2]),
+            _ if self.starved > 0 => None,
+            _ if self.unreliable.contains(&Figure::Throughput.metric_name()) => {
+                Some([share(Metric::E2e, Statistic::Mean), 0.0])
             }
-            Figure::Errors => self.starved > 0,
+            Figure::Throughput | Figure::Requests => Some([0.0; 2]),
         }
     }
 
@@ -155,7 +166,7 @@ impl ClientAccumulator {
         self.starved +=
             u64::from(record.error.as_ref().is_some_and(|fault| fault.kind == FaultKind::ClientResources));
         let (Some(&first), Some(&last)) = (record.chunks_us.first(), record.chunks_us.last()) else { return };
-        let event_loop = self.loops.get(&record.shard);
+        let event_loop = self.loops.get(&record.shard).filter(|_| !record.kernel_stamped);
         let delay = |stamp| event_loop.map_or(0.0, |event_loop| event_loop.delay(record, stamp));
         for (metric, value, stamp) in
             [(Metric::Ttft, record.ttft(), first), (Metric::E2e, record.e2e(), last)]
@@ -289,8 +300,17 @@ mod tests {
                 .collect(),
             ..ClientSample::default()
         };
-        assert!(judge(&records(50), stalls_at(30, 50)).doubts(Figure::Latency(Metric::Ttft, Statistic::P50)));
+        assert!(judge(&records(50), stalls_at(30, 50)).error_bound(Metric::Ttft, Statistic::P50).is_some());
         assert!(!judge(&records(50), stalls_at(500, 900)).is_limited());
+    }
+
+    #[test]
+    fn a_stall_moves_no_time_that_the_kernel_took() {
+        let stalls_us =
+            (0..20).map(|place| ((place * 2000 + 30) * 1000, (place * 2000 + 50) * 1000)).collect();
+        let stamped: Vec<Record> =
+            records(50).into_iter().map(|record| Record { kernel_stamped: true, ..record }).collect();
+        assert!(!judge(&stamped, ClientSample { stalls_us, ..ClientSample::default() }).is_limited());
     }
 
     #[test]

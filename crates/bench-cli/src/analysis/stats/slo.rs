@@ -212,8 +212,15 @@ fn is_missed_by(slo: &Slo, record: &Record) -> bool {
 }
 
 fn lag_explains_miss(slo: &Slo, value: Option<f64>, client: &ClientSummary) -> bool {
-    let Figure::Latency(metric, _) = slo.figure else { return client.doubts(slo.figure) };
-    let bounds = client.error_bounds.iter().filter(|bound| bound.metric == metric);
-    let error = bounds.map(|bound| bound.error_ms * 1e3).fold(0.0, f64::max);
-    value.is_some_and(|value| value.is_finite() && (client.is_saturated() || slo.is_met_by(value - error)))
+    let Some(value) = value.filter(|value| value.is_finite()) else { return false };
+    let Some([worse, _]) = client.error_shares(slo.figure) else { return true };
+    slo.is_met_by(match slo.figure {
+        // A statistic without a bound of its own, such as the maximum, is as far off as any other.
+        Figure::Latency(metric, _) if worse == 0.0 => {
+            let bounds = client.error_bounds.iter().filter(|bound| bound.metric == metric);
+            value - bounds.map(|bound| bound.error_ms * 1e3).fold(0.0, f64::max)
+        }
+        Figure::Latency(..) | Figure::Errors => value * (1.0 - worse),
+        Figure::Throughput | Figure::Requests => value / (1.0 - worse),
+    })
 }

@@ -75,14 +75,32 @@ fn shedding_load_does_not_pass_as_speed() {
 }
 
 #[test]
-fn an_incomplete_or_client_limited_run_never_passes() {
-    let (sound, mut incomplete, mut limited) = (run(100), run(100), run(100));
+fn an_incomplete_or_saturated_run_never_passes() {
+    let (sound, mut incomplete, mut saturated) = (run(100), run(100), run(100));
     incomplete.header.complete = false;
-    limited.steps[3].summary.client.unreliable.push("itl");
-    for flawed in [&incomplete, &limited] {
+    saturated.steps.iter_mut().for_each(|step| step.summary.client.saturated = 1.0);
+    for flawed in [&incomplete, &saturated] {
         assert_eq!(gate(&sound, flawed).verdict, Some(Verdict::Inconclusive));
         assert_eq!(gate(flawed, &sound).verdict, Some(Verdict::Inconclusive));
     }
+}
+
+fn sent_late(ttft: u64, late_ms: u64) -> Run {
+    run_of(5, |_| {
+        requests(ttft, 50)
+            .into_iter()
+            .map(|r| Record { start_us: r.planned_us + late_ms * 1000, ..r })
+            .collect()
+    })
+}
+
+#[test]
+fn lag_touches_a_verdict_only_where_it_could_change_it() {
+    assert!(sent_late(100, 10).steps[0].summary.client.is_limited());
+    assert_eq!(gate(&run(100), &sent_late(100, 10)).verdict, Some(Verdict::Pass));
+    assert_eq!(gate(&run(100), &sent_late(200, 20)).verdict, Some(Verdict::Fail));
+    // Without its lag the baseline may have been a tenth faster.
+    assert_eq!(gate(&sent_late(100, 10), &run(100)).verdict, Some(Verdict::Inconclusive));
 }
 
 #[test]
@@ -138,7 +156,7 @@ fn shorter_answers_are_flagged_and_compared_per_token() {
 }
 
 #[test]
-fn turns_in_which_the_client_ran_late_must_be_made_up_for() {
+fn turns_in_which_the_client_was_saturated_must_be_made_up_for() {
     let verdict = |repeats: u32| {
         let turn = |repeat, role: Role| {
             (StepPlan { repeat, target: role as usize, ..StepPlan::default() }, requests(100, 5))
@@ -148,7 +166,7 @@ fn turns_in_which_the_client_ran_late_must_be_made_up_for() {
         );
         run.header.plan.targets.push(run.plan().targets[0].clone());
         run.header.plan.gate.turns = Some(Turns { repeats: 5, max_repeats: 20, candidate_targets: 1 });
-        run.steps[0].summary.client.unreliable.push("itl");
+        run.steps[..10].iter_mut().for_each(|step| step.summary.client.saturated = 1.0);
         let comparison = Comparison::so_far(&run).unwrap();
         (comparison.verdict.unwrap(), comparison.is_open())
     };
