@@ -104,8 +104,13 @@ fn throughput(run: &Run) -> Block {
     // Without it, what the deadline cut off would read as failures.
     let shows_cut_off = run.steps.iter().any(|step| step.summary.requests.cut_off > 0);
     let counts: &[&str] = if shows_cut_off { &["ok/sent", "cut off"] } else { &["ok/sent"] };
-    let mut grid =
-        Grid::new(&["#", "load"], &[counts, &["tokens in", "out", "req/s", "tok/s", "steady"]].concat());
+    // A short random draw can be far from the rate that was asked for.
+    let shows_rate = run.steps.iter().any(|step| step.summary.concurrency.is_none());
+    let rate: &[&str] = if shows_rate { &["sent/s"] } else { &[] };
+    let mut grid = Grid::new(
+        &["#", "load"],
+        &[counts, rate, &["tokens in", "out", "req/s", "tok/s", "steady"]].concat(),
+    );
     for step in &run.steps {
         let summary = &step.summary;
 
@@ -115,13 +120,17 @@ fn throughput(run: &Run) -> Block {
             format!("{}/{}", summary.requests.ok, summary.requests.sent),
         ];
         let cut_off = shows_cut_off.then(|| summary.requests.cut_off.to_string());
-        grid.row(counts.into_iter().chain(cut_off).chain([
-            tokens(summary.mean_lengths.input),
-            tokens(summary.mean_lengths.output),
-            optional(summary.requests_per_s),
-            optional(summary.output_tokens_per_s),
-            optional(summary.steady.as_ref().and_then(|steady| steady.output_tokens_per_s)),
-        ]));
+        grid.row(
+            counts.into_iter().chain(cut_off).chain(shows_rate.then(|| optional(summary.sent_per_s))).chain(
+                [
+                    tokens(summary.mean_lengths.input),
+                    tokens(summary.mean_lengths.output),
+                    optional(summary.requests_per_s),
+                    optional(summary.output_tokens_per_s),
+                    optional(summary.steady.as_ref().and_then(|steady| steady.output_tokens_per_s)),
+                ],
+            ),
+        );
     }
     Block::Table(grid)
 }
@@ -254,6 +263,10 @@ fn remarks(step: &Step) -> Vec<String> {
         );
     }
     remark(summary.requests.cut_off > 0, &format!("{} cut off at the end", summary.requests.cut_off));
+    remark(
+        summary.backoff_s > 0.0,
+        &format!("users waited {} in all after failures", text::milliseconds(summary.backoff_s * 1e3)),
+    );
     remark(summary.unsent > 0, &format!("{} never sent, still behind --max-concurrency", summary.unsent));
     remark(
         summary.reused_rows > 0,

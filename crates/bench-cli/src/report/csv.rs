@@ -100,6 +100,8 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
             ));
         }
     }
+    columns.push(("sent_per_s".into(), cell(summary.sent_per_s)));
+    columns.push(("stuck".into(), summary.stuck_requests.to_string()));
     columns
 }
 

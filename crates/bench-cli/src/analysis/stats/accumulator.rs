@@ -246,6 +246,7 @@ impl StepAccumulator {
             requests_per_s: per_second(Some(requests.ok).filter(|ok| *ok > 0), duration_s),
             output_tokens_per_s: per_second(tally.output_tokens.total(), duration_s),
             sent_per_s: per_second(requests.sent.checked_sub(1), self.seconds_until(totals.starts.max())),
+            backoff_s: totals.backoff_s,
             peak_in_flight: lanes.peak(),
             mean_in_flight: self.seconds_until(totals.ends.max()).map(|active_s| in_flight_s / active_s),
             latencies: tally.latencies.summary(),

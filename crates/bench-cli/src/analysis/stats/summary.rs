@@ -60,6 +60,8 @@ pub struct StepSummary {
     pub requests_per_s: Option<f64>,
     pub output_tokens_per_s: Option<f64>,
     pub sent_per_s: Option<f64>,
+    /// What users waited after failures, added up.
+    pub backoff_s: f64,
     pub peak_in_flight: u64,
     pub mean_in_flight: Option<f64>,
     #[serde(flatten)]

@@ -7,7 +7,7 @@ use super::moments::Moments;
 use super::summary::Connections;
 use crate::data::plan::{StepPlan, TokenSource};
 use crate::data::record::{Record, Reuse};
-use crate::data::units::Micros;
+use crate::data::units::{Micros, to_seconds};
 
 #[derive(Debug, Default)]
 pub struct Totals {
@@ -28,6 +28,7 @@ pub struct Totals {
     pub last_outputs: Moments,
     pub last_finished: Option<Micros>,
     pub time_in_flight: Moments,
+    pub backoff_s: f64,
     pub tpot_estimated: bool,
     pub shares_prefixes: bool,
     pub first_byte: Histogram,
@@ -80,6 +81,7 @@ impl Totals {
         self.starts.add(record.start_us as f64);
         self.ends.add(record.end_us as f64);
         self.time_in_flight.add(record.end_us.saturating_sub(record.start_us) as f64);
+        self.backoff_s += to_seconds(record.backoff_us);
         self.shares_prefixes |= record.shared_tokens > 0;
         self.queued.add_known(plan.load.max_concurrency.map(|_| record.queued_us));
         self.connections.new += u64::from(record.connection == Reuse::New);

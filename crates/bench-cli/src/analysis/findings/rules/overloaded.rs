@@ -65,6 +65,18 @@ mod tests {
     }
 
     #[test]
+    fn the_rate_that_was_sent_counts_and_a_trace_has_one_too() {
+        for pattern in [
+            Pattern::Rate { rate: Rate::each_second(1.0), burstiness: Some(1.0) },
+            Pattern::Trace { speed: 1.0 },
+        ] {
+            let mut run = at_rate(|n| 1000 + 800 * n);
+            run.steps[0].plan.load.pattern = pattern;
+            assert_eq!(run.findings()[0].evidence["offered_per_s"], 2.0);
+        }
+    }
+
+    #[test]
     fn long_answers_and_a_backlog_that_levels_off_are_no_overload() {
         assert_eq!(codes(&at_rate(|n| 500 * n + 9000)), [""; 0]);
         assert_eq!(codes(&at_rate(|n| 500 * n + 1000 + 200 * n.min(10))), [""; 0]);

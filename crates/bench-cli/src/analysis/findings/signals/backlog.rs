@@ -2,6 +2,7 @@
 
 use crate::analysis::findings::scope::most;
 use crate::analysis::stats::{Moments, Step, Window, mean, median};
+use crate::data::plan::Pattern;
 use crate::data::units::SECOND;
 
 /// Fewer show no trend.
@@ -25,7 +26,7 @@ pub struct Backlog<'a> {
 impl<'a> Backlog<'a> {
     /// Absent unless the backlog grows for as long as requests arrive. Times are in microseconds.
     pub fn of(step: &'a Step) -> Option<Self> {
-        let offered_per_s = step.plan.load.pattern.rate_per_s()?;
+        matches!(step.plan.load.pattern, Pattern::Rate { .. } | Pattern::Trace { .. }).then_some(())?;
         let windows = &step.windows[..];
         let arrivals: Moments = windows.iter().map(|window| &window.arrivals).sum();
         let completions: Moments = windows.iter().map(|window| &window.completions).sum();
@@ -40,6 +41,8 @@ impl<'a> Backlog<'a> {
             count_until(windows, |window| &window.arrivals, at)
                 + unsent * (at - last_sent).max(0.0) / (ended - last_sent).max(1.0)
         };
+        // A short random draw can be far from the rate that was asked for.
+        let offered_per_s = (due(ended) - 1.0) / (ended - began).max(1.0) * SECOND as f64;
         let done = |at: f64| count_until(windows, |window| &window.completions, at);
         let from =
             Some((began + (ended - began) / 5.0).max(completions.min()?)).filter(|from| *from <= ended)?;
