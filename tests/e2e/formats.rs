@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use crate::support::Sandbox;
 
-const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/format-1");
+pub const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/format-1");
 
 fn rows(csv: &str) -> Vec<HashMap<String, String>> {
     csv::Reader::from_reader(csv.as_bytes()).deserialize().map(Result::unwrap).collect()

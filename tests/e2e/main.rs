@@ -2,6 +2,7 @@
 
 mod bisect;
 mod cuda_stand_ins;
+mod damage;
 mod endings;
 mod faults;
 mod findings;

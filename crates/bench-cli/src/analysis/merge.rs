@@ -18,6 +18,8 @@ pub struct Part {
     pub header: Header,
     /// Whether each of its shards ran every step to an end. An earlier merge that lacks some shards may well be.
     is_complete: bool,
+    /// The requests that it sent and has no record of.
+    missing: u64,
 }
 
 /// How the events of the parts become those of one run.
@@ -36,9 +38,16 @@ impl Part {
         header: Header,
         events: impl IntoIterator<Item = Result<Entry>>,
     ) -> Result<Self> {
-        let is_finished = |entry: &Entry| matches!(&entry.event, Event::End(end) if !end.interrupted);
-        let finished = events.into_iter().process_results(|events| events.filter(is_finished).count())?;
-        Ok(Self { is_complete: finished == header.plan.senders() * header.plan.steps.len(), name, header })
+        let (mut finished, mut missing) = (0, 0_u64);
+        for entry in events {
+            match entry?.event {
+                Event::End(end) if !end.interrupted => finished += 1,
+                Event::Missing { requests, .. } => missing = missing.saturating_add(requests),
+                _ => {}
+            }
+        }
+        let is_complete = missing == 0 && finished == header.plan.senders() * header.plan.steps.len();
+        Ok(Self { name, header, is_complete, missing })
     }
 
     fn plan(&self) -> &Plan {
@@ -69,6 +78,13 @@ impl Merge {
                 "missing: {} of {}. Add what is missing, or pass --allow-missing to merge the rest as an incomplete run",
                 named(&shards.missing()),
                 shards.count
+            )));
+        }
+
+        if let Some((_, part)) = parts.iter().find(|(_, part)| part.missing > 0 && !allow_missing) {
+            return Err(Failure::usage(format!(
+                "{} lacks the records of {} requests that it sent. Copy it again, or pass --allow-missing to merge the rest as an incomplete run",
+                part.name, part.missing
             )));
         }
 

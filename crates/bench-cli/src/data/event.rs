@@ -37,6 +37,11 @@ pub enum Event {
     Client(ClientSample),
     Server(ServerSample),
     End(StepEnd),
+    /// The step sent so many more requests than `requests.jsonl` holds. A reader finds that, and `merge` saves it.
+    Missing {
+        at_us: Micros,
+        requests: u64,
+    },
     /// A kind that a later release wrote.
     #[serde(other)]
     Unknown,
@@ -52,7 +57,7 @@ impl Entry {
     /// Its place in the stream. A sample of the client's lag comes before the requests that it covers.
     pub fn order(&self) -> (usize, Micros) {
         let at = match &self.event {
-            Event::Planned { at_us, .. } | Event::Sent { at_us, .. } => *at_us,
+            Event::Planned { at_us, .. } | Event::Sent { at_us, .. } | Event::Missing { at_us, .. } => *at_us,
             Event::Request(record) => record.end_us,
             Event::Client(sample) => sample.from_us,
             Event::Server(sample) => sample.at_us,
@@ -68,7 +73,9 @@ impl Event {
     pub fn shift(&mut self, by: Micros) {
         let later = |at: &mut Micros| *at = at.saturating_add(by);
         match self {
-            Self::Planned { at_us, .. } | Self::Sent { at_us, .. } => later(at_us),
+            Self::Planned { at_us, .. } | Self::Sent { at_us, .. } | Self::Missing { at_us, .. } => {
+                later(at_us)
+            }
             Self::Request(record) => record.shift(by),
             Self::Client(sample) => {
                 let stalls = sample.stalls_us.iter_mut().flat_map(|(from, to)| [from, to]);

@@ -241,6 +241,13 @@ fn remarks(step: &Step) -> Vec<String> {
     remark(summary.repeat > 0, &format!("repeat {}", summary.repeat));
     match &summary.stopped {
         Some(reason) => remark(true, &format!("stopped early: {reason}")),
+        None if summary.missing_requests > 0 => remark(
+            true,
+            &format!(
+                "incomplete: requests.jsonl lacks {} of the requests that were sent",
+                summary.missing_requests
+            ),
+        ),
         None => remark(!summary.complete, "interrupted"),
     }
     for late in step.ends.iter().filter_map(|end| end.lateness()) {

@@ -94,7 +94,14 @@ impl<'a> Comparison<'a> {
         }
         let mut obstacles = Vec::new();
         for Named { name, run } in baselines.iter().chain([&candidate]) {
-            obstacles.extend((!is_whole(run)).then(|| format!("{name} is incomplete")));
+            let missing =
+                run.steps.iter().fold(0_u64, |sum, step| sum.saturating_add(step.summary.missing_requests));
+            let lost = if missing > 0 {
+                format!(": its requests.jsonl lacks {missing} requests")
+            } else {
+                String::new()
+            };
+            obstacles.extend((!is_whole(run)).then(|| format!("{name} is incomplete{lost}")));
             obstacles.extend(run.plan().partial_shards().map(|shards| {
                 format!(
                     "{name} holds only {} of {}; merge them all first",

@@ -34,6 +34,7 @@ pub struct StepAccumulator {
     /// The unusual percentiles that the gate's limits name.
     gated: Vec<Figure>,
     in_flight: u64,
+    missing: u64,
     ends: Vec<StepEnd>,
     server: ServerAccumulator,
 
@@ -101,6 +102,7 @@ impl StepAccumulator {
             Event::Client(sample) => self.client.add_sample(&sample),
             Event::Server(sample) => self.server.add(&sample),
             Event::End(end) => self.ends.push(end),
+            Event::Missing { requests, .. } => self.missing = self.missing.saturating_add(requests),
             Event::Sent { .. } | Event::Request(_) | Event::Planned { .. } | Event::Unknown => {}
         }
     }
@@ -191,7 +193,8 @@ impl StepAccumulator {
     fn summary(&self) -> StepSummary {
         let Self { plan, tally, totals, ends, .. } = self;
         let requests = tally.requests;
-        let complete = ends.len() >= self.senders.max(1)
+        let complete = self.missing == 0
+            && ends.len() >= self.senders.max(1)
             && ends.iter().all(|end| !end.interrupted && end.stopped.is_none());
         let unsent = ends.iter().fold(0_u64, |sum, end| sum.saturating_add(end.unsent));
         // To the deadline, or else to the last output.
@@ -221,6 +224,7 @@ impl StepAccumulator {
             stuck_requests: stuck.len() as u64,
             longest_stuck_ms: rounded_ms(stuck.iter().map(|request| request.silence).fold(0.0, f64::max)),
             in_flight: None,
+            missing_requests: self.missing,
             unsent,
             reused_rows: totals.reused_rows,
             errors: totals.errors.iter().map(|(kind, errors)| (kind.clone(), errors.count)).collect(),

@@ -33,6 +33,8 @@ pub struct StepSummary {
     /// Present while the step lasts: the requests that are out, and not yet in the figures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub in_flight: Option<u64>,
+    /// Requests that the step sent, and whose records the folder has lost.
+    pub missing_requests: u64,
     /// Due before the deadline, and still behind `--max-concurrency` when it came.
     pub unsent: u64,
     /// Requests beyond the dataset's last row, for which it started over.

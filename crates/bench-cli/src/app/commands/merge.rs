@@ -25,7 +25,7 @@ pub struct Merge {
     /// The merged run's folder [default: runs/DATE-TIME]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Merge although shards are missing; the run is then incomplete, and passes no gate
+    /// Merge although shards or records are missing; the run is then incomplete, and passes no gate
     #[arg(long)]
     allow_missing: bool,
 }

@@ -3,6 +3,7 @@
 mod lines;
 mod names;
 mod read;
+mod totals;
 mod write;
 
 pub use read::{SavedRun, holds_a_run};

@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::lines::{Lines, parse_event, parse_request};
 use super::names::{REQUESTS, RUN, TIMELINE};
+use super::totals::{Checked, StepTotal};
 use crate::data::event::{Entry, Event, comes_first};
 use crate::data::exit::{Failure, Result};
 use crate::data::experiment::Experiment;
@@ -17,13 +18,20 @@ use crate::data::header::{FORMAT, Header};
 pub struct SavedRun {
     pub header: Header,
     folder: PathBuf,
+    totals: Vec<StepTotal>,
     was_read: Cell<bool>,
 }
 
-/// What `run.json` holds besides the header, as far as a reader needs it.
+/// Read first, since a later format may have changed all else.
 #[derive(Deserialize)]
 struct Outline {
     format: Option<serde_json::Value>,
+}
+
+#[derive(Deserialize)]
+struct Figures {
+    #[serde(default)]
+    steps: Vec<StepTotal>,
 }
 
 pub fn holds_a_run(folder: &Path) -> bool {
@@ -56,8 +64,10 @@ impl SavedRun {
             None => return Err(bad("it has no format number, so llmbench did not write it".into())),
         }
         let header = serde_json::from_str(text).map_err(|error| bad(error.to_string()))?;
-        let mut run = Self { header, folder, was_read: Cell::new(false) };
+        let figures: Figures = serde_json::from_str(text).map_err(|error| bad(error.to_string()))?;
+        let mut run = Self { header, folder, totals: figures.steps, was_read: Cell::new(false) };
         run.complete_plan()?;
+        run.totals.truncate(run.header.plan.steps.len());
         Ok(run)
     }
 
@@ -86,6 +96,10 @@ impl SavedRun {
         let (steps, is_first_pass) = (self.header.plan.steps.len(), !self.was_read.replace(true));
         let requests = Lines::open(self.folder.join(REQUESTS), parse_request, steps, is_first_pass)?;
         let timeline = Lines::open(self.folder.join(TIMELINE), parse_event, steps, is_first_pass)?;
-        Ok(timeline.merge_by(requests, comes_first))
+        Ok(Checked::new(
+            timeline.merge_by(requests, comes_first),
+            self.totals.clone(),
+            self.folder.join(REQUESTS),
+        ))
     }
 }
