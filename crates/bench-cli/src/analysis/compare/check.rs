@@ -33,10 +33,10 @@ pub struct FigureCheck {
     pub left_out: usize,
     /// The share of the candidate's requests that were stuck, where no baseline's was. That is no chance event.
     #[serde(skip)]
-    newly_stuck: f64,
+    pub(super) newly_stuck: f64,
     /// How far the load generator's lag may have raised the shift, and lowered it.
     #[serde(skip)]
-    lag: [f64; 2],
+    pub(super) lag: [f64; 2],
     /// The figure in each repeat of the baselines, and of the candidate.
     pub repeats: [Vec<f64>; 2],
     #[serde(skip)]
