@@ -61,7 +61,7 @@ fn run_block(block: &[&str]) {
 #[ignore = "needs the model hub and a minute of both cores"]
 fn the_first_command_measures_the_real_model() {
     let first = blocks().next().unwrap();
-    assert_eq!(first[1..], ["cargo test --release"]);
+    assert_eq!(first[1..], ["cargo test"]);
     let run = Sandbox::new().measure(first[0].strip_prefix(FIRST).unwrap());
     assert_eq!(run["plan"]["model"], "HuggingFaceTB/SmolLM2-135M-Instruct");
     for (step, users) in run["steps"].as_array().unwrap().iter().zip([60, 120]) {
