@@ -1,8 +1,10 @@
 #!/bin/sh
 # The findings: on the reference engine's faults and scenarios, and on real software.
-# `.ci/servers.sh` has installed llama.cpp and Ollama under $TOOLS.
 set -eu
 export LLMBENCH_SERVERS="$TOOLS"
+for name in llama.cpp ollama; do
+  "tests/servers/$name/install.sh" "$TOOLS/$name"
+done
 PATH="$PATH:/usr/sbin"
 if ! command -v nginx >/dev/null; then
   apt-get update -q

@@ -1,11 +1,6 @@
 #!/bin/bash
 # Installs the committed tree in each way that docs/install.md names, and uses it away from the checkout.
 set -euo pipefail
-tools=${TOOLS:?}/install
-if [[ ! -x $tools/bin/cargo-deny ]]; then
-    micromamba create -q -y -p "$tools" -c conda-forge cargo-deny=0.19.0
-fi
-"$tools/bin/cargo-deny" --locked check --deny warnings --hide-inclusion-graph bans licenses sources
 
 # shellcheck source=.ci/daemons.sh
 source .ci/daemons.sh

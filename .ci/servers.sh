@@ -8,8 +8,9 @@ export LLMBENCH_SERVERS
 for name in llama.cpp ollama triton vllm-rs openai; do
   "tests/servers/$name/install.sh" "$LLMBENCH_SERVERS/$name"
 done
-[[ ${1:-} != --install-only ]] || exit 0
 
 cargo test --release --test e2e real::protocols -- --ignored --test-threads 1
+# The reference forward pass runs in candle, which a release otherwise leaves unoptimised.
 LLMBENCH_TEST_MODEL=$LLMBENCH_SERVERS/llama.cpp/model LLMBENCH_TEST_GGUF=$LLMBENCH_SERVERS/llama.cpp/q8_0.gguf \
-  cargo test --release --workspace --lib tests::real_model:: -- --ignored --test-threads 1
+  cargo test --release --config=profile.release.package.{candle-core,gemm,gemm-common,gemm-f32,pulp}.opt-level=3 \
+  -p llmbench-ref-engine --lib tests::real_model:: -- --ignored --test-threads 1
