@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::data::metric::{Figure, Metric, Statistic};
-use crate::data::plan::Mode;
+use crate::data::mode::Mode;
 use crate::data::turns::Turns;
 use crate::data::units::{number_and_unit, serde_as_text};
 

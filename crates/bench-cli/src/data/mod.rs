@@ -9,6 +9,7 @@ pub mod folder;
 pub mod gate;
 pub mod header;
 pub mod metric;
+mod mode;
 pub mod plan;
 pub mod record;
 pub mod secrets;

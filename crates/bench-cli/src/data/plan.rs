@@ -7,6 +7,7 @@ use crate::data::api::{Api, Dialect};
 use crate::data::data_file::DataFile;
 use crate::data::experiment::Experiment;
 use crate::data::gate::GatePlan;
+pub use crate::data::mode::Mode;
 use crate::data::secrets;
 use crate::data::shard::Shards;
 use crate::data::slo::Slo;
@@ -216,23 +217,6 @@ impl StepPlan {
         parts.extend((self.mode == Mode::NonStream).then(|| self.mode.name().to_owned()));
         parts.extend((self.repeat > 0).then(|| format!("repeat {}", self.repeat)));
         parts.join(", ")
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mode {
-    #[default]
-    Stream,
-    NonStream,
-}
-
-impl Mode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Stream => "stream",
-            Self::NonStream => "non-stream",
-        }
     }
 }
 
