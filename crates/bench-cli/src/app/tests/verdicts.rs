@@ -37,7 +37,7 @@ fn gate(baseline: &Run, candidate: &Run, allowed: &[&str]) -> Verdict {
 
 #[tokio::test(start_paused = true)]
 async fn requests_that_hang_or_freeze_fail_an_slo_and_a_gate() {
-    let flags = "--rate 8/s --duration 20s --repeats 2";
+    let flags = "--rate 8/s --arrivals constant --duration 20s --repeats 2";
     let (with_slo, sound) = (format!("{flags} --slo itl.max<1s"), measure(flags, healthy).await);
     assert!(sound.steps[0].summary.requests.cut_off > 0);
     assert_eq!((codes(&sound), gate(&sound, &sound, &[])), (vec![], Verdict::Pass));

@@ -124,7 +124,12 @@ mod tests {
     /// Eight users; streamed answers have 50 tokens.
     fn both_modes(gap_ms: u64, whole_tokens: u32) -> Run {
         let stream = request(0, 100, (1..=50).map(|token| token * gap_ms));
-        let whole = Record { streamed: false, output_tokens: Some(whole_tokens), ..request(0, 100, [500]) };
+        let whole = Record {
+            streamed: false,
+            asked_output_tokens: 50,
+            output_tokens: Some(whole_tokens),
+            ..request(0, 100, [500])
+        };
         let plan = closed(8, 100, 50);
         Run::of(vec![
             (plan.clone(), vec![stream; 8]),
