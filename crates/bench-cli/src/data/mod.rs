@@ -11,6 +11,7 @@ pub mod header;
 pub mod metric;
 mod mode;
 pub mod plan;
+pub mod ramp;
 pub mod record;
 pub mod secrets;
 pub mod shard;

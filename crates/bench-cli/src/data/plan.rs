@@ -8,6 +8,7 @@ use crate::data::data_file::DataFile;
 use crate::data::experiment::Experiment;
 use crate::data::gate::GatePlan;
 pub use crate::data::mode::Mode;
+use crate::data::ramp::Ramp;
 use crate::data::secrets;
 use crate::data::shard::Shards;
 use crate::data::slo::Slo;
@@ -231,6 +232,12 @@ pub struct Workload {
     /// A row that is sent again gets no fresh words in front.
     pub verbatim: bool,
     pub shared_prefix: Option<SharedPrefix>,
+    /// Every shared prefix gets as many prompts as the others, where otherwise each prompt draws one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub even_prefixes: bool,
+    /// The fingerprint of the text whose lines take the place of random words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub corpus: Option<String>,
     /// Absent means one, or as many as a dataset's row has.
     pub turns: Option<u32>,
     /// The mean of an exponential wait between an answer and the next turn.
@@ -274,10 +281,10 @@ pub struct Load {
 impl Load {
     /// The load of the warm-up.
     pub fn warm_up(&self) -> Self {
-        let pattern = if matches!(self.pattern, Pattern::Trace { .. }) {
-            Pattern::closed(1)
-        } else {
-            self.pattern.clone()
+        let pattern = match self.pattern {
+            Pattern::Trace { .. } => Pattern::closed(1),
+            Pattern::Ramp(ramp) => Pattern::Rate { rate: ramp.from, burstiness: ramp.burstiness },
+            _ => self.pattern.clone(),
         };
         Self { pattern, requests: Some(self.warmup), duration: None, lead_in: false, ..*self }
     }
@@ -294,6 +301,8 @@ pub enum Pattern {
     Closed { concurrency: u32, ramp: Span },
     /// Gaps are gamma distributed with shape `burstiness`: 1 is Poisson, and absent is constant.
     Rate { rate: Rate, burstiness: Option<f64> },
+    /// The same with a rate that rises.
+    Ramp(Ramp),
     /// The workload's file on its own clock, `speed` times as fast.
     Trace { speed: f64 },
     /// Single requests at set times, in order, for experiments.
@@ -339,6 +348,7 @@ impl std::fmt::Display for Pattern {
         match self {
             Self::Closed { concurrency, .. } => write!(f, "concurrency {concurrency}"),
             Self::Rate { rate, .. } => write!(f, "rate {rate:.4}"),
+            Self::Ramp(ramp) => write!(f, "{ramp}"),
             Self::Trace { speed } if *speed == 1.0 => write!(f, "trace"),
             Self::Trace { speed } => write!(f, "trace x{speed}"),
             Self::Script { .. } => write!(f, "script"),

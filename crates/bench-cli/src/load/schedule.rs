@@ -59,16 +59,20 @@ impl Schedule {
                 let offset = ramp.0 * place / u64::from(*concurrency).max(1);
                 if *concurrency > MANY_USERS { offset - offset % ENTRY_TICK } else { offset }
             }
-            Pattern::Rate { rate, burstiness } => {
-                let gamma = burstiness.and_then(|shape| rand_distr::Gamma::new(shape, 1.0 / shape).ok());
-                for _ in std::mem::replace(&mut self.drawn, place)..place {
-                    self.elapsed += gamma.map_or(1.0, |gamma| self.rng.sample(gamma)) / rate.per_second();
-                }
-                (self.elapsed * SECOND as f64).round() as Micros
-            }
+            &Pattern::Rate { rate, burstiness } => self.arrival(place, burstiness, |_| rate.per_second()),
+            &Pattern::Ramp(ramp) => self.arrival(place, ramp.burstiness, |place| ramp.rate_at(place)),
             Pattern::Trace { speed } => (own_time as f64 / speed).round() as Micros,
             Pattern::Script { .. } => own_time,
         }
+    }
+
+    /// Draws the gaps up to the arrival at `place`, each at the rate of the arrival that ends it.
+    fn arrival(&mut self, place: u64, burstiness: Option<f64>, rate_at: impl Fn(u64) -> f64) -> Micros {
+        let gamma = burstiness.and_then(|shape| rand_distr::Gamma::new(shape, 1.0 / shape).ok());
+        for earlier in std::mem::replace(&mut self.drawn, place)..place {
+            self.elapsed += gamma.map_or(1.0, |gamma| self.rng.sample(gamma)) / rate_at(earlier + 1);
+        }
+        (self.elapsed * SECOND as f64).round() as Micros
     }
 }
 

@@ -20,7 +20,7 @@ use crate::load::process::Process;
 use crate::load::tokenizer::Tokenizer;
 use crate::load::transport::Transport;
 use crate::load::transport::http::{Http, Options};
-use crate::load::workload::Words;
+use crate::load::workload::{Corpus, Words};
 
 /// A target as the user gave it. It holds secrets and is never saved.
 #[derive(Clone, PartialEq)]
@@ -39,6 +39,8 @@ pub struct TargetSpec {
     pub idle_timeout: Span,
     pub wait: Option<Span>,
     pub metrics: MetricsChoice,
+    /// The text that prompts are made of, which the preflight must calibrate on.
+    pub corpus: Option<Corpus>,
 }
 
 impl TargetSpec {
@@ -98,7 +100,7 @@ impl TargetSpec {
             transport,
             extra_body: self.extra_body.clone(),
             tokenizer,
-            words,
+            words: words.with_corpus(self.corpus.clone()),
             connect_lead: 0,
             pace: Pace::default(),
             metrics: None,

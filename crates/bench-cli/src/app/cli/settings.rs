@@ -14,7 +14,7 @@ use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::slo::Slo;
 use crate::data::units::unix_now;
-use crate::load::workload::Order;
+use crate::load::workload::{Order, RowRules};
 
 /// Everything that describes a measurement. A scenario file's keys are these flags' names.
 #[derive(Parser, Clone)]
@@ -70,7 +70,14 @@ impl Settings {
             (None, dataset) => (dataset.as_ref()?, Order::Shuffled { seed: self.workload.seed }),
         };
         let WorkloadFlags { dataset_format: format, time_unit, .. } = self.workload;
-        Some(FileSpec { path: path.clone(), order, format, time_unit })
+        Some(FileSpec {
+            path: path.clone(),
+            order,
+            format,
+            time_unit,
+            rules: RowRules::default(),
+            once: false,
+        })
     }
 }
 

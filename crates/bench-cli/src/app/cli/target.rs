@@ -119,6 +119,7 @@ impl TargetFlags {
             wait: self.wait,
             metrics: MetricsChoice::parse(self.metrics_url.as_deref())?,
             location,
+            corpus: None,
         })
     }
 

@@ -8,7 +8,8 @@ use crate::app::terminal;
 use crate::data::data_file::DataFile;
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
-use crate::data::plan::{Mode, Plan, StepPlan, Timetable, Workload};
+use crate::data::plan::{Load, Mode, Pattern, Plan, StepPlan, Timetable, Workload};
+use crate::data::ramp::Ramp;
 use crate::data::secrets;
 use crate::data::shard::{Shard, Shards};
 use crate::data::slo::Slo;
@@ -16,7 +17,7 @@ use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
 use crate::load::preflight::Needs;
 use crate::load::target::TargetSpec;
-use crate::load::workload::{Datasets, Order, ReadOptions};
+use crate::load::workload::{Datasets, Order, ReadOptions, RowRules};
 
 /// Every step is in `run.json`, which is written whole.
 const MOST_STEPS: usize = 10_000;
@@ -30,7 +31,7 @@ pub struct DraftPlan {
     /// The rows of the steps' files.
     pub datasets: Datasets,
     /// So that no file is read twice.
-    files: Vec<((PathBuf, ReadOptions), DataFile)>,
+    files: Vec<((PathBuf, ReadOptions, RowRules), DataFile)>,
     /// Steps of unknown size will follow.
     open_ended: bool,
     pub gate: GatePlan,
@@ -114,6 +115,8 @@ impl DraftPlan {
             let label = (!parts.is_empty()).then(|| secrets::redact_in_name(&parts.join(", ")));
             let workload =
                 Workload { input_tokens, output_tokens, dataset: dataset.clone(), ..sweep.workload.clone() };
+            let once = dataset.as_ref().filter(|_| sweep.file.as_ref().is_some_and(|file| file.once));
+            let load = once.map_or(load.clone(), |file| at_most(load, file.sample.requests(workload.turns)));
             for mode in sweep.modes.in_turn(point + repeat as usize) {
                 let (label, workload, load) = (label.clone(), workload.clone(), load.clone());
                 self.steps.push(StepPlan {
@@ -146,7 +149,7 @@ impl DraftPlan {
     fn file(&mut self, sweep: &SweepSpec) -> Result<Option<DataFile>> {
         // A sweep's loads differ only in their pattern.
         let Some((spec, load)) = sweep.file.as_ref().zip(sweep.loads.first()) else { return Ok(None) };
-        let FileSpec { path, order, format, time_unit } = spec.clone();
+        let FileSpec { path, order, format, time_unit, rules, once } = spec.clone();
         let users = sweep.loads.iter().filter_map(|load| load.pattern.concurrency()).max().unwrap_or(0);
         let needs_all = order == Order::ByTime || self.open_ended || load.duration.is_some();
         let rows = load.requests.unwrap_or(if needs_all {
@@ -156,11 +159,11 @@ impl DraftPlan {
         });
         let most_rows = usize::try_from(rows).unwrap_or(usize::MAX);
         let turn_by_turn = sweep.workload.turns.is_some_and(|turns| turns > 1);
-        let key = (path.clone(), ReadOptions { order, most_rows, format, time_unit, turn_by_turn });
+        let key = (path.clone(), ReadOptions { order, most_rows, format, time_unit, turn_by_turn }, rules);
         if let Some((_, file)) = self.files.iter().find(|(known, _)| *known == key) {
             return Ok(Some(file.clone()));
         }
-        let file = self.datasets.read(&path, key.1)?;
+        let file = self.datasets.read(&path, key.1, &key.2)?;
         let (held, kept) = (file.sample.requests(sweep.workload.turns), file.sample.requests(None));
         let using = if kept < file.requests {
             format!(", of which {} conversations are used", file.kept)
@@ -168,7 +171,7 @@ impl DraftPlan {
             String::new()
         };
         terminal::say(&format!("{} holds {} requests{using}.", file.path, file.requests));
-        if let Some(asked) = load.requests.filter(|asked| *asked > held) {
+        if let Some(asked) = load.requests.filter(|asked| *asked > held && !once) {
             let then =
                 if order == Order::ByTime { "the step ends with the trace" } else { "rows will be reused" };
             terminal::say(&format!(
@@ -198,4 +201,17 @@ impl DraftPlan {
         };
         self.steps.iter().map(connections).max().unwrap_or(0)
     }
+}
+
+/// `load` with no more than `most` requests, and no users that would have none.
+fn at_most(load: &Load, most: u64) -> Load {
+    let requests = load.requests.map_or(most, |requests| requests.min(most));
+    let pattern = match load.pattern.clone() {
+        Pattern::Closed { concurrency, .. } if u64::from(concurrency) > requests => {
+            Pattern::closed(requests as u32)
+        }
+        Pattern::Ramp(ramp) => Pattern::Ramp(Ramp { requests, ..ramp }),
+        other => other,
+    };
+    Load { pattern, requests: Some(requests), ..*load }
 }

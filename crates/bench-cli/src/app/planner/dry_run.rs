@@ -19,7 +19,8 @@ pub fn describe(draft: &DraftPlan) -> String {
                 .join(", "),
             started => started.command().unwrap_or_default(),
         };
-        text += &format!("Target: {}\n", crate::data::text::printable(&place));
+        let api = target.api.map(|api| format!(", --api {api}")).unwrap_or_default();
+        text += &format!("Target: {}{api}\n", crate::data::text::printable(&place));
     }
     let plan = draft.plan();
     if let Some(shard) = draft.shard {

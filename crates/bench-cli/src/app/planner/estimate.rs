@@ -23,7 +23,11 @@ pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64
     let for_requests = |requests: u64| {
         let users = load.pattern.concurrency().or(load.max_concurrency).map(f64::from);
         let serving = users.map_or(0.0, |users| (requests as f64 / users).ceil() * (each + thinking));
-        serving.max(load.pattern.rate_per_s().map_or(0.0, |rate| requests as f64 / turns / rate))
+        let rate = match load.pattern {
+            Pattern::Ramp(ramp) => Some(ramp.mean_rate()),
+            _ => load.pattern.rate_per_s(),
+        };
+        serving.max(rate.map_or(0.0, |rate| requests as f64 / turns / rate))
     };
     let planned = match (&load.pattern, &workload.dataset) {
         (Pattern::Trace { speed }, Some(file)) => Some(to_seconds(file.sample.span().0) / speed + each),

@@ -8,7 +8,7 @@ use crate::data::shard::Shard;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Span};
 use crate::load::target::TargetSpec;
-use crate::load::workload::{DatasetFormat, Order, TimeUnit};
+use crate::load::workload::{DatasetFormat, Order, RowRules, TimeUnit};
 
 #[derive(Default)]
 pub struct RunSpec {
@@ -52,6 +52,9 @@ pub struct FileSpec {
     pub order: Order,
     pub format: Option<DatasetFormat>,
     pub time_unit: Option<TimeUnit>,
+    pub rules: RowRules,
+    /// A step ends with the file, rather than send a row again.
+    pub once: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -29,7 +29,7 @@ fn all(order: Order) -> ReadOptions {
 /// Takes `count` conversations, or one pass through the file.
 fn read_path(path: &Path, options: ReadOptions, count: Option<usize>) -> Result<Read> {
     let mut builder = PromptBuilder::default();
-    let file = builder.datasets.read(path, options)?;
+    let file = builder.datasets.read(path, options, &super::RowRules::default())?;
     let workload = Workload { dataset: Some(file.clone()), ..Workload::default() };
     let pattern =
         if options.order == Order::ByTime { Pattern::Trace { speed: 1.0 } } else { Pattern::default() };

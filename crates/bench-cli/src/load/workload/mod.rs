@@ -2,6 +2,7 @@
 
 mod builder;
 mod conversation;
+mod corpus;
 mod file;
 #[cfg(test)]
 mod file_tests;
@@ -15,6 +16,7 @@ mod words;
 
 pub use builder::{PromptBuilder, ShardCursor};
 pub use conversation::{Conversation, Conversations, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS, Prompt};
-pub use file::{DatasetFormat, Datasets, Order, ReadOptions, TimeUnit};
+pub use corpus::Corpus;
+pub use file::{DatasetFormat, Datasets, LengthLimits, Order, ReadOptions, RowRules, TimeUnit};
 pub use source::conversations;
 pub use words::Words;

@@ -1,6 +1,7 @@
 //! Prompts of random words, at the lengths asked for.
 
 use rand::Rng;
+use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::builder::PromptBuilder;
@@ -14,6 +15,8 @@ pub struct Synthetic {
     workload: Workload,
     builder: PromptBuilder,
     rng: ChaCha8Rng,
+    /// The prefixes that are still to have their prompt in this round, where all get as many.
+    unused_prefixes: Vec<u32>,
 }
 
 impl Synthetic {
@@ -21,6 +24,7 @@ impl Synthetic {
         Self {
             workload: step.workload.clone(),
             builder,
+            unused_prefixes: Vec::new(),
             rng: seeded(step.workload.seed, step.repeat, Draw::Lengths),
         }
     }
@@ -46,11 +50,8 @@ impl Synthetic {
             // One word is the request's own, unless the prefix is the whole of every prompt.
             let is_whole = self.workload.input_tokens == Some(Lengths::Fixed(prefix.tokens));
             let shared_words = calibration.words_in(prefix.tokens.into()).min(words - usize::from(!is_whole));
-            self.builder.append_shared(
-                &mut text,
-                self.rng.random_range(0..prefix.groups.max(1)).into(),
-                shared_words,
-            );
+            let group = self.prefix_group(prefix.groups.max(1));
+            self.builder.append_shared(&mut text, group.into(), shared_words);
             (words, shared_tokens) = (words - shared_words, prefix.tokens.min(input_tokens));
         }
         self.builder.append_fresh(&mut text, words);
@@ -61,6 +62,14 @@ impl Synthetic {
             shared_tokens,
             ..Prompt::default()
         }
+    }
+
+    fn prefix_group(&mut self, groups: u32) -> u32 {
+        if self.workload.even_prefixes && self.unused_prefixes.is_empty() {
+            self.unused_prefixes.extend(0..groups);
+            self.unused_prefixes.shuffle(&mut self.rng);
+        }
+        self.unused_prefixes.pop().unwrap_or_else(|| self.rng.random_range(0..groups))
     }
 
     /// As long as an opening without its shared prefix.

@@ -5,15 +5,20 @@ use std::sync::Arc;
 use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
 
+use super::corpus::Corpus;
 use crate::data::plan::Calibration;
 use crate::load::tokenizer::Tokenizer;
 
 #[derive(Clone)]
-pub struct Words(Arc<[&'static str]>);
+pub struct Words {
+    common: Arc<[&'static str]>,
+    /// Takes the place of the common words, in the preflight's calibration too.
+    corpus: Option<Corpus>,
+}
 
 impl Default for Words {
     fn default() -> Self {
-        Self(include_str!("words.txt").split_whitespace().collect())
+        Self { common: include_str!("words.txt").split_whitespace().collect(), corpus: None }
     }
 }
 
@@ -25,23 +30,35 @@ impl Words {
         let all = Self::default();
         let lead = tokenizer.count("and");
         let is_one_token = |word: &&str| tokenizer.count(&format!("and {word}")) == lead.map(|lead| lead + 1);
-        let single: Arc<[&str]> = all.0.iter().copied().filter(is_one_token).collect();
-        if single.len() >= ENOUGH { Self(single) } else { all }
+        let single: Arc<[&str]> = all.common.iter().copied().filter(is_one_token).collect();
+        if single.len() >= ENOUGH { Self { common: single, ..all } } else { all }
+    }
+
+    pub fn with_corpus(self, corpus: Option<Corpus>) -> Self {
+        Self { corpus, ..self }
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.common.len()
     }
 
     /// Every word has its space in front, so that texts can be joined without changing their tokens.
     pub fn append(&self, text: &mut String, count: usize, rng: &mut impl Rng) {
         text.reserve(count * 6);
-        text.extend((0..count).filter_map(|_| self.0.choose(rng)).flat_map(|word| [" ", word]));
+        if let Some(corpus) = &self.corpus {
+            return corpus.append(text, count, rng);
+        }
+        text.extend((0..count).filter_map(|_| self.common.choose(rng)).flat_map(|word| [" ", word]));
     }
 
     /// Up to `count` words with none repeated: the fairest sample of their cost in tokens.
     pub fn sample(&self, count: usize, rng: &mut impl Rng) -> String {
-        let mut words = self.0.to_vec();
+        if self.corpus.is_some() {
+            let mut text = String::new();
+            self.append(&mut text, count, rng);
+            return text;
+        }
+        let mut words = self.common.to_vec();
         words.shuffle(rng);
         words.into_iter().take(count).flat_map(|word| [" ", word]).collect()
     }

@@ -12,6 +12,7 @@ use super::options::{Container, Order, ReadOptions};
 use super::parquet::ParquetFile;
 use super::parse::RowParser;
 use super::row::{Output, Row, stable_hash};
+use super::rules::RowRules;
 use super::sample::{MEMORY_LIMIT, Sampler};
 use super::syntax::{Syntax, syntax};
 use super::times::TimeReader;
@@ -41,10 +42,11 @@ impl Datasets {
         self.0.get(&file.sample.id).cloned().unwrap_or(Rows::Sample(Arc::default()))
     }
 
-    pub fn read(&mut self, path: &Path, options: ReadOptions) -> Result<DataFile> {
-        let mut pass = Pass::new(path, options);
+    pub fn read(&mut self, path: &Path, options: ReadOptions, rules: &RowRules) -> Result<DataFile> {
+        let mut pass = Pass::new(path, options, rules);
         let (rows, totals) = match options.order {
-            Order::Shuffled { seed } => pass.sample(seed)?,
+            Order::Shuffled { seed } => pass.sample(Some(seed))?,
+            Order::AsWritten => pass.sample(None)?,
             Order::ByTime => pass.trace()?,
         };
         pass.log_notes();
@@ -65,28 +67,32 @@ impl Datasets {
 struct Pass<'a> {
     path: &'a Path,
     options: ReadOptions,
+    rules: &'a RowRules,
     parser: RowParser,
     digest: flate2::CrcWriter<std::io::Sink>,
     requests: u64,
     requests_with_length: u64,
     requests_without_length: u64,
     empty_rows: u64,
+    rows_against_rules: u64,
     rows_with_history: u64,
     /// What the file's rows are numbered by.
     place_name: &'static str,
 }
 
 impl<'a> Pass<'a> {
-    fn new(path: &'a Path, options: ReadOptions) -> Self {
+    fn new(path: &'a Path, options: ReadOptions, rules: &'a RowRules) -> Self {
         Self {
             path,
             options,
+            rules,
             parser: RowParser::new(TimeReader::new(&options)),
             digest: flate2::CrcWriter::new(std::io::sink()),
             requests: 0,
             requests_with_length: 0,
             requests_without_length: 0,
             empty_rows: 0,
+            rows_against_rules: 0,
             rows_with_history: 0,
             place_name: "line",
         }
@@ -100,7 +106,7 @@ impl<'a> Pass<'a> {
         Failure::usage(format!("{}, {} {place}: {cause}", self.path.display(), self.place_name))
     }
 
-    fn sample(&mut self, seed: u64) -> Result<(Rows, SampleTotals)> {
+    fn sample(&mut self, seed: Option<u64>) -> Result<(Rows, SampleTotals)> {
         let mut sampler = Sampler::new(seed, self.options.most_rows);
         self.read_rows(&mut |_, row| {
             sampler.offer(row);
@@ -144,9 +150,17 @@ impl<'a> Pass<'a> {
         let splits_history =
             self.options.turn_by_turn || self.options.format.is_some_and(|format| format.is_multi_turn);
         let mut on_item = |place: u64, item: serde_json::Value| {
+            let Some(item) = self.rules.select(item) else {
+                self.rows_against_rules += 1;
+                return Ok(());
+            };
             self.parser.parse(item, &mut |mut row| {
                 if row.asks_nothing() {
                     self.empty_rows += 1;
+                    return Ok(());
+                }
+                if !self.rules.allows(&row) {
+                    self.rows_against_rules += 1;
                     return Ok(());
                 }
                 serde_json::to_writer(&mut self.digest, &row).map_err(|error| error.to_string())?;
@@ -174,6 +188,10 @@ impl<'a> Pass<'a> {
         };
         read.map_err(|(place, cause)| self.bad_row(place, cause))?;
         other_keys.into_iter().for_each(|key| self.parser.pass_over(key));
+        if self.rows_against_rules > 0 {
+            let (rows, path) = (self.rows_against_rules, self.path.display());
+            log::info!("note: {rows} rows of {path} are left out, since {}", self.rules.reason());
+        }
         if self.requests == 0 { Err(self.bad_file("it holds no request")) } else { Ok(()) }
     }
 

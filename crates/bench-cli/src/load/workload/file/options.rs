@@ -24,6 +24,8 @@ impl ReadOptions {
 pub enum Order {
     /// A dataset: a uniform sample, shuffled by the seed.
     Shuffled { seed: u64 },
+    /// A dataset: its first rows, in their order.
+    AsWritten,
     /// A trace: the earliest rows first.
     ByTime,
 }

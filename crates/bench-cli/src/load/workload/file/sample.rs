@@ -11,7 +11,8 @@ pub const MEMORY_LIMIT: usize = 128 << 20;
 
 /// Keeps the rows of lowest rank. Once a rank has been dropped, none above it is taken again.
 pub struct Sampler {
-    seed: u64,
+    /// Absent keeps the order of the file.
+    seed: Option<u64>,
     most_rows: usize,
     kept: BTreeMap<Rank, Row>,
     dropped_from: Option<Rank>,
@@ -23,7 +24,7 @@ pub struct Sampler {
 type Rank = (i64, u64);
 
 impl Sampler {
-    pub fn new(seed: u64, most_rows: usize) -> Self {
+    pub fn new(seed: Option<u64>, most_rows: usize) -> Self {
         Self {
             seed,
             most_rows,
@@ -38,8 +39,9 @@ impl Sampler {
     /// The rows of a session get one rank, so that they are kept or dropped together.
     fn rank(&mut self, row: &Row) -> Rank {
         self.seen += 1;
+        let Some(seed) = self.seed else { return (0, self.seen) };
         let id = row.session.as_deref().map_or(self.seen, stable_hash);
-        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(self.seed);
+        let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
         rng.set_stream(id);
         (rng.next_u64().cast_signed(), id)
     }
