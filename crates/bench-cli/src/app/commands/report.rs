@@ -43,9 +43,11 @@ impl Report {
             ReportFormat::Junit => Format::Junit,
             // It lists every request, and so reads them again as it writes.
             ReportFormat::Vllm => {
-                let passes = [saved.events()?, saved.events()?, saved.events()?];
-                return terminal::print_with(|out| report::vllm::write(out, &run, passes))
-                    .map(|()| Exit::Success);
+                let options = report::vllm::Options::default();
+                return terminal::print_with(|out| {
+                    report::vllm::write(out, &run, &options, || saved.events())
+                })
+                .map(|()| Exit::Success);
             }
         };
         terminal::print(&report::render(&run, format, terminal::colour())).map(|()| Exit::Success)
