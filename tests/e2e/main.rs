@@ -1,5 +1,6 @@
 //! End-to-end tests that drive the built binary.
 
+mod bench_serve;
 mod bisect;
 mod cuda_stand_ins;
 mod damage;

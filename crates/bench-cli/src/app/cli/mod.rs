@@ -1,5 +1,6 @@
 //! The flags and scenario files that describe a measurement, and how they become the planner's plain values.
 
+mod bench_serve;
 mod flags;
 mod gate;
 mod hints;
@@ -13,6 +14,7 @@ mod usage;
 mod vllm;
 mod workload;
 
+pub use bench_serve::{BenchServeFlags, is_vllm_flag};
 pub use flags::Flags;
 pub use gate::GateFlags;
 pub use hints::setting_for;
@@ -20,4 +22,5 @@ pub use scenario::Scenario;
 pub use settings::{Settings, run_spec};
 pub use shard::ShardFlags;
 pub use target::TargetFlags;
-pub use usage::{arguments, error_message};
+pub use usage::{arguments, error_message, words};
+pub use vllm::BENCH_SERVE_ADVICE;

@@ -1,4 +1,5 @@
-//! The flags of `vllm bench serve`, rewritten as llmbench's own. `docs/moving-over.md` lists them.
+//! The flags of `vllm bench serve` that `sweep` takes, rewritten as its own. They keep its defaults; `bench_serve`
+//! has all of vLLM's flags, with vLLM's defaults.
 
 use std::ffi::OsString;
 
@@ -6,6 +7,9 @@ use clap::{Arg, ArgAction};
 
 use super::flags::Flags;
 use crate::data::exit::{Failure, Result};
+
+pub const BENCH_SERVE_ADVICE: &str = "`llmbench bench serve` takes a whole line of vLLM's, with vLLM's defaults: \
+    the server at 127.0.0.1:8000, completions, and its lengths and counts";
 
 const HOST: &str = "127.0.0.1";
 const PORT: &str = "8000";
@@ -45,6 +49,12 @@ pub fn arguments() -> impl Iterator<Item = Arg> {
 
 /// Rewrites the command line, before it is laid over a scenario.
 pub fn translate(flags: &mut Flags) -> Result<()> {
+    if let Some(flag) = arguments().find(|flag| flags.has(flag.get_id().as_str())) {
+        crate::app::terminal::say(&format!(
+            "note: --{} is a flag of vLLM's, and this command has llmbench's defaults. {BENCH_SERVE_ADVICE}.",
+            flag.get_id()
+        ));
+    }
     if flags.has("save-result") {
         crate::app::terminal::say(
             "note: every run is saved; `llmbench report RUN --format vllm` writes vLLM's result file",

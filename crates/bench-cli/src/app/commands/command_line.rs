@@ -3,7 +3,9 @@
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
 
-use super::{ab, bisect, compare, diagnose, manual, merge, report, run, search, selftest, serve, sweep};
+use super::{
+    ab, bench, bisect, compare, diagnose, manual, merge, report, run, search, selftest, serve, sweep,
+};
 use crate::app::cli::{self, arguments};
 use crate::data::exit::{Exit, Failure, Result};
 
@@ -29,6 +31,8 @@ pub enum Command {
     Sweep(sweep::Sweep),
     /// Run a scenario file or a built-in scenario; flags override it
     Run(run::RunScenario),
+    /// Take the place of `vllm bench`
+    Bench(Box<bench::Bench>),
     /// Find the highest load that meets the SLOs
     Search(search::SearchCommand),
     /// Run short experiments, and name what is wrong with a server
@@ -62,6 +66,7 @@ pub fn execute(command: Command) -> Result<Exit> {
     match command {
         Command::Sweep(sweep) => sweep.execute(),
         Command::Run(run) => run.execute(),
+        Command::Bench(bench) => bench.execute(),
         Command::Diagnose(diagnose) => diagnose.execute(),
         Command::Compare(compare) => compare.execute(),
         Command::Gate(gate) => gate.execute(),
@@ -79,7 +84,7 @@ pub fn execute(command: Command) -> Result<Exit> {
 }
 
 pub fn parse() -> Result<Command> {
-    Cli::try_parse().map(|cli| cli.command).map_err(|mut error| {
+    Cli::try_parse_from(cli::words()?).map(|cli| cli.command).map_err(|mut error| {
         if !error.use_stderr() {
             let _ = error.print();
             std::process::exit(Exit::Success as i32);
@@ -94,6 +99,8 @@ pub fn parse() -> Result<Command> {
             .get(ContextKind::InvalidArg)
             .filter(|_| error.kind() == clap::error::ErrorKind::UnknownArgument)
             .map(ToString::to_string);
+        let name = unknown.as_ref().and_then(|unknown| unknown.strip_prefix("--"));
+        let is_vllms = command == "sweep" && name.is_some_and(cli::is_vllm_flag);
         let meant = unknown.and_then(|unknown| match (command.as_str(), unknown.strip_prefix("--")) {
             ("gate", None) => Some("baseline"),
             ("sweep" | "run" | "search" | "ab" | "bisect", Some(name)) => cli::setting_for(name),
@@ -104,7 +111,12 @@ pub fn parse() -> Result<Command> {
             error.remove(ContextKind::Usage);
             error.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{flag}")));
         }
-        Failure::usage(cli::error_message(&error))
+        let message = cli::error_message(&error);
+        if is_vllms && meant.is_none() {
+            let first_line = message.lines().next().unwrap_or_default();
+            return Failure::usage(format!("{first_line}\n\n{}.", cli::BENCH_SERVE_ADVICE));
+        }
+        Failure::usage(message)
     })
 }
 

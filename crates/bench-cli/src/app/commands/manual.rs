@@ -31,7 +31,7 @@ Examples:
   llmbench man --out ~/.local/share/man/man1        then: man llmbench-sweep")]
 pub struct Man {
     /// The command whose page is printed [default: the main page]
-    command: Option<String>,
+    command: Vec<String>,
     /// Write every page into this folder instead
     #[arg(long, value_name = "DIR", conflicts_with = "command")]
     out: Option<PathBuf>,
@@ -42,12 +42,13 @@ impl Man {
         let mut main = main.disable_help_subcommand(true);
         main.build();
         let Some(folder) = &self.out else {
-            let command = self.command.as_ref().map_or(Some(&main), |name| main.find_subcommand(name));
+            let command = self.command.iter().try_fold(&main, |parent, name| parent.find_subcommand(name));
             let command = command
                 .ok_or_else(|| Failure::usage("there is no such command; `llmbench --help` lists them"))?;
             return terminal::print(&page(command)).map(|()| Exit::Success);
         };
-        let mut commands = main.get_subcommands().filter(|command| !command.is_hide_set()).chain([&main]);
+        let visible = || main.get_subcommands().filter(|command| !command.is_hide_set());
+        let mut commands = visible().chain(visible().flat_map(clap::Command::get_subcommands)).chain([&main]);
         let write = |command: &clap::Command| {
             std::fs::write(folder.join(clap_mangen::Man::new(command.clone()).get_filename()), page(command))
         };

@@ -2,6 +2,7 @@
 
 mod ab;
 mod ab_test;
+mod bench;
 mod bisect;
 mod command_line;
 mod compare;

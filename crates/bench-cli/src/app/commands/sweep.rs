@@ -1,6 +1,9 @@
 //! `llmbench sweep`: measures each step of a plan.
 
+use std::path::PathBuf;
+
 use super::measure::with_context;
+use crate::analysis::run::Run;
 use crate::app::cli::{self, Flags, Settings};
 use crate::app::planner::{self, DraftPlan};
 use crate::app::terminal;
@@ -29,19 +32,33 @@ impl Sweep {
 }
 
 pub fn sweep(steps: &[Settings], scenario: Option<String>) -> Result<Exit> {
-    let mut draft = DraftPlan::new(cli::run_spec(steps)?)?;
-    Folder::check(draft.out.as_deref())?;
+    let draft = DraftPlan::new(cli::run_spec(steps)?)?;
     if steps.iter().any(|step| step.dry_run) {
-        draft.fill_defaults(&[]);
-        return terminal::print(&planner::describe(&draft)).map(|()| Exit::Success);
+        return dry_run(draft);
     }
+    measure(draft, scenario).map(|(run, _)| exit_code(&run))
+}
+
+pub fn dry_run(mut draft: DraftPlan) -> Result<Exit> {
+    Folder::check(draft.out.as_deref())?;
+    draft.fill_defaults(&[]);
+    terminal::print(&planner::describe(&draft)).map(|()| Exit::Success)
+}
+
+/// Measures, saves and prints the run, and gives it with its folder.
+pub fn measure(mut draft: DraftPlan, scenario: Option<String>) -> Result<(Run, PathBuf)> {
+    Folder::check(draft.out.as_deref())?;
     with_context(async |context| {
         let endpoints = context.connect(&mut draft).await?;
         terminal::say(&draft.duration_in_words(&endpoints));
         let plan = Plan { scenario, ..draft.plan() };
         let mut session = context.session(plan, endpoints, draft.out.as_deref())?;
+        let folder = session.folder.as_ref().map(|folder| folder.path().to_owned()).unwrap_or_default();
         let measured = session.measure_planned().await;
-        let run = context.conclude(session, measured).await?;
-        Ok(run.slo_verdict().map_or(Exit::Success, |verdict| verdict.exit()))
+        Ok((context.conclude(session, measured).await?, folder))
     })
+}
+
+pub fn exit_code(run: &Run) -> Exit {
+    run.slo_verdict().map_or(Exit::Success, |verdict| verdict.exit())
 }
