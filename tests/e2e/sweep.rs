@@ -152,13 +152,13 @@ fn completions_and_man_pages_know_every_command() {
 #[test]
 fn a_dry_run_states_the_disk_that_the_run_then_takes() {
     let (sandbox, mock) = (Sandbox::new(), Mock::healthy());
-    let line = format!("sweep --url {} -c 4 -n 400 --output-tokens 500 --mode both", mock.url);
+    let line = format!("sweep --url {} -c 100 -n 400 --output-tokens 500 --mode both", mock.url);
     let plan = sandbox.run(&format!("{line} --dry-run")).exits(0).stdout.clone();
     let stated = plan.split_once("The run folder needs about ").unwrap().1.split_once(" MB.").unwrap().0;
     sandbox.run(&format!("{line} --out run")).exits(0);
     let files = std::fs::read_dir(sandbox.path("run")).unwrap();
     let taken: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
-    // The mock is faster than any model, so its times have fewer digits than the estimate's.
+    // The mock is faster than any model, so its timeline is shorter and its times have fewer digits.
     let ratio = stated.parse::<f64>().unwrap() * 1e6 / taken as f64;
     assert!((0.8..1.5).contains(&ratio), "{stated} MB were stated, and {taken} bytes taken");
 }
