@@ -97,7 +97,7 @@ fn a_ramp_shortens_the_gaps_request_by_request() {
         (&result["ramp_up_strategy"], &result["rps_change_events"][175]["rps"]),
         (&json!("exponential"), &json!(200))
     );
-    sandbox.run("report run").exits(0).says("exponential ramp from 25/s to 200/s");
+    sandbox.run("report run").exits(0).says("ramp 25..200/s");
 }
 
 #[test]

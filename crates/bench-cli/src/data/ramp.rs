@@ -47,8 +47,8 @@ impl Ramp {
 
 impl std::fmt::Display for Ramp {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let curve = if self.curve == RampCurve::Linear { "linear" } else { "exponential" };
-        write!(f, "{curve} ramp from {:.4} to {:.4}", self.from, self.to)
+        let curve = if self.curve == RampCurve::Linear { "" } else { ", exponential" };
+        write!(f, "ramp {}..{}/s{curve}", self.from.per_second(), self.to.per_second())
     }
 }
 
