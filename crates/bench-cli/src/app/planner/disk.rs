@@ -9,8 +9,11 @@ use crate::data::units::{Micros, SECOND};
 const TIMELINE_BYTES_PER_S: f64 = 840.0;
 /// `report.html` with its fonts and styles, and the head of `run.json`.
 const FIXED_BYTES: f64 = 60e3;
-/// A step's figures in `run.json`, and its charts, which draw a bounded number of requests.
+/// A step's figures in `run.json`, and its tables and charts in the report.
 const BYTES_PER_STEP: f64 = 30e3;
+/// What one request adds to the report's charts, and how many of a run's they draw.
+const BYTES_PER_DRAWN_REQUEST: f64 = 550.0;
+const MOST_DRAWN_REQUESTS: f64 = 1200.0;
 /// A record is written out with this many chunks, to learn what one more costs.
 const SAMPLE_CHUNKS: u32 = 64;
 
@@ -33,7 +36,7 @@ pub fn disk_in_words(steps: &[StepPlan]) -> String {
 
 /// Assumes a chunk for every token, which is the most that a server sends.
 pub fn folder_bytes(steps: &[StepPlan]) -> f64 {
-    let (mut bytes, mut elapsed_s) = (FIXED_BYTES, 0.0);
+    let (mut bytes, mut elapsed_s, mut all_requests) = (FIXED_BYTES, 0.0, 0.0_f64);
     for step in steps {
         let seconds = step_seconds(step, None);
         let requests = expected_requests(step) + (step.load.warmup + step.load.lead_in_requests()) as f64;
@@ -41,8 +44,9 @@ pub fn folder_bytes(steps: &[StepPlan]) -> f64 {
         let midway = ((elapsed_s + seconds / 2.0) * SECOND as f64) as Micros;
         bytes += BYTES_PER_STEP + seconds * TIMELINE_BYTES_PER_S + requests * record_bytes(step, midway);
         elapsed_s += seconds;
+        all_requests += requests;
     }
-    bytes
+    bytes + all_requests.min(MOST_DRAWN_REQUESTS) * BYTES_PER_DRAWN_REQUEST
 }
 
 /// A line of `requests.jsonl`, for a request of the step's mean lengths that runs at `at`.
