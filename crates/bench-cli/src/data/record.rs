@@ -76,6 +76,9 @@ pub struct Record {
     pub last_token_us: Option<Micros>,
     /// Known only where the server counts as it streams.
     pub first_chunk_tokens: Option<u32>,
+    /// Where that is unknown and chunks hold several tokens: the first chunk's share of them, by its text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated_first_chunk_tokens: Option<u32>,
     pub output_chars: u64,
     /// When each chunk of output arrived; one entry for a whole reply.
     pub chunks_us: Vec<Micros>,
@@ -259,7 +262,8 @@ impl Record {
 
     /// The tokens that came after the first chunk; the divisor of TPOT.
     pub fn later_tokens(&self) -> Option<u32> {
-        self.timed_tokens()?.checked_sub(self.first_chunk_tokens.unwrap_or(1)).filter(|tokens| *tokens > 0)
+        let first = self.first_chunk_tokens.or(self.estimated_first_chunk_tokens).unwrap_or(1);
+        self.timed_tokens()?.checked_sub(first).filter(|tokens| *tokens > 0)
     }
 
     /// In microseconds, with a fraction.

@@ -150,9 +150,15 @@ fn counts_are_found_in_other_places_and_under_other_names() {
         json!({"choices": [{"finish_reason": "length"}], "usage": {"output_tokens": 80.0, "prompt_tokens": -1}}),
     ] {
         let record = play([in_fours(), vec![(LAST, last.clone())]]);
-        assert_eq!(figures(&record), (760.0 / 79.0, 890, 80), "{last}");
+        assert_eq!(figures(&record), TRUE_FIGURES, "{last}");
         assert!(record.tpot_is_estimated());
     }
+}
+
+#[test]
+fn a_lone_first_token_is_not_taken_for_a_bundle() {
+    let later = deltas((4..80).step_by(4), json!({"content": " pear pear pear pear"}));
+    assert_eq!(play([words(0..1), later, ending(76, total(77))]).tpot(), Some(10_000.0));
 }
 
 #[test]

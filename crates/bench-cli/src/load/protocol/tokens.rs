@@ -46,6 +46,10 @@ impl Output<'_> {
         });
         let tail = tail.filter(|(tokens, at)| *tokens >= SHORTEST_TAIL && Some(at) > record.chunks_us.last());
         record.last_token_us = tail.map(|(_, at)| at);
+        if record.first_chunk_tokens.is_none() {
+            record.estimated_first_chunk_tokens =
+                self.first_share(record, tail.map_or(0, |(tokens, _)| tokens));
+        }
         let tails = tail.map_or(0, |(tokens, _)| tokens.saturating_mul(record.choices.unwrap_or(1)));
         record.textless_tokens = Some(hidden.saturating_add(tails)).filter(|tokens| *tokens > 0);
         record.chunk_tokens =
@@ -110,6 +114,20 @@ impl Output<'_> {
         let first_answer = self.chunks.iter().position(|chunk| chunk.text_bytes > 0)?;
         let by_then = sizes.iter().take(first_answer + 1).copied().fold(0, u32::saturating_add);
         by_then.checked_sub(record.reasoning_tokens?).filter(|tokens| *tokens > 0)
+    }
+
+    /// The same by its share of the text, where chunks clearly hold several tokens.
+    fn first_share(&self, record: &Record, tail: u32) -> Option<u32> {
+        let timed = self.chunks.get(self.chunks.len().checked_sub(record.timed_chunks().len())?..)?;
+        let tokens = f64::from(record.timed_tokens()?.saturating_sub(tail));
+        if timed.len() < 2 || tokens < TOLERANCE * timed.len() as f64 {
+            return None;
+        }
+        let bytes = |chunk: &Chunk| f64::from(chunk.text_bytes) + f64::from(chunk.reasoning_bytes);
+        let share = bytes(&timed[0]) / timed.iter().map(bytes).sum::<f64>();
+        // Each later chunk holds a token at least.
+        let most = tokens - (timed.len() - 1) as f64;
+        Some((share * tokens).round().min(most) as u32).filter(|tokens| *tokens > 1)
     }
 
     /// The tokens after the last chunk, where only the total is known. Two witnesses must agree: the total
