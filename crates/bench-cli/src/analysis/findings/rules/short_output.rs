@@ -53,7 +53,7 @@ pub fn judge(scope: &Scope) -> Outcome {
 
 /// Whether answers ended early although `ignore_eos` was sent, by a count that can be trusted.
 pub fn breaks_ignore_eos(scope: &Scope) -> bool {
-    scope.target.dialect.ignore_eos
+    scope.target.dialect.holds_length()
         && scope.steps.iter().any(|step| step.summary.counts_tokens() && shortfall(step).is_some())
 }
 
