@@ -40,9 +40,6 @@ impl Builder {
         let index = self.drawn - 1;
         let replica = (index % self.endpoint.replica_count() as u64) as usize;
         let request = self.endpoint.replica(replica).request(&conversation.opening, self.stream);
-        if conversation.follow_ups.is_empty() && !self.endpoint.replica(replica).counts_prompts_itself() {
-            conversation.opening.messages = Vec::new();
-        }
         Some(Job { index, replica, conversation, request })
     }
 
