@@ -178,7 +178,13 @@ impl StepAccumulator {
             .filter(|_| !matches!(self.plan.load.pattern, Pattern::Script { .. }));
         let longest = finished.map(|request| Longest {
             first_output: totals.service_ttft.moments.max().unwrap_or(0.0),
-            gap: tally.latencies.get(Metric::Itl).moments.max().unwrap_or(0.0),
+            gap: tally
+                .latencies
+                .get(Metric::Itl)
+                .moments
+                .max()
+                .unwrap_or(0.0)
+                .max(tally.latencies.longest_tail),
             request,
             input_tokens: tally.lengths.asked_input.max(),
             output_tokens: tally.lengths.asked_output.max().unwrap_or(0.0),

@@ -89,13 +89,15 @@ pub struct LatencyHistograms {
     finished: [Histogram; 4],
     /// No more than were in flight when the step ended.
     pub unfinished: Vec<Unfinished>,
+    /// The longest that a successful stream stayed open after its last text.
+    pub longest_tail: f64,
 }
 
 impl LatencyHistograms {
     pub fn with_figures(significant_figures: u8) -> Self {
         Self {
             finished: Metric::ALL.map(|_| Histogram::with_figures(significant_figures)),
-            unfinished: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -106,7 +108,8 @@ impl LatencyHistograms {
 
     /// In microseconds, with the lower bounds.
     pub fn value(&self, metric: Metric, statistic: Statistic) -> Option<f64> {
-        let lower_bounds = self.unfinished.iter().filter_map(|request| request.lower_bound(metric));
+        let lower_bounds =
+            self.unfinished.iter().filter_map(|request| request.lower_bound(metric, self.longest_tail));
         with_lower_bounds(self.get(metric), lower_bounds, statistic, 0)
     }
 
@@ -115,11 +118,15 @@ impl LatencyHistograms {
             samples_of(record, metric).for_each(|sample| histogram.add(sample));
         }
         self.unfinished.extend(Unfinished::of(record));
+        if let Some(last) = record.chunks_us.last().filter(|_| record.is_ok()) {
+            self.longest_tail = self.longest_tail.max(record.end_us.saturating_sub(*last) as f64);
+        }
     }
 
     pub fn merge(&mut self, other: &Self) {
         self.finished.iter_mut().zip(&other.finished).for_each(|(own, others)| own.merge(others));
         self.unfinished.extend(&other.unfinished);
+        self.longest_tail = self.longest_tail.max(other.longest_tail);
     }
 
     pub fn summary(&self) -> Latencies {

@@ -152,7 +152,9 @@ impl SloAccumulator {
             }
         };
         let samples = latencies.get(metric);
-        let lower_bounds = || step.unfinished.iter().filter_map(|request| request.lower_bound(metric));
+        let lower_bounds = || {
+            step.unfinished.iter().filter_map(|request| request.lower_bound(metric, latencies.longest_tail))
+        };
         let overdue = || lower_bounds().filter(|bound| !slo.is_met_by(*bound));
         // With nothing finished, only a wait that is already past the limit says anything.
         let value = with_lower_bounds(samples, lower_bounds(), statistic, unanswered)
@@ -200,7 +202,7 @@ fn gaps_of(asked_output_tokens: u32) -> u64 {
 /// Whether the SLO's statistic, over this request's own samples, is past the limit.
 fn is_missed_by(slo: &Slo, record: &Record) -> bool {
     let Figure::Latency(metric, statistic) = slo.figure else { return false };
-    let lower_bound = Unfinished::of(record).and_then(|request| request.lower_bound(metric));
+    let lower_bound = Unfinished::of(record).and_then(|request| request.lower_bound(metric, 0.0));
     let samples = || samples_of(record, metric).chain(lower_bound);
     let within = || samples().filter(|sample| slo.is_met_by(*sample)).count() as u64;
     let needed = |quantile| nearest_rank(quantile, samples().count() as u64).unwrap_or(0);

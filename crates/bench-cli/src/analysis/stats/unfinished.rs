@@ -26,6 +26,7 @@ pub struct Unfinished {
 /// The most that any request of a step waited before it went on, and the most that one was asked for.
 pub struct Longest {
     pub first_output: f64,
+    /// Between two chunks, or after the last.
     pub gap: f64,
     pub request: f64,
     pub input_tokens: Option<f64>,
@@ -47,7 +48,7 @@ impl Unfinished {
         let itl = gaps.chain(stream.last().map(since)).reduce(f64::max);
         Some(Self {
             lower_bounds: [ttft, tpot, itl, Some(age)],
-            silence: since(record.chunks_us.last().unwrap_or(&record.start_us)),
+            silence: since(&record.last_output_us().unwrap_or(record.start_us)),
             has_output: !record.chunks_us.is_empty(),
             streamed: record.streamed,
             input_tokens: record.asked_input_tokens,
@@ -55,8 +56,10 @@ impl Unfinished {
         })
     }
 
-    pub fn lower_bound(&self, metric: Metric) -> Option<f64> {
-        self.lower_bounds[metric as usize]
+    /// `longest_tail` is the longest that a successful stream stayed open after its last text. A silence within
+    /// that may be such a tail, which is no gap.
+    pub fn lower_bound(&self, metric: Metric, longest_tail: f64) -> Option<f64> {
+        self.lower_bounds[metric as usize].filter(|bound| metric != Metric::Itl || *bound > longest_tail)
     }
 
     pub fn is_stuck(&self, longest: &Longest) -> bool {

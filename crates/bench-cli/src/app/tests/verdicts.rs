@@ -103,3 +103,11 @@ async fn answers_cut_short_under_ignore_eos_pass_only_when_allowed() {
     let natural = measure("-c 2 -n 8 --repeats 3 --allow-eos", quarter).await;
     assert_eq!(gate(&natural, &natural, &[]), Verdict::Pass);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_tail_that_the_deadline_cuts_is_neither_stuck_nor_a_gap() {
+    let silent_tail = |_| answer(20).raw(4000, "\n").usage(50, 80).done();
+    let step = measure("--rate 8/s --duration 12s", silent_tail).await.steps.remove(0).summary;
+    assert!(step.requests.cut_off > 10);
+    assert_eq!((step.stuck_requests, step.latencies.itl_ms.unwrap().max), (0, 10.0));
+}
