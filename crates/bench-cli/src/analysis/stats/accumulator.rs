@@ -31,8 +31,8 @@ pub struct StepAccumulator {
     plan: StepPlan,
     /// How many processes record the step.
     senders: usize,
-    /// The unusual percentiles that the gate's limits name.
-    gated: Vec<Figure>,
+    /// The further percentiles that SLOs and the gate's limits name.
+    unusual: Vec<Figure>,
     in_flight: u64,
     missing: u64,
     ends: Vec<StepEnd>,
@@ -74,11 +74,12 @@ impl StepAccumulator {
         Self {
             index,
             senders: plan.senders(),
-            gated: plan
+            unusual: plan
                 .gate
                 .limits(own.mode)
                 .into_iter()
                 .map(|(figure, _)| figure)
+                .chain(slos.iter().map(|slo| slo.figure))
                 .filter(is_unusual)
                 .collect(),
             counts: CountCheck::new(plan.targets.get(own.target)),
@@ -209,9 +210,9 @@ impl StepAccumulator {
         let mut lanes = self.lanes.clone();
         self.buffer.held().for_each(|record| lanes.add(record));
         let is_settled = self.buffer.held().next().is_none();
-        let client = self.client.summary(plan, is_settled.then_some(&tally.latencies), &self.gated);
+        let client = self.client.summary(plan, is_settled.then_some(&tally.latencies), &self.unusual);
         let (stuck, unfinished) = self.split_unfinished();
-        let gated_ms = |figure: &Figure| match *figure {
+        let unusual_ms = |figure: &Figure| match *figure {
             Figure::Latency(metric, statistic) => {
                 Some((*figure, rounded_ms(tally.latencies.value(metric, statistic)?)))
             }
@@ -260,7 +261,7 @@ impl StepAccumulator {
             peak_in_flight: lanes.peak(),
             mean_in_flight: self.seconds_until(totals.ends.max()).map(|active_s| in_flight_s / active_s),
             latencies: tally.latencies.summary(),
-            gated_percentiles: self.gated.iter().filter_map(gated_ms).collect(),
+            unusual_percentiles: self.unusual.iter().filter_map(unusual_ms).collect(),
             tpot_estimated: totals.tpot_estimated,
             first_byte_ms: Distribution::of(&totals.first_byte),
             first_answer_ms: Distribution::of(&totals.first_answer),

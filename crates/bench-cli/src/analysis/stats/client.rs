@@ -38,6 +38,9 @@ pub struct ClientSummary {
     pub starved: u64,
     #[serde(rename = "bends")]
     pub error_bounds: Vec<ErrorBound>,
+    /// The same for maxima and thin tails. One hiccup decides those, so they matter only to a verdict on them.
+    #[serde(skip)]
+    tail_bounds: Vec<ErrorBound>,
     /// The metrics that cannot be trusted: `ttft`, `tpot`, `itl`, `e2e`, `throughput`, `errors`.
     #[serde(rename = "voided")]
     pub unreliable: Vec<&'static str>,
@@ -53,6 +56,11 @@ pub struct ErrorBound {
     pub error_ms: f64,
 }
 
+/// Lag can shorten a sample only by lengthening its neighbour, so it never understates these.
+fn is_tail(statistic: Statistic) -> bool {
+    !matches!(statistic, Statistic::Mean | Statistic::Percentile(..=50.0))
+}
+
 impl ClientSummary {
     pub fn is_saturated(&self) -> bool {
         self.saturated > LEAST_ERROR_SHARE
@@ -63,7 +71,10 @@ impl ClientSummary {
     }
 
     pub fn error_bound(&self, metric: Metric, statistic: Statistic) -> Option<&ErrorBound> {
-        self.error_bounds.iter().find(|bound| (bound.metric, bound.statistic) == (metric, statistic))
+        self.error_bounds
+            .iter()
+            .chain(&self.tail_bounds)
+            .find(|bound| (bound.metric, bound.statistic) == (metric, statistic))
     }
 
     /// The shares by which lag may have made a figure look worse than it is, and better. Absent where nothing
@@ -80,6 +91,7 @@ impl ClientSummary {
             Figure::Latency(metric @ (Metric::Ttft | Metric::E2e), statistic) => {
                 Some([share(metric, statistic), 0.0])
             }
+            Figure::Latency(metric, statistic) if is_tail(statistic) => Some([share(metric, statistic), 0.0]),
             Figure::Latency(metric, statistic) => Some([share(metric, statistic); 2]),
             _ if self.starved > 0 => None,
             _ if self.unreliable.contains(&Figure::Throughput.metric_name()) => {
@@ -188,12 +200,12 @@ impl ClientAccumulator {
     }
 
     /// `measured` are the latencies of the requests that were added; it is absent while some are still to come.
-    /// `gated` are figures to judge besides the usual ones.
+    /// `unusual` are figures to judge besides the usual ones.
     pub fn summary(
         &self,
         plan: &StepPlan,
         measured: Option<&LatencyHistograms>,
-        gated: &[Figure],
+        unusual: &[Figure],
     ) -> ClientSummary {
         // The worst shard stands for all: idle ones must not hide it.
         let worst_share = |part: fn(&EventLoop) -> f64| {
@@ -203,7 +215,16 @@ impl ClientAccumulator {
         let usual = Metric::ALL
             .into_iter()
             .flat_map(|metric| Statistic::USUAL.map(|usual| Figure::Latency(metric, usual)));
-        let figures = usual.chain(gated.iter().copied());
+        let figures = usual.chain(unusual.iter().copied());
+        let is_well_sampled = |bound: &ErrorBound| match bound.statistic {
+            Statistic::Mean | Statistic::Percentile(..=50.0) => true,
+            Statistic::Percentile(percent) => {
+                measured.is_some_and(|all| all.get(bound.metric).count() / 2 >= samples_for(percent))
+            }
+            Statistic::Max => false,
+        };
+        let (error_bounds, tail_bounds) =
+            figures.filter_map(|figure| self.error_bound(figure, measured?)).partition(is_well_sampled);
         let mut summary = ClientSummary {
             send_lateness_ms: Distribution::of(&self.send_lateness),
             loop_lateness_mean_ms: self.mean_lag_ms.mean(),
@@ -211,7 +232,8 @@ impl ClientAccumulator {
             busy: worst_share(|event_loop| event_loop.busy),
             saturated: worst_share(|event_loop| event_loop.saturated).unwrap_or(0.0),
             starved: self.starved,
-            error_bounds: figures.filter_map(|figure| self.error_bound(figure, measured?)).collect(),
+            error_bounds,
+            tail_bounds,
             unreliable: Vec::new(),
         };
         summary.unreliable = summary.unreliable_metrics(plan);
@@ -220,21 +242,15 @@ impl ClientAccumulator {
 
     fn error_bound(&self, figure: Figure, measured: &LatencyHistograms) -> Option<ErrorBound> {
         let Figure::Latency(metric, statistic) = figure else { return None };
-        let is_tail = match statistic {
-            // Delays within a stream cancel out of the mean gap, and TPOT covers its ends.
-            Statistic::Mean if metric == Metric::Itl => return None,
-            Statistic::Mean | Statistic::Percentile(..=50.0) => false,
-            // A tail percentile of too few samples is just the maximum, which one hiccup decides.
-            Statistic::Percentile(percent) if measured.get(metric).count() / 2 >= samples_for(percent) => {
-                true
-            }
-            Statistic::Percentile(_) | Statistic::Max => return None,
-        };
+        // Delays within a stream cancel out of the mean gap, and TPOT covers its ends.
+        ((metric, statistic) != (Metric::Itl, Statistic::Mean)).then_some(())?;
         let ms = |histogram: &Histogram| histogram.get(statistic).map(rounded_ms);
         let measured_ms = ms(measured.get(metric))?;
-        // Lag can shorten a sample only by lengthening its neighbour, so tails are not understated.
-        let high =
-            if is_tail { measured_ms } else { ms(&self.highest[metric as usize]).unwrap_or(measured_ms) };
+        let high = if is_tail(statistic) {
+            measured_ms
+        } else {
+            ms(&self.highest[metric as usize]).unwrap_or(measured_ms)
+        };
         let error_ms = (measured_ms - ms(&self.lowest[metric as usize])?).max(high - measured_ms);
         (error_ms > LEAST_ERROR_MS && error_ms > LEAST_ERROR_SHARE * measured_ms).then_some(ErrorBound {
             metric,

@@ -217,12 +217,10 @@ fn lag_explains_miss(slo: &Slo, value: Option<f64>, client: &ClientSummary) -> b
     let Some(value) = value.filter(|value| value.is_finite()) else { return false };
     let Some([worse, _]) = client.error_shares(slo.figure) else { return true };
     slo.is_met_by(match slo.figure {
-        // A statistic without a bound of its own, such as the maximum, is as far off as any other.
-        Figure::Latency(metric, _) if worse == 0.0 => {
-            let bounds = client.error_bounds.iter().filter(|bound| bound.metric == metric);
-            value - bounds.map(|bound| bound.error_ms * 1e3).fold(0.0, f64::max)
+        Figure::Latency(metric, statistic) => {
+            value - client.error_bound(metric, statistic).map_or(0.0, |bound| bound.error_ms * 1e3)
         }
-        Figure::Latency(..) | Figure::Errors => value * (1.0 - worse),
+        Figure::Errors => value,
         Figure::Throughput | Figure::Requests => value / (1.0 - worse),
     })
 }

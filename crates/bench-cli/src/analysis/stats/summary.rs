@@ -68,9 +68,9 @@ pub struct StepSummary {
     pub mean_in_flight: Option<f64>,
     #[serde(flatten)]
     pub latencies: Latencies,
-    /// The further percentiles that the gate's limits name, in milliseconds.
+    /// The further percentiles that SLOs and the gate's limits name, in milliseconds.
     #[serde(skip)]
-    pub gated_percentiles: Vec<(Figure, f64)>,
+    pub unusual_percentiles: Vec<(Figure, f64)>,
     /// Chunks carried several tokens and the server did not tell the first one's size.
     pub tpot_estimated: bool,
     pub first_byte_ms: Option<Distribution>,
@@ -98,10 +98,10 @@ pub struct Connections {
 
 impl StepSummary {
     pub fn latency_ms(&self, metric: Metric, statistic: Statistic) -> Option<f64> {
-        let gated = || {
-            self.gated_percentiles.iter().find(|(figure, _)| *figure == Figure::Latency(metric, statistic))
+        let unusual = || {
+            self.unusual_percentiles.iter().find(|(figure, _)| *figure == Figure::Latency(metric, statistic))
         };
-        self.latencies.get(metric)?.get(statistic).or_else(|| Some(gated()?.1))
+        self.latencies.get(metric)?.get(statistic).or_else(|| Some(unusual()?.1))
     }
 
     /// The requests that a verdict counts as errors.

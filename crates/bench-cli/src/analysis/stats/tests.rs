@@ -9,6 +9,7 @@ use crate::data::event::Event;
 use crate::data::metric::{Metric, Statistic};
 use crate::data::plan::{Load, Pattern, Plan, StepPlan};
 use crate::data::record::{Outcome, Phase, Record};
+use crate::data::timeline::ClientSample;
 use crate::data::verdict::Verdict;
 
 fn plan_of(users: u32) -> Plan {
@@ -102,6 +103,22 @@ fn a_gate_limit_may_name_any_percentile() {
     assert_eq!(
         Step::of(&plan, 0, records).summary.latency_ms(Metric::Ttft, Statistic::Percentile(99.9)),
         Some(19.98)
+    );
+}
+
+#[test]
+fn a_stall_of_the_client_fails_no_slo_on_the_maximum() {
+    let verdict = |stalls_us| {
+        let mut step =
+            StepAccumulator::new(&Plan { slos: vec!["itl.max<200ms".parse().unwrap()], ..plan_of(1) }, 0);
+        step.add(Event::Client(ClientSample { at_us: 2_000_000, stalls_us, ..ClientSample::default() }));
+        step.add(Event::Request(Box::new(Record::streamed_at(0, (1..100).map(|n| 10 * n).chain([1490])))));
+        step.add(Event::End(Default::default()));
+        step.finish().summary.slo.unwrap().verdict
+    };
+    assert_eq!(
+        [verdict(vec![]), verdict(vec![(995_000, 1_490_000)])],
+        [Verdict::Fail, Verdict::Inconclusive]
     );
 }
 
