@@ -213,11 +213,14 @@ fn files_as_people_save_them_read_the_same() {
         clean.replace(',', "\t").replace("1200", "1,200"),
         clean.replace("prompt,output_tokens", "\"PROMPT\", Output Tokens ").replace('7', "7.0"),
         format!("My prompts, March\n\nsep=,\n{}", clean.replace('\n', ",\n\n,,\n")),
+        "{\n\"prompt\": \"Café\", \"output_tokens\": 1200\n},\n{\n\"prompt\": \"Tea\", \"output_tokens\": 7\n},\n".into(),
         "[{\"Prompt\": \"Café\", \"outputTokens\": \"1200\"},\r\n{\"prompt\": \"Tea\", \"output_tokens\": 7.0}]".into(),
     ];
     let others = [
         utf16(b"\xff\xfe", u16::to_le_bytes),
         utf16(b"\xfe\xff", u16::to_be_bytes),
+        utf16(b"", u16::to_le_bytes),
+        utf16(b"", u16::to_be_bytes),
         gzip.finish().unwrap(),
         b"prompt,output_tokens\nCaf\xe9,1200\nTea,7".to_vec(),
     ];
@@ -257,7 +260,7 @@ fn a_bad_row_is_named_by_file_line_and_cause() {
         ("name,age\nx,1", "no header row names a known column"),
         ("prompt\n", "it holds no request"),
         ("PAR1", "cannot read it as Parquet"),
-        ("p\0r\0", "UTF-16 without a byte order mark"),
+        ("p\0\0r", "not a text file"),
         ("PK\x03\x04", "Excel workbook"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("<!DOCTYPE html>\n", "it is HTML"),

@@ -25,7 +25,8 @@ fn invalid(error: &serde_json::Error) -> String {
 
 /// Reads arrays and objects, one after another. Gives the other keys of an object whose list was read.
 pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Vec<String>, BadRow> {
-    let position = Position { line: Cell::new(1), row_bytes: Cell::new(0) };
+    let position =
+        Position { line: Cell::new(1), row_bytes: Cell::new(0), is_between_values: Cell::new(false) };
     let first = serde_json::Deserializer::from_str(&file.head).into_iter::<IgnoredAny>().next();
     let mut items = Items {
         position: &position,
@@ -47,6 +48,7 @@ pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Vec<String>, BadRow>
             break error;
         }
         items.is_large = false;
+        position.is_between_values.set(true);
     };
     let line = position.line.get();
     Err(match (items.refused, items.row_line) {
@@ -61,6 +63,7 @@ pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Vec<String>, BadRow>
 struct Position {
     line: Cell<u64>,
     row_bytes: Cell<usize>,
+    is_between_values: Cell<bool>,
 }
 
 struct Counting<'a, R> {
@@ -71,8 +74,13 @@ struct Counting<'a, R> {
 impl<R: Read> Read for Counting<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.reader.read(buffer)?;
-        let Position { line, row_bytes } = self.position;
-        for byte in &buffer[..read] {
+        let Position { line, row_bytes, is_between_values } = self.position;
+        for byte in &mut buffer[..read] {
+            // Rows that were copied out of a list keep their commas.
+            if is_between_values.get() && *byte == b',' {
+                *byte = b' ';
+            }
+            is_between_values.set(is_between_values.get() && byte.is_ascii_whitespace());
             line.set(line.get() + u64::from(*byte == b'\n'));
         }
         row_bytes.set(row_bytes.get() + read);

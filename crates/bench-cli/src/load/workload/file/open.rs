@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// How much of a file's start is looked at to recognise it.
@@ -70,9 +70,7 @@ pub fn open(path: &Path) -> io::Result<Opened> {
             .build(reader),
     )?;
     if head.contains(&0) {
-        return Err(io::Error::other(format!(
-            "it is not a text file, or it is UTF-16 without a byte order mark; {READABLE}"
-        )));
+        return Err(io::Error::other(format!("it is not a text file; {READABLE}")));
     }
     if transcoded.is_some() {
         log::info!("note: {} is not UTF-8; reading it as {}", path.display(), encoding.name());
@@ -92,6 +90,12 @@ fn peek(mut reader: impl Read + 'static) -> io::Result<(Vec<u8>, Box<dyn Read>)>
 
 /// As a browser would choose. A Western domain as the hint makes Windows-1252 win over its look-alikes.
 fn encoding_of(head: &[u8]) -> &'static Encoding {
+    // Browsers do not look for UTF-16 without a mark, and files that opened once must go on opening.
+    match head {
+        [1..=255, 0, 1..=255, 0, ..] => return UTF_16LE,
+        [0, 1..=255, 0, 1..=255, ..] => return UTF_16BE,
+        _ => {}
+    }
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
     detector.feed(head, (head.len() as u64) < HEAD);
     Encoding::for_bom(head).map_or(detector.guess(Some(b"uk"), Utf8Detection::Allow), |(marked, _)| marked)
