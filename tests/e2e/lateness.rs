@@ -42,17 +42,15 @@ fn micros(time: &Value) -> u64 {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_read_has_the_time_of_its_arrival_and_the_users_lost_time_is_a_late_send() {
+fn a_read_has_the_time_of_its_arrival_and_the_users_lost_time_is_in_no_latency() {
     for tls in [false, true] {
         let records = stalled("-c 1 -n 2", tls, Duration::from_secs(1)).lines("run/requests.jsonl");
+        let (ended, late) = (micros(&records[0]["end_us"]), micros(&records[0]["noticed_late_us"]));
         assert_eq!(
-            (&records[0]["kernel_stamped"], &records[1]["planned_us"]),
-            (&json!(true), &records[0]["end_us"])
+            (&records[0]["kernel_stamped"], micros(&records[1]["planned_us"])),
+            (&json!(true), ended + late)
         );
-        assert!(
-            micros(&records[1]["start_us"]) - micros(&records[0]["chunks_us"][0]) > 500_000,
-            "{records:?}"
-        );
+        assert!(late > 500_000, "{records:?}");
     }
 }
 

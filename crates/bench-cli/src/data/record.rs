@@ -32,6 +32,9 @@ pub struct Record {
     /// The first output that is not reasoning.
     pub answer_us: Option<Micros>,
     pub end_us: Micros,
+    /// How long after `end_us` llmbench got to the end, so that a user who had more to ask stood idle.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub noticed_late_us: Micros,
     /// How long the user waited after this request failed, before its next one. It is part of no latency.
     #[serde(skip_serializing_if = "is_zero")]
     pub backoff_us: Micros,

@@ -41,6 +41,9 @@ pub struct ClientSummary {
     /// The same for maxima and thin tails. One hiccup decides those, so they matter only to a verdict on them.
     #[serde(skip)]
     tail_bounds: Vec<ErrorBound>,
+    /// The share of their time that a closed loop's users stood idle because llmbench was late, where that matters.
+    #[serde(skip)]
+    pub idle_share: f64,
     /// The metrics that cannot be trusted: `ttft`, `tpot`, `itl`, `e2e`, `throughput`, `errors`.
     #[serde(rename = "voided")]
     pub unreliable: Vec<&'static str>,
@@ -94,21 +97,16 @@ impl ClientSummary {
             Figure::Latency(metric, statistic) if is_tail(statistic) => Some([share(metric, statistic), 0.0]),
             Figure::Latency(metric, statistic) => Some([share(metric, statistic); 2]),
             _ if self.starved > 0 => None,
-            _ if self.unreliable.contains(&Figure::Throughput.metric_name()) => {
-                Some([share(Metric::E2e, Statistic::Mean), 0.0])
-            }
-            Figure::Throughput | Figure::Requests => Some([0.0; 2]),
+            Figure::Throughput | Figure::Requests => Some([self.idle_share, 0.0]),
         }
     }
 
-    fn unreliable_metrics(&self, plan: &StepPlan) -> Vec<&'static str> {
+    fn unreliable_metrics(&self) -> Vec<&'static str> {
         let is_moved = |metric: &Metric| {
             self.is_saturated() || self.error_bounds.iter().any(|bound| bound.metric == *metric)
         };
         let mut names: Vec<&str> = Metric::ALL.into_iter().filter(is_moved).map(Metric::name).collect();
-        // A closed loop's users send no faster than they hear answers.
-        let held_back = plan.load.pattern.concurrency().is_some()
-            && self.error_bound(Metric::E2e, Statistic::Mean).is_some();
+        let held_back = self.idle_share > 0.0;
         names.extend(
             (self.is_saturated() || held_back || self.starved > 0)
                 .then_some(Figure::Throughput.metric_name()),
@@ -147,6 +145,7 @@ pub struct ClientAccumulator {
     mean_lag_ms: Moments,
     max_lag_ms: Moments,
     send_lateness: Histogram,
+    noticed_late_ms: Moments,
     starved: u64,
     /// Each metric with every delay that could have lengthened a sample taken out.
     lowest: [Histogram; 4],
@@ -175,6 +174,7 @@ impl ClientAccumulator {
     /// Call once the samples that cover the request have been added.
     pub fn add_request(&mut self, record: &Record) {
         self.send_lateness.add(record.send_lateness() as f64);
+        self.noticed_late_ms.add(to_ms(record.noticed_late_us));
         self.starved +=
             u64::from(record.error.as_ref().is_some_and(|fault| fault.kind == FaultKind::ClientResources));
         let (Some(&first), Some(&last)) = (record.chunks_us.first(), record.chunks_us.last()) else { return };
@@ -234,9 +234,20 @@ impl ClientAccumulator {
             starved: self.starved,
             error_bounds,
             tail_bounds,
+            idle_share: 0.0,
             unreliable: Vec::new(),
         };
-        summary.unreliable = summary.unreliable_metrics(plan);
+        // A closed loop's users send no faster than they hear answers.
+        if plan.load.pattern.concurrency().is_some() {
+            let within =
+                summary.error_bound(Metric::E2e, Statistic::Mean).map_or(0.0, |bound| bound.error_ms);
+            let idle_ms = within + self.noticed_late_ms.mean().unwrap_or(0.0);
+            let e2e_ms = measured.and_then(|all| all.get(Metric::E2e).moments.mean()).map(rounded_ms);
+            let share = e2e_ms.map_or(0.0, |e2e_ms| idle_ms / (e2e_ms + idle_ms - within).max(idle_ms));
+            summary.idle_share =
+                if idle_ms > LEAST_ERROR_MS && share > LEAST_ERROR_SHARE { share } else { 0.0 };
+        }
+        summary.unreliable = summary.unreliable_metrics();
         summary
     }
 
@@ -296,6 +307,17 @@ mod tests {
         assert_eq!(sent_late(50, 10_000), ["ttft", "e2e", "throughput"]);
         assert!(sent_late(5, 1_500).is_empty());
         assert!(sent_late(1000, 40_000).is_empty());
+    }
+
+    #[test]
+    fn an_end_that_is_noticed_late_puts_only_throughput_in_doubt() {
+        let late: Vec<Record> =
+            records(50).into_iter().map(|record| Record { noticed_late_us: 10_000, ..record }).collect();
+        let client = judge(&late, ClientSample::default());
+        assert_eq!(
+            (client.error_shares(Figure::Throughput), &client.unreliable[..]),
+            (Some([0.1, 0.0]), &["throughput"][..])
+        );
     }
 
     #[test]

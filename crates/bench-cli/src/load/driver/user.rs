@@ -93,8 +93,9 @@ impl User {
         next
     }
 
-    /// The next request is due from the moment that the last one ended. Any wait of ours after that, for a prompt,
-    /// a connection or the CPU, thus shows as a late send.
+    /// The next request is due from the moment that the last one is seen to have ended. Any wait of ours after
+    /// that, for a prompt, a drain or a connection, thus shows as a late send. The time until it was seen is in no
+    /// request's latency, but lowers the load, and so is recorded.
     fn next_due(&mut self, last: &mut Record, think_time: Micros) -> Due {
         let mut wait = think_time;
         if last.is_failed() {
@@ -111,7 +112,9 @@ impl User {
         } else {
             self.backoff.reset();
         }
-        Due { planned: last.end_us.saturating_add(wait), queued: 0 }
+        let free_at = last.end_us.saturating_add(wait);
+        last.noticed_late_us = self.step.drive.clock.now().saturating_sub(free_at);
+        Due { planned: free_at + last.noticed_late_us, queued: 0 }
     }
 
     /// Leaves the last reply's connection fit for another request, or closes it.

@@ -28,6 +28,10 @@ fn finding(step: &Step) -> Details {
             milliseconds(bound.measured_ms),
             milliseconds(bound.error_ms)
         ),
+        None if !client.is_saturated() => format!(
+            "the load generator lagged: its users stood idle for {:.0}% of their time",
+            client.idle_share * 100.0
+        ),
         _ => format!(
             "llmbench could not keep up with the streams for {:.0}% of the step",
             client.saturated * 100.0
