@@ -11,6 +11,7 @@ pub mod monitors;
 pub mod preflight;
 pub mod process;
 pub mod protocol;
+pub mod read_batching;
 pub mod schedule;
 pub mod target;
 pub mod tokenizer;

@@ -18,6 +18,7 @@ use crate::data::plan::Plan;
 use crate::data::secrets;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
+use crate::load::read_batching;
 use crate::load::workload::Datasets;
 use crate::report::{self, Colour, Format};
 
@@ -50,9 +51,11 @@ pub fn with_context<T>(work: impl AsyncFnOnce(&mut Context) -> Result<T>) -> Res
 fn start_workers() -> std::io::Result<Handle> {
     // With one core there is no work to steal, and the plain scheduler costs less for each token.
     let has_one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
-    let runtime = if has_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() }
-        .enable_all()
-        .build()?;
+    let mut builder = if has_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    if has_one_core {
+        builder.on_thread_park(read_batching::pause_before_parking);
+    }
+    let runtime = builder.enable_all().build()?;
     let handle = runtime.handle().clone();
     std::thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>()))?;
     Ok(handle)

@@ -15,6 +15,7 @@ use crate::data::plan::Mode;
 use crate::data::units::Micros;
 use crate::load::events::Finished;
 use crate::load::monitors::stalls::StallLog;
+use crate::load::read_batching::ReadBatching;
 
 pub type Panic = Box<dyn Any + Send>;
 
@@ -30,6 +31,7 @@ pub struct Step {
     given_up: OnceLock<String>,
     panic: Mutex<Option<Panic>>,
     last_end: AtomicU64,
+    batching: Option<ReadBatching>,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -39,6 +41,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Step {
     pub fn new(drive: Drive, supply: Supply, stalls: Arc<StallLog>) -> Self {
         Self {
+            batching: ReadBatching::for_step(&drive.plan),
             drive,
             supply,
             deadline: None,
@@ -116,6 +119,7 @@ impl Step {
     pub fn deliver(&self, mut finished: Finished) {
         let reply = &mut finished.reply;
         self.last_end.fetch_max(reply.record.end_us, Ordering::Relaxed);
+        self.batching.iter().for_each(|batching| batching.follow(&reply.record));
         // From here on the text serves only for counting its tokens.
         if reply.record.output_tokens.is_some() || self.drive.endpoint.tokenizer.is_none() {
             (reply.text, reply.reasoning) = Default::default();
