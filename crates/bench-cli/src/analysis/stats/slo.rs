@@ -62,6 +62,8 @@ pub struct SloAccumulator {
     /// limits is neither.
     good: u64,
     missed: u64,
+    /// Those of the missed that were cut off.
+    missed_unfinished: u64,
     /// The gaps that failed requests should have had.
     failed_gaps: u64,
 }
@@ -79,13 +81,16 @@ impl SloAccumulator {
         }
         let misses = record.is_failed() || self.slos.iter().any(|slo| is_missed_by(slo, record));
         self.missed += u64::from(misses);
+        self.missed_unfinished += u64::from(misses && !record.is_ok() && !record.is_failed());
         self.good += u64::from(record.is_ok() && !misses);
     }
 
     /// `None` if no SLO applies to the step.
     pub fn summary(&self, step: &Measured) -> Option<SloSummary> {
         let checks: Vec<SloCheck> = self.slos.iter().map(|slo| self.check(slo, step)).collect();
-        let judged = (self.good + self.missed) as f64 + step.unsent as f64;
+        // A stuck request misses even the limits that its lower bounds say nothing of.
+        let also_stuck = (step.stuck.len() as u64).saturating_sub(self.missed_unfinished);
+        let judged = (self.good + self.missed + also_stuck) as f64 + step.unsent as f64;
         Some(SloSummary {
             verdict: checks.iter().map(|check| check.verdict).max()?,
             attainment: (judged > 0.0).then(|| self.good as f64 / judged),

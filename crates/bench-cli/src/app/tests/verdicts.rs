@@ -49,7 +49,8 @@ async fn requests_that_hang_or_freeze_fail_an_slo_and_a_gate() {
         let run = measure(flags, sick).await;
         assert_eq!((codes(&run), gate(&sound, &run, &[])), (vec!["stuck-requests"], Verdict::Fail));
         assert!(run.steps[0].summary.latencies.e2e_ms.unwrap().max > 15_000.0);
-        assert_eq!(measure(&with_slo, sick).await.slo_verdict(), Some(Verdict::Fail));
+        let slo = measure(&with_slo, sick).await.steps.remove(0).summary.slo.unwrap();
+        assert!(slo.verdict == Verdict::Fail && slo.attainment < Some(0.99), "{slo:?}");
     }
 }
 
