@@ -14,7 +14,9 @@ impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Self, String> {
         // The crate panics on a file that ends within its decoder.
         serde_json::from_slice::<serde::de::IgnoredAny>(json).map_err(|error| error.to_string())?;
-        let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(|error| error.to_string())?;
+        // `from_bytes` is generic, and would compile the crate's whole parser a second time.
+        let json = str::from_utf8(json).map_err(|error| error.to_string())?;
+        let mut tokenizer = json.parse::<tokenizers::Tokenizer>().map_err(|error| error.to_string())?;
         // Settings left over from training would cut or pad prompts.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| error.to_string())?;
         Ok(Self::Trained(Box::new(tokenizer)))
