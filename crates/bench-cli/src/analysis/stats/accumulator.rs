@@ -186,7 +186,12 @@ impl StepAccumulator {
                 .max()
                 .unwrap_or(0.0)
                 .max(tally.latencies.longest_tail),
-            request,
+            request: tally
+                .latencies
+                .unfinished
+                .iter()
+                .filter_map(|request| request.served_for)
+                .fold(request, f64::max),
             input_tokens: tally.lengths.asked_input.max(),
             output_tokens: tally.lengths.asked_output.max().unwrap_or(0.0),
         });

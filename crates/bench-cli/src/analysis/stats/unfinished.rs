@@ -17,7 +17,8 @@ pub struct Unfinished {
     lower_bounds: [Option<f64>; 4],
     /// Since its last output, or else since it was sent.
     pub silence: f64,
-    has_output: bool,
+    /// From its start to its last output.
+    pub served_for: Option<f64>,
     streamed: bool,
     input_tokens: Option<u32>,
     pub asked_output_tokens: u32,
@@ -28,6 +29,7 @@ pub struct Longest {
     pub first_output: f64,
     /// Between two chunks, or after the last.
     pub gap: f64,
+    /// Also of the requests that were still being served.
     pub request: f64,
     pub input_tokens: Option<f64>,
     pub output_tokens: f64,
@@ -49,7 +51,7 @@ impl Unfinished {
         Some(Self {
             lower_bounds: [ttft, tpot, itl, Some(age)],
             silence: since(&record.last_output_us().unwrap_or(record.start_us)),
-            has_output: !record.chunks_us.is_empty(),
+            served_for: record.last_output_us().map(|last| last.saturating_sub(record.start_us) as f64),
             streamed: record.streamed,
             input_tokens: record.asked_input_tokens,
             asked_output_tokens: record.asked_output_tokens,
@@ -69,7 +71,7 @@ impl Unfinished {
             .zip(longest.input_tokens)
             .map_or(1.0, |(own, most)| f64::from(own) / most.max(1.0));
         let output = f64::from(self.asked_output_tokens) / longest.output_tokens.max(1.0);
-        let allowed = match (self.has_output, self.streamed) {
+        let allowed = match (self.served_for.is_some(), self.streamed) {
             // Another request's prefill may hold a stream up.
             (true, _) => (FAR_PAST * longest.gap).max(longest.first_output),
             // It may be in the queue, behind requests that are still running.

@@ -112,3 +112,14 @@ async fn a_silent_tail_that_the_deadline_cuts_is_neither_stuck_nor_a_gap() {
     assert!(step.requests.cut_off > 10);
     assert_eq!((step.stuck_requests, step.latencies.itl_ms.unwrap().max), (0, 10.0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn requests_behind_one_long_answer_are_not_stuck() {
+    let one_slot = |post| match post {
+        0 => healthy(post),
+        1 => Script::ok().words(900, 10, 2000).done(),
+        _ => Script::ok().raw(FOR_GOOD_MS, "\n"),
+    };
+    let step = measure("-c 4 --duration 10s", one_slot).await.steps.remove(0).summary;
+    assert_eq!((step.requests.cut_off, step.stuck_requests), (4, 0));
+}
