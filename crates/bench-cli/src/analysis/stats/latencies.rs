@@ -108,8 +108,10 @@ impl LatencyHistograms {
 
     /// In microseconds, with the lower bounds.
     pub fn value(&self, metric: Metric, statistic: Statistic) -> Option<f64> {
-        let lower_bounds =
-            self.unfinished.iter().filter_map(|request| request.lower_bound(metric, self.longest_tail));
+        let lower_bounds = self
+            .unfinished
+            .iter()
+            .filter_map(|request| request.lower_bound(metric, statistic, self.longest_tail));
         with_lower_bounds(self.get(metric), lower_bounds, statistic, 0)
     }
 

@@ -158,7 +158,9 @@ impl SloAccumulator {
         };
         let samples = latencies.get(metric);
         let lower_bounds = || {
-            step.unfinished.iter().filter_map(|request| request.lower_bound(metric, latencies.longest_tail))
+            step.unfinished
+                .iter()
+                .filter_map(|request| request.lower_bound(metric, statistic, latencies.longest_tail))
         };
         let overdue = || lower_bounds().filter(|bound| !slo.is_met_by(*bound));
         // With nothing finished, only a wait that is already past the limit says anything.
@@ -207,8 +209,11 @@ fn gaps_of(asked_output_tokens: u32) -> u64 {
 /// Whether the SLO's statistic, over this request's own samples, is past the limit.
 fn is_missed_by(slo: &Slo, record: &Record) -> bool {
     let Figure::Latency(metric, statistic) = slo.figure else { return false };
-    let lower_bound = Unfinished::of(record).and_then(|request| request.lower_bound(metric, 0.0));
-    let samples = || samples_of(record, metric).chain(lower_bound);
+    let lower_bound = Unfinished::of(record).and_then(|request| request.lower_bound(metric, statistic, 0.0));
+    let unfinished_stream =
+        if metric == Metric::Itl && !record.is_ok() { &record.chunks_us[..] } else { &[] };
+    let gaps_so_far = || unfinished_stream.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64);
+    let samples = || samples_of(record, metric).chain(gaps_so_far()).chain(lower_bound);
     let within = || samples().filter(|sample| slo.is_met_by(*sample)).count() as u64;
     let needed = |quantile| nearest_rank(quantile, samples().count() as u64).unwrap_or(0);
     match statistic {

@@ -170,3 +170,15 @@ fn a_cut_off_request_misses_only_what_its_age_exceeds() {
     assert_eq!(judge("e2e.p90<2s", &[with_ttft(100, 50), cut_at(1500)].concat()).verdict, Verdict::Pass);
     assert_eq!(judge("e2e.p90<2s", &[with_ttft(100, 50), cut_at(2500)].concat()).verdict, Verdict::Fail);
 }
+
+#[test]
+fn one_long_gap_in_a_cut_off_stream_counts_for_the_maximum_only() {
+    let chunks = (1..50).map(|token| 10 * token + if token > 20 { 300 } else { 0 });
+    let cut_off = Record { outcome: Outcome::CutOff, ..Record::streamed_at(0, chunks) };
+    let records =
+        [vec![Record::streamed_at(0, (1..=50).map(|token| 10 * token)); 5], vec![cut_off; 5]].concat();
+    let percentile = judge("itl.p95<20ms", &records);
+    assert_eq!((percentile.verdict, percentile.attainment), (Verdict::Pass, Some(1.0)));
+    assert_eq!(judge("itl.p99<20ms", &records).verdict, Verdict::Pass);
+    assert_eq!(judge("itl.max<200ms", &records).verdict, Verdict::Fail);
+}

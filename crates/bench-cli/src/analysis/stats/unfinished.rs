@@ -15,6 +15,7 @@ const SHORTEST_STUCK: f64 = SECOND as f64;
 pub struct Unfinished {
     /// In the order of `Metric::ALL`; absent where the request says nothing of a metric, or has a true sample.
     lower_bounds: [Option<f64>; 4],
+    longest_gap: Option<f64>,
     /// Since its last output, or else since it was sent.
     pub silence: f64,
     /// From its start to its last output.
@@ -47,9 +48,9 @@ impl Unfinished {
         let tpot =
             stream.first().filter(|_| most_tokens > 1).map(|first| since(first) / f64::from(most_tokens - 1));
         let gaps = stream.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64);
-        let itl = gaps.chain(stream.last().map(since)).reduce(f64::max);
         Some(Self {
-            lower_bounds: [ttft, tpot, itl, Some(age)],
+            lower_bounds: [ttft, tpot, stream.last().map(since), Some(age)],
+            longest_gap: gaps.reduce(f64::max),
             silence: since(&record.last_output_us().unwrap_or(record.start_us)),
             served_for: record.last_output_us().map(|last| last.saturating_sub(record.start_us) as f64),
             streamed: record.streamed,
@@ -60,8 +61,14 @@ impl Unfinished {
 
     /// `longest_tail` is the longest that a successful stream stayed open after its last text. A silence within
     /// that may be such a tail, which is no gap.
-    pub fn lower_bound(&self, metric: Metric, longest_tail: f64) -> Option<f64> {
-        self.lower_bounds[metric as usize].filter(|bound| metric != Metric::Itl || *bound > longest_tail)
+    pub fn lower_bound(&self, metric: Metric, statistic: Statistic, longest_tail: f64) -> Option<f64> {
+        let bound = self.lower_bounds[metric as usize];
+        if metric != Metric::Itl {
+            return bound;
+        }
+        // Without its ordinary gaps, its longest would weigh too much in any other statistic.
+        let longest_gap = self.longest_gap.filter(|_| statistic == Statistic::Max);
+        bound.filter(|silence| *silence > longest_tail).into_iter().chain(longest_gap).reduce(f64::max)
     }
 
     pub fn is_stuck(&self, longest: &Longest) -> bool {
