@@ -65,6 +65,18 @@ impl Run {
         self.plan().targets.get(step.plan.target)
     }
 
+    /// Describes a target that was down at the end of its last step.
+    pub fn server_down(&self) -> Option<String> {
+        self.plan().targets.iter().enumerate().find_map(|(index, target)| {
+            let last = self.steps.iter().rfind(|step| step.plan.target == index)?;
+            let error = last.ends.iter().find_map(|end| end.server_down.as_ref())?;
+            Some(format!(
+                "the server at {} went down and did not come back: {error}",
+                target.urls().join(", ")
+            ))
+        })
+    }
+
     /// The worst of the steps' verdicts; absent where no SLO was judged.
     pub fn slo_verdict(&self) -> Option<Verdict> {
         self.steps.iter().filter_map(|step| step.summary.slo.as_ref()).map(|slo| slo.verdict).max()

@@ -111,6 +111,7 @@ impl<'a> Comparison<'a> {
             }));
             let is_apart = run.steps.iter().any(|step| step.summary.overlaps_poorly());
             obstacles.extend(is_apart.then(|| format!("the shards of {name} overlap poorly")));
+            obstacles.extend(run.server_down().map(|down| format!("in {name}, {down}")));
             obstacles.extend(doubts_on_output(name, run, &terms.allowed));
         }
         let assumed = if (1..ENOUGH_BASELINES).contains(&baselines.len()) { ASSUMED_NOISE } else { 0.0 };
@@ -148,6 +149,7 @@ impl<'a> Comparison<'a> {
         if !has_ended || run.steps.iter().any(|step| !step.summary.complete) {
             obstacles.push("the run is incomplete".to_owned());
         }
+        obstacles.extend(run.server_down());
         obstacles.extend(doubts_on_output("the run", run, &terms.allowed));
         let done = run.steps.last().map_or(0, |step| step.plan.repeat.saturating_add(1));
         let setting =

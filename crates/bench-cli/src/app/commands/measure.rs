@@ -200,18 +200,9 @@ impl Context {
         let died = (!deaths.is_empty()).then(|| "the server died during the run".to_owned());
         // A missed SLO has an exit code of its own.
         let missed_slo = session.run.slo_verdict().is_some_and(|verdict| verdict.exit() == Exit::Failed);
-        match died.or_else(|| server_down(&session.run)).filter(|_| !missed_slo) {
+        match died.or_else(|| session.run.server_down()).filter(|_| !missed_slo) {
             Some(reason) => Err(Failure::cannot_measure(reason)),
             None => Ok(session.run),
         }
     }
-}
-
-/// Describes a target that was down at the end of its last step.
-fn server_down(run: &Run) -> Option<String> {
-    run.plan().targets.iter().enumerate().find_map(|(index, target)| {
-        let last = run.steps.iter().rfind(|step| step.plan.target == index)?;
-        let error = last.ends.iter().find_map(|end| end.server_down.as_ref())?;
-        Some(format!("the server at {} went down and did not come back: {error}", target.urls().join(", ")))
-    })
 }

@@ -57,6 +57,9 @@ impl Merge {
         if run.steps.iter().all(|step| step.summary.requests.ok == 0) {
             return Err(Failure::cannot_measure("no request succeeded in any shard; see the notes above"));
         }
+        if let Some(down) = run.server_down().filter(|_| run.slo_verdict() != Some(Verdict::Fail)) {
+            return Err(Failure::cannot_measure(down));
+        }
         let is_doubtful = !run.header.complete || run.steps.iter().any(|step| step.summary.overlaps_poorly());
         let doubt = (is_doubtful && !run.plan().slos.is_empty()).then_some(Verdict::Inconclusive);
         Ok(run.slo_verdict().max(doubt).map_or(Exit::Success, |verdict| verdict.exit()))

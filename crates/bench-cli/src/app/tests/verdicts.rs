@@ -123,3 +123,11 @@ async fn requests_behind_one_long_answer_are_not_stuck() {
     let step = measure("-c 4 --duration 10s", one_slot).await.steps.remove(0).summary;
     assert_eq!((step.requests.cut_off, step.stuck_requests), (4, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_died_at_the_end_passes_no_gate() {
+    let sound = measure("-c 2 -n 8 --repeats 3", healthy).await;
+    let mut died = sound.clone();
+    died.steps[2].ends[0].server_down = Some("connection refused".into());
+    assert_eq!([gate(&sound, &sound, &[]), gate(&sound, &died, &[])], [Verdict::Pass, Verdict::Inconclusive]);
+}
