@@ -20,7 +20,7 @@ pub struct GatePlan {
     /// A later entry overrides an earlier one for the same figure.
     pub max_regression: Vec<Limit>,
     pub noise: Option<f64>,
-    /// Findings that do not keep the gate from passing.
+    /// Settings in which runs may differ, and findings that do not keep the gate from passing.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow: Vec<String>,
     /// Set when the run holds both sides of a comparison.

@@ -42,6 +42,7 @@ pub struct StepAccumulator {
     tally: Tally,
     totals: Totals,
     counts: CountCheck,
+    allows_miscounts: bool,
     windows: Windows,
     slos: SloAccumulator,
     by_turn: Groups<u32>,
@@ -82,6 +83,7 @@ impl StepAccumulator {
                 .chain(slos.iter().map(|slo| slo.figure))
                 .filter(is_unusual)
                 .collect(),
+            allows_miscounts: plan.gate.allow.iter().any(|name| name == "implausible-counts"),
             counts: CountCheck::new(plan.targets.get(own.target)),
             slos: SloAccumulator::new(slos, own.mode),
             steady: SteadyAccumulator::new(&own),
@@ -285,7 +287,7 @@ impl StepAccumulator {
                 unsent,
                 duration_s,
                 is_complete: complete,
-                counts_are_plausible: self.counts.implausible == 0,
+                counts_are_plausible: self.counts.implausible == 0 || self.allows_miscounts,
             }),
             client,
             by_turn: self.by_turn.summary(duration_s),

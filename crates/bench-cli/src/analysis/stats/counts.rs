@@ -16,6 +16,8 @@ const LIMIT_FIELDS: [&str; 6] = [
 ];
 /// Some APIs take no lower limit, and are sent this one instead.
 const LOWEST_LIMIT: f64 = 16.0;
+/// Ordinary text has four or five.
+const FEWEST_CHARS_A_TOKEN: f64 = 3.0;
 
 #[derive(Debug, Default)]
 pub struct CountCheck {
@@ -59,9 +61,12 @@ impl CountCheck {
         let each =
             f64::from(tokens.saturating_sub(reasoning)) / f64::from(record.choices.unwrap_or(1).max(1));
         // A server that overlooks the limit counts truly. Its chunks run past the limit too, or are too few to
-        // tell while the answer ends by itself.
+        // tell while the answer ends by itself and its text could hold the count.
         let ended_by_itself = record.finish_reason.as_deref().is_some_and(|reason| reason != "length");
-        let overran = chunks > with_slack(limit) || (ended_by_itself && with_slack(chunks) < limit);
+        let overran = chunks > with_slack(limit)
+            || (ended_by_itself
+                && record.output_chars as f64 >= FEWEST_CHARS_A_TOKEN * each
+                && with_slack(chunks) < limit);
         if each > with_slack(limit).max(LOWEST_LIMIT) && !overran && !self.limit_is_replaced {
             Some(format!("{tokens} output tokens under a limit of {limit}"))
         } else if chunks > with_slack(tokens.into()) {
@@ -73,5 +78,21 @@ impl CountCheck {
                 record.cached_tokens.zip(record.input_tokens).filter(|(cached, input)| cached > input)?;
             Some(format!("{cached} cached tokens in a prompt of {input}"))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_count_past_the_limit_is_true_only_if_the_text_could_hold_it() {
+        let is_implausible = |output_chars| {
+            let stopped =
+                Record { finish_reason: Some("stop".into()), output_chars, ..Record::streamed_at(0, 1..=50) };
+            let record = Record { asked_output_tokens: 80, output_tokens: Some(100), ..stopped };
+            CountCheck::default().contradiction(&record).is_some()
+        };
+        assert_eq!([is_implausible(250), is_implausible(500)], [true, false]);
     }
 }

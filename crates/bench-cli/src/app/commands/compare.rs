@@ -102,6 +102,7 @@ impl Gate {
     pub fn execute(self) -> Result<Exit> {
         let candidate = Saved::open(&self.run, |plan| {
             plan.gate = self.limits.over(plan.gate.clone());
+            plan.gate.allow.extend(self.common.allow.iter().cloned());
             if !self.slo.is_empty() {
                 plan.slos.clone_from(&self.slo);
             }
@@ -111,8 +112,7 @@ impl Gate {
             Saved::open(path, |own| own.gate.max_regression.clone_from(&plan.gate.max_regression))
         };
         let baselines: Vec<Saved> = self.baseline.iter().map(open).collect::<Result<_>>()?;
-        let mut terms = Terms::of(&candidate.run);
-        terms.allowed.extend(self.common.allow);
+        let terms = Terms::of(&candidate.run);
         crate::app::planner::check_slos(&plan.slos, &plan.steps)?;
         if baselines.is_empty() {
             if let Some(comparison) = Comparison::within(&candidate.run, &terms) {
