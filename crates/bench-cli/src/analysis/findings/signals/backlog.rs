@@ -26,7 +26,8 @@ pub struct Backlog<'a> {
 impl<'a> Backlog<'a> {
     /// Absent unless the backlog grows for as long as requests arrive. Times are in microseconds.
     pub fn of(step: &'a Step) -> Option<Self> {
-        matches!(step.plan.load.pattern, Pattern::Rate { .. } | Pattern::Trace { .. }).then_some(())?;
+        matches!(step.plan.load.pattern, Pattern::Rate { .. } | Pattern::Ramp(_) | Pattern::Trace { .. })
+            .then_some(())?;
         let windows = &step.windows[..];
         let arrivals: Moments = windows.iter().map(|window| &window.arrivals).sum();
         let completions: Moments = windows.iter().map(|window| &window.completions).sum();
