@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 GROWTH = 10
@@ -74,7 +75,7 @@ def pauses_ms(client: Client) -> list[float]:
     client.sweep("steps", f"-c 8 -n 80 --input-tokens 16 --output-tokens {OUTPUT_TOKENS} --repeats {STEPS}")
     events = map(json.loads, (client.scratch / "steps/timeline.jsonl").read_text().splitlines())
     ends = [event for event in events if event["kind"] == "end"]
-    pauses = [(later["began_us"] - earlier["at_us"]) / 1000 for earlier, later in zip(ends, ends[1:], strict=False)]
+    pauses = [(later["began_us"] - earlier["at_us"]) / 1000 for earlier, later in pairwise(ends)]
     return [statistics.median(pauses[: STEPS // 10]), statistics.median(pauses[-STEPS // 10 :])]
 
 
