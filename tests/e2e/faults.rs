@@ -198,5 +198,9 @@ fn a_body_that_stays_open_after_its_end_marker_is_not_waited_for() {
         (&json!(4), &json!(0))
     );
     let records = sandbox.lines("run/requests.jsonl");
-    assert!(records.windows(2).all(|pair| pair[1]["planned_us"] == pair[0]["end_us"]));
+    for pair in records.windows(2) {
+        let seen_to_end =
+            pair[0]["end_us"].as_u64().unwrap() + pair[0]["noticed_late_us"].as_u64().unwrap_or(0);
+        assert_eq!(pair[1]["planned_us"], seen_to_end);
+    }
 }
