@@ -48,3 +48,10 @@ fn shards_of_format_1_merge_to_the_figures_that_they_gave() {
     sandbox.run(&format!("merge '{FORMAT_1}/shards' --out merged")).exits(0);
     assert_same_figures("merged.csv", &sandbox.run("report merged --format csv").exits(0).stdout, 2);
 }
+
+/// It names each step's experiment only in the label.
+#[test]
+fn a_diagnosis_of_format_1_finds_what_it_found() {
+    let report = Sandbox::new().run(&format!("report '{FORMAT_1}/diagnosis'"));
+    report.exits(0).says("[found] queueing").says("admits 2 at a time");
+}
