@@ -78,3 +78,12 @@ fn nginx_with_gzip_and_buffering_holds_the_stream() {
 fn nginx_without_them_does_not() {
     assert_outcome(&behind_nginx("proxy_buffering off;"), "buffered-stream", "passed");
 }
+
+/// Saved from vLLM 0.35, with a stand-in for the card, at 2.9 requests a second. It holds 3.7.
+#[test]
+fn a_vllm_whose_batch_is_still_filling_is_not_overloaded() {
+    let run = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/vllm-filling-its-batch");
+    let report = Sandbox::new().run(&format!("report '{run}'"));
+    report.exits(0).says("16/41");
+    assert!(!report.stdout.contains("overloaded"), "{}", report.stdout);
+}

@@ -11,6 +11,8 @@ const FEWEST_REQUESTS: u64 = 12;
 const KEEPING_UP: f64 = 0.93;
 /// A backlog that does not lengthen latency by this factor hurts nobody.
 const LEAST_SLOWDOWN: f64 = 1.5;
+/// A server that batches slows down as its batch fills, and may take this many of its quickest answers to settle.
+const SETTLING_ANSWERS: f64 = 20.0;
 /// The most arrivals whose latency is looked at, evenly spaced.
 const MOST_AGES: u64 = 512;
 
@@ -37,6 +39,9 @@ impl<'a> Backlog<'a> {
         // Until the first answers are out every backlog grows, and a burst is no rate.
         let quickest = step.summary.service_e2e_ms?.min * 1e3;
         (arrivals.count >= FEWEST_REQUESTS && ended - began >= 3.0 * quickest).then_some(())?;
+
+        let has_settled = ended - began >= SETTLING_ANSWERS * quickest;
+        (has_settled || queue_grows(windows, ended - began)).then_some(())?;
 
         let due = |at: f64| {
             count_until(windows, |window| &window.arrivals, at)
@@ -72,6 +77,15 @@ impl<'a> Backlog<'a> {
             },
         )
     }
+}
+
+/// Whether the wait for a first token grew as fast as it does at a server that is not keeping up.
+fn queue_grows(windows: &[Window], span: f64) -> bool {
+    let waits: Vec<f64> = windows.iter().filter_map(|window| window.ttft.mean()).collect();
+    let size = (waits.len() / 8).max(3).min(waits.len());
+    let (early, late) =
+        (median(waits[..size].iter().copied()), median(waits.iter().rev().take(size).copied()));
+    early.zip(late).is_some_and(|(early, late)| late - early >= (1.0 - KEEPING_UP) * span)
 }
 
 /// How many of the times lie at or before `at`. Within a window they are taken to be evenly spaced.
