@@ -66,7 +66,7 @@ fn what_was_made_of_a_file_is_said() {
     dry_run(&format!("--trace {}", sample("bailian.jsonl")))
         .exits(0)
         .says("spans 6 s, with `timestamp` read as seconds (Bailian's layout)")
-        .says("are not used: `chat_id`, `parent_chat_id`, `type`, `turn`");
+        .says("are not used: `type`, `turn`");
     dry_run(&format!("--trace {}", sample("session-timestamps.jsonl")))
         .exits(0)
         .says("as milliseconds (assumed");

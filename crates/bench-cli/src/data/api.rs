@@ -16,6 +16,46 @@ pub enum Api {
     Ollama,
     Tgi,
     Sglang,
+    OpenaiEmbeddings,
+    OllamaEmbeddings,
+    TeiEmbeddings,
+    Rerank,
+    CohereRerank,
+    TeiRerank,
+    Transcription,
+}
+
+/// What a request has the model do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Task {
+    #[default]
+    Generate,
+    Embed,
+    Rerank,
+    Transcribe,
+}
+
+impl Task {
+    pub fn generates(&self) -> bool {
+        *self == Self::Generate
+    }
+
+    /// Whether a request holds several inputs, and gets one result for each in a single reply.
+    pub fn takes_batches(self) -> bool {
+        matches!(self, Self::Embed | Self::Rerank)
+    }
+}
+
+impl Api {
+    pub fn task(self) -> Task {
+        match self {
+            Self::OpenaiEmbeddings | Self::OllamaEmbeddings | Self::TeiEmbeddings => Task::Embed,
+            Self::Rerank | Self::CohereRerank | Self::TeiRerank => Task::Rerank,
+            Self::Transcription => Task::Transcribe,
+            _ => Task::Generate,
+        }
+    }
 }
 
 impl std::fmt::Display for Api {
@@ -51,6 +91,9 @@ pub struct Dialect {
     /// What the model declares, if Triton told.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub triton: Option<TritonModel>,
+    /// The header that names a session in each of its requests, so that a router can keep it on one replica.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session_header: Option<String>,
 }
 
 impl Dialect {

@@ -38,6 +38,32 @@ pub struct SampleTotals {
     pub output_tokens: f64,
     /// The earliest and latest row's time, in microseconds.
     pub times: Option<(i64, i64)>,
+    pub longest_by_turn: Vec<Longest>,
+    pub holds: Contents,
+}
+
+/// The most tokens that a turn has in any conversation, history included.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Longest {
+    pub prompt: f64,
+    pub with_answer: f64,
+}
+
+/// What a file holds besides plain text.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Contents {
+    pub agent_sessions: bool,
+    /// Lengths as numbers, for which llmbench writes the text.
+    pub lengths: bool,
+    pub tools: bool,
+    pub images: bool,
+    pub audio: bool,
+    /// Images or audio by URL, which the server has to fetch.
+    pub links: bool,
+    /// A conversation has no audio.
+    pub rows_without_audio: bool,
+    /// A row has documents to rank.
+    pub documents: bool,
 }
 
 impl SampleTotals {

@@ -14,6 +14,7 @@ pub mod plan;
 pub mod ramp;
 pub mod record;
 pub mod secrets;
+pub mod shape;
 pub mod shard;
 pub mod slo;
 pub mod text;

@@ -3,13 +3,14 @@
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
-use crate::data::api::{Api, Dialect};
+use crate::data::api::{Api, Dialect, Task};
 use crate::data::data_file::DataFile;
 use crate::data::experiment::Experiment;
 use crate::data::gate::GatePlan;
 pub use crate::data::mode::Mode;
 use crate::data::ramp::Ramp;
 use crate::data::secrets;
+use crate::data::shape::Shape;
 use crate::data::shard::Shards;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Micros, Rate, Span};
@@ -235,7 +236,7 @@ pub struct Workload {
     /// Every shared prefix gets as many prompts as the others, where otherwise each prompt draws one.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub even_prefixes: bool,
-    /// The fingerprint of the text whose lines take the place of random words.
+    /// The fingerprint of the text that takes the place of random words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub corpus: Option<String>,
     /// Absent means one, or as many as a dataset's row has.
@@ -244,6 +245,46 @@ pub struct Workload {
     pub think_time: Span,
     pub mix: Vec<WeightedModel>,
     pub seed: u64,
+    #[serde(skip_serializing_if = "Task::generates")]
+    pub task: Task,
+    /// The inputs to embed, or the documents to rank, in one request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<u32>,
+    /// What each later turn adds. Absent means as much as the first has beyond its shared prefix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn_tokens: Option<Lengths>,
+    /// The longest that a recorded pause lasts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_wait: Option<Span>,
+    /// The factor on the lengths that a file states as numbers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scale_lengths: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub images: Option<Images>,
+    /// The length of the sound in each request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audio: Option<Span>,
+    /// The fingerprint of the tools or the JSON schema that replies are held to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub constraints: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cancel: Option<Cancel>,
+}
+
+/// The synthetic images of each request.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    pub count: u32,
+    pub width: u16,
+    pub height: u16,
+}
+
+/// The requests on which the user hangs up.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cancel {
+    pub share: f64,
+    /// Counted from the request's start. Absent means somewhere in the first half of the answer.
+    pub after: Option<Span>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -276,6 +317,9 @@ pub struct Load {
     /// request is warm-up, and the measured ones follow without a break.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub lead_in: bool,
+    /// The step's figures are also given for each stretch of this length.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<Span>,
 }
 
 impl Load {
@@ -284,6 +328,9 @@ impl Load {
         let pattern = match self.pattern {
             Pattern::Trace { .. } => Pattern::closed(1),
             Pattern::Ramp(ramp) => Pattern::Rate { rate: ramp.from, burstiness: ramp.burstiness },
+            Pattern::Shape { ref shape, burstiness } => {
+                Pattern::Rate { rate: shape.first_rate(), burstiness }
+            }
             _ => self.pattern.clone(),
         };
         Self { pattern, requests: Some(self.warmup), duration: None, lead_in: false, ..*self }
@@ -303,6 +350,8 @@ pub enum Pattern {
     Rate { rate: Rate, burstiness: Option<f64> },
     /// The same with a rate that rises.
     Ramp(Ramp),
+    /// The same with a rate that follows ramps and plateaus in time. What is in flight at their end is waited for.
+    Shape { shape: Shape, burstiness: Option<f64> },
     /// The workload's file on its own clock, `speed` times as fast.
     Trace { speed: f64 },
     /// Single requests at set times, in order, for experiments.
@@ -338,6 +387,10 @@ impl Pattern {
         if let Self::Closed { concurrency, .. } = self { Some(*concurrency) } else { None }
     }
 
+    pub fn shape(&self) -> Option<&Shape> {
+        if let Self::Shape { shape, .. } = self { Some(shape) } else { None }
+    }
+
     pub fn rate_per_s(&self) -> Option<f64> {
         if let Self::Rate { rate, .. } = self { Some(rate.per_second()) } else { None }
     }
@@ -352,6 +405,7 @@ impl std::fmt::Display for Pattern {
             Self::Trace { speed } if *speed == 1.0 => write!(f, "trace"),
             Self::Trace { speed } => write!(f, "trace x{speed}"),
             Self::Script { .. } => write!(f, "script"),
+            Self::Shape { shape, .. } => write!(f, "shape {shape}"),
         }
     }
 }

@@ -16,6 +16,9 @@ pub struct Record {
     pub index: u64,
     pub user: u32,
     pub turn: u32,
+    /// The requests of its session, where that has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turns: Option<u32>,
     /// Set in a mix of models.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
@@ -25,6 +28,9 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<u32>,
     pub planned_us: Micros,
+    /// How far into its step that was. Set where the step has windows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset_us: Option<Micros>,
     /// How long after its planned start the request waited behind `--max-concurrency`.
     pub queued_us: Micros,
     pub start_us: Micros,
@@ -44,6 +50,9 @@ pub struct Record {
     pub streamed: bool,
     pub connection: Reuse,
     pub outcome: Outcome,
+    /// It was cut off because its user hung up, as `--cancel` asks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cancelled: bool,
     pub error: Option<Fault>,
     pub finish_reason: Option<String>,
     pub asked_input_tokens: Option<u32>,
@@ -83,6 +92,21 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_first_chunk_tokens: Option<u32>,
     pub output_chars: u64,
+    /// The texts to embed or the documents to rank.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<u32>,
+    /// The length of the sound in the request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audio_us: Option<Micros>,
+    /// The calls in the answer. Absent unless the request offered tools.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_calls: Option<u32>,
+    /// Whether the answer kept to `--tools` or `--json-schema`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub valid: Option<bool>,
+    /// Why not. It quotes nothing of the answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub invalid: Option<String>,
     /// When each chunk of output arrived; one entry for a whole reply.
     pub chunks_us: Vec<Micros>,
     /// The tokens that each chunk added to the server's count. Empty if that is unknown, or one for every chunk.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::header::{CONTENT_TYPE, HeaderValue};
 use serde_json::Value;
 
 use crate::data::api::Api;
@@ -81,6 +82,7 @@ impl Endpoint {
             output_tokens: prompt.output_tokens,
             stream,
             dialect: &self.plan.dialect,
+            constraints: prompt.constraints.as_deref(),
         };
         let protocol = self.plan.api.protocol();
         let mut body = protocol.body(&ask);
@@ -90,6 +92,11 @@ impl Endpoint {
         Request {
             route: self.plan.dialect.route(&protocol.route(&ask)).to_owned(),
             body: Some(protocol.encode(&ask, body)),
+            headers: protocol
+                .content_type()
+                .map(|kind| (CONTENT_TYPE, HeaderValue::from_static(kind)))
+                .into_iter()
+                .collect(),
         }
     }
 
@@ -105,7 +112,7 @@ impl Endpoint {
         if let Some(tokens) = prompt.as_deref().and_then(count) {
             (record.input_tokens, record.input_source) = (Some(tokens), Some(TokenSource::Tokenizer));
         }
-        if record.output_tokens.is_none() && !record.chunks_us.is_empty() {
+        if record.output_tokens.is_none() && record.inputs.is_none() && !record.chunks_us.is_empty() {
             let text = reply.reasoning + &reply.text + &reply.other_text;
             let tokenized = count(&text).map(|tokens| (tokens, TokenSource::Tokenizer));
             let chunks = record.chunks_us.len() as u32 + record.other_chunks.unwrap_or(0);

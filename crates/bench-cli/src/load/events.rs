@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::constraints::Constraints;
 use super::endpoint::Endpoint;
-use super::protocol::Reply;
+use super::protocol::{AT_LIMIT, Reply};
 use crate::data::event::{Entry, Event};
 use crate::data::record::Phase;
 use crate::data::units::Micros;
@@ -12,6 +13,21 @@ pub struct Finished {
     pub reply: Reply,
     /// Kept only where the tokenizer has to count it.
     pub prompt: Option<String>,
+    pub constraints: Option<Arc<Constraints>>,
+}
+
+impl Finished {
+    /// Holds a whole reply to the request's tools or schema.
+    fn judge(&mut self) {
+        let reply = &mut self.reply;
+        let Some(constraints) = self.constraints.as_ref().filter(|_| reply.record.is_ok()) else { return };
+        let verdict = constraints.judge(reply.said(), &reply.calls);
+        let is_at_limit = reply.record.finish_reason.as_deref() == Some(AT_LIMIT);
+        reply.record.valid = verdict.as_ref().map(Result::is_ok);
+        reply.record.invalid = verdict.and_then(Result::err).map(|cause| {
+            if is_at_limit { format!("{cause}, and --output-tokens cut the answer short") } else { cause }
+        });
+    }
 }
 
 /// A queue that is emptied on a timer, so that an event wakes no other thread.
@@ -20,7 +36,7 @@ pub struct EventSink(Arc<Mutex<Vec<Queued>>>);
 
 enum Queued {
     Event(Event),
-    /// Its tokens may still have to be counted, which must not hold up the streams.
+    /// It may still have to be judged and its tokens counted, which must not hold up the streams.
     Finished(Box<Finished>),
 }
 
@@ -46,7 +62,8 @@ impl EventSink {
         let queued = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
         let event = |queued| match queued {
             Queued::Event(event) => event,
-            Queued::Finished(request) => {
+            Queued::Finished(mut request) => {
+                request.judge();
                 Event::Request(Box::new(endpoint.count_tokens(request.reply, request.prompt)))
             }
         };

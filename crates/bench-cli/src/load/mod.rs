@@ -2,10 +2,12 @@
 
 pub mod address;
 pub mod clock;
+pub mod constraints;
 pub mod driver;
 pub mod endpoint;
 pub mod events;
 pub mod location;
+pub mod media;
 pub mod message;
 pub mod monitors;
 pub mod preflight;

@@ -18,6 +18,7 @@ pub enum Draw {
     Arrivals,
     Lengths,
     Choices,
+    HangUps,
 }
 
 /// The same numbers for the same seed and repeat, in every mode and at every load.
@@ -37,16 +38,30 @@ pub struct Schedule {
     drawn: u64,
     /// In seconds. Offsets come from this sum, never from the clock, so lateness cannot pile up.
     elapsed: f64,
+    has_ended: bool,
 }
 
 impl Schedule {
     pub fn new(pattern: Pattern, shard: Shard, seed: u64, repeat: u32) -> Self {
-        Self { pattern, shard, rng: seeded(seed, repeat, Draw::Arrivals), issued: 0, drawn: 0, elapsed: 0.0 }
+        Self {
+            pattern,
+            shard,
+            rng: seeded(seed, repeat, Draw::Arrivals),
+            issued: 0,
+            drawn: 0,
+            elapsed: 0.0,
+            has_ended: false,
+        }
     }
 
     /// Whether all users of a closed loop have entered. Each then sends its own further requests.
     pub fn is_full(&self) -> bool {
         self.pattern.concurrency().is_some_and(|users| self.issued >= self.shard.part_of(users.into()))
+    }
+
+    /// Whether the last entry fell past the end of a shape, and so is none.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
     }
 
     /// When the next user enters.
@@ -61,6 +76,13 @@ impl Schedule {
             }
             &Pattern::Rate { rate, burstiness } => self.arrival(place, burstiness, |_| rate.per_second()),
             &Pattern::Ramp(ramp) => self.arrival(place, ramp.burstiness, |place| ramp.rate_at(place)),
+            &Pattern::Shape { burstiness, .. } => {
+                // Arrivals at one a second, on a clock that runs as fast as the shape's rate.
+                self.arrival(place, burstiness, |_| 1.0);
+                let second = self.pattern.shape().and_then(|shape| shape.time_of(self.elapsed));
+                self.has_ended = second.is_none();
+                second.map_or(Micros::MAX, |second| (second * SECOND as f64).round() as Micros)
+            }
             Pattern::Trace { speed } => (own_time as f64 / speed).round() as Micros,
             Pattern::Script { .. } => own_time,
         }

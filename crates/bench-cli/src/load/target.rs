@@ -69,6 +69,9 @@ impl TargetSpec {
         let wait = self.wait.unwrap_or(if process.is_some() { STARTUP_WAIT } else { Span(0) });
         let preflight = Preflight { needs, api_is_fixed: api.is_some(), wait, process, clock };
         let mut endpoint = preflight.run(draft).await?;
+        if endpoint.words.are_tokens_of_a_corpus() {
+            endpoint.plan.calibration.snap_to_one_token_a_word();
+        }
         endpoint.metrics =
             metrics::locate(&self.metrics, &self.http, self.api_key.as_ref(), address, &endpoint).await?;
 
@@ -95,12 +98,13 @@ impl TargetSpec {
             ..TargetPlan::default()
         };
         let words = tokenizer.as_deref().map_or_else(Words::default, Words::for_tokenizer);
+        let words = words.with_corpus(self.corpus.clone(), tokenizer.as_deref());
         Endpoint {
             plan,
             transport,
             extra_body: self.extra_body.clone(),
             tokenizer,
-            words: words.with_corpus(self.corpus.clone()),
+            words,
             connect_lead: 0,
             pace: Pace::default(),
             metrics: None,

@@ -25,6 +25,11 @@ impl Tokenizer {
         Ok(Self(tokenizer))
     }
 
+    /// The byte at which each token ends.
+    pub fn token_ends(&self, text: &str) -> Option<Vec<usize>> {
+        Some(self.0.encode(text, false).ok()?.get_offsets().iter().map(|(_, end)| *end).collect())
+    }
+
     pub fn count(&self, text: &str) -> Option<u32> {
         self.0.encode_fast(text, false).ok()?.len().try_into().ok()
     }

@@ -11,6 +11,7 @@ impl Point<'_> {
     /// All that shapes the requests. Runs that differ here cannot be compared.
     fn asked(&self) -> Value {
         let mut asked = without(json!(self.plan), &["label", "target", "repeat"]);
+        asked["load"] = without(asked["load"].take(), &["window"]);
         asked["temperature"] = json!(self.target.map(|target| target.dialect.temperature));
         asked["ignore_eos"] = json!(self.target.map(|target| target.dialect.ignore_eos));
         asked["extra_body"] = json!(self.target.map(|target| &target.extra_body));

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 /// Settings that stand in for each other: naming one in an upper layer drops the others from below.
-const ALTERNATIVES: [&[&str]; 6] = [
+const ALTERNATIVES: [&[&str]; 7] = [
     &["input-tokens", "dataset", "trace"],
-    &["concurrency", "rate", "trace"],
+    &["concurrency", "rate", "shape", "trace"],
+    &["tools", "json-schema"],
     &["requests", "duration"],
     &["url", "serve"],
     &["ramp", "burst"],
@@ -14,11 +15,16 @@ const ALTERNATIVES: [&[&str]; 6] = [
 ];
 
 /// Settings that belong to a kind of load, and go when an upper layer chooses another kind.
-const OF_THE_LOAD: [(&str, &[&str]); 3] = [
+const OF_THE_LOAD: [(&str, &[&str]); 4] = [
     ("concurrency", &["ramp", "burst"]),
     ("rate", &["arrivals", "burstiness", "max-concurrency"]),
+    ("shape", &["arrivals", "burstiness", "max-concurrency"]),
     ("trace", &["speed", "max-concurrency", "time-unit"]),
 ];
+
+/// Settings of synthetic prompts, which go when an upper layer names a file.
+const SYNTHETIC: [&str; 7] =
+    ["shared-prefix", "prefix-share", "prefix-groups", "turn-tokens", "images", "image-size", "audio"];
 
 /// The settings that were named, by their flags' names, with their values unparsed.
 #[derive(Clone, Debug, Default)]
@@ -46,9 +52,11 @@ impl Flags {
     pub fn under(&self, upper: &Self) -> Self {
         let mut merged = self.0.clone();
         if upper.has("dataset") || upper.has("trace") {
-            merged.retain(|name, _| {
-                !["shared-prefix", "prefix-share", "prefix-groups"].contains(&name.as_str())
-            });
+            merged.retain(|name, _| !SYNTHETIC.contains(&name.as_str()));
+        }
+        // A shape has a length of its own.
+        if upper.has("shape") {
+            merged.retain(|name, _| name != "requests" && name != "duration");
         }
         for group in ALTERNATIVES.iter().filter(|group| group.iter().any(|name| upper.has(name))) {
             merged.retain(|name, _| !group.contains(&name.as_str()));

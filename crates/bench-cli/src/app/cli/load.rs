@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use clap::{ValueEnum, value_parser};
 
 use crate::app::planner::Modes;
+use crate::data::api::Task;
 use crate::data::exit::{Failure, Result};
 use crate::data::plan::{Load, Mode, Pattern};
-use crate::data::units::{self, Rate, Span};
+use crate::data::shape::Shape;
+use crate::data::units::{self, MILLISECOND, Rate, Span};
 
 const MOST_USERS: i64 = 1_000_000;
 
@@ -19,7 +21,10 @@ pub struct LoadFlags {
     /// Requests that arrive whatever the server does: 2/s,120/min; a step for each rate
     #[arg(long, value_delimiter = ',', conflicts_with = "concurrency")]
     pub rate: Vec<Rate>,
-    /// Replay a Mooncake, Azure or BurstGPT trace on its own clock
+    /// A rate that changes within one step, as plateaus and ramps: '4/s:1min,4/s..14/s:30s'
+    #[arg(long, value_name = "STAGES", conflicts_with_all = ["concurrency", "rate", "trace"])]
+    pub shape: Option<Shape>,
+    /// Replay a Mooncake, Azure, Bailian or agents' trace on its own clock; for another load, give it to --dataset
     #[arg(long, value_name = "FILE", conflicts_with_all = ["concurrency", "rate", "dataset", "input_tokens", "shared_prefix"])]
     pub trace: Option<PathBuf>,
     /// Play the trace so many times as fast; a step for each number [default: 1]
@@ -40,12 +45,15 @@ pub struct LoadFlags {
     /// How long each step lasts; what is then in flight is cut off [default: 30s at a rate]
     #[arg(long, value_name = "TIME", value_parser = Span::positive)]
     pub duration: Option<Span>,
+    /// Also give the figures and SLO state of each stretch of this length [default: about a twentieth of a --shape]
+    #[arg(long, value_name = "TIME", value_parser = Span::positive)]
+    pub window: Option<Span>,
     /// Requests sent before each step and left out of its figures
     #[arg(long, value_name = "N", default_value = "0", value_parser = value_parser!(u64).range(..=1 << 40))]
     pub warmup: u64,
-    /// `both` measures each load in the two modes in turns, and gives the streaming penalty
-    #[arg(long, default_value = "stream", ignore_case = true)]
-    pub mode: ModeFlag,
+    /// `both` measures each load in the two modes in turns, and gives the streaming penalty [default: stream, where text is generated]
+    #[arg(long, ignore_case = true)]
+    pub mode: Option<ModeFlag>,
     /// How often the whole sweep is run
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(1..=1000))]
     pub repeats: u32,
@@ -77,22 +85,25 @@ pub enum ModeFlag {
     Both,
 }
 
-impl From<ModeFlag> for Modes {
-    fn from(flag: ModeFlag) -> Self {
-        match flag {
-            ModeFlag::Stream => Self::Only(Mode::Stream),
-            ModeFlag::NonStream => Self::Only(Mode::NonStream),
-            ModeFlag::Both => Self::Both,
-        }
-    }
-}
-
 impl LoadFlags {
+    pub fn modes(&self, task: Task) -> Result<Modes> {
+        Ok(match self.mode {
+            None if task.generates() => Modes::Only(Mode::Stream),
+            None | Some(ModeFlag::NonStream) => Modes::Only(Mode::NonStream),
+            Some(_) if task.takes_batches() => {
+                return Err(Failure::usage("embeddings and rerank do not stream; leave --mode out"));
+            }
+            Some(ModeFlag::Stream) => Modes::Only(Mode::Stream),
+            Some(ModeFlag::Both) => Modes::Both,
+        })
+    }
+
     /// One for each concurrency or rate. Without `--requests` or `--duration`, their lengths stay open.
     pub fn loads(&self) -> Result<Vec<Load>> {
-        let is_closed = self.rate.is_empty() && self.trace.is_none();
+        let has_rate = !self.rate.is_empty() || self.shape.is_some();
+        let is_closed = !has_rate && self.trace.is_none();
         refuse(
-            self.rate.is_empty() && (self.arrivals.is_some() || self.burstiness.is_some()),
+            !has_rate && (self.arrivals.is_some() || self.burstiness.is_some()),
             "--arrivals and --burstiness need --rate",
         )?;
         refuse(self.trace.is_none() && !self.speed.is_empty(), "--speed needs --trace")?;
@@ -108,14 +119,17 @@ impl LoadFlags {
             let speeds = if self.speed.is_empty() { &[1.0][..] } else { &self.speed };
             speeds.iter().map(|speed| Pattern::Trace { speed: *speed }).collect()
         } else {
-            self.rate.iter().map(|rate| self.at_rate(*rate)).collect::<Result<_>>()?
+            let burstiness = self.burstiness()?;
+            let shaped = self.shape.clone().map(|shape| Pattern::Shape { shape, burstiness });
+            self.rate.iter().map(|rate| Pattern::Rate { rate: *rate, burstiness }).chain(shaped).collect()
         };
         Ok(patterns.into_iter().map(|pattern| self.load(pattern)).collect())
     }
 
     fn load(&self, pattern: Pattern) -> Load {
         let Self { requests, duration, warmup, max_concurrency, new_connections, .. } = *self;
-        Load { pattern, requests, duration, warmup, max_concurrency, new_connections, lead_in: false }
+        let window = self.window.or(pattern.shape().map(|shape| round_window(shape.length())));
+        Load { pattern, requests, duration, warmup, max_concurrency, new_connections, lead_in: false, window }
     }
 
     fn closed(&self, concurrency: u32) -> Pattern {
@@ -125,18 +139,27 @@ impl LoadFlags {
         }
     }
 
-    fn at_rate(&self, rate: Rate) -> Result<Pattern> {
-        let burstiness = match (self.arrivals, self.burstiness) {
+    fn burstiness(&self) -> Result<Option<f64>> {
+        Ok(match (self.arrivals, self.burstiness) {
             (None | Some(Arrivals::Gamma), Some(shape)) => Some(shape),
             (Some(_), Some(_)) => return Err(Failure::usage("--burstiness shapes gamma arrivals only")),
             (Some(Arrivals::Gamma), None) => Some(0.5),
             (None | Some(Arrivals::Poisson), None) => Some(1.0),
             (Some(Arrivals::Constant), None) => None,
-        };
-        Ok(Pattern::Rate { rate, burstiness })
+        })
     }
 }
 
-fn refuse(is_wrong: bool, message: &str) -> Result<()> {
+/// The shortest round time that cuts `length` into no more windows than a table can show.
+fn round_window(length: Span) -> Span {
+    const MOST_WINDOWS: u64 = 24;
+    const ROUND_MS: [u64; 12] =
+        [500, 1000, 2000, 5000, 10_000, 30_000, 60_000, 120_000, 300_000, 600_000, 1_800_000, 3_600_000];
+    let round =
+        ROUND_MS.into_iter().map(|ms| ms * MILLISECOND).find(|window| window * MOST_WINDOWS >= length.0);
+    Span(round.unwrap_or(length.0 / MOST_WINDOWS))
+}
+
+pub(super) fn refuse(is_wrong: bool, message: &str) -> Result<()> {
     if is_wrong { Err(Failure::usage(message)) } else { Ok(()) }
 }

@@ -13,7 +13,9 @@ use crate::data::text;
 const FORMAT: i64 = 1;
 const LARGEST_FILE: u64 = 1 << 20;
 /// Keys whose values are read relative to the scenario file.
-const PATHS: [&str; 4] = ["dataset", "trace", "ca-cert", "tokenizer"];
+const PATHS: [&str; 3] = ["dataset", "trace", "ca-cert"];
+/// The same where there is such a file, since these also take a name or JSON.
+const PERHAPS_PATHS: [&str; 4] = ["tokenizer", "corpus", "tools", "json-schema"];
 
 macro_rules! built_in {
     ($($name:literal),* $(,)?) => {
@@ -168,12 +170,15 @@ fn flags(table: Table, folder: &Path) -> Result<Flags, String> {
         }
         let values = match value {
             Value::Array(values) if values.is_empty() => return Err(format!("`{key}` is an empty list")),
+            // One list, and not a flag that is repeated.
+            Value::Array(tools) if name == "tools" => vec![serde_json::json!(tools).to_string().into()],
             Value::Array(values) => values,
             value => vec![value],
         };
         let text = |value: Value| match value {
             Value::String(path)
-                if PATHS.contains(&name.as_str()) && (name != "tokenizer" || folder.join(&path).exists()) =>
+                if PATHS.contains(&name.as_str())
+                    || (PERHAPS_PATHS.contains(&name.as_str()) && folder.join(&path).exists()) =>
             {
                 folder.join(path).into_os_string()
             }

@@ -1,6 +1,7 @@
 //! The settings that flags and scenario files share, and the plain values that they stand for.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::Parser;
 
@@ -12,9 +13,10 @@ use super::workload::WorkloadFlags;
 use crate::app::planner::{FileSpec, RunSpec, SweepSpec};
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
+use crate::data::plan::Workload;
 use crate::data::slo::Slo;
 use crate::data::units::unix_now;
-use crate::load::workload::{Order, RowRules};
+use crate::load::workload::{Corpus, Order, RowRules};
 
 /// Everything that describes a measurement. A scenario file's keys are these flags' names.
 #[derive(Parser, Clone)]
@@ -47,18 +49,36 @@ pub struct Settings {
 
 impl Settings {
     fn sweep_spec(&self) -> Result<SweepSpec> {
-        let target = self.target.spec()?;
+        let mut target = self.target.spec()?;
         let loads = self.load.loads()?;
         let file = self.file_spec();
+        let task = target.api.unwrap_or_default().task();
+        let (workload, constraints) =
+            (self.workload.workload(file.is_some(), task)?, self.workload.constraints()?);
+        // A grammar ends in the very token that `ignore_eos` bars.
+        target.dialect.ignore_eos &= constraints.is_none();
+        target.corpus = self
+            .workload
+            .corpus
+            .as_deref()
+            .map(Corpus::read_running)
+            .transpose()
+            .map_err(|failure| failure.within("--corpus"))?;
+        let workload = Workload {
+            corpus: target.corpus.as_ref().map(Corpus::fingerprint),
+            constraints: constraints.as_ref().map(|constraints| constraints.fingerprint()),
+            ..workload
+        };
         Ok(SweepSpec {
             label: self.label.clone(),
             target,
-            workload: self.workload.workload(file.is_some())?,
+            workload,
+            constraints: constraints.map(Arc::new),
             input_tokens: self.workload.input_tokens.clone(),
             output_tokens: self.workload.output_tokens.clone(),
             file,
             loads,
-            modes: self.load.mode.into(),
+            modes: self.load.modes(task)?,
             repeats: self.load.repeats,
             pause: self.load.pause,
         })

@@ -42,6 +42,9 @@ pub struct TargetFlags {
     /// A header for every request, as 'Name: value'; repeat for more
     #[arg(long, short = 'H')]
     pub header: Vec<String>,
+    /// The header that names a session in each of its requests, for a router; or 'none' [default: X-Session-ID]
+    #[arg(long, value_name = "NAME")]
+    pub session_header: Option<HeaderName>,
     /// A JSON object merged into every request; null removes a field
     #[arg(long, value_name = "JSON")]
     pub extra_body: Option<String>,
@@ -93,15 +96,30 @@ impl TargetFlags {
         let mut addresses = self.addresses()?.into_iter();
         let location = self.location(addresses.next())?;
         let is_bundled = matches!(location, Location::Bundled { .. });
+        let by_url =
+            if let Location::Url(address) | Location::Command { address: Some(address), .. } = &location {
+                address.api
+            } else {
+                None
+            };
+        // The planner must know a task before the preflight does.
+        let api = self.api.or(by_url.filter(|api| !api.task().generates()));
+        let (generates, headers) = (api.unwrap_or_default().task().generates(), self.headers()?);
+        let usual = (!self.plain).then_some(HeaderName::from_static("x-session-id"));
+        let session_header = self
+            .session_header
+            .clone()
+            .or(usual)
+            .filter(|name| name != "none" && !headers.contains_key(name));
         Ok(TargetSpec {
             replicas: addresses.collect(),
-            api: self.api,
+            api,
             // The bundled engine is told its model, and then asked for the name.
             model: self.model.clone().filter(|_| !is_bundled),
             tokenizer: self.tokenizer.clone(),
             api_key: self.api_key(&location)?.filter(|_| !is_bundled),
             http: Options {
-                headers: self.headers()?,
+                headers,
                 ca_cert: self.ca_cert.clone(),
                 insecure: self.insecure,
                 http2: self.http2,
@@ -109,7 +127,8 @@ impl TargetFlags {
             extra_body: self.extra_body()?,
             dialect: Dialect {
                 temperature: self.temperature.0,
-                ignore_eos: !self.allow_eos && !self.plain,
+                ignore_eos: generates && !self.allow_eos && !self.plain,
+                session_header: session_header.map(|name| name.to_string()),
                 stream_usage: true,
                 chunk_usage: !self.plain,
                 ..Dialect::default()

@@ -1,5 +1,6 @@
 //! Plans that cannot work are refused before any load, and those that would mislead are warned of.
 
+use super::fit;
 use super::spec::Start;
 use crate::app::terminal;
 use crate::data::exit::{Failure, Result};
@@ -24,7 +25,8 @@ pub fn check_slos(slos: &[Slo], steps: &[StepPlan]) -> Result<()> {
 }
 
 pub fn check_steps(steps: &[StepPlan], shard: Shard, start: Option<Start>) -> Result<()> {
-    for StepPlan { workload, load, .. } in steps {
+    for step @ StepPlan { workload, load, .. } in steps {
+        fit::check_settings(step)?;
         if let Some(cap) = load.max_concurrency.filter(|cap| *cap < shard.count) {
             return Err(Failure::usage(format!(
                 "--max-concurrency {cap} cannot be split over {} shards; raise it, or use fewer shards",
@@ -32,7 +34,10 @@ pub fn check_steps(steps: &[StepPlan], shard: Shard, start: Option<Start>) -> Re
             )));
         }
         let users = shard.part_of(load.pattern.concurrency().unwrap_or(32).into());
-        let held = (users * u64::from(workload.turns.unwrap_or(1))).min(load.requests.unwrap_or(u64::MAX));
+        // A trace's prompts are written one by one.
+        let is_written_late = workload.dataset.as_ref().is_some_and(|file| file.sample.holds.lengths);
+        let held = (users * u64::from(workload.turns.filter(|_| !is_written_late).unwrap_or(1)))
+            .min(load.requests.unwrap_or(u64::MAX));
         if held as f64 * workload.mean_lengths().0 > MOST_TOKENS_HELD {
             return Err(Failure::usage(
                 "the users' conversations hold more than the limit of 2 billion tokens at once; lower \
@@ -67,9 +72,11 @@ pub fn check_fit(steps: &[StepPlan], endpoints: &[Endpoint], open_ended: bool) -
                 target.api
             )));
         }
-        let turns = workload.turns.filter(|_| workload.dataset.is_none()).unwrap_or(1);
+        warnings.extend(fit::check_api(workload, endpoint)?);
+        warnings.extend(target.context_tokens.and_then(|context| fit::outgrown_context(workload, context)));
+        let turns = workload.mean_turns();
         if let Some((users, requests)) = step.load.pattern.concurrency().zip(step.load.requests)
-            && requests.div_ceil(turns.into()) < users.into()
+            && (requests as f64 / turns).ceil() < users.into()
             && !open_ended
         {
             warnings.push(format!(

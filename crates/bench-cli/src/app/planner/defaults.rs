@@ -1,6 +1,7 @@
 //! The lengths and counts that apply where the user gave none.
 
 use crate::app::terminal;
+use crate::data::api::Task;
 use crate::data::plan::{Load, Pattern, StepPlan};
 use crate::data::units::{Lengths, SECOND, Span};
 use crate::load::endpoint::Endpoint;
@@ -24,6 +25,8 @@ const SIZES: [Size; 5] = [STANDARD, size(128, 64, 4), size(64, 32, 4), size(48, 
 const BUNDLED_BUDGET_S: f64 = 130.0;
 /// Mixed prefill and decode of short requests against one long prefill.
 const BATCH_EFFICIENCY: f64 = 0.8;
+/// Tool calls and JSON end by themselves, and one that a limit cuts short is invalid.
+const CONSTRAINED_OUTPUT_TOKENS: u32 = 512;
 const FEWEST_REQUESTS: u64 = 20;
 const RATE_DURATION: Span = Span(30 * SECOND);
 
@@ -51,7 +54,10 @@ pub(super) fn engine_speed(endpoint: &Endpoint) -> Option<f64> {
 impl crate::data::plan::Workload {
     /// At least `each` for every user, in whole conversations.
     pub fn requests_for(&self, users: u32, each: u64) -> u64 {
-        u64::from(users) * each.next_multiple_of(self.turns.unwrap_or(1).max(1).into())
+        let is_of_agents = self.dataset.as_ref().is_some_and(|file| file.sample.holds.agent_sessions);
+        let turns =
+            if is_of_agents { self.mean_turns().ceil() as u32 } else { self.turns.unwrap_or(1).max(1) };
+        u64::from(users) * each.next_multiple_of(turns.into())
     }
 
     fn has_no_lengths(&self) -> bool {
@@ -100,13 +106,27 @@ fn fill(step: &mut StepPlan, size: Size) {
         let held = file.sample.requests(workload.turns);
         if matches!(load.pattern, Pattern::Trace { .. }) {
             load.requests = Some(held.min(load.requests.unwrap_or(held)));
-        } else if load.requests.is_none() && load.duration.is_none() {
-            load.requests = Some(held.min(most_dataset_requests(load.pattern.concurrency().unwrap_or(0))));
+        } else if load.requests.is_none() && load.duration.is_none() && load.pattern.shape().is_none() {
+            let users = load.pattern.concurrency().unwrap_or(0);
+            load.requests = Some(if file.sample.holds.agent_sessions {
+                // Whole passes through the file, until every user has had a session.
+                let passes = u64::from(users.max(1)).div_ceil(file.kept.max(1));
+                (held * passes)
+                    .min(most_dataset_requests(users).max(2 * workload.requests_for(users.max(1), 1)))
+            } else {
+                let rows_each = if file.sample.holds.documents { 1 } else { workload.batch.unwrap_or(1) };
+                held.div_ceil(rows_each.into()).min(most_dataset_requests(users))
+            });
         }
         return;
     }
     let prefix = workload.shared_prefix.map_or(0, |prefix| prefix.tokens);
-    workload.input_tokens.get_or_insert(Lengths::Fixed((prefix + size.input).min(Lengths::LONGEST)));
-    workload.output_tokens.get_or_insert(Lengths::Fixed(size.output));
+    if workload.task != Task::Transcribe {
+        workload.input_tokens.get_or_insert(Lengths::Fixed((prefix + size.input).min(Lengths::LONGEST)));
+    }
+    if workload.task.generates() {
+        let output = if workload.constraints.is_some() { CONSTRAINED_OUTPUT_TOKENS } else { size.output };
+        workload.output_tokens.get_or_insert(Lengths::Fixed(output));
+    }
     step.load = filled(step, size);
 }

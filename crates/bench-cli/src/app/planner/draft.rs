@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::spec::{FileSpec, RunSpec, Start, SweepSpec};
 use super::{check, defaults, estimate, timetable};
 use crate::app::terminal;
+use crate::data::api::Task;
 use crate::data::data_file::DataFile;
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
@@ -105,6 +106,7 @@ impl DraftPlan {
             )));
         }
         let (target, dataset, lengths) = (self.target(sweep), self.file(sweep)?, sweep.lengths());
+        sweep.constraints.iter().for_each(|constraints| self.datasets.add_constraints(constraints.clone()));
         let points = lengths.iter().flat_map(|pair| sweep.loads.iter().map(move |load| (*pair, load)));
         for (point, ((input_tokens, output_tokens), load)) in points.enumerate() {
             // Steps that differ in length need a name that says so.
@@ -151,13 +153,20 @@ impl DraftPlan {
         let Some((spec, load)) = sweep.file.as_ref().zip(sweep.loads.first()) else { return Ok(None) };
         let FileSpec { path, order, format, time_unit, rules, once } = spec.clone();
         let users = sweep.loads.iter().filter_map(|load| load.pattern.concurrency()).max().unwrap_or(0);
-        let needs_all = order == Order::ByTime || self.open_ended || load.duration.is_some();
+        let needs_all = order == Order::ByTime
+            || self.open_ended
+            || load.duration.is_some()
+            || load.pattern.shape().is_some();
         let rows = load.requests.unwrap_or(if needs_all {
             u64::MAX
         } else {
             defaults::most_dataset_requests(users)
         });
-        let most_rows = usize::try_from(rows).unwrap_or(usize::MAX);
+        // A query and its documents may be a row each.
+        let rows_each = sweep.workload.batch.unwrap_or(1) + u32::from(sweep.workload.task == Task::Rerank);
+        let most_rows =
+            usize::try_from(rows.saturating_mul(if order == Order::ByTime { 1 } else { rows_each.into() }))
+                .unwrap_or(usize::MAX);
         let turn_by_turn = sweep.workload.turns.is_some_and(|turns| turns > 1);
         let key = (path.clone(), ReadOptions { order, most_rows, format, time_unit, turn_by_turn }, rules);
         if let Some((_, file)) = self.files.iter().find(|(known, _)| *known == key) {
@@ -184,7 +193,8 @@ impl DraftPlan {
 
     pub fn needs(&self, target: usize) -> Needs {
         let steps = || self.steps.iter().filter(|step| step.target == target);
-        let prompt = |step: &StepPlan| step.workload.mean_lengths().0 as u32;
+        let prompt =
+            |step: &StepPlan| step.workload.mean_lengths().0 as u32 / step.workload.batch.unwrap_or(1);
         Needs {
             streaming: steps().any(|step| step.mode == Mode::Stream),
             longest_prompt: steps().map(prompt).max().unwrap_or(0),

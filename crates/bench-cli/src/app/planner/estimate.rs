@@ -31,6 +31,10 @@ pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64
     };
     let planned = match (&load.pattern, &workload.dataset) {
         (Pattern::Trace { speed }, Some(file)) => Some(to_seconds(file.sample.span().0) / speed + each),
+        (Pattern::Shape { shape, .. }, _) => {
+            let sent_by = load.requests.and_then(|requests| shape.time_of(requests as f64 / turns));
+            Some(sent_by.unwrap_or(to_seconds(shape.length().0)) + each)
+        }
         _ => load.requests.map(for_requests),
     };
     let limits = [planned, load.duration.map(|duration| to_seconds(duration.0))];
@@ -41,7 +45,9 @@ pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64
 pub(super) fn expected_requests(step: &StepPlan) -> f64 {
     // Large enough that rounding up to whole waves of users does not matter.
     const MANY: u64 = 1 << 40;
-    let requests = step.load.requests.unwrap_or(MANY);
+    let shaped =
+        step.load.pattern.shape().map(|shape| (shape.arrivals() * step.workload.mean_turns()) as u64);
+    let requests = step.load.requests.or(shaped).unwrap_or(MANY);
     let untimed = Load { requests: Some(requests), duration: None, ..step.load.clone() };
     let needed_s = phase_seconds(&step.workload, &untimed, ASSUMED);
     let share = step.load.duration.map_or(1.0, |duration| to_seconds(duration.0) / needed_s);

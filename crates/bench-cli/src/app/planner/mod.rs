@@ -6,6 +6,7 @@ mod disk;
 mod draft;
 mod dry_run;
 mod estimate;
+mod fit;
 mod spec;
 #[cfg(test)]
 mod tests;

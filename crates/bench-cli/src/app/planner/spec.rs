@@ -1,12 +1,14 @@
 //! What the planner is asked for. These are plain values, whether they came from flags, a scenario or a command.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::data::gate::GatePlan;
 use crate::data::plan::{Load, Mode, Workload};
 use crate::data::shard::Shard;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Span};
+use crate::load::constraints::Constraints;
 use crate::load::target::TargetSpec;
 use crate::load::workload::{DatasetFormat, Order, RowRules, TimeUnit};
 
@@ -35,6 +37,7 @@ pub struct SweepSpec {
     pub target: TargetSpec,
     /// Without its lengths and its file.
     pub workload: Workload,
+    pub constraints: Option<Arc<Constraints>>,
     /// An empty list leaves the length to the file or the default.
     pub input_tokens: Vec<Lengths>,
     pub output_tokens: Vec<Lengths>,

@@ -71,10 +71,13 @@ impl Exchange<'_> {
         let record = &mut reply.record;
         let last_seen = record.chunks_us.last().copied().or(record.first_byte_us).unwrap_or(record.start_us);
         let ended = ending.as_ref().map_or_else(|_| self.clock.now(), |(_, at)| *at).max(last_seen);
-        let ending = ending.map(|(outcome, _)| outcome);
         record.connection = connection.reuse();
         // Chunks of one read share the time of the last, though the others may have come earlier.
         record.kernel_stamped &= record.chunks_us.windows(2).all(|pair| pair[0] != pair[1]);
+        let top_n = || self.endpoint.extra_body.as_ref()?["top_n"].as_u64();
+        let ending = ending.and_then(|(outcome, _)| {
+            if outcome == Outcome::Ok { reply.check_results(top_n()).map(|()| outcome) } else { Ok(outcome) }
+        });
         let is_ok = matches!(ending, Ok(Outcome::Ok));
         if !is_ok && !matches!(ending, Err(Fault { kind: FaultKind::Http(_), .. })) {
             connection.close();

@@ -5,10 +5,12 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{Semaphore, mpsc};
 
 use super::drive::{Drive, Start};
+use super::sender::Due;
 use super::step::{Panic, Step, lock};
 use super::supply::Supply;
-use super::user::{Due, User};
+use super::user::User;
 use crate::data::plan::{Mode, Pattern};
+use crate::data::shape::Shape;
 use crate::data::shard::Shard;
 use crate::data::timeline::StepEnd;
 use crate::data::units::Micros;
@@ -36,7 +38,7 @@ pub async fn run(
     let mut step = Step::new(drive, supply, stalls);
     let connections = connect_for_a_burst(&step).await;
     let start = step.drive.start();
-    step.deadline = start.deadline;
+    (step.origin, step.deadline) = (start.origin, start.deadline);
     let step = Arc::new(step);
     let users = connections.into_iter().enumerate().rev();
     let idle =
@@ -73,8 +75,8 @@ fn step_end(step: &Step, start: Start, admitted: Admitted) -> StepEnd {
 
 fn jobs_ahead(pattern: &Pattern, shard: Shard) -> usize {
     const SPARE: usize = 32;
-    let soon =
-        pattern.concurrency().map(f64::from).or(pattern.rate_per_s().map(|rate| (rate / 4.0).min(4096.0)));
+    let rate = pattern.rate_per_s().or(pattern.shape().map(Shape::peak_per_second));
+    let soon = pattern.concurrency().map(f64::from).or(rate.map(|rate| (rate / 4.0).min(4096.0)));
     // A trace may hold a burst anywhere.
     SPARE + soon.map_or(256, |soon| shard.part_of(soon as u64)) as usize
 }
@@ -122,6 +124,9 @@ async fn admit(step: &Arc<Step>, idle: IdleUsers, origin: Micros, running: mpsc:
         && let Some(job) = step.supply.next().await
     {
         let planned = origin.saturating_add(schedule.next_entry(job.conversation.at));
+        if schedule.has_ended() {
+            break;
+        }
         if step.drive.stop.is_cancelled() || step.deadline.is_some_and(|deadline| planned >= deadline) {
             return Admitted { unsent, ran_out: false };
         }
@@ -131,10 +136,9 @@ async fn admit(step: &Arc<Step>, idle: IdleUsers, origin: Micros, running: mpsc:
             let last =
                 step.effective_deadline().map_or(Micros::MAX, |end| end.saturating_sub(1)).min(clock.now());
             unsent += u64::from(!closed_loop && planned <= last);
-            if step.deadline.is_some()
-                && plan.load.pattern.rate_per_s().is_some()
-                && plan.load.requests.is_none()
-            {
+            let is_endless = plan.load.pattern.shape().is_some()
+                || (step.deadline.is_some() && plan.load.pattern.rate_per_s().is_some());
+            if is_endless && plan.load.requests.is_none() {
                 // An endless supply need not write the prompts of a backlog for it to be counted.
                 let backlog = std::iter::repeat_with(|| schedule.next_entry(0))
                     .take_while(|at| origin.saturating_add(*at) <= last);

@@ -24,6 +24,8 @@ pub const PANICKED: &str = "llmbench itself failed; please report the panic abov
 pub struct Step {
     pub drive: Drive,
     pub supply: Supply,
+    /// Where its schedule begins.
+    pub origin: Micros,
     pub deadline: Option<Micros>,
     pub stalls: Arc<StallLog>,
     pub drains: DrainPolicy,
@@ -44,6 +46,7 @@ impl Step {
             batching: ReadBatching::for_step(&drive.plan),
             drive,
             supply,
+            origin: 0,
             deadline: None,
             stalls,
             drains: DrainPolicy::default(),
@@ -120,8 +123,9 @@ impl Step {
         let reply = &mut finished.reply;
         self.last_end.fetch_max(reply.record.end_us, Ordering::Relaxed);
         self.batching.iter().for_each(|batching| batching.follow(&reply.record));
-        // From here on the text serves only for counting its tokens.
-        if reply.record.output_tokens.is_some() || self.drive.endpoint.tokenizer.is_none() {
+        // From here on the text serves only for counting its tokens and for judging it.
+        let is_counted = reply.record.output_tokens.is_some() || self.drive.endpoint.tokenizer.is_none();
+        if is_counted && finished.constraints.is_none() {
             (reply.text, reply.reasoning) = Default::default();
         }
         self.drive.events.finished(finished);

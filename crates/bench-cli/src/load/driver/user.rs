@@ -1,50 +1,40 @@
-//! One simulated user: a connection, and the turns of one conversation after another.
+//! One simulated user, who holds one session after another.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, select_all};
 
-use super::backoff::Backoff;
-use super::exchange::Exchange;
+use super::requests::{Building, Place};
+use super::sender::{Answered, Due, Sender};
 use super::step::Step;
 use super::supply::Job;
-use crate::data::record::{Phase, Record};
-use crate::data::text;
 use crate::data::units::Micros;
 use crate::load::events::Finished;
-use crate::load::transport::{Connection, Request};
-use crate::load::workload::{Conversation, Prompt};
-
-/// A longer `Retry-After` tells of a quota that is used up, which no step should wait for.
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
+use crate::load::transport::Connection;
+use crate::load::workload::{Conversation, Prompt, Ready, Session};
 
 pub struct User {
     id: u32,
     step: Arc<Step>,
-    /// One for each replica.
-    connections: Vec<Box<dyn Connection>>,
-    /// That of the current conversation.
-    replica: usize,
-    /// The last reply's body may go on after its end marker.
-    needs_draining: bool,
-    backoff: Backoff,
-    /// A child of the step's token, so that users do not contend for one lock with every token.
-    stop: CancellationToken,
+    /// There is one for each request that a session has had under way at once. The last to be used is on top.
+    idle: Vec<Sender>,
 }
 
-/// When a request should start, and how much longer it was held behind the cap.
-#[derive(Clone, Copy)]
-pub struct Due {
-    pub planned: Micros,
-    pub queued: Micros,
+/// The requests of a session that are being built, are waiting for their time, or are in flight.
+struct UnderWay {
+    place: Place,
+    session: Session,
+    sending: Vec<BoxFuture<'static, (Sender, Option<Answered>)>>,
+    /// Long prompts, begun while the requests before them are served.
+    ahead: HashMap<u32, Building>,
 }
 
 impl User {
     pub fn new(nth: u32, connections: Vec<Box<dyn Connection>>, step: Arc<Step>) -> Self {
         let id = step.drive.shard.place(nth.into()) as u32;
-        let (backoff, stop) = (Backoff::new(id), step.drive.stop.child_token());
-        Self { id, step, connections, replica: 0, needs_draining: false, backoff, stop }
+        Self { id, idle: vec![Sender::new(id, connections, step.clone())], step }
     }
 
     /// Holds `job`'s conversation, and in a closed loop one after another until the step is over. Without `due`
@@ -56,140 +46,86 @@ impl User {
         }
     }
 
-    /// Gives the user's next conversation, if it has one.
-    async fn converse(&mut self, job: Job, mut due: Option<Due>) -> Option<(Job, Due)> {
-        let Job { index, replica, conversation, mut request } = job;
-        let Conversation { opening: mut prompt, follow_ups, .. } = conversation;
-        let (mut follow_ups, mut turn) = (follow_ups.into_iter(), 0);
-        let started = due.map_or(0, |due| due.planned);
-        loop {
-            let ready = self.get_ready(replica, due).await?;
-            let mut finished = self.ask(&prompt, &request, ready, index, turn).await;
-            let Some(next) = follow_ups.next() else { return self.take_next_job(finished).await };
-            let wait = next.wait(started, finished.reply.record.end_us);
-            due = Some(self.next_due(&mut finished.reply.record, wait));
-            let record = &finished.reply.record;
-            prompt.continue_with(record.is_ok().then_some(&finished.reply.text), record, next);
-            self.step.deliver(finished);
-            request = self.step.drive.endpoint.replica(replica).request(&prompt, self.step.streams());
-            turn += 1;
+    /// Leaves its connections fit for other requests, or closes them.
+    pub async fn finish_reading(&mut self) {
+        for sender in &mut self.idle {
+            sender.finish_reading().await;
         }
     }
 
-    async fn take_next_job(&mut self, mut last: Finished) -> Option<(Job, Due)> {
+    /// Gives the user's next conversation, if it has one.
+    async fn converse(&mut self, job: Job, due: Option<Due>) -> Option<(Job, Due)> {
+        let Job { place, conversation: Conversation { opening, follow_ups, .. }, request } = job;
+        let started = due.map_or_else(|| self.step.drive.clock.now(), |due| due.planned);
+        let (session, ready) = Session::begin(follow_ups, started);
+        let mut under_way = UnderWay { place, session, sending: Vec::new(), ahead: HashMap::new() };
+        self.send(&mut under_way, 0, Building::Done(Box::new((opening, request))), due);
+        self.send_all(&mut under_way, ready, started);
+        while !under_way.sending.is_empty() {
+            let (mut sender, answered);
+            ((sender, answered), _, under_way.sending) =
+                select_all(std::mem::take(&mut under_way.sending)).await;
+            let Some(Answered { turn, prompt, mut finished }) = answered else { continue };
+            let ready = under_way.session.take_reply(turn, prompt, &finished.reply);
+            if ready.is_empty() && under_way.sending.is_empty() {
+                let next = self.take_next_job(&mut sender, finished).await;
+                self.idle.push(sender);
+                return next;
+            }
+            // A backoff, or lateness in noticing the end, moves all that follow alike.
+            let soonest = ready.iter().map(|next| next.wait).min();
+            let free_at =
+                soonest.map(|wait| sender.next_due(&mut finished.reply.record, wait).planned - wait);
+            self.step.deliver(finished);
+            self.idle.push(sender);
+            self.send_all(&mut under_way, ready, free_at.unwrap_or(0));
+        }
+        None
+    }
+
+    /// Their waits count from `from`.
+    fn send_all(&mut self, under_way: &mut UnderWay, ready: Vec<Ready>, from: Micros) {
+        for Ready { turn, prompt, wait } in ready {
+            if !self.step.is_over() {
+                let building =
+                    under_way.ahead.remove(&turn).unwrap_or_else(|| self.build(under_way.place, prompt));
+                self.send(
+                    under_way,
+                    turn,
+                    building,
+                    Some(Due { planned: from.saturating_add(wait), queued: 0 }),
+                );
+            }
+        }
+    }
+
+    fn send(&mut self, under_way: &mut UnderWay, turn: u32, building: Building, due: Option<Due>) {
+        let another = || Sender::new(self.id, self.step.drive.endpoint.connections(), self.step.clone());
+        let sender = self.idle.pop().unwrap_or_else(another);
+        under_way.sending.push(sender.send(under_way.place, turn, building, due).boxed());
+        for (next, prompt) in under_way.session.unwritten_after(turn) {
+            under_way.ahead.entry(next).or_insert_with(|| self.build(under_way.place, prompt.clone()));
+        }
+    }
+
+    fn build(&self, place: Place, prompt: Prompt) -> Building {
+        Building::start(place, &self.step.drive.endpoint, prompt, self.step.streams())
+    }
+
+    async fn take_next_job(&mut self, sender: &mut Sender, mut last: Finished) -> Option<(Job, Due)> {
         if !self.step.is_closed_loop() || self.step.is_over() {
             self.step.deliver(last);
             return None;
         }
         if !last.reply.record.is_failed() {
-            let due = self.next_due(&mut last.reply.record, 0);
+            let due = sender.next_due(&mut last.reply.record, 0);
             self.step.deliver(last);
             return Some((self.step.supply.next().await?, due));
         }
         // The record tells of a backoff only if another request follows.
         let job = self.step.supply.next().await;
-        let next = job.map(|job| (job, self.next_due(&mut last.reply.record, 0)));
+        let next = job.map(|job| (job, sender.next_due(&mut last.reply.record, 0)));
         self.step.deliver(last);
         next
-    }
-
-    /// The next request is due from the moment that the last one is seen to have ended. Any wait of ours after
-    /// that, for a prompt, a drain or a connection, thus shows as a late send. The time until it was seen is in no
-    /// request's latency, but lowers the load, and so is recorded.
-    fn next_due(&mut self, last: &mut Record, think_time: Micros) -> Due {
-        let mut wait = think_time;
-        if last.is_failed() {
-            let retry_after = self.connections[self.replica].retry_after();
-            if let Some(asked) = retry_after.filter(|asked| *asked > LONGEST_RETRY_AFTER) {
-                self.step
-                    .give_up(format!("the server asks for a wait of {}", text::roughly(asked.as_secs_f64())));
-            } else {
-                let backoff = self.backoff.after_failure(retry_after);
-                let time_left = self.step.deadline.unwrap_or(Micros::MAX).saturating_sub(last.end_us);
-                last.backoff_us = backoff.min(time_left);
-                wait = wait.saturating_add(backoff);
-            }
-        } else {
-            self.backoff.reset();
-        }
-        let free_at = last.end_us.saturating_add(wait);
-        last.noticed_late_us = self.step.drive.clock.now().saturating_sub(free_at);
-        Due { planned: free_at + last.noticed_late_us, queued: 0 }
-    }
-
-    /// Leaves the last reply's connection fit for another request, or closes it.
-    pub async fn finish_reading(&mut self) {
-        if !std::mem::take(&mut self.needs_draining) {
-            return;
-        }
-        let (drive, connection) = (&self.step.drive, &mut *self.connections[self.replica]);
-        if drive.plan.load.new_connections || !drive.endpoint.replica(self.replica).transport.is_reusing() {
-            connection.close();
-        } else {
-            self.step.drains.drain(connection, drive.clock).await;
-        }
-    }
-
-    /// Connects to `replica` shortly before the request is due, and waits until then. `None` if the step is over.
-    async fn get_ready(&mut self, replica: usize, due: Option<Due>) -> Option<Due> {
-        self.finish_reading().await;
-        self.replica = replica;
-        let (step, drive) = (&*self.step, &self.step.drive);
-        let planned = due.map_or(0, |due| due.planned);
-        step.wait_until(planned.saturating_sub(drive.endpoint.connect_lead)).await?;
-        if drive.plan.load.new_connections {
-            self.connections[replica].close();
-        } else {
-            step.unless_over(self.connections[replica].open()).await?;
-        }
-        step.wait_until(planned).await?;
-        Some(due.unwrap_or_else(|| Due { planned: drive.clock.now(), queued: 0 }))
-    }
-
-    async fn ask(&mut self, prompt: &Prompt, request: &Request, due: Due, index: u64, turn: u32) -> Finished {
-        let (step, drive) = (&self.step, &self.step.drive);
-        let endpoint = drive.endpoint.replica(self.replica);
-        let record = Record {
-            replica: drive.endpoint.plan.replicas.get(self.replica).cloned(),
-            shard: drive.shard.tag(),
-            step: drive.step,
-            phase: if turn == 0 && index < drive.plan.load.lead_in_requests() {
-                Phase::WarmUp
-            } else {
-                drive.phase
-            },
-            index,
-            user: self.id,
-            turn,
-            planned_us: due.planned,
-            queued_us: due.queued,
-            ..prompt.record(step.streams())
-        };
-        drive.events.started(record.phase, drive.clock.now());
-        let number = step.failure_streak().started();
-        let hang_up = prompt.hang_up_after.map(|wait| due.planned.saturating_add(wait));
-        let exchange = Exchange {
-            endpoint,
-            clock: drive.clock,
-            deadline: step.deadline.into_iter().chain(hang_up).min(),
-            most_chunks: None,
-            stop: &self.stop,
-        };
-        let connection = &mut *self.connections[self.replica];
-        let (mut reply, needs_draining) = exchange.measure(connection, request, record, &step.stalls).await;
-        reply.hide_prompt(&prompt.messages);
-        self.needs_draining = needs_draining;
-        let has_retry_after = connection.retry_after().is_some();
-        if let Some(reason) =
-            step.failure_streak().ended(number, self.replica, &reply.record, has_retry_after)
-        {
-            step.give_up(reason);
-        }
-        if self.connections[self.replica].received_at().is_none() {
-            // Other users' reads are waiting for their times to be taken.
-            tokio::task::yield_now().await;
-        }
-        let needs_counting = reply.record.input_tokens.is_none() && endpoint.counts_prompts_itself();
-        Finished { reply, prompt: needs_counting.then(|| prompt.text()) }
     }
 }

@@ -17,7 +17,7 @@ pub async fn by_listing(draft: &mut Endpoint) -> Result<Vec<ServedModel>, Fault>
         Err(Fault { kind: FaultKind::Http(401), .. }) => ListResult::Unauthorized,
         _ => return listed,
     };
-    for api in Api::all() {
+    for api in Api::generating() {
         if api.protocol().openai_list_result() != result {
             continue;
         }
@@ -36,7 +36,7 @@ pub fn alternatives(tried: Api, fault: Option<&Fault>, model_is_unlisted: bool) 
     if tried != Api::default() {
         return Vec::new();
     }
-    let others = Api::all().filter(|api| *api != tried && !api.protocol().is_grpc());
+    let others = Api::generating().filter(|api| *api != tried && !api.protocol().is_grpc());
     let Some(fault) = fault else {
         return others.filter(|api| api.protocol().model_field() != ModelField::Required).collect();
     };

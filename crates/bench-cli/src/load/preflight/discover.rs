@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use crate::data::api::Api;
+use crate::data::api::{Api, Task};
 use crate::data::record::Fault;
 use crate::load::endpoint::Endpoint;
 use crate::load::protocol::{self, ServedModel, Server};
@@ -53,11 +53,16 @@ pub async fn openai_listing(endpoint: &Endpoint) -> Result<Vec<ServedModel>, Fau
 }
 
 /// Lists mix in models for other tasks, and tell them apart only by name.
-pub fn is_for_another_task(model: &ServedModel) -> bool {
-    const WORDS: [&str; 9] =
-        ["embed", "rerank", "minilm", "bge-", "whisper", "tts", "moderation", "dall-e", "transcribe"];
+pub fn task_by_name(model: &ServedModel) -> Option<Task> {
+    const WORDS: [(&[&str], Option<Task>); 4] = [
+        (&["rerank"], Some(Task::Rerank)),
+        (&["embed", "minilm", "bge-"], Some(Task::Embed)),
+        (&["whisper", "transcribe"], Some(Task::Transcribe)),
+        (&["tts", "moderation", "dall-e"], None),
+    ];
     let name = model.name.to_lowercase();
-    WORDS.iter().any(|word| name.contains(word))
+    let known = WORDS.iter().find(|(words, _)| words.iter().any(|word| name.contains(word)));
+    known.map_or(Some(Task::Generate), |(_, task)| *task)
 }
 
 pub async fn configure(endpoint: &mut Endpoint, streaming: bool) -> Result<(), Fault> {

@@ -159,7 +159,7 @@ impl Preflight<'_> {
             Err(Fault { kind: FaultKind::Http(_), .. }) if !draft.plan.model.is_empty() => Vec::new(),
             listed => listed.map_err(ProbeError::Fault)?,
         };
-        served.sort_by_key(discover::is_for_another_task);
+        served.sort_by_key(|model| discover::task_by_name(model) != Some(draft.plan.api.task()));
         let (mut prober, short) = match self.probe_listed(draft, served, timeout).await {
             Err(error) if !self.api_is_fixed => {
                 self.probe_others(draft, served, &error, timeout).await.ok_or(error)?

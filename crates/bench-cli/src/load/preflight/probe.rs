@@ -8,7 +8,7 @@ use crate::data::units::{MILLISECOND, Micros, SECOND};
 use crate::load::clock::Clock;
 use crate::load::driver::Exchange;
 use crate::load::endpoint::Endpoint;
-use crate::load::message::Message;
+
 use crate::load::transport::Connection;
 use crate::load::transport::http::SHORTEST_IDLE;
 use crate::load::workload::Prompt;
@@ -49,7 +49,8 @@ impl Prober {
 
     /// Whether the answer ran past the limit that was sent. Counts by a foreign tokenizer get some room.
     pub fn overran(record: &Record) -> bool {
-        record.timed_tokens().is_some_and(|tokens| tokens > record.asked_output_tokens * 3 / 2)
+        let limit = record.asked_output_tokens;
+        limit > 0 && record.timed_tokens().is_some_and(|tokens| tokens > limit * 3 / 2)
     }
 
     /// An empty answer is no fault here: the server has still accepted the request.
@@ -71,7 +72,7 @@ impl Prober {
         let text = self.endpoint.words.sample(words, &mut rand::rng());
         let (output_tokens, protocol) = (self.output_tokens, self.endpoint.plan.api.protocol());
         let choices = self.endpoint.extra_body.as_ref().map_or(1, |extra| protocol.choices(extra));
-        let prompt = Prompt { messages: vec![Message::user(&text)], output_tokens, ..Prompt::default() };
+        let prompt = Prompt::probe(self.endpoint.plan.api.task(), &text, output_tokens);
         let request = self.endpoint.request(&prompt, self.stream);
         let exchange = Exchange {
             endpoint: &self.endpoint,
@@ -92,7 +93,7 @@ impl Prober {
             self.endpoint.transport.stop_reusing();
         }
         self.connected = reply.record.is_ok();
-        let prompt = reply.record.input_tokens.is_none().then_some(text);
+        let prompt = reply.record.input_tokens.is_none().then(|| prompt.text());
         let record = self.endpoint.count_tokens(reply, prompt);
         match &record.error {
             Some(fault) if fault.kind != FaultKind::Empty => Err(fault.clone()),

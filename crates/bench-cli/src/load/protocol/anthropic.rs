@@ -1,7 +1,5 @@
 //! Anthropic's Messages API.
 
-use std::borrow::Cow;
-
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue};
 use serde::Deserialize;
@@ -10,15 +8,17 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::ask::Ask;
+use super::chat_messages;
 use super::discovery::{ListResult, ServedModel, Server, openai_models};
 use super::finish::finish_reason;
 use super::headers::bearer;
-use super::interface::{Parser, Protocol};
+use super::interface::{Accepts, Parser, Protocol};
 use super::json::{self, Text, non_empty};
-use super::update::{Update, Usage};
+use super::update::{CallPiece, Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::Fault;
-use crate::load::message::Role;
+use crate::load::constraints::{ToolChoice, Tools};
+use crate::load::message::{Message, Part, Role};
 
 const ROUTE: &str = "/v1/messages";
 const HOST: &str = "api.anthropic.com";
@@ -36,11 +36,25 @@ impl Protocol for Messages {
         let (system, turns): (Vec<_>, Vec<_>) =
             ask.messages.iter().partition(|message| message.role == Role::System);
         if !system.is_empty() {
-            let texts: Vec<&str> = system.iter().map(|message| message.content.as_str()).collect();
+            let texts: Vec<String> = system.iter().map(|message| message.said()).collect();
             body["system"] = texts.join("\n\n").into();
         }
-        body["messages"] = json!(turns);
+        // The results of an answer's calls share the one message that follows it.
+        body["messages"] = turns
+            .chunk_by(|one, next| one.role == Role::Tool && next.role != Role::Assistant)
+            .map(message)
+            .collect();
+        if let Some(tools) = ask.tools() {
+            add_tools(&mut body, tools);
+        }
+        if let Some(format) = ask.format() {
+            body["output_config"]["format"] = json!({"type": "json_schema", "schema": format["schema"]});
+        }
         body
+    }
+
+    fn accepts(&self, _: &Dialect) -> Accepts {
+        Accepts { tools: true, schema: true, images: true, audio: false, links: true }
     }
 
     fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
@@ -84,6 +98,54 @@ impl Protocol for Messages {
     }
 }
 
+fn message(group: &[&Message]) -> Value {
+    let mut json =
+        json!({"role": if group[0].role == Role::Assistant { Role::Assistant } else { Role::User }});
+    json["content"] = match (group.len(), &group[0].parts[..]) {
+        (1, [Part::Text(text)]) => text.as_str().into(),
+        _ => group.iter().flat_map(|message| &message.parts).filter_map(block).collect(),
+    };
+    json
+}
+
+/// Reasoning is left out, since the API takes it back only with its signature.
+fn block(part: &Part) -> Option<Value> {
+    let plain = |id: &str| id.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
+    Some(match part {
+        Part::Text(text) if !text.is_empty() => json!({"type": "text", "text": text}),
+        Part::Media(image) => match image.link() {
+            Some(url) => json!({"type": "image", "source": {"type": "url", "url": url}}),
+            None => {
+                json!({"type": "image", "source": {"type": "base64", "media_type": image.mime_type(), "data": image.base64()}})
+            }
+        },
+        Part::ToolCall(call) => {
+            json!({"type": "tool_use", "id": plain(&call.id), "name": call.name, "input": chat_messages::arguments(call)})
+        }
+        Part::ToolResult { call_id, text } => {
+            json!({"type": "tool_result", "tool_use_id": plain(call_id), "content": text})
+        }
+        Part::Text(_) | Part::Reasoning(_) => return None,
+    })
+}
+
+fn add_tools(body: &mut Value, tools: &Tools) {
+    let tool = |function: &Value| {
+        let mut tool = function.clone();
+        let schema = tool.as_object_mut().and_then(|fields| fields.shift_remove("parameters"));
+        tool["input_schema"] = schema.unwrap_or(json!({"type": "object"}));
+        tool
+    };
+    body["tools"] = tools.functions.iter().map(tool).collect();
+    body["tool_choice"] = match &tools.choice {
+        None => return,
+        Some(ToolChoice::None) => json!({"type": "none"}),
+        Some(ToolChoice::Auto) => json!({"type": "auto"}),
+        Some(ToolChoice::Required) => json!({"type": "any"}),
+        Some(ToolChoice::Named(name)) => json!({"type": "tool", "name": name}),
+    };
+}
+
 /// An event of a stream, or a whole message.
 #[derive(Deserialize)]
 struct Reply<'a> {
@@ -97,6 +159,7 @@ struct Reply<'a> {
     content: Option<Vec<Block<'a>>>,
     #[serde(borrow)]
     stop_reason: Option<Text<'a>>,
+    index: Option<u32>,
     message: Option<Start>,
     usage: Option<Counts>,
     error: Option<IgnoredAny>,
@@ -114,6 +177,7 @@ struct Block<'a> {
     /// Of a tool.
     #[serde(borrow)]
     name: Option<Text<'a>>,
+    id: Option<String>,
     input: Option<serde_json::Map<String, Value>>,
     #[serde(borrow)]
     stop_reason: Option<Text<'a>>,
@@ -180,9 +244,13 @@ impl Parser for Reader {
         for block in reply.content.into_iter().flatten().chain(reply.content_block).chain(reply.delta) {
             update.text += json::text(block.text);
             update.reasoning += json::text(block.thinking);
-            update.tool_call += non_empty(block.partial_json).or(non_empty(block.name)).unwrap_or_default();
-            if let Some(input) = block.input.filter(|input| !input.is_empty()) {
-                update.tool_call += Cow::from(Value::Object(input).to_string());
+            let whole =
+                block.input.filter(|input| !input.is_empty()).map(|input| Value::Object(input).to_string());
+            let (name, arguments) =
+                (json::text(block.name), whole.or(non_empty(block.partial_json).map(Into::into)));
+            if !name.is_empty() || arguments.is_some() {
+                let (id, arguments) = (block.id.unwrap_or_default(), arguments.unwrap_or_default());
+                update.add_call(CallPiece { index: reply.index, id, name: name.into(), arguments });
             }
             stop_reason = block.stop_reason.or(stop_reason);
         }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::data::api::Dialect;
+use crate::load::constraints::{Constraints, Tools};
 use crate::load::message::Message;
 
 /// Stands for the model of a server that names none and needs none.
@@ -14,6 +15,7 @@ pub struct Ask<'a> {
     pub output_tokens: u32,
     pub stream: bool,
     pub dialect: &'a Dialect,
+    pub constraints: Option<&'a Constraints>,
 }
 
 impl Ask<'_> {
@@ -22,12 +24,21 @@ impl Ask<'_> {
         Message::joined(self.messages)
     }
 
+    pub(super) fn tools(&self) -> Option<&Tools> {
+        self.constraints?.tools.as_ref()
+    }
+
+    /// OpenAI's `json_schema` object.
+    pub(super) fn format(&self) -> Option<&Value> {
+        self.constraints?.format.as_ref()
+    }
+
     /// Adds the two settings that most APIs name alike.
     pub(super) fn add_sampling(&self, fields: &mut Value) {
         if let Some(temperature) = self.dialect.temperature {
             fields["temperature"] = temperature.into();
         }
-        if self.dialect.ignore_eos {
+        if self.dialect.ignore_eos && !self.constraints.is_some_and(Constraints::end_the_answer) {
             fields["ignore_eos"] = true.into();
         }
     }

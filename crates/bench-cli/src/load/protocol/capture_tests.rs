@@ -1,6 +1,5 @@
 //! Every protocol against what real servers sent, and what each sends.
 
-use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use super::kserve::{self, InferRequest};
@@ -74,14 +73,20 @@ fn a_grpc_request_equals_that_of_tritons_own_client() {
 fn every_api_carries_a_whole_conversation() {
     let messages =
         [(Role::System, "Be brief."), (Role::User, "Hi"), (Role::Assistant, "Hello"), (Role::User, "Bye")]
-            .map(|(role, content)| Message { role, content: content.into() });
+            .map(|(role, content)| Message::new(role, content));
     let dialect = Dialect { temperature: Some(0.0), ignore_eos: true, ..Dialect::default() };
-    let line = |api: &Api, stream| {
-        let ask = Ask { model: "m", messages: &messages, output_tokens: 20, stream, dialect: &dialect };
+    let line = |api: Api, stream| {
+        let ask = Ask {
+            model: "m",
+            messages: &messages,
+            output_tokens: 20,
+            stream,
+            dialect: &dialect,
+            constraints: None,
+        };
         format!("{api} {} {}", api.protocol().route(&ask), api.protocol().body(&ask))
     };
-    let lines: Vec<String> =
-        Api::value_variants().iter().flat_map(|api| [line(api, true), line(api, false)]).collect();
+    let lines: Vec<String> = Api::generating().flat_map(|api| [line(api, true), line(api, false)]).collect();
     insta::assert_snapshot!(lines.join("\n"));
 }
 

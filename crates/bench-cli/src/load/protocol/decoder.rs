@@ -57,6 +57,7 @@ impl Decoder {
         Self {
             cutter: match protocol.framing() {
                 Framing::Grpc => Cutter::Binary(Frames::default()),
+                _ if api.task().takes_batches() => Cutter::Text(Box::new(Framer::for_vectors())),
                 framing => Cutter::Text(Box::new(Framer::new(if stream { framing } else { Framing::Whole }))),
             },
             parser: protocol.parser(dialect),

@@ -191,6 +191,20 @@ fn messages(api: Api) -> Vec<Vec<u8>> {
             r#"{"text":"é","meta_info":{"finish_reason":{"type":"length"}}}"#,
             "[DONE]",
         ]),
+        Api::OpenaiEmbeddings | Api::OllamaEmbeddings | Api::TeiEmbeddings => {
+            vec![
+                br#"{"data":[{"index":0,"embedding":[0.5]}],"usage":{"prompt_tokens":3}}"#.into(),
+                b"[[1e-3],[2]]".into(),
+            ]
+        }
+        Api::Rerank | Api::CohereRerank | Api::TeiRerank => {
+            vec![br#"{"results":[{"index":1,"relevance_score":0.5}]}"#.into()]
+        }
+        Api::Transcription => events(&[
+            r#"{"type":"transcript.text.delta","delta":"é"}"#,
+            r#"{"choices":[{"delta":{"content":"a"},"finish_reason":"stop"}]}"#,
+            r#"{"type":"transcript.text.done","text":"é","usage":{"seconds":1e300}}"#,
+        ]),
     }
 }
 

@@ -25,6 +25,17 @@ pub enum ModelField {
     Absent,
 }
 
+/// What a request can carry besides text.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Accepts {
+    pub tools: bool,
+    pub schema: bool,
+    pub images: bool,
+    pub audio: bool,
+    /// Images or audio by URL.
+    pub links: bool,
+}
+
 pub trait Protocol: Sync {
     // Requests and replies.
 
@@ -36,6 +47,15 @@ pub trait Protocol: Sync {
     /// The bytes of `body`, after `--extra-body` has been merged into it.
     fn encode(&self, _: &Ask, body: Value) -> Bytes {
         body.to_string().into()
+    }
+
+    /// Where the body is not JSON.
+    fn content_type(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn accepts(&self, _: &Dialect) -> Accepts {
+        Accepts::default()
     }
 
     /// What every request to the server at `url` carries, the API key included.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::ask::{Ask, UNNAMED_MODEL};
 use super::discovery::{Answer, ServedModel, Server, page, tokens};
 use super::finish::finish_reason;
-use super::interface::{ModelField, Parser, Protocol};
+use super::interface::{Accepts, ModelField, Parser, Protocol};
 use super::json::{self, Text};
 use super::metrics::{Quantity, Series};
 use super::update::{Update, Usage};
@@ -29,8 +29,15 @@ impl Protocol for Completion {
             body["model"] = ask.model.into();
         }
         ask.add_sampling(&mut body);
+        if let Some(format) = ask.format() {
+            body["json_schema"] = format["schema"].clone();
+        }
         body["prompt"] = ask.prompt().into();
         body
+    }
+
+    fn accepts(&self, _: &Dialect) -> Accepts {
+        Accepts { schema: true, ..Accepts::default() }
     }
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {

@@ -4,8 +4,10 @@
 
 mod anthropic;
 mod ask;
+mod batches;
 #[cfg(test)]
 mod capture_tests;
+mod chat_messages;
 mod cumulative;
 mod decoder;
 #[cfg(test)]
@@ -34,6 +36,7 @@ mod sglang;
 pub mod testing;
 mod tgi;
 mod tokens;
+mod transcription;
 mod triton;
 mod triton_grpc;
 mod triton_model;
@@ -44,7 +47,7 @@ pub use decoder::Decoder;
 pub use discovery::{ListResult, MODEL_LIST, ServedModel, Server, openai_models};
 pub use finish::AT_LIMIT;
 pub use framing::SIZE_LIMIT;
-pub use interface::ModelField;
+pub use interface::{Accepts, ModelField};
 pub use json::error_text;
 pub use metrics::{METRICS_PATH, Quantity, Series};
 pub use reply::Reply;

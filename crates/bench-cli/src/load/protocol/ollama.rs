@@ -6,14 +6,17 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::ask::Ask;
+use super::chat_messages;
 use super::discovery::{Answer, ServedModel, Server, entries, page, tokens};
 use super::framing::Framing;
-use super::interface::{Parser, Protocol};
+use super::interface::{Accepts, Parser, Protocol};
 use super::json::{self, Text, non_empty};
-use super::openai_reply::{ToolCall, tool_call_text};
+use super::openai_reply::{ToolCall, add_calls};
 use super::update::{Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::Fault;
+use crate::load::media::Media;
+use crate::load::message::Message;
 
 const CHAT: &str = "/api/chat";
 const GENERATE: &str = "/api/generate";
@@ -33,10 +36,22 @@ impl Protocol for Ollama {
         }
         if ask.dialect.single_prompt {
             body["prompt"] = ask.prompt().into();
+            add_images(&mut body, ask.messages.iter().flat_map(Message::media));
         } else {
-            body["messages"] = json!(ask.messages);
+            body["messages"] = ask.messages.iter().map(message).collect();
+        }
+        // The API has no way to demand a call.
+        if let Some(tools) = ask.tools().filter(|_| !ask.dialect.single_prompt) {
+            body["tools"] = chat_messages::tools(tools);
+        }
+        if let Some(format) = ask.format() {
+            body["format"] = format["schema"].clone();
         }
         body
+    }
+
+    fn accepts(&self, dialect: &Dialect) -> Accepts {
+        Accepts { tools: !dialect.single_prompt, schema: true, images: true, ..Accepts::default() }
     }
 
     fn framing(&self) -> Framing {
@@ -80,6 +95,25 @@ impl Protocol for Ollama {
     }
 }
 
+fn message(message: &Message) -> Value {
+    let mut json = json!({"role": message.role, "content": message.said()});
+    add_images(&mut json, message.media());
+    if message.calls().next().is_some() {
+        let calls = message.calls().map(
+            |call| json!({"function": {"name": call.name, "arguments": chat_messages::arguments(call)}}),
+        );
+        json["tool_calls"] = calls.collect();
+    }
+    json
+}
+
+fn add_images<'a>(json: &mut Value, images: impl Iterator<Item = &'a Media>) {
+    let images: Vec<String> = images.map(Media::base64).collect();
+    if !images.is_empty() {
+        json["images"] = images.into();
+    }
+}
+
 #[derive(Deserialize)]
 struct Reply<'a> {
     #[serde(borrow)]
@@ -114,14 +148,16 @@ impl Parser for Reader {
             return Err(json::stream_error(message));
         }
         let content = reply.message.unwrap_or_default();
-        Ok(Update {
+        let mut update = Update {
             text: json::text(content.content.or(reply.response)),
             reasoning: json::text(content.thinking.or(reply.thinking)),
-            tool_call: tool_call_text(content.tool_calls.unwrap_or_default()).into(),
+
             usage: Usage { input: reply.prompt_eval_count, output: reply.eval_count, ..Usage::default() },
             finish_reason: non_empty(reply.done_reason),
             end: reply.done == Some(true),
             ..Update::default()
-        })
+        };
+        add_calls(&mut update, content.tool_calls.unwrap_or_default());
+        Ok(update)
     }
 }

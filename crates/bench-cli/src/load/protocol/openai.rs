@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::ask::Ask;
+use super::chat_messages;
 use super::headers::bearer;
-use super::interface::{Parser, Protocol};
+use super::interface::{Accepts, Parser, Protocol};
 use super::metrics::{Quantity, Series};
 use super::openai_metrics;
 use super::openai_reply::Reader;
@@ -26,7 +27,20 @@ impl Protocol for Chat {
     }
 
     fn body(&self, ask: &Ask) -> Value {
-        body(ask, "messages", json!(ask.messages), ask.dialect.limit_field.name())
+        let messages = ask.messages.iter().map(chat_messages::message).collect();
+        let mut body = body(ask, "messages", messages, ask.dialect.limit_field.name());
+        if let Some(tools) = ask.tools() {
+            body["tools"] = chat_messages::tools(tools);
+            if let Some(choice) = &tools.choice {
+                let named = |name: &str| json!({"type": "function", "function": {"name": name}});
+                body["tool_choice"] = chat_messages::tool_choice(choice, named);
+            }
+        }
+        body
+    }
+
+    fn accepts(&self, _: &Dialect) -> Accepts {
+        Accepts { tools: true, schema: true, images: true, audio: true, links: true }
     }
 
     fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
@@ -67,6 +81,11 @@ impl Protocol for Completions {
         body(ask, "prompt", ask.prompt().into(), "max_tokens")
     }
 
+    /// vLLM and llama.cpp take a schema here too.
+    fn accepts(&self, _: &Dialect) -> Accepts {
+        Accepts { schema: true, ..Accepts::default() }
+    }
+
     fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
         headers(url, key)
     }
@@ -102,6 +121,9 @@ fn body(ask: &Ask, input_field: &str, input: Value, limit_field: &str) -> Value 
             body["stream_options"]["continuous_usage_stats"] = true.into();
         }
     }
+    if let Some(format) = ask.format() {
+        body["response_format"] = json!({"type": "json_schema", "json_schema": format});
+    }
     body[input_field] = input;
     body
 }
@@ -115,7 +137,14 @@ mod tests {
     fn a_plain_request_has_only_standard_fields() {
         let messages = [Message::user("Hi")];
         let dialect = Dialect { limit_field: LimitField::MaxCompletionTokens, ..Dialect::default() };
-        let ask = Ask { model: "m", messages: &messages, output_tokens: 2, stream: true, dialect: &dialect };
+        let ask = Ask {
+            model: "m",
+            messages: &messages,
+            output_tokens: 2,
+            stream: true,
+            dialect: &dialect,
+            constraints: None,
+        };
         assert_eq!(
             Chat.body(&ask),
             json!({"model": "m", "max_completion_tokens": 2, "stream": true, "messages": [{"role": "user", "content": "Hi"}]})
@@ -129,7 +158,14 @@ mod tests {
     #[test]
     fn stream_options_go_only_with_a_stream() {
         let dialect = Dialect { stream_usage: true, ..Dialect::default() };
-        let ask = |stream| Ask { model: "m", messages: &[], output_tokens: 2, stream, dialect: &dialect };
+        let ask = |stream| Ask {
+            model: "m",
+            messages: &[],
+            output_tokens: 2,
+            stream,
+            dialect: &dialect,
+            constraints: None,
+        };
         assert_eq!(Chat.body(&ask(true))["stream_options"], json!({"include_usage": true}));
         assert!(Chat.body(&ask(false)).get("stream_options").is_none());
     }

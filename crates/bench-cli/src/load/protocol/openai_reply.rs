@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::finish::{AT_LIMIT, finish_reason};
 use super::interface::Parser;
 use super::json::{self, Count, LONGEST_LIST, List, Text};
-use super::update::{Update, Usage};
+use super::update::{CallPiece, Update, Usage};
 use crate::data::record::{Fault, FaultKind};
 
 #[derive(Deserialize)]
@@ -136,6 +136,9 @@ fn add_part(part: &Value, update: &mut Update, is_reasoning: bool) {
 
 #[derive(Deserialize)]
 pub struct ToolCall {
+    #[serde(default)]
+    index: Count,
+    id: Option<String>,
     function: Option<Function>,
 }
 
@@ -264,9 +267,11 @@ impl Reader {
                 parts.add_to(&mut update, true);
             }
         }
-        let older_call = content.function_call.map(|function| vec![ToolCall { function: Some(*function) }]);
+        let older_call = content
+            .function_call
+            .map(|function| vec![ToolCall { index: Count::default(), id: None, function: Some(*function) }]);
         if let Some(calls) = content.tool_calls.filter(|calls| !calls.is_empty()).or(older_call) {
-            update.tool_call = tool_call_text(calls).into();
+            add_calls(&mut update, calls);
         }
         Ok(update)
     }
@@ -307,17 +312,20 @@ impl Parser for Reader {
     }
 }
 
-pub fn tool_call_text(calls: Vec<ToolCall>) -> String {
-    let mut text = String::new();
-    for function in calls.into_iter().filter_map(|call| call.function) {
-        text.extend(function.name);
-        match function.arguments {
-            Some(Value::String(fragment)) => text += &fragment,
-            Some(whole) => text += &whole.to_string(),
-            None => {}
-        }
+pub fn add_calls(update: &mut Update, calls: Vec<ToolCall>) {
+    for ToolCall { index, id, function } in calls {
+        let (name, arguments) = function.map_or((None, None), |function| (function.name, function.arguments));
+        let arguments = match arguments {
+            Some(Value::String(fragment)) => fragment,
+            whole => whole.map(|whole| whole.to_string()).unwrap_or_default(),
+        };
+        update.add_call(CallPiece {
+            index: index.get(),
+            id: id.unwrap_or_default(),
+            name: name.unwrap_or_default(),
+            arguments,
+        });
     }
-    text
 }
 
 #[cfg(test)]

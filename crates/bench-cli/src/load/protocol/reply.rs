@@ -5,12 +5,12 @@ use super::framing::SIZE_LIMIT;
 use super::json::LONGEST_LIST;
 use super::quotes;
 use super::tokens::{self, Chunk};
-use super::update::Update;
+use super::update::{CallPiece, Update};
 use crate::data::plan::TokenSource;
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
-use crate::data::units::Micros;
+use crate::data::units::{Micros, SECOND};
 use crate::data::{secrets, text};
-use crate::load::message::Message;
+use crate::load::message::{Message, ToolCall};
 
 const LONGEST_FINISH_REASON: usize = 40;
 
@@ -22,6 +22,10 @@ pub struct Reply {
     pub reasoning: String,
     /// All output of the other choices, once concluded.
     pub other_text: String,
+    /// Those of the first choice, each joined from its pieces.
+    pub calls: Vec<ToolCall>,
+    /// Where in `text` the calls begin.
+    calls_from: Option<usize>,
     seen: Seen,
 }
 
@@ -31,6 +35,10 @@ struct Seen {
     /// One for each of the record's `chunks_us`.
     chunks: Vec<Chunk>,
     finished_choices: Vec<u32>,
+    /// One for each call.
+    call_indices: Vec<Option<u32>>,
+    results: u32,
+    last_result: Option<u64>,
     choices_shared_a_message: bool,
     /// When the last finish reason came, and when the count of output last changed.
     finish_us: Option<Micros>,
@@ -57,9 +65,68 @@ impl Reply {
         record.reasoning_tokens = positive(update.usage.reasoning).or(record.reasoning_tokens);
         record.input_tokens = positive(update.usage.input).or(record.input_tokens);
         record.cached_tokens = update.usage.cached.or(record.cached_tokens);
+        record.audio_us =
+            record.audio_us.or(update.audio_s.map(|seconds| (seconds * SECOND as f64) as Micros));
+        self.seen.results = update.results.unwrap_or(self.seen.results);
+        self.seen.last_result = update.last_result;
+    }
+
+    /// The answer without its tool calls.
+    pub fn said(&self) -> &str {
+        self.calls_from.and_then(|from| self.text.get(..from)).unwrap_or(&self.text)
+    }
+
+    fn take_call(&mut self, piece: &CallPiece) {
+        let known = match piece.index {
+            Some(_) => self.seen.call_indices.iter().rposition(|index| *index == piece.index),
+            None => self.calls.len().checked_sub(1).filter(|_| piece.name.is_empty()),
+        };
+        // Gemini gives all its calls one index.
+        let is_another = |call: &ToolCall| {
+            !piece.name.is_empty() && !call.id.is_empty() && !piece.id.is_empty() && call.id != piece.id
+        };
+        match known.map(|place| &mut self.calls[place]).filter(|call| !is_another(call)) {
+            Some(call) => {
+                // Some servers repeat the name with every piece, and some send it in pieces too.
+                if call.name != piece.name {
+                    call.name += &piece.name;
+                }
+                if call.id.is_empty() {
+                    call.id.clone_from(&piece.id);
+                }
+                call.arguments += &piece.arguments;
+            }
+            None if self.seen.call_indices.len() < LONGEST_LIST => {
+                let CallPiece { index, id, name, arguments } = piece.clone();
+                self.calls.push(ToolCall { id, name, arguments });
+                self.seen.call_indices.push(index);
+            }
+            None => {}
+        }
+    }
+
+    /// Fails unless each input got its result. `top_n` is the most results that the request asked for.
+    pub fn check_results(&self, top_n: Option<u64>) -> Result<(), Fault> {
+        let (Some(inputs), results) = (self.record.inputs, self.seen.results) else { return Ok(()) };
+        if let Some(stray) = self.seen.last_result.filter(|index| *index >= inputs.into()) {
+            return Err(Fault::new(
+                FaultKind::BadResponse,
+                format!("a result has the index {stray}, among {inputs} inputs"),
+            ));
+        }
+        if results == inputs
+            || top_n.is_some_and(|top_n| top_n < inputs.into() && top_n == u64::from(results))
+        {
+            return Ok(());
+        }
+        Err(Fault::new(FaultKind::BadResponse, format!("{results} results came for {inputs} inputs")))
     }
 
     fn take_choice(&mut self, update: &Update, counted: Option<u32>, at: Micros) {
+        for piece in update.calls.iter().filter(|_| update.choice == 0) {
+            self.calls_from.get_or_insert(self.text.len() + update.text.len());
+            self.take_call(piece);
+        }
         let (record, seen) = (&mut self.record, &mut self.seen);
         if update.has_output() {
             let text_bytes = update.text.len() + update.tool_call.len();
@@ -119,14 +186,15 @@ impl Reply {
         };
         record.input_source = record.input_tokens.map(|_| TokenSource::Server);
         record.output_source = record.output_tokens.map(|_| TokenSource::Server);
+        record.tool_calls = record.tool_calls.map(|_| self.calls.len() as u32);
         record.chunks_us.shrink_to_fit();
     }
 
     /// Takes out of a failure's message what it quotes of the prompt, which a run folder must not hold.
     pub fn hide_prompt(&mut self, messages: &[Message]) {
         if let Some(fault) = &mut self.record.error {
-            fault.message =
-                quotes::remove(&fault.message, messages.iter().map(|message| message.content.as_str()));
+            let texts: Vec<_> = messages.iter().map(Message::text).collect();
+            fault.message = quotes::remove(&fault.message, texts.iter().map(|text| &**text));
         }
     }
 

@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::ask::Ask;
+use super::chat_messages;
 use super::finish::finish_reason;
-use super::interface::{Parser, Protocol};
+use super::interface::{Accepts, Parser, Protocol};
 use super::json::{self, Text};
 use super::openai;
-use super::update::{Update, Usage};
+use super::update::{CallPiece, Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::{Fault, FaultKind};
-use crate::load::message::{Message, Role};
+use crate::load::message::{self, Message, Role};
 
 const ROUTE: &str = "/v1/responses";
 
@@ -30,10 +31,24 @@ impl Protocol for Responses {
             json!({"model": ask.model, "max_output_tokens": ask.output_tokens, "stream": ask.stream});
         ask.add_sampling(&mut body);
         body["input"] = match ask.messages {
-            [only] if only.role == Role::User => only.content.as_str().into(),
-            messages => messages.iter().map(item).collect(),
+            [only] if only.role == Role::User && only.media().next().is_none() => only.said().into(),
+            messages => messages.iter().flat_map(items).collect(),
         };
+        if let Some(tools) = ask.tools() {
+            body["tools"] = tools.functions.iter().map(|function| typed("function", function)).collect();
+            if let Some(choice) = &tools.choice {
+                body["tool_choice"] =
+                    chat_messages::tool_choice(choice, |name| json!({"type": "function", "name": name}));
+            }
+        }
+        if let Some(format) = ask.format() {
+            body["text"]["format"] = typed("json_schema", format);
+        }
         body
+    }
+
+    fn accepts(&self, _: &Dialect) -> Accepts {
+        Accepts { tools: true, schema: true, images: true, audio: false, links: true }
     }
 
     fn fewest_tokens(&self) -> u32 {
@@ -53,9 +68,34 @@ impl Protocol for Responses {
     }
 }
 
-/// llama.cpp takes an assistant's message only if it has a type.
-fn item(message: &Message) -> Value {
-    json!({"type": "message", "role": message.role, "content": message.content})
+fn typed(kind: &str, object: &Value) -> Value {
+    let mut object = object.clone();
+    object["type"] = kind.into();
+    object
+}
+
+/// A call is an item of its own, and so is its result.
+fn items(message: &Message) -> Vec<Value> {
+    if let Some(call_id) = message.answered_call() {
+        return vec![json!({"type": "function_call_output", "call_id": call_id, "output": message.said()})];
+    }
+    let part = |part: &message::Part| match part {
+        message::Part::Text(text) => Some(json!({"type": "input_text", "text": text})),
+        message::Part::Media(image) => {
+            Some(json!({"type": "input_image", "image_url": image.url(), "detail": "auto"}))
+        }
+        _ => None,
+    };
+    // llama.cpp takes an assistant's message only if it has a type.
+    let mut said = json!({"type": "message", "role": message.role});
+    said["content"] = if message.media().next().is_some() {
+        message.parts.iter().filter_map(part).collect()
+    } else {
+        message.said().into()
+    };
+    let said = Some(said).filter(|said| said["content"] != "" || message.calls().next().is_none());
+    let calls = message.calls().map(|call| json!({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}));
+    said.into_iter().chain(calls).collect()
 }
 
 /// An event of a stream. A whole reply reads as one without a type.
@@ -67,6 +107,9 @@ struct Event<'a> {
     delta: Option<Text<'a>>,
     #[serde(borrow)]
     response: Option<&'a RawValue>,
+    #[serde(borrow)]
+    item: Option<&'a RawValue>,
+    output_index: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -97,6 +140,8 @@ struct Item<'a> {
     summary: Option<Vec<Part<'a>>>,
     #[serde(borrow)]
     arguments: Option<Text<'a>>,
+    call_id: Option<String>,
+    name: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -135,13 +180,33 @@ impl Parser for Reader {
         }
         let event: Event = json::parse(message)?;
         let (delta, response) = (json::text(event.delta), event.response.map_or("{}", RawValue::get));
-        let nothing = Update::default();
+        let mut update = Update::default();
         Ok(match &*json::text(event.kind) {
-            "response.output_text.delta" | "response.refusal.delta" => Update { text: delta, ..nothing },
+            "response.output_text.delta" | "response.refusal.delta" => Update { text: delta, ..update },
             "response.reasoning_text.delta" | "response.reasoning_summary_text.delta" => {
-                Update { reasoning: delta, ..nothing }
+                Update { reasoning: delta, ..update }
             }
-            "response.function_call_arguments.delta" => Update { tool_call: delta, ..nothing },
+            "response.output_item.added" => {
+                let item: Item = json::parse(event.item.map_or("{}", RawValue::get))?;
+                if let Some(name) = item.name {
+                    let id = item.call_id.unwrap_or_default();
+                    update.add_call(CallPiece {
+                        index: event.output_index,
+                        id,
+                        name,
+                        arguments: String::new(),
+                    });
+                }
+                update
+            }
+            "response.function_call_arguments.delta" => {
+                update.add_call(CallPiece {
+                    index: event.output_index,
+                    arguments: delta.into(),
+                    ..CallPiece::default()
+                });
+                update
+            }
             "response.completed" | "response.incomplete" => {
                 // It repeats the text of the deltas.
                 let Update { usage, finish_reason, .. } = whole(response)?;
@@ -150,7 +215,7 @@ impl Parser for Reader {
             "response.failed" => return Err(json::stream_error(response)),
             "error" => return Err(json::stream_error(message)),
             "" => whole(message)?,
-            _ => nothing,
+            _ => update,
         })
     }
 }
@@ -175,7 +240,10 @@ fn whole(message: &str) -> Result<Update<'_>, Fault> {
         ..Update::default()
     };
     for item in response.output.into_iter().flatten() {
-        update.tool_call += json::text(item.arguments);
+        if let Some(arguments) = item.arguments {
+            let (id, name) = (item.call_id.unwrap_or_default(), item.name.unwrap_or_default());
+            update.add_call(CallPiece { index: None, id, name, arguments: arguments.0.into() });
+        }
         let text =
             if json::text(item.kind) == "reasoning" { &mut update.reasoning } else { &mut update.text };
         for part in item.summary.into_iter().chain(item.content).flatten() {

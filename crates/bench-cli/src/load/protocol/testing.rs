@@ -107,8 +107,14 @@ pub fn read_in(
 
 /// The route and body that ask the model `ensemble` for three tokens after "Hello".
 pub fn request(api: Api, dialect: &Dialect, stream: bool) -> (String, Bytes) {
-    let ask =
-        Ask { model: "ensemble", messages: &[Message::user("Hello")], output_tokens: 3, stream, dialect };
+    let ask = Ask {
+        model: "ensemble",
+        messages: &[Message::user("Hello")],
+        output_tokens: 3,
+        stream,
+        dialect,
+        constraints: None,
+    };
     let protocol = api.protocol();
     (protocol.route(&ask), protocol.encode(&ask, protocol.body(&ask)))
 }

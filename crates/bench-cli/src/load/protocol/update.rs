@@ -8,6 +8,14 @@ pub struct Update<'a> {
     pub text: Cow<'a, str>,
     pub reasoning: Cow<'a, str>,
     pub tool_call: Cow<'a, str>,
+    /// The same calls, taken apart.
+    pub calls: Vec<CallPiece>,
+    /// How many inputs got their embedding, score or transcript.
+    pub results: Option<u32>,
+    /// The highest index among those inputs.
+    pub last_result: Option<u64>,
+    /// The length of the sound, as the server measured it.
+    pub audio_s: Option<f64>,
     pub usage: Usage,
     /// After this, a cleanly ended body is a success.
     pub finish_reason: Option<Cow<'a, str>>,
@@ -30,8 +38,24 @@ impl Update<'_> {
     }
 
     pub fn has_output(&self) -> bool {
-        !(self.text.is_empty() && self.reasoning.is_empty() && self.tool_call.is_empty())
+        self.results.is_some()
+            || !(self.text.is_empty() && self.reasoning.is_empty() && self.tool_call.is_empty())
     }
+
+    pub(super) fn add_call(&mut self, piece: CallPiece) {
+        self.tool_call.to_mut().extend([&*piece.name, &*piece.arguments]);
+        self.calls.push(piece);
+    }
+}
+
+/// A tool call, or the part of one that a chunk holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CallPiece {
+    /// Which of the answer's calls it belongs to. Without it, a name begins a new call.
+    pub index: Option<u32>,
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
 }
 
 /// The server's running totals; absent means unknown.

@@ -16,6 +16,8 @@ pub struct Request {
     pub route: String,
     /// What to post; without it the request is a GET.
     pub body: Option<Bytes>,
+    /// Its own, which go over those that every request to the server has.
+    pub headers: http::HeaderMap,
 }
 
 pub trait Transport: Send + Sync {

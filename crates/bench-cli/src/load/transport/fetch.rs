@@ -45,7 +45,8 @@ pub async fn call(transport: &dyn Transport, route: &str, body: Option<Bytes>) -
     const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
     let fetch = async {
         let mut connection = transport.untimed_connection();
-        begin(&mut *connection, &Request { route: route.to_owned(), body }).await?;
+        begin(&mut *connection, &Request { route: route.to_owned(), body, headers: http::HeaderMap::new() })
+            .await?;
         let mut body = Vec::new();
         while let Some(bytes) = read(&mut *connection).await {
             body.extend_from_slice(&bytes?);

@@ -224,6 +224,7 @@ fn outgoing(peer: &Peer, request: &Request) -> http::Result<http::Request<Full<B
     if request.body.is_some() {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     }
+    headers.extend(request.headers.clone());
     let mut outgoing = http::Request::builder()
         .method(if request.body.is_some() { Method::POST } else { Method::GET })
         .uri(&url[Position::BeforePath..Position::AfterQuery])

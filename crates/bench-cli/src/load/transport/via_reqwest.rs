@@ -73,7 +73,7 @@ impl ViaReqwest {
             None => client.get(url),
         };
         preconnect.state().returning = returning;
-        let response = outgoing.send().await;
+        let response = outgoing.headers(request.headers.clone()).send().await;
         preconnect.state().returning = false;
         let dialled = std::mem::take(&mut preconnect.state().dialled);
         (response, if dialled { Reuse::New } else { Reuse::Ready })

@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use rand::SeedableRng;
-use rand_chacha::ChaCha8Rng;
-
 use super::file::Datasets;
 use super::words::Words;
 use crate::data::plan::Calibration;
@@ -54,9 +51,7 @@ impl PromptBuilder {
     /// Appends the words of shared block `id`, which are the same throughout the step.
     pub(super) fn append_shared(&self, text: &mut String, id: u64, words: usize) {
         if !self.cursor.is_foreign {
-            let mut rng = ChaCha8Rng::seed_from_u64(self.salt);
-            rng.set_stream(id);
-            self.words.append(text, words, &mut rng);
+            self.words.append_block(text, self.salt, id, words);
         }
     }
 

@@ -1,16 +1,21 @@
 //! A conversation as it is planned, in no protocol's terms.
 
+use std::sync::Arc;
+
+use super::blocks::Blocks;
+use crate::data::api::Task;
 use crate::data::record::Record;
-use crate::data::units::Micros;
+use crate::data::units::{Micros, SECOND};
+use crate::load::constraints::Constraints;
+use crate::load::media;
 use crate::load::message::{Message, Role};
 
-pub const DEFAULT_INPUT_TOKENS: u32 = 256;
-pub const DEFAULT_OUTPUT_TOKENS: u32 = 128;
-/// English text under common tokenizers.
-pub const BYTES_A_TOKEN: usize = 4;
+/// A search query is short. A reranker reads it once with each document.
+pub const QUERY_WORDS: usize = 8;
 
 pub type Conversations = Box<dyn Iterator<Item = Conversation> + Send>;
 
+/// Its requests are numbered from the opening, which is 0.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
     /// When a trace or a script starts it.
@@ -23,76 +28,118 @@ pub struct Conversation {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prompt {
+    pub task: Task,
+    /// To embed, each is an input. To rerank, the first is the query and the others are documents.
     pub messages: Vec<Message>,
+    /// Stands for the messages until `write` is called. An agent's prompts are too long to hold all at once.
+    pub unwritten: Option<Blocks>,
+    pub constraints: Option<Arc<Constraints>>,
     /// Overrides the target's model.
     pub model: Option<String>,
     /// The length that the prompt was built to have.
     pub input_tokens: Option<u32>,
+    /// 0 where the task takes no limit.
     pub output_tokens: u32,
     /// How much of its start repeats another prompt on purpose.
     pub shared_tokens: u32,
+    /// An experiment's hang-up.
     pub hang_up_after: Option<Micros>,
+    /// A user's.
+    pub cancel: Option<CancelAt>,
 }
 
-/// What the user says after an answer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CancelAt {
+    /// From the planned start.
+    Time(Micros),
+    Chunk(u32),
+}
+
+/// A request after the opening.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Turn {
+    /// The earlier requests that must have ended. Absent means the one before it.
+    pub after: Option<Vec<u32>>,
+    /// Counted from the end of the last of those, or without any from the conversation's start.
     pub think_time: Micros,
     /// The soonest that it is sent, counted from the conversation's planned start.
     pub not_before: Micros,
-    /// Its messages are added to the history, unless it `is_whole`.
     pub prompt: Prompt,
-    /// The prompt holds its history already.
-    pub is_whole: bool,
+    pub history: History,
 }
 
-impl Turn {
-    /// How long the user waits after an answer that ended at `answered`, in a conversation planned for `started`.
-    pub fn wait(&self, started: Micros, answered: Micros) -> Micros {
-        self.think_time.max(started.saturating_add(self.not_before).saturating_sub(answered))
+/// What stands before a turn's own messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum History {
+    /// The last prompt and the server's answer to it.
+    #[default]
+    Live,
+    /// The last prompt. The turn begins with the answer that was recorded, whose tool calls it answers.
+    Recorded,
+    /// Nothing: the turn is the whole prompt.
+    Included,
+}
+
+impl Conversation {
+    pub fn prompts_mut(&mut self) -> impl Iterator<Item = &mut Prompt> {
+        std::iter::once(&mut self.opening).chain(self.follow_ups.iter_mut().map(|turn| &mut turn.prompt))
+    }
+
+    /// Roughly, in bytes of memory.
+    pub fn size(&self) -> usize {
+        self.opening.size() + self.follow_ups.iter().map(|turn| turn.prompt.size()).sum::<usize>()
     }
 }
 
 impl Prompt {
+    /// The least request of its task, for the preflight.
+    pub fn probe(task: Task, text: &str, output_tokens: u32) -> Self {
+        let messages = match task {
+            Task::Generate | Task::Embed => vec![Message::user(text)],
+            Task::Rerank => vec![Message::user(" the".repeat(QUERY_WORDS)), Message::user(text)],
+            Task::Transcribe => vec![Message { role: Role::User, parts: vec![media::sound(SECOND).into()] }],
+        };
+        Self {
+            task,
+            messages,
+            output_tokens: if task.generates() { output_tokens } else { 0 },
+            ..Self::default()
+        }
+    }
+
+    pub fn write(&mut self) {
+        if let Some(blocks) = self.unwritten.take() {
+            self.messages = vec![Message::user(blocks.write())];
+        }
+    }
+
     pub fn text(&self) -> String {
         Message::joined(&self.messages)
     }
 
+    /// Roughly, in bytes of memory.
+    pub fn size(&self) -> usize {
+        self.messages.iter().map(Message::size).chain(self.unwritten.as_ref().map(Blocks::size)).sum()
+    }
+
     /// The part of a record that is known before sending.
     pub fn record(&self, streamed: bool) -> Record {
+        let inputs = self.messages.len().saturating_sub(usize::from(self.task == Task::Rerank));
+        let sounds = self.messages.iter().flat_map(Message::media).filter_map(|media| media.duration);
         Record {
             model: self.model.clone(),
             streamed,
             asked_input_tokens: self.input_tokens,
             asked_output_tokens: self.output_tokens,
             shared_tokens: self.shared_tokens,
+            inputs: self.task.takes_batches().then_some(inputs as u32),
+            audio_us: sounds.reduce(Micros::saturating_add),
+            tool_calls: self
+                .constraints
+                .as_ref()
+                .and_then(|constraints| constraints.tools.as_ref())
+                .map(|_| 0),
             ..Record::default()
         }
-    }
-
-    /// Grows the history by the last answer and the next turn. After a failure or an empty answer the turn joins
-    /// the unanswered one, since templates insist that roles alternate and strict servers refuse an empty message.
-    pub fn continue_with(&mut self, answer: Option<&String>, last: &Record, next: Turn) {
-        if next.is_whole {
-            // Text begins with the last prompt; a length has its shared blocks counted already.
-            let resent = last.input_tokens.filter(|_| next.prompt.input_tokens.is_none());
-            let shared_tokens = resent.unwrap_or(next.prompt.shared_tokens);
-            *self = Self { model: self.model.take(), shared_tokens, ..next.prompt };
-            return;
-        }
-        let answer = answer.filter(|answer| !answer.trim().is_empty());
-        self.messages.extend(answer.map(|answer| Message { role: Role::Assistant, content: answer.clone() }));
-        match self.messages.last_mut().filter(|_| answer.is_none()) {
-            Some(unanswered) => {
-                let text = next.prompt.text();
-                let gap = if text.starts_with(char::is_whitespace) { "" } else { "\n\n" };
-                unanswered.content.extend([gap, &*text]);
-            }
-            None => self.messages.extend(next.prompt.messages),
-        }
-        let resent = answer.and(last.output_tokens).unwrap_or(0);
-        let history = last.input_tokens.map(|input| input.saturating_add(resent));
-        self.shared_tokens = history.unwrap_or(self.shared_tokens);
-        (self.input_tokens, self.output_tokens) = (None, next.prompt.output_tokens);
     }
 }

@@ -2,7 +2,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::builder::PromptBuilder;
-use super::conversation::Conversation;
+use super::conversation::{Conversation, Prompt, Turn};
 use super::file::{Order, ReadOptions, TimeUnit};
 use super::source::conversations;
 use crate::data::data_file::DataFile;
@@ -10,6 +10,7 @@ use crate::data::exit::Result;
 use crate::data::plan::{Load, Pattern, StepPlan, Workload};
 use crate::data::units::SECOND;
 use crate::load::message::Role;
+use crate::load::protocol::Reply;
 
 const SHUFFLED: Order = Order::Shuffled { seed: 0 };
 
@@ -85,12 +86,20 @@ impl Read {
     }
 }
 
+fn answered(last: Prompt, next: Turn) -> Prompt {
+    let mut reply = Reply::default();
+    reply.text = "A".into();
+    let mut prompt = next.following(last.messages, &reply);
+    prompt.write();
+    prompt
+}
+
 /// The text of each request, if every answer is "A".
 fn sent(conversation: &Conversation) -> Vec<String> {
     let mut prompt = conversation.opening.clone();
     let mut texts = vec![prompt.text()];
     for turn in &conversation.follow_ups {
-        prompt.continue_with(Some(&"A".into()), &Default::default(), turn.clone());
+        prompt = answered(prompt, turn.clone());
         texts.push(prompt.text());
     }
     texts.iter().map(|text| text.replace("\n\n", " ")).collect()
@@ -181,7 +190,7 @@ fn a34_a_cumulative_length_is_not_added_to_its_history() {
     let Conversation { mut opening, mut follow_ups, .. } = replay(rows, Order::ByTime, 1).remove(0);
     let first = opening.text();
     assert_eq!(follow_ups[0].think_time, 20_000);
-    opening.continue_with(Some(&"answer".into()), &Default::default(), follow_ups.remove(0));
+    opening = answered(opening, follow_ups.remove(0));
     assert_eq!(opening.text().split_whitespace().count(), 250);
     assert!(opening.text().starts_with(&first));
 }
@@ -189,11 +198,14 @@ fn a34_a_cumulative_length_is_not_added_to_its_history() {
 #[test]
 fn a_row_that_is_sent_again_is_new_to_a_cache_but_keeps_its_system_prompt() {
     let passes = replay(r#"{"system": "Be brief.", "prompt": "Hi"}"#, SHUFFLED, 3);
-    let asked: Vec<&str> = passes.iter().map(|c| c.opening.messages[1].content.as_str()).collect();
+    let asked: Vec<String> = passes.iter().map(|c| c.opening.messages[1].said()).collect();
     assert!(asked[0] == "Hi" && asked[1] != asked[2] && asked[1].ends_with(" Hi"), "{asked:?}");
-    assert!(passes.iter().all(
-        |c| (c.opening.messages[0].role, &*c.opening.messages[0].content) == (Role::System, "Be brief.")
-    ));
+    assert!(
+        passes
+            .iter()
+            .all(|c| (c.opening.messages[0].role, &*c.opening.messages[0].text())
+                == (Role::System, "Be brief."))
+    );
 }
 
 #[test]
@@ -267,9 +279,17 @@ fn a_bad_row_is_named_by_file_line_and_cause() {
         ("prompt,max_tokens\r\n\r\na,1\r\n\r\nb,x\r\n", "line 5: `max_tokens`"),
         ("prompt,prompt\na,b", "two columns are called `prompt`"),
         (r#"{"data": [{"prompt": "a"}, {"promt": "b"}]}"#, "item 2 of `data`: it has no prompt"),
-        (r#"{"id": "x", "requests": [{"t": 0, "in": 9, "out": 2}]}"#, "a Weka agent trace"),
-        (r#"{"conversation_id": "x", "turn": 1, "role": "user", "content": "a"}"#, "MLPerf"),
-        (r#"{"text": "a", "audio": "a.wav"}"#, "`audio` is \"a.wav\""),
+        (
+            r#"{"id": "x", "requests": [{"t": 0, "in": 9, "out": 2}, {"t": 1, "in": 9}]}"#,
+            "request 2: it has no `out`",
+        ),
+        (r#"{"conversation_id": "x", "turn": 1, "role": "usr", "content": "a"}"#, "`role` is \"usr\""),
+        (r#"{"text": "a", "audio": "a.wav"}"#, "`audio` is a.wav: there is no such file"),
+        (r#"{"text": "a", "video": "a.mp4"}"#, "video is not supported"),
+        (
+            r#"{"text": "a", "image": "data:image/png;base64,aGVsbG8gdGhlcmUsIGZyaWVuZA=="}"#,
+            "not a JPEG, PNG",
+        ),
         (r#"{"messages": [{"role": "user", "content": "a", "images": ["b.png"]}]}"#, "b.png"),
     ] {
         let message = read_as("d.csv", content, SHUFFLED, 9).unwrap_err().message;
@@ -350,7 +370,8 @@ fn a_text_trace_knows_the_prefixes_that_it_sent() {
 fn traces_of_other_tools_play_on_their_own_clock() {
     let two = [(0, 5, 1), (1500, 7, 2)];
     let cases: [(&str, &[Arrival]); 6] = [
-        ("bailian.jsonl", &[(0, 40, 12), (1250, 20, 9), (3500, 70, 14), (6000, 33, 8)]),
+        // The third row follows the first, as a turn of its session.
+        ("bailian.jsonl", &[(0, 40, 12), (1250, 20, 9), (6000, 33, 8)]),
         ("epoch-seconds.jsonl", &[(0, 1, 5), (30_500, 1, 5), (3_600_000, 1, 5)]),
         ("vidur.csv", &[(0, 60, 10), (1500, 90, 12)]),
         ("litellm-spend.jsonl", &[(0, 40, 12), (2000, 90, 30), (4000, 25, 9)]),

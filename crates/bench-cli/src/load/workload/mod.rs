@@ -1,13 +1,18 @@
 //! What is asked: an endless or finite supply of conversations, in no protocol's terms.
 
+mod blocks;
 mod builder;
 mod conversation;
 mod corpus;
 mod file;
 #[cfg(test)]
 mod file_tests;
+mod lengths;
+mod passages;
+mod prefixes;
 mod recent;
 mod replay;
+mod session;
 mod source;
 mod synthetic;
 #[cfg(test)]
@@ -15,8 +20,10 @@ mod synthetic_tests;
 mod words;
 
 pub use builder::{PromptBuilder, ShardCursor};
-pub use conversation::{Conversation, Conversations, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS, Prompt};
+pub use conversation::{CancelAt, Conversation, Conversations, Prompt};
 pub use corpus::Corpus;
 pub use file::{DatasetFormat, Datasets, LengthLimits, Order, ReadOptions, RowRules, TimeUnit};
+pub use lengths::{DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
+pub use session::{Ready, Session};
 pub use source::conversations;
 pub use words::Words;

@@ -1,26 +1,26 @@
 //! Turns a file's rows into conversations.
 
-use std::hash::{DefaultHasher, Hasher};
 use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::blocks::Blocks;
 use super::builder::PromptBuilder;
-use super::conversation::{BYTES_A_TOKEN, Conversation, DEFAULT_OUTPUT_TOKENS, Prompt, Turn};
-use super::file::{Input, Output, Row, RowTurn, Rows, TraceCursor, stable_hash};
+use super::conversation::{Conversation, History, Prompt, Turn};
+use super::file::{Input, Output, Row, RowTurn, Rows, Sharing, TraceCursor, media_folder, stable_hash};
+use super::lengths::{BYTES_A_TOKEN, DEFAULT_OUTPUT_TOKENS};
+use super::prefixes::{self, BLOCK_TOKENS, PREFIX_BLOCK_TOKENS, PrefixIds};
 use super::recent::RecentBlocks;
+use super::words::SALT_WORDS;
+use crate::data::api::Task;
 use crate::data::plan::{Pattern, StepPlan, Workload};
 use crate::data::units::{Lengths, Micros, Span};
-use crate::load::message::{Message, Role};
+use crate::load::constraints::Constraints;
+use crate::load::message::{Message, Part, Role};
 use crate::load::schedule::{Draw, seeded};
-
-/// Mooncake's block size, for rows whose own cannot be worked out.
-const BLOCK_TOKENS: u32 = 512;
-/// About the smallest block that a server caches.
-const TEXT_BLOCK_BYTES: usize = 16 * BYTES_A_TOKEN;
-/// Enough to keep a cache from knowing a row that is sent again.
-const SALT_WORDS: usize = 3;
 
 pub struct Replay {
     rows: Rows,
@@ -33,7 +33,9 @@ pub struct Replay {
     workload: Workload,
     /// Present where the file's times are kept. The step then ends with the file; otherwise the file starts over.
     speed: Option<f64>,
-    first_time: Option<i64>,
+    /// The last row's time in the file, and in the replay.
+    last_time: Option<(i64, Micros)>,
+    media_folder: PathBuf,
     builder: PromptBuilder,
     rng: ChaCha8Rng,
     passes: ChaCha8Rng,
@@ -45,13 +47,23 @@ pub struct Replay {
 impl Replay {
     pub fn new(rows: Rows, step: &StepPlan, builder: PromptBuilder) -> Self {
         let mut replay = Self {
-            shared_bytes: if let Rows::Sample(rows) = &rows { shared_bytes(rows) } else { Vec::new() },
+            shared_bytes: if let Rows::Sample(rows) = &rows {
+                prefixes::shared_bytes(rows)
+            } else {
+                Vec::new()
+            },
             rows,
             place: 0,
             cursor: None,
             workload: step.workload.clone(),
             speed: if let Pattern::Trace { speed } = step.load.pattern { Some(speed) } else { None },
-            first_time: None,
+            last_time: None,
+            media_folder: step
+                .workload
+                .dataset
+                .as_ref()
+                .map(|file| media_folder(Path::new(&file.path)))
+                .unwrap_or_default(),
             rng: seeded(step.workload.seed, step.repeat, Draw::Lengths),
             passes: ChaCha8Rng::seed_from_u64(builder.pass_seed),
             salt: String::new(),
@@ -99,7 +111,7 @@ impl Replay {
     fn output_tokens(&mut self, output: &Output) -> u32 {
         match (self.workload.output_tokens, output) {
             (Some(lengths), _) => lengths.draw(&mut self.rng),
-            (None, Output::Tokens(tokens)) => *tokens,
+            (None, Output::Tokens(tokens)) => self.scaled(*tokens),
             (None, Output::Like(answer)) => {
                 let tokenizer = self.builder.tokenizer.as_ref().filter(|_| !self.builder.cursor.is_foreign);
                 let counted = tokenizer.and_then(|tokenizer| tokenizer.count(answer));
@@ -109,90 +121,150 @@ impl Replay {
         }
     }
 
-    fn prompt(&mut self, turn: &RowTurn, session: Option<&str>) -> Prompt {
-        let output_tokens = self.output_tokens(&turn.output);
-        match &turn.input {
-            Input::Messages(messages) => {
-                Prompt { messages: messages.clone(), output_tokens, ..Prompt::default() }
-            }
-            Input::Length { tokens, blocks } => {
-                // Without ids, a session's turns still begin alike.
-                let implied = session.filter(|_| blocks.is_empty()).map(|session| {
-                    (0..tokens.div_ceil(BLOCK_TOKENS))
-                        .map(|block| stable_hash(session).wrapping_add(block.into()))
-                        .collect::<Vec<_>>()
-                });
-                Prompt { output_tokens, ..self.prompt_of_blocks(*tokens, implied.as_ref().unwrap_or(blocks)) }
-            }
-        }
+    fn scaled(&self, tokens: u32) -> u32 {
+        let scaled = f64::from(tokens) * self.workload.scale_lengths.unwrap_or(1.0);
+        (scaled.round() as u32).clamp(1, Lengths::LONGEST)
     }
 
-    fn prompt_of_blocks(&mut self, tokens: u32, blocks: &[u64]) -> Prompt {
-        let block_tokens = block_size(tokens, blocks.len());
-        let calibration = self.builder.calibration;
-        let (mut text, mut words) = (String::new(), calibration.words_for_prompt(tokens));
-        for id in blocks {
-            let block_words = calibration.words_in(block_tokens.into()).min(words);
-            self.builder.append_shared(&mut text, *id, block_words);
-            words -= block_words;
+    /// A recorded pause as it is replayed.
+    fn pause(&self, recorded: Micros, speed: f64) -> Micros {
+        ((recorded as f64 / speed).round() as Micros)
+            .min(self.workload.max_wait.map_or(Span::LONGEST, |most| most.0))
+    }
+
+    fn prompt(&mut self, turn: &RowTurn, session: Option<&str>, prefix_ids: &mut PrefixIds) -> Prompt {
+        let output_tokens = self.output_tokens(&turn.output);
+        let Input::Length { tokens, ref blocks, sharing } = turn.input else {
+            return Prompt { messages: turn.input.messages().to_vec(), output_tokens, ..Prompt::default() };
+        };
+        let (ids, block_tokens) = match (sharing, session.filter(|_| blocks.is_empty())) {
+            (Some(Sharing::BlockTokens(size)), _) => (blocks.clone(), size),
+            (Some(Sharing::Prefix(prefix)), _) => (prefix_ids.next(tokens, prefix), PREFIX_BLOCK_TOKENS),
+            // Without ids, a session's turns still begin alike.
+            (None, Some(session)) => {
+                let ids = (0..tokens.div_ceil(BLOCK_TOKENS))
+                    .map(|block| stable_hash(session).wrapping_add(block.into()));
+                (ids.collect(), BLOCK_TOKENS)
+            }
+            (None, None) => (blocks.clone(), prefixes::block_size(tokens, blocks.len())),
+        };
+        Prompt { output_tokens, ..self.prompt_of_blocks(self.scaled(tokens), ids, block_tokens) }
+    }
+
+    fn prompt_of_blocks(&mut self, tokens: u32, ids: Vec<u64>, block_tokens: u32) -> Prompt {
+        let block_tokens = f64::from(block_tokens) * self.workload.scale_lengths.unwrap_or(1.0);
+        let known = self.seen_blocks.known_prefix(&ids);
+        let PromptBuilder { ref words, calibration, salt, cursor, salts_are_common, .. } = self.builder;
+        if salts_are_common || !cursor.is_foreign {
+            self.seen_blocks.extend(&ids);
         }
-        self.builder.append_fresh(&mut text, words);
-        let known = self.seen_blocks.known_prefix(blocks) as u32;
-        if self.builder.salts_are_common || !self.builder.cursor.is_foreign {
-            self.seen_blocks.extend(blocks);
-        }
-        let shared_tokens = known.saturating_mul(block_tokens).min(tokens);
+        let blocks = Blocks { tokens, ids, block_tokens, salt, words: words.clone(), calibration };
         Prompt {
-            messages: vec![Message::user(text)],
+            unwritten: (!cursor.is_foreign).then_some(blocks),
             input_tokens: Some(tokens),
-            shared_tokens,
+            shared_tokens: ((known as f64 * block_tokens) as u32).min(tokens),
             ..Prompt::default()
         }
     }
 
-    /// The bytes at the start of a text that other rows have too. Of a trace only the recent rows are known.
-    fn shared_bytes(&mut self, messages: &[Message]) -> usize {
-        if let Some(bytes) = self.shared_bytes.get(self.place - 1) {
-            return *bytes;
-        }
-        let (text, mut hasher) = (Message::joined(messages), DefaultHasher::new());
-        let id = |block: &[u8]| {
-            hasher.write(block);
-            hasher.finish()
-        };
-        let ids: Vec<u64> = text.as_bytes().chunks(TEXT_BLOCK_BYTES).map(id).collect();
-        let known = self.seen_blocks.known_prefix(&ids);
-        self.seen_blocks.extend(&ids);
-        // The first block that differs may be shared in part.
-        if known == 0 { 0 } else { text.len().min((known + 1) * TEXT_BLOCK_BYTES) }
-    }
-
     fn add_salt(&self, prompt: &mut Prompt) {
-        if let Some(first) = prompt.messages.iter_mut().find(|message| message.role == Role::User) {
-            first.content.insert_str(0, &self.salt);
+        let first = prompt.messages.iter_mut().find(|message| message.role == Role::User);
+        if let Some(first) = first.filter(|_| !self.salt.is_empty()) {
+            first.text_mut().insert_str(0, &self.salt);
         }
     }
 
-    fn follow_up(&mut self, row: &Row, before: &RowTurn, turn: &RowTurn) -> Turn {
-        let mut prompt = self.prompt(turn, row.session.as_deref());
-        let (earlier, messages) = (before.input.messages(), turn.input.messages());
-        let repeats_history = turn.input.has_answer()
-            || (!earlier.is_empty() && messages.len() > earlier.len() && messages.starts_with(earlier));
-        if repeats_history {
-            self.add_salt(&mut prompt);
-        } else {
-            // Rows of a session often each repeat its system prompt.
-            let opening = row.turns[0].input.messages();
-            prompt.messages.retain(|message| message.role != Role::System || !opening.contains(message));
+    fn opening(&mut self, row: &Row, prefix_ids: &mut PrefixIds) -> Option<Prompt> {
+        let mut opening = self.prompt(row.turns.first()?, row.session.as_deref(), prefix_ids);
+        opening.write();
+        if opening.input_tokens.is_none() {
+            // Of a trace only the recent rows are known.
+            let in_sample = self.shared_bytes.get(self.place - 1).copied();
+            let shared =
+                in_sample.unwrap_or_else(|| prefixes::known_bytes(&opening.messages, &mut self.seen_blocks));
+            // On the generous side, since it only excuses cache hits.
+            opening.shared_tokens = ((shared + self.salt.len()) / (BYTES_A_TOKEN - 1)) as u32;
+            self.add_salt(&mut opening);
         }
-        let not_before =
-            self.speed.map_or(0, |speed| (since(row.at, turn.at) as f64 / speed).round() as Micros);
-        Turn {
-            think_time: turn.delay,
-            not_before: not_before.min(Span::LONGEST),
-            is_whole: repeats_history || prompt.input_tokens.is_some(),
-            prompt,
+        Some(opening)
+    }
+
+    fn follow_ups(&mut self, row: &Row, prefix_ids: &mut PrefixIds) -> Vec<Turn> {
+        let most = self.workload.turns.map_or(usize::MAX, |turns| (turns as usize).saturating_sub(1));
+        let (mut turns, mut seen_text) = (Vec::new(), RecentBlocks::default());
+        let (mut last_at, mut not_before) = (row.at, 0_u64);
+        for ([before, turn], number) in row.turns.array_windows().take(most).zip(1..) {
+            let mut prompt = self.prompt(turn, row.session.as_deref(), prefix_ids);
+            let history = history(before, turn);
+            if history == History::Live {
+                // Rows of a session often each repeat its system prompt.
+                prompt.messages.retain(|message| {
+                    message.role != Role::System || !row.first_messages().contains(message)
+                });
+            } else if history == History::Included && prompt.input_tokens.is_none() {
+                if number == 1 {
+                    prefixes::known_bytes(row.first_messages(), &mut seen_text);
+                }
+                prompt.shared_tokens =
+                    (prefixes::known_bytes(&prompt.messages, &mut seen_text) / BYTES_A_TOKEN) as u32;
+                self.add_salt(&mut prompt);
+            }
+            // An agent's session keeps its own times under any load.
+            let speed = self.speed.or(turn.after.as_ref().map(|_| 1.0));
+            not_before = not_before
+                .saturating_add(speed.map_or(0, |speed| self.pause(since(last_at, turn.at), speed)));
+            last_at = last_at.max(turn.at);
+            turns.push(Turn {
+                after: turn.after.clone(),
+                think_time: self.pause(turn.delay, speed.filter(|_| turn.after.is_some()).unwrap_or(1.0)),
+                not_before: if turn.at.is_some() { not_before } else { 0 },
+                prompt,
+                history,
+            });
         }
+        turns
+    }
+
+    /// Makes `first` the request of a task that does not generate. To fill a batch it takes further rows.
+    fn adapt_to_task(&mut self, row: &Row, first: &mut Prompt) {
+        let task = self.workload.task;
+        if task == Task::Transcribe {
+            return;
+        }
+        first.messages = vec![Message::user(first.text())];
+        if task == Task::Rerank && !row.documents.is_empty() {
+            let most = self.workload.batch.map_or(usize::MAX, |batch| batch as usize);
+            return first.messages.extend(row.documents.iter().take(most).map(Message::user));
+        }
+        for _ in u32::from(task == Task::Embed)..self.workload.batch.unwrap_or(1) {
+            // A trace's rows each have a time of their own, so there one row fills its whole batch.
+            let other = if self.speed.is_some() { Some(row.clone()) } else { self.next_row() };
+            let Some(next) = other.and_then(|row| self.opening(&row, &mut PrefixIds::new(0))) else { break };
+            first.messages.push(Message::user(next.text()));
+            first.input_tokens =
+                first.input_tokens.zip(next.input_tokens).map(|(sum, more)| sum.saturating_add(more));
+            first.shared_tokens = first.shared_tokens.saturating_add(next.shared_tokens);
+        }
+    }
+
+    /// On the file's clock, with the gaps cut that would last longer than `--max-wait`.
+    fn start_of(&mut self, row: &Row) -> Micros {
+        let Some(at) = row.at else { return 0 };
+        let (last_at, last_start) = self.last_time.unwrap_or((at, 0));
+        let most = self.workload.max_wait.map_or(f64::MAX, |most| most.0 as f64 * self.speed.unwrap_or(1.0));
+        let start = last_start.saturating_add(since(Some(last_at), Some(at)).min(most as Micros));
+        self.last_time = Some((at, start));
+        start
+    }
+
+    fn load_media(&self, conversation: &mut Conversation) -> Result<(), String> {
+        let mut parts = conversation
+            .prompts_mut()
+            .flat_map(|prompt| &mut prompt.messages)
+            .flat_map(|message| &mut message.parts);
+        parts.try_for_each(|part| {
+            if let Part::Media(media) = part { media.load(&self.media_folder) } else { Ok(()) }
+        })
     }
 }
 
@@ -202,45 +274,42 @@ impl Iterator for Replay {
     fn next(&mut self) -> Option<Conversation> {
         let row = self.next_row()?;
         let is_foreign = self.builder.cursor.advance();
-        let mut opening = self.prompt(row.turns.first()?, row.session.as_deref());
-        if opening.input_tokens.is_none() {
-            // On the generous side, since it only excuses cache hits.
-            let shared_bytes = self.shared_bytes(&opening.messages) + self.salt.len();
-            opening.shared_tokens = (shared_bytes / (BYTES_A_TOKEN - 1)) as u32;
-            self.add_salt(&mut opening);
+        let mut prefix_ids = PrefixIds::new(stable_hash(row.session.as_deref().unwrap_or_default()));
+        let (mut opening, mut follow_ups) = (self.opening(&row, &mut prefix_ids)?, Vec::new());
+        if self.workload.task.generates() {
+            follow_ups = self.follow_ups(&row, &mut prefix_ids);
+        } else {
+            self.adapt_to_task(&row, &mut opening);
         }
-        let most = self.workload.turns.map_or(usize::MAX, |turns| (turns as usize).saturating_sub(1));
-        let follow_ups =
-            row.turns.windows(2).take(most).map(|pair| self.follow_up(&row, &pair[0], &pair[1])).collect();
-        self.first_time = self.first_time.or(row.at);
-        Some(Conversation { at: since(self.first_time, row.at), opening, follow_ups, is_foreign })
+        let mut conversation = Conversation { at: self.start_of(&row), opening, follow_ups, is_foreign };
+        let constraints = row.tools.map(|tools| Arc::new(Constraints::offering(*tools)));
+        conversation.prompts_mut().for_each(|prompt| prompt.constraints.clone_from(&constraints));
+        if !is_foreign {
+            self.load_media(&mut conversation)
+                .inspect_err(|cause| log::info!("warning: the step ends early at {cause}"))
+                .ok()?;
+        }
+        Some(conversation)
+    }
+}
+
+fn history(before: &RowTurn, turn: &RowTurn) -> History {
+    let earlier = before.input.messages();
+    match &turn.input {
+        Input::Continuation(_) => History::Recorded,
+        Input::Length { .. } => History::Included,
+        Input::Messages(messages) => {
+            let repeats =
+                !earlier.is_empty() && messages.len() > earlier.len() && messages.starts_with(earlier);
+            if repeats || turn.input.has_answer() || turn.after.is_some() {
+                History::Included
+            } else {
+                History::Live
+            }
+        }
     }
 }
 
 fn since(start: Option<i64>, at: Option<i64>) -> Micros {
     start.zip(at).map_or(0, |(start, at)| at.saturating_sub(start).max(0).cast_unsigned())
-}
-
-/// The usual size at which `tokens` make so many blocks. Some traces give no id to a last, partial block.
-fn block_size(tokens: u32, blocks: usize) -> u32 {
-    let sizes = || [BLOCK_TOKENS, 16, 32, 64, 128, 256, 1024, 8].into_iter();
-    (sizes().find(|size| tokens.div_ceil(*size) as usize == blocks))
-        .or_else(|| sizes().find(|size| (tokens / size) as usize == blocks))
-        .unwrap_or(BLOCK_TOKENS)
-}
-
-/// In sorted order, the row that shares most with another is its neighbour.
-fn shared_bytes(rows: &[Row]) -> Vec<usize> {
-    let text = |place: usize| {
-        let messages = rows[place].turns.first().map_or(&[][..], |turn| turn.input.messages());
-        messages.iter().flat_map(|message| message.content.bytes())
-    };
-    let mut order: Vec<usize> = (0..rows.len()).collect();
-    order.sort_by(|a, b| text(*a).cmp(text(*b)));
-    let mut shared = vec![0; rows.len()];
-    for pair in order.windows(2) {
-        let common = text(pair[0]).zip(text(pair[1])).take_while(|(a, b)| a == b).count();
-        pair.iter().for_each(|place| shared[*place] = shared[*place].max(common));
-    }
-    shared
 }

@@ -4,7 +4,8 @@ use rand::Rng;
 use rand::distr::weighted::WeightedIndex;
 
 use super::builder::PromptBuilder;
-use super::conversation::{Conversations, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
+use super::conversation::{CancelAt, Conversations};
+use super::lengths::{DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
 use super::replay::Replay;
 use super::synthetic::Synthetic;
 use crate::data::plan::{Pattern, StepPlan, Workload};
@@ -12,16 +13,31 @@ use crate::data::units::{Lengths, Micros};
 use crate::load::schedule::{Draw, seeded};
 
 impl Workload {
+    /// The requests of a conversation, on average.
+    pub fn mean_turns(&self) -> f64 {
+        match &self.dataset {
+            _ if !self.task.generates() => 1.0,
+            Some(file) => (file.sample.requests(self.turns) as f64 / file.kept.max(1) as f64).max(1.0),
+            None => self.turns.unwrap_or(1).max(1).into(),
+        }
+    }
+
     /// A request's input and output in tokens, for estimates.
     pub fn mean_lengths(&self) -> (f64, f64) {
+        let scale = self.scale_lengths.unwrap_or(1.0);
         let defaults = (DEFAULT_INPUT_TOKENS.into(), DEFAULT_OUTPUT_TOKENS.into());
         let (input, output) = self.dataset.as_ref().map_or(defaults, |file| file.sample.mean_lengths());
-        (self.input_tokens.map_or(input, Lengths::mean), self.output_tokens.map_or(output, Lengths::mean))
+        let (input, output) = (
+            self.input_tokens.map_or(input * scale, Lengths::mean),
+            self.output_tokens.map_or(output * scale, Lengths::mean),
+        );
+        (input * f64::from(self.batch.unwrap_or(1)), if self.task.generates() { output } else { 0.0 })
     }
 }
 
 /// The conversations of one step. The seed decides everything about them but their words.
 pub fn conversations(step: &StepPlan, builder: PromptBuilder) -> Conversations {
+    let constraints = step.workload.constraints.as_ref().and_then(|name| builder.datasets.constraints(name));
     let source: Conversations = match (step.load.pattern.clone(), &step.workload.dataset) {
         (Pattern::Script { arrivals }, _) => {
             let mut synthetic = Synthetic::new(step, builder);
@@ -30,7 +46,24 @@ pub fn conversations(step: &StepPlan, builder: PromptBuilder) -> Conversations {
         (_, Some(file)) => Box::new(Replay::new(builder.datasets.rows(file), step, builder)),
         (_, None) => Box::new(Synthetic::new(step, builder)),
     };
-    with_models_and_think_times(source, &step.workload, step.repeat)
+    let source = with_models_and_think_times(source, &step.workload, step.repeat);
+    let (task, cancel) = (step.workload.task, step.workload.cancel);
+    let mut rng = seeded(step.workload.seed, step.repeat, Draw::HangUps);
+    Box::new(source.map(move |mut conversation| {
+        for prompt in conversation.prompts_mut() {
+            prompt.task = task;
+            prompt.output_tokens = if task.generates() { prompt.output_tokens } else { 0 };
+            prompt.constraints = constraints.clone().or(prompt.constraints.take());
+            // In the first half, so that the answer is still under way where chunks hold several tokens.
+            let last_chunk = (prompt.output_tokens / 2).max(1);
+            prompt.cancel =
+                cancel.filter(|cancel| rng.random::<f64>() < cancel.share).map(|cancel| match cancel.after {
+                    Some(time) => CancelAt::Time(time.0),
+                    None => CancelAt::Chunk(rng.random_range(1..=last_chunk)),
+                });
+        }
+        conversation
+    }))
 }
 
 /// Draws each conversation's model and think times.
@@ -40,7 +73,8 @@ fn with_models_and_think_times(source: Conversations, workload: &Workload, repea
     let weights = WeightedIndex::new(mix.iter().map(|model| model.weight)).ok();
     Box::new(source.map(move |mut conversation| {
         if let Some(weights) = &weights {
-            conversation.opening.model = Some(mix[rng.sample(weights)].model.clone());
+            let model = &mix[rng.sample(weights)].model;
+            conversation.prompts_mut().for_each(|prompt| prompt.model = Some(model.clone()));
         }
         for turn in conversation.follow_ups.iter_mut().filter(|_| think_time > 0.0) {
             turn.think_time = (think_time * rng.sample::<f64, _>(rand_distr::Exp1)) as Micros;

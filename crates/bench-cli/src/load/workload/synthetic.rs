@@ -5,10 +5,12 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::builder::PromptBuilder;
-use super::conversation::{Conversation, Prompt, Turn};
+use super::conversation::{Conversation, Prompt, QUERY_WORDS, Turn};
+use crate::data::api::Task;
 use crate::data::plan::{Arrival, StepPlan, Workload};
 use crate::data::units::Lengths;
-use crate::load::message::Message;
+use crate::load::media::{self, Pictures};
+use crate::load::message::{Message, Part, Role};
 use crate::load::schedule::{Draw, seeded};
 
 pub struct Synthetic {
@@ -17,6 +19,8 @@ pub struct Synthetic {
     rng: ChaCha8Rng,
     /// The prefixes that are still to have their prompt in this round, where all get as many.
     unused_prefixes: Vec<u32>,
+    /// Made on first use, which is not on the main thread.
+    pictures: Option<Pictures>,
 }
 
 impl Synthetic {
@@ -25,6 +29,7 @@ impl Synthetic {
             workload: step.workload.clone(),
             builder,
             unused_prefixes: Vec::new(),
+            pictures: None,
             rng: seeded(step.workload.seed, step.repeat, Draw::Lengths),
         }
     }
@@ -72,16 +77,68 @@ impl Synthetic {
         self.unused_prefixes.pop().unwrap_or_else(|| self.rng.random_range(0..groups))
     }
 
-    /// As long as an opening without its shared prefix.
+    /// Without `--turn-tokens`, as long as an opening without its shared prefix.
     fn follow_up(&mut self) -> Turn {
         let (input_tokens, output_tokens) = self.lengths();
-        let own_tokens =
-            input_tokens.saturating_sub(self.workload.shared_prefix.map_or(0, |prefix| prefix.tokens));
-        let mut content = String::new();
-        self.builder.append_fresh(&mut content, self.builder.calibration.words_in(own_tokens.into()).max(1));
+        let own_tokens = match self.workload.turn_tokens {
+            Some(lengths) => lengths.draw(&mut self.rng),
+            None => {
+                input_tokens.saturating_sub(self.workload.shared_prefix.map_or(0, |prefix| prefix.tokens))
+            }
+        };
+        let mut text = String::new();
+        self.builder.append_fresh(&mut text, self.builder.calibration.words_in(own_tokens.into()).max(1));
+        let media = self.media();
+        // It is the result of the answer's first tool call, and without one the user says it.
+        let mut message = if media.is_empty() { Message::tool_result("", text) } else { Message::user(text) };
+        message.parts.extend(media);
         Turn {
-            prompt: Prompt { messages: vec![Message::user(content)], output_tokens, ..Prompt::default() },
+            prompt: Prompt { messages: vec![message], output_tokens, ..Prompt::default() },
             ..Turn::default()
+        }
+    }
+
+    /// They follow the text, so that a shared prefix stays one.
+    fn media(&mut self) -> Vec<Part> {
+        let mut parts = Vec::new();
+        if self.builder.cursor.is_foreign {
+            return parts;
+        }
+        if let Some(images) = self.workload.images {
+            let pictures = self.pictures.get_or_insert_with(|| Pictures::new(images.width, images.height));
+            parts.extend((0..images.count).map(|_| pictures.next().into()));
+        }
+        parts.extend(self.workload.audio.map(|length| media::sound(length.0).into()));
+        parts
+    }
+
+    fn first_prompt(&mut self) -> Prompt {
+        let lengths = self.lengths();
+        let mut prompt = self.opening(lengths);
+        match self.workload.task {
+            Task::Generate => prompt.messages[0].parts.extend(self.media()),
+            Task::Embed | Task::Rerank => self.fill_batch(&mut prompt),
+            Task::Transcribe => {
+                prompt = Prompt {
+                    messages: vec![Message { role: Role::User, parts: self.media() }],
+                    ..Prompt::default()
+                }
+            }
+        }
+        prompt
+    }
+
+    /// Each input has a length of its own.
+    fn fill_batch(&mut self, prompt: &mut Prompt) {
+        for _ in 1..self.workload.batch.unwrap_or(1) {
+            let lengths = self.lengths();
+            prompt.messages.extend(self.opening(lengths).messages);
+            prompt.input_tokens = prompt.input_tokens.map(|tokens| tokens.saturating_add(lengths.0));
+        }
+        if self.workload.task == Task::Rerank {
+            let mut query = String::new();
+            self.builder.append_fresh(&mut query, QUERY_WORDS);
+            prompt.messages.insert(0, Message::user(query));
         }
     }
 }
@@ -91,8 +148,7 @@ impl Iterator for Synthetic {
 
     fn next(&mut self) -> Option<Conversation> {
         let is_foreign = self.builder.cursor.advance();
-        let lengths = self.lengths();
-        let opening = self.opening(lengths);
+        let opening = self.first_prompt();
         let follow_ups = (1..self.workload.turns.unwrap_or(1)).map(|_| self.follow_up()).collect();
         Some(Conversation { at: 0, opening, follow_ups, is_foreign })
     }

@@ -2,23 +2,30 @@
 
 use std::sync::Arc;
 
-use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
 use super::corpus::Corpus;
+use super::passages::Passages;
 use crate::data::plan::Calibration;
 use crate::load::tokenizer::Tokenizer;
 
-#[derive(Clone)]
+/// Enough to keep a cache from knowing the text that follows them.
+pub const SALT_WORDS: usize = 3;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Words {
     common: Arc<[&'static str]>,
     /// Takes the place of the common words, in the preflight's calibration too.
     corpus: Option<Corpus>,
+    /// The same for a corpus that is read in passages. A word is then one of their pieces.
+    passages: Option<Arc<Passages>>,
 }
 
 impl Default for Words {
     fn default() -> Self {
-        Self { common: include_str!("words.txt").split_whitespace().collect(), corpus: None }
+        Self { common: include_str!("words.txt").split_whitespace().collect(), corpus: None, passages: None }
     }
 }
 
@@ -34,8 +41,18 @@ impl Words {
         if single.len() >= ENOUGH { Self { common: single, ..all } } else { all }
     }
 
-    pub fn with_corpus(self, corpus: Option<Corpus>) -> Self {
-        Self { corpus, ..self }
+    pub fn with_corpus(self, corpus: Option<Corpus>, tokenizer: Option<&Tokenizer>) -> Self {
+        let text = corpus.as_ref().and_then(Corpus::running_text);
+        Self { passages: text.map(|text| Arc::new(Passages::new(text, tokenizer))), corpus, ..self }
+    }
+
+    /// Whether a word is exactly one token of the tokenizer, though the text is the user's.
+    pub fn are_tokens_of_a_corpus(&self) -> bool {
+        self.passages.as_ref().is_some_and(|passages| passages.are_tokens)
+    }
+
+    pub fn are_estimates_of_a_corpus(&self) -> bool {
+        self.passages.is_some() && !self.are_tokens_of_a_corpus()
     }
 
     pub fn len(&self) -> usize {
@@ -45,10 +62,22 @@ impl Words {
     /// Every word has its space in front, so that texts can be joined without changing their tokens.
     pub fn append(&self, text: &mut String, count: usize, rng: &mut impl Rng) {
         text.reserve(count * 6);
-        if let Some(corpus) = &self.corpus {
-            return corpus.append(text, count, rng);
+        let common = match (&self.passages, &self.corpus) {
+            (Some(_), _) => count.min(SALT_WORDS),
+            (None, Some(corpus)) => return corpus.append(text, count, rng),
+            (None, None) => count,
+        };
+        text.extend((0..common).filter_map(|_| self.common.choose(rng)).flat_map(|word| [" ", word]));
+        if let Some(passages) = &self.passages {
+            passages.append(text, count - common, rng);
         }
-        text.extend((0..count).filter_map(|_| self.common.choose(rng)).flat_map(|word| [" ", word]));
+    }
+
+    /// The same words for the same `salt` and `id`.
+    pub fn append_block(&self, text: &mut String, salt: u64, id: u64, count: usize) {
+        let mut rng = ChaCha8Rng::seed_from_u64(salt);
+        rng.set_stream(id);
+        self.append(text, count, &mut rng);
     }
 
     /// Up to `count` words with none repeated: the fairest sample of their cost in tokens.
@@ -65,6 +94,14 @@ impl Words {
 }
 
 impl Calibration {
+    /// Where words are tokens, a slope that is nearly one is only the probes' last tokens joining their neighbours.
+    pub fn snap_to_one_token_a_word(&mut self) {
+        const NEARLY: f64 = 0.02;
+        if (self.tokens_per_word - 1.0).abs() < NEARLY {
+            (self.tokens_per_word, self.overhead) = (1.0, self.overhead.round());
+        }
+    }
+
     /// The words that add `tokens` to a prompt.
     pub fn words_in(self, tokens: f64) -> usize {
         (tokens / self.tokens_per_word).round() as usize

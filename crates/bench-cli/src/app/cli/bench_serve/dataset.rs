@@ -44,7 +44,9 @@ impl Dataset {
     pub fn named(name: &str) -> Result<Self, String> {
         let advice = match name {
             "hf" | "speed_bench" => "save its text rows as JSONL, for --dataset-name custom".to_owned(),
-            "random-mm" | "custom_audio" | "custom_image" => "llmbench sends only text".to_owned(),
+            "random-mm" | "custom_audio" | "custom_image" => {
+                "use llmbench sweep, with --images, --audio or a --dataset that names the files".to_owned()
+            }
             _ => format!("use one of {}", NAMES.map(|(name, _)| name).join(", ")),
         };
         let known = NAMES.iter().find(|(known, _)| *known == name);

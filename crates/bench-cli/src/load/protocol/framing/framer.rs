@@ -1,6 +1,6 @@
 //! Cuts a reply that is text into messages.
 
-use super::limit::{append, utf8};
+use super::limit::{SIZE_LIMIT, VECTORS_LIMIT, append_up_to, utf8};
 use super::lines::{Lines, OnMessage};
 use super::sse::Events;
 use crate::data::record::{Fault, FaultKind};
@@ -23,11 +23,23 @@ pub struct Framer {
     body: Vec<u8>,
     /// Whether a byte other than white space has arrived.
     begun: bool,
+    body_limit: usize,
 }
 
 impl Framer {
     pub fn new(framing: Framing) -> Self {
-        Self { framing, lines: Lines::default(), events: Events::default(), body: Vec::new(), begun: false }
+        Self {
+            framing,
+            lines: Lines::default(),
+            events: Events::default(),
+            body: Vec::new(),
+            begun: false,
+            body_limit: SIZE_LIMIT,
+        }
+    }
+
+    pub fn for_vectors() -> Self {
+        Self { body_limit: VECTORS_LIMIT, ..Self::new(Framing::Whole) }
     }
 
     pub fn is_whole(&self) -> bool {
@@ -49,7 +61,9 @@ impl Framer {
             Framing::Lines => self.lines.feed(bytes, &mut |line| {
                 if line.trim_ascii().is_empty() { Ok(true) } else { on_message(line) }
             }),
-            Framing::Whole | Framing::Grpc => append(&mut self.body, bytes, "the body"),
+            Framing::Whole | Framing::Grpc => {
+                append_up_to(self.body_limit, &mut self.body, bytes, "the body")
+            }
         }
     }
 

@@ -96,25 +96,11 @@ pub const TIME: Names = &[
     "time",
     "ts",
 ];
-pub const MEDIA: Names = &[
-    "image",
-    "images",
-    "imageurl",
-    "imageurls",
-    "imagepath",
-    "imagefile",
-    "imagefiles",
-    "audio",
-    "audios",
-    "audiourl",
-    "audiopath",
-    "audiofile",
-    "video",
-    "videos",
-    "videourl",
-    "videopath",
-    "videofile",
-];
+pub const IMAGES: Names =
+    &["image", "images", "imageurl", "imageurls", "imagepath", "imagefile", "imagefiles"];
+pub const AUDIO: Names = &["audio", "audios", "audiourl", "audiopath", "audiofile", "audiofilepath"];
+pub const VIDEO: Names = &["video", "videos", "videourl", "videopath", "videofile"];
+pub const DOCUMENTS: Names = &["documents", "passages", "texts"];
 /// Keys under which an object holds a list of rows.
 const LISTS: Names = &[
     "prompts",
@@ -145,7 +131,7 @@ fn is_among(name: &str, lists: &[Names]) -> bool {
     lists.iter().any(|names| names.contains(&key.as_str()))
 }
 
-const PROMPTS: [Names; 5] = [TEXT, INPUT_LENGTH, MESSAGES, DIALOGUE, TURNS];
+const PROMPTS: [Names; 6] = [TEXT, INPUT_LENGTH, MESSAGES, DIALOGUE, TURNS, AUDIO];
 
 pub fn is_prompt_column(name: &str) -> bool {
     is_among(name, &PROMPTS)
@@ -244,7 +230,7 @@ impl Field {
                     parts.iter().map(|part| part.as_str().or(part["text"].as_str())).collect();
                 texts
                     .map(|texts| texts.join("\n"))
-                    .ok_or_else(|| self.is_not("text; images, audio and token ids are not supported"))
+                    .ok_or_else(|| self.is_not("text; token ids are not supported"))
             }
             _ => Err(self.is_not("text")),
         }

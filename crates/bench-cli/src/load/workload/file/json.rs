@@ -140,7 +140,9 @@ impl<'de> Visitor<'de> for &mut Items<'_, '_> {
         self.begin_row();
         let (mut object, mut had_list) = (Map::new(), false);
         while let Some(key) = entries.next_key::<String>()? {
-            if self.is_large && fields::is_list_name(&key) && !Fields::new(object.clone()).has_prompt() {
+            // The requests of a Weka trace are one session.
+            let is_a_row = || object.contains_key("block_size") || Fields::new(object.clone()).has_prompt();
+            if self.is_large && fields::is_list_name(&key) && !is_a_row() {
                 entries.next_value_seed(List(&mut *self))?;
                 had_list = true;
             } else {

@@ -1,12 +1,14 @@
 //! Datasets and traces. A file is checked in one pass before any load is sent.
 //!
 //! `open` and `syntax` find what kind of file it is; `lines`, `json`, `table` and `parquet` cut it into items;
-//! `parse` makes rows of those; `sample` keeps a dataset's rows, and `trace` a trace's.
+//! `parse` and `agents` make rows of those; `sample` keeps a dataset's rows, and `trace` a trace's.
 
+mod agents;
 mod datasets;
 mod fields;
 mod json;
 mod lines;
+mod messages;
 mod open;
 mod options;
 mod parquet;
@@ -20,8 +22,9 @@ mod table;
 mod times;
 mod trace;
 
-pub use datasets::{Datasets, Rows};
+pub use datasets::{Datasets, Rows, media_folder};
+pub use open::{Opened, open};
 pub use options::{DatasetFormat, Order, ReadOptions, TimeUnit};
-pub use row::{Input, Output, Row, RowTurn, stable_hash};
+pub use row::{Input, Output, Row, RowTurn, Sharing, stable_hash};
 pub use rules::{LengthLimits, RowRules};
 pub use trace::TraceCursor;

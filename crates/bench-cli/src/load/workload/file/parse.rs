@@ -3,59 +3,42 @@
 use serde_json::Value;
 
 use super::fields::{self, Field, Fields, Names};
+use super::messages::{self, MessageReader};
 use super::options::TimeUnit;
 use super::row::{Input, Output, Row, RowTurn, dialogue_turns, stable_hash};
 use super::times::TimeReader;
 use crate::data::text;
 use crate::data::units::{Micros, Span};
-use crate::load::message::{Message, Role};
-
-/// Enough to name every column of a table, and a bound where each row has keys of its own.
-const MOST_NAMES: usize = 40;
-
-/// Formats that are refused, by the fields that a row of each has together.
-const REFUSED: &[(Names, &str)] = &[
-    (&["t", "in", "out"], "a Weka agent trace"),
-    (&["hashidscope"], "a Weka agent trace"),
-    (&["conversationid", "turn", "role"], "an MLPerf agentic file, with a message a row"),
-    (&["roundindex", "inputtokenstotal"], "a TraceLab agent trace"),
-    (&["spanid", "attributes"], "an OpenTelemetry trace"),
-    (&["resourcespans"], "an OpenTelemetry trace"),
-];
+use crate::load::message::{Message, Part, Role};
 
 pub struct RowParser {
     pub times: TimeReader,
-    /// The names of the fields that were not used, as they first came.
-    pub unused: Vec<String>,
+    pub reader: MessageReader,
     /// The file is one JSON object.
     pub is_one_object: bool,
 }
 
 impl RowParser {
     pub fn new(times: TimeReader) -> Self {
-        Self { times, unused: Vec::new(), is_one_object: false }
+        Self { times, reader: MessageReader::default(), is_one_object: false }
     }
 
     /// An item is one row, or an object around a list of rows.
-    pub fn parse(
-        &mut self,
-        item: Value,
-        on_row: &mut dyn FnMut(Row) -> Result<(), String>,
-    ) -> Result<(), String> {
+    pub fn parse(&mut self, item: Value, on_row: &mut dyn FnMut(Row)) -> Result<(), String> {
         let mut fields = fields_of(item)?;
-        let Some(list) = self.take_list_of_rows(&mut fields) else { return on_row(self.row(fields)?) };
+        let Some(list) = self.take_list_of_rows(&mut fields) else { return self.row(fields).map(on_row) };
         let shared: Vec<Field> = [fields::OUTPUT_LENGTH, fields::SYSTEM]
             .into_iter()
             .filter_map(|names| fields.take(names))
             .collect();
-        self.pass_over_rest(fields)?;
+        self.reader.pass_over_rest(fields)?;
         let name = list.name.clone();
         for (item, number) in list.list()?.into_iter().zip(1_u64..) {
             let row = fields_of(item).and_then(|mut fields| {
                 fields.0.extend(shared.iter().cloned());
                 self.row(fields)
             });
-            row.and_then(&mut *on_row).map_err(|cause| format!("item {number} of `{name}`: {cause}"))?;
+            row.map(&mut *on_row).map_err(|cause| format!("item {number} of `{name}`: {cause}"))?;
         }
         Ok(())
     }
@@ -82,6 +65,10 @@ impl RowParser {
 
     fn row(&mut self, mut fields: Fields) -> Result<Row, String> {
         let at = self.time(&mut fields)?;
+        // `Chats` has used these.
+        if fields.take(&["parentchatid"]).is_some() {
+            fields.take(&["chatid"]);
+        }
         let session = fields
             .take(&["sessionid"])
             .map(|id| id.value.as_str().map_or_else(|| id.value.to_string(), str::to_owned));
@@ -94,17 +81,23 @@ impl RowParser {
         {
             fields.0.extend(usage.0);
         }
+        let tools = messages::tools(&mut fields)?;
+        let documents = documents(&mut fields)?;
         let turns = if let Some(dialogue) = fields.take(fields::DIALOGUE) {
             let system = fields.take(fields::SYSTEM).map(Field::text).transpose()?;
-            dialogue_turns(with_system(system, self.messages(dialogue)?))
+            let mut dialogue = with_system(system, self.reader.messages(dialogue.list()?)?);
+            if let Some(first) = dialogue.iter_mut().find(|message| message.role == Role::User) {
+                first.parts.extend(self.reader.media(&mut fields)?);
+            }
+            dialogue_turns(dialogue, false)
         } else if let Some(turns) = fields.take(fields::TURNS) {
             let shared = fields.take(fields::OUTPUT_LENGTH).map(|length| length.tokens()).transpose()?;
             turns.list()?.into_iter().map(|turn| self.listed_turn(turn, shared)).collect::<Result<_, _>>()?
         } else {
             vec![self.turn(&mut fields)?]
         };
-        self.pass_over_rest(fields)?;
-        Ok(Row { at: at.or(turns.first().and_then(|turn| turn.at)), session, turns })
+        self.reader.pass_over_rest(fields)?;
+        Ok(Row { at: at.or(turns.first().and_then(|turn| turn.at)), session, turns, tools, documents })
     }
 
     fn time(&mut self, fields: &mut Fields) -> Result<Option<i64>, String> {
@@ -112,7 +105,7 @@ impl RowParser {
             return self.times.take(fields);
         }
         let Some((name, at)) = self.times.take_for_fingerprint(fields)? else { return Ok(None) };
-        self.pass_over(name);
+        self.reader.pass_over(name);
         Ok(Some(at))
     }
 
@@ -123,7 +116,7 @@ impl RowParser {
         if let (Output::Unknown, Some(tokens)) = (&turn.output, shared_length) {
             turn.output = Output::Tokens(tokens);
         }
-        self.pass_over_rest(fields)?;
+        self.reader.pass_over_rest(fields)?;
         Ok(turn)
     }
 
@@ -148,7 +141,7 @@ impl RowParser {
         if output == Output::Unknown && matches!(input, Input::Length { .. }) {
             return Err(format!("it has an input length but no output length{}", only(fields)));
         }
-        Ok(RowTurn { delay: (delay as Micros).min(Span::LONGEST), input, output, at: None })
+        Ok(RowTurn { delay: (delay as Micros).min(Span::LONGEST), ..RowTurn::new(input, output) })
     }
 
     /// Gives also the answer in which a training example ends.
@@ -160,18 +153,31 @@ impl RowParser {
             .filter(is_content)
             .or_else(|| fields.take(fields::TEXT).filter(is_content));
         let Some(prompt) = prompt else {
-            let Some(length) = fields.take(fields::INPUT_LENGTH) else { return Err(no_prompt(fields)) };
+            let Some(length) = fields.take(fields::INPUT_LENGTH) else {
+                let (missing, parts) = (no_prompt(fields), self.reader.media(fields)?);
+                let message =
+                    (!parts.is_empty()).then_some(Message { role: Role::User, parts }).ok_or(missing)?;
+                return Ok((Input::Messages(vec![message]), None));
+            };
             // In TraceLab's tables the input length is only the part after the prefix.
             let prefix = if fields.has(&["roundidx"]) { fields.take(&["prefixlen"]) } else { None };
             let tokens = length.tokens()? + prefix.map_or(Ok(0), |prefix| prefix.tokens())?;
-            return Ok((Input::Length { tokens, blocks: blocks(fields.take(&["hashids"]))? }, None));
+            let (blocks, sharing) = (blocks(fields.take(&["hashids"]))?, None);
+            return Ok((Input::Length { tokens, blocks, sharing }, None));
         };
+        let media = self.reader.media(fields)?;
         let system = fields.take(fields::SYSTEM).map(Field::text).transpose()?;
         if prompt.is("messages") || prompt.value[0].get("role").is_some() {
-            let mut messages = self.messages(prompt)?;
-            let answer = messages.pop_if(|last| last.role == Role::Assistant).map(|last| last.content);
-            if !messages.iter().any(|message| message.role == Role::User) {
+            let mut messages = self.reader.messages(prompt.list()?)?;
+            let answer = messages.pop_if(|last| last.role == Role::Assistant).map(|last| last.text().into());
+            if !messages.iter().any(|message| matches!(message.role, Role::User | Role::Tool)) {
                 return Err("`messages` holds no user's message".into());
+            }
+            match messages.iter_mut().find(|message| message.role == Role::User) {
+                Some(first) => first.parts.extend(media),
+                None => {
+                    messages.extend((!media.is_empty()).then_some(Message { role: Role::User, parts: media }))
+                }
             }
             return Ok((Input::Messages(with_system(system, messages)), answer));
         }
@@ -180,59 +186,12 @@ impl RowParser {
         let mut parts =
             [Some(prompt), context].into_iter().flatten().map(Field::text).collect::<Result<Vec<_>, _>>()?;
         parts.retain(|part| !part.trim().is_empty());
-        if parts.is_empty() {
+        if parts.is_empty() && media.is_empty() {
             return Err(format!("`{name}` is empty"));
         }
-        Ok((Input::Messages(with_system(system, vec![Message::user(parts.join("\n\n"))])), None))
-    }
-
-    fn messages(&mut self, list: Field) -> Result<Vec<Message>, String> {
-        list.list()?.into_iter().map(|item| self.message(item)).collect()
-    }
-
-    fn message(&mut self, item: Value) -> Result<Message, String> {
-        let Value::Object(object) = item else {
-            return Err("a message is not an object with a role and a content".to_owned());
-        };
-        let mut fields = Fields::new(object);
-        let speaker = fields.take(&["role", "from"]).ok_or("a message has no `role` or `from`")?;
-        let role = match speaker.value.as_str().unwrap_or_default().trim().to_lowercase().as_str() {
-            "system" | "developer" => Role::System,
-            // A tool's result is input like a user's; the call before it is not replayed.
-            "user" | "human" | "tool" | "function" | "observation" => Role::User,
-            "assistant" | "gpt" | "chatgpt" | "bing" | "bard" | "model" | "function_call" => Role::Assistant,
-            _ => return Err(speaker.is_not("system, user or assistant")),
-        };
-        let content = match fields.take(&["content", "value", "text"]) {
-            Some(content) => content.text()?,
-            None => {
-                fields.take(&["toolcalls"]).ok_or("a message has no `content` or `value`")?.value.to_string()
-            }
-        };
-        self.pass_over_rest(fields)?;
-        Ok(Message { role, content })
-    }
-
-    /// Without its image or sound a request is another request, so those are refused.
-    fn pass_over_rest(&mut self, mut fields: Fields) -> Result<(), String> {
-        while let Some(media) = fields.take(fields::MEDIA) {
-            if !(media.is_placeholder() || media.value.is_boolean() || media.number().is_some()) {
-                return Err(format!(
-                    "`{}` is {}, which would be missing from the request: images, audio and video are not \
-                     supported. Remove the field to send the text alone",
-                    media.name,
-                    text::excerpt(&media.value.to_string(), 200)
-                ));
-            }
-        }
-        fields.0.into_iter().for_each(|field| self.pass_over(field.name));
-        Ok(())
-    }
-
-    pub fn pass_over(&mut self, name: String) {
-        if self.unused.len() < MOST_NAMES && !self.unused.contains(&name) {
-            self.unused.push(name);
-        }
+        let parts =
+            (!parts.is_empty()).then(|| Part::Text(parts.join("\n\n"))).into_iter().chain(media).collect();
+        Ok((Input::Messages(with_system(system, vec![Message { role: Role::User, parts }])), None))
     }
 }
 
@@ -270,12 +229,17 @@ fn is_redacted(field: &Field) -> bool {
     field.value[0]["content"] == MARK || field.value.as_str().is_some_and(|cell| cell.contains(MARK))
 }
 
+/// The texts beside a `query`.
+fn documents(fields: &mut Fields) -> Result<Vec<String>, String> {
+    let is_list = fields.has(&["query"])
+        && fields.get(fields::DOCUMENTS).is_some_and(|list| list.clone().list().is_ok());
+    let Some(list) = is_list.then(|| fields.take(fields::DOCUMENTS)).flatten() else { return Ok(Vec::new()) };
+    let text = |item: Value| messages::plain(item.get("text").unwrap_or(&item));
+    Ok(list.list()?.into_iter().map(text).collect())
+}
+
 fn no_prompt(fields: &Fields) -> String {
-    let has_all = |keys: Names| keys.iter().all(|key| fields.0.iter().any(|field| field.is(key)));
-    match REFUSED.iter().find(|(keys, _)| has_all(keys)) {
-        Some((_, format)) => format!("it is {format}, which llmbench does not read"),
-        None => format!("it has no prompt{}; {}", only(fields), fields::EXPECTED),
-    }
+    format!("it has no prompt{}; {}", only(fields), fields::EXPECTED)
 }
 
 fn only(fields: &Fields) -> String {
@@ -285,11 +249,11 @@ fn only(fields: &Fields) -> String {
 
 fn with_system(system: Option<String>, messages: Vec<Message>) -> Vec<Message> {
     let system =
-        system.filter(|content| !content.is_empty()).map(|content| Message { role: Role::System, content });
+        system.filter(|content| !content.is_empty()).map(|content| Message::new(Role::System, content));
     system.into_iter().chain(messages).collect()
 }
 
-fn blocks(ids: Option<Field>) -> Result<Vec<u64>, String> {
+pub fn blocks(ids: Option<Field>) -> Result<Vec<u64>, String> {
     let id = |id: &Value| {
         id.as_u64()
             .or(id

@@ -4,10 +4,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::data_file::SampleTotals;
+use crate::data::data_file::{Contents, Longest, SampleTotals};
 use crate::data::units::Micros;
+use crate::load::constraints::Tools;
+use crate::load::media::MediaKind;
 use crate::load::message::{Message, Role};
-use crate::load::workload::conversation::{BYTES_A_TOKEN, DEFAULT_OUTPUT_TOKENS};
+use crate::load::workload::lengths::{BYTES_A_TOKEN, DEFAULT_OUTPUT_TOKENS};
 
 /// The requests of one conversation, or a part of them where rows share a session.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,6 +18,11 @@ pub struct Row {
     pub at: Option<i64>,
     pub session: Option<String>,
     pub turns: Vec<RowTurn>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tools: Option<Box<Tools>>,
+    /// What a reranker is to rank by the row's text.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub documents: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +34,15 @@ pub struct RowTurn {
     /// When a trace has it sent, if the answer before it has come by then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub at: Option<i64>,
+    /// In an agent's session, the earlier turns that it waits for. `delay` then counts from the last of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<Vec<u32>>,
+}
+
+impl RowTurn {
+    pub fn new(input: Input, output: Output) -> Self {
+        Self { delay: 0, input, output, at: None, after: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,7 +50,22 @@ pub enum Input {
     /// What is added to the conversation.
     Messages(Vec<Message>),
     /// The whole prompt's length, history included, and the ids of its blocks.
-    Length { tokens: u32, blocks: Vec<u64> },
+    Length {
+        tokens: u32,
+        blocks: Vec<u64>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        sharing: Option<Sharing>,
+    },
+    /// The recorded answer to the turn before, and what is added after it.
+    Continuation(Vec<Message>),
+}
+
+/// What a trace says about a prompt's blocks, where that need not be worked out.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Sharing {
+    BlockTokens(u32),
+    /// There are no ids. So many tokens repeat the start of the session's last prompt.
+    Prefix(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,18 +88,28 @@ impl Row {
     /// Roughly, in bytes of memory.
     pub fn size(&self) -> usize {
         let input = |input: &Input| match input {
-            Input::Messages(messages) => {
-                messages.iter().map(|message| size_of::<Message>() + message.content.len()).sum()
+            Input::Messages(messages) | Input::Continuation(messages) => {
+                messages.iter().map(Message::size).sum()
             }
             Input::Length { blocks, .. } => size_of_val(&blocks[..]),
         };
         let output = |output: &Output| if let Output::Like(answer) = output { answer.len() } else { 0 };
         size_of::<Self>()
+            + self.documents.iter().map(String::len).sum::<usize>()
+            + self.tool_bytes()
             + self
                 .turns
                 .iter()
                 .map(|turn| size_of::<RowTurn>() + input(&turn.input) + output(&turn.output))
                 .sum::<usize>()
+    }
+
+    fn tool_bytes(&self) -> usize {
+        self.tools.iter().flat_map(|tools| &tools.functions).map(|function| function.to_string().len()).sum()
+    }
+
+    pub fn first_messages(&self) -> &[Message] {
+        self.turns.first().map_or(&[], |turn| turn.input.messages())
     }
 
     /// Whether it is one request whose `messages` hold earlier turns and their answers.
@@ -79,7 +120,7 @@ impl Row {
     /// Makes a request of each of the user's turns in a row that `holds_history`.
     pub fn split_history(&mut self) {
         let [RowTurn { input: Input::Messages(messages), output, .. }] = &self.turns[..] else { return };
-        let mut turns = dialogue_turns(messages.clone());
+        let mut turns = dialogue_turns(messages.clone(), false);
         for turn in &mut turns {
             if matches!(output, Output::Tokens(_)) || turn.output == Output::Unknown {
                 turn.output = output.clone();
@@ -96,24 +137,56 @@ impl Row {
         for at in self.turns.iter().filter_map(|turn| turn.at).chain(self.at) {
             totals.times = Some(totals.times.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
         }
-        for turn in &self.turns {
-            totals.input_tokens += match &turn.input {
+        let mut history = self.tool_bytes() as f64 / BYTES_A_TOKEN as f64;
+        for (place, turn) in self.turns.iter().enumerate() {
+            let input = match &turn.input {
                 Input::Length { tokens, .. } => f64::from(*tokens),
-                Input::Messages(messages) => messages.iter().map(|message| tokens_of(&message.content)).sum(),
+                text => text.messages().iter().map(|message| tokens_of(&message.text())).sum(),
             };
-            totals.output_tokens += match &turn.output {
+            let output = match &turn.output {
                 Output::Tokens(tokens) => f64::from(*tokens),
                 Output::Like(answer) => tokens_of(answer),
                 Output::Unknown => DEFAULT_OUTPUT_TOKENS.into(),
             };
+            let is_whole = turn.after.is_some() || turn.input.has_answer();
+            let prompt = match turn.input {
+                Input::Length { .. } => input,
+                Input::Messages(_) if is_whole && place > 0 => input,
+                _ => history + input,
+            };
+            let is_answer_recorded =
+                matches!(self.turns.get(place + 1), Some(RowTurn { input: Input::Continuation(_), .. }));
+            history = prompt + if is_answer_recorded { 0.0 } else { output };
+            totals.input_tokens += if turn.after.is_some() { prompt } else { input };
+            totals.output_tokens += output;
+            totals.longest_by_turn.resize(totals.longest_by_turn.len().max(place + 1), Longest::default());
+            let longest = &mut totals.longest_by_turn[place];
+            *longest = Longest {
+                prompt: longest.prompt.max(prompt),
+                with_answer: longest.with_answer.max(prompt + output),
+            };
         }
+        self.note_contents(&mut totals.holds);
+    }
+
+    fn note_contents(&self, holds: &mut Contents) {
+        let messages = || self.turns.iter().flat_map(|turn| turn.input.messages());
+        let has = |kind| messages().flat_map(Message::media).any(|media| media.kind == kind);
+        holds.agent_sessions |= self.turns.iter().any(|turn| turn.after.is_some());
+        holds.lengths |= self.turns.iter().any(|turn| matches!(turn.input, Input::Length { .. }));
+        holds.tools |= self.tools.is_some() || messages().any(|message| message.role == Role::Tool);
+        holds.images |= has(MediaKind::Image);
+        holds.audio |= has(MediaKind::Audio);
+        holds.links |= messages().flat_map(Message::media).any(|media| media.link().is_some());
+        holds.rows_without_audio |= !has(MediaKind::Audio);
+        holds.documents |= !self.documents.is_empty();
     }
 }
 
 impl Input {
     pub fn messages(&self) -> &[Message] {
         match self {
-            Self::Messages(messages) => messages,
+            Self::Messages(messages) | Self::Continuation(messages) => messages,
             Self::Length { .. } => &[],
         }
     }
@@ -129,24 +202,35 @@ pub fn stable_hash(text: &str) -> u64 {
         .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
-/// Each of the user's turns is a request, as long as the answer that followed it.
-pub fn dialogue_turns(dialogue: Vec<Message>) -> Vec<RowTurn> {
+/// Each answer is a request, as long as that answer. One that calls tools stays in the history as it was recorded,
+/// since the results that follow answer its calls; with `keeps_answers` every one does.
+pub fn dialogue_turns(dialogue: Vec<Message>, keeps_answers: bool) -> Vec<RowTurn> {
     let (mut turns, mut pending) = (Vec::new(), Vec::<Message>::new());
+    // Tells whether a request has been made yet.
     let mut close = |pending: &mut Vec<Message>, output| {
         // An export may begin in the middle, with an answer.
-        if pending.iter().any(|message| message.role == Role::User) {
-            turns.push(RowTurn {
-                delay: 0,
-                input: Input::Messages(std::mem::take(pending)),
-                output,
-                at: None,
-            });
+        if pending.iter().any(|message| matches!(message.role, Role::User | Role::Tool)) {
+            let messages = std::mem::take(pending);
+            let input =
+                if messages[0].role == Role::Assistant { Input::Continuation } else { Input::Messages };
+            turns.push(RowTurn::new(input(messages), output));
         }
+        !turns.is_empty()
     };
-    for message in dialogue.into_iter().filter(|message| !message.content.trim().is_empty()) {
+    let says_something = |message: &Message| {
+        message.role == Role::Tool || message.media().next().is_some() || !message.text().trim().is_empty()
+    };
+    for message in dialogue.into_iter().filter(says_something) {
         match (message.role, pending.last_mut()) {
-            (Role::Assistant, _) => close(&mut pending, Output::Like(message.content)),
-            (role, Some(last)) if last.role == role => last.content.extend(["\n\n", &message.content]),
+            (Role::Assistant, Some(last)) if last.role == Role::Assistant => last.parts.extend(message.parts),
+            (Role::Assistant, _) => {
+                if close(&mut pending, Output::Like(message.text().into()))
+                    && (keeps_answers || message.calls().next().is_some())
+                {
+                    pending.push(message);
+                }
+            }
+            (role, Some(last)) if last.role == role && role != Role::Tool => last.absorb(message, "\n\n"),
             _ => pending.push(message),
         }
     }

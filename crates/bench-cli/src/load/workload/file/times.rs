@@ -141,7 +141,7 @@ fn micros(number: f64, unit: TimeUnit) -> i64 {
 }
 
 /// A date without a zone is taken as UTC.
-fn date(field: &Field) -> Result<i64, String> {
+pub fn date(field: &Field) -> Result<i64, String> {
     let parse = |text: &str| {
         let text = text.trim().trim_end_matches(" UTC");
         let civil = || jiff::tz::TimeZone::UTC.to_timestamp(text.parse().ok()?).ok();

@@ -66,7 +66,7 @@ impl TraceBuilder {
 
     /// `place` is that of its first row in the file, and orders conversations of one time.
     fn add_conversation(&mut self, place: u64, mut row: Row) -> Result<(), TraceError> {
-        if row.turns.len() > 1 && row.turns.iter().all(|turn| turn.at.is_some()) {
+        if row.turns.len() > 1 && row.turns.iter().all(|turn| turn.at.is_some() && turn.after.is_none()) {
             row.turns.sort_by_key(|turn| turn.at);
             row.at = row.turns[0].at;
         }
@@ -82,7 +82,9 @@ impl TraceBuilder {
             let Some(first) = row.turns.first_mut() else { continue };
             first.at = row.at;
             // Text continues a conversation and must wait for its answer; a length with a time stands by itself.
-            let continues = row.at.is_none() || matches!(first.input, Input::Messages(_));
+            let continues = row.at.is_none()
+                || matches!(first.input, Input::Messages(_))
+                || first.after.as_ref().is_some_and(|after| !after.is_empty());
             match &mut open {
                 Some((_, earlier)) if continues && earlier.session == row.session => {
                     earlier.turns.extend(row.turns)

@@ -1,0 +1,291 @@
+//! The tools that a request offers, the schema that it asks for, and whether a reply keeps to them.
+
+use std::io::Read;
+
+use boon::{CompileError, Compiler, SchemaIndex, Schemas, SchemeUrlLoader};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::message::ToolCall;
+use crate::data::text;
+
+/// Ten times the tools of the largest agents.
+const LARGEST_FILE: u64 = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tools {
+    /// Each as OpenAI's `function` object.
+    pub functions: Vec<Value>,
+    /// Absent leaves it to the server.
+    pub choice: Option<ToolChoice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToolChoice {
+    None,
+    Auto,
+    Required,
+    Named(String),
+}
+
+#[derive(Default)]
+pub struct Constraints {
+    pub tools: Option<Tools>,
+    /// OpenAI's `json_schema` object: `name`, `schema`, and perhaps `strict`.
+    pub format: Option<Value>,
+    schemas: Schemas,
+    /// One for each tool, or one for the answer. Empty where replies are not judged.
+    compiled: Vec<SchemaIndex>,
+}
+
+impl From<&str> for ToolChoice {
+    fn from(word: &str) -> Self {
+        match word {
+            "none" => Self::None,
+            "auto" => Self::Auto,
+            "required" | "any" => Self::Required,
+            name => Self::Named(name.into()),
+        }
+    }
+}
+
+impl Tools {
+    /// Takes the forms of the chat, Responses and Anthropic APIs.
+    pub fn parse(list: Vec<Value>, choice: Option<&Value>) -> Result<Self, String> {
+        let function = |(mut tool, number): (Value, usize)| {
+            let mut function = if tool["function"].is_object() { tool["function"].take() } else { tool };
+            let is_named = function["name"].as_str().is_some_and(|name| !name.is_empty());
+            let fields = function.as_object_mut().filter(|_| is_named);
+            let fields = fields.ok_or_else(|| format!("tool {number} is not a function with a `name`"))?;
+            fields.shift_remove("type");
+            if let Some(schema) = fields.shift_remove("input_schema") {
+                fields.insert("parameters".into(), schema);
+            }
+            Ok(function)
+        };
+        let choice = choice.and_then(|choice| {
+            let name = choice["function"]["name"].as_str().or(choice["name"].as_str());
+            let word = || choice.as_str().or(choice["type"].as_str()).map(ToolChoice::from);
+            name.map(|name| ToolChoice::Named(name.into())).or_else(word)
+        });
+        Ok(Self {
+            functions: list.into_iter().zip(1..).map(function).collect::<Result<_, String>>()?,
+            choice,
+        })
+    }
+
+    fn demand_a_call(&self) -> bool {
+        matches!(self.choice, Some(ToolChoice::Required | ToolChoice::Named(_)))
+    }
+
+    fn place_of(&self, name: &str) -> Option<usize> {
+        self.functions.iter().position(|function| function["name"] == name)
+    }
+}
+
+impl Constraints {
+    /// A dataset's tools, which are sent as they stand and not judged by.
+    pub fn offering(tools: Tools) -> Self {
+        Self { tools: Some(tools), ..Self::default() }
+    }
+
+    /// `given` is a file's path, or the JSON itself.
+    pub fn of_tools(given: &str, choice: ToolChoice) -> Result<Self, String> {
+        let list = match read_json(given)? {
+            Value::Array(list) => list,
+            Value::Object(object) if object.get("tools").is_some_and(Value::is_array) => {
+                object["tools"].as_array().cloned().unwrap_or_default()
+            }
+            one => vec![one],
+        };
+        let tools = Tools { choice: Some(choice), ..Tools::parse(list, None)? };
+        match &tools.choice {
+            _ if tools.functions.is_empty() => return Err("it lists no tool".into()),
+            Some(ToolChoice::Named(name)) if tools.place_of(name).is_none() => {
+                return Err(format!(
+                    "it has no tool `{name}`; --tool-choice takes required, auto, none or a tool's name"
+                ));
+            }
+            _ => {}
+        }
+        let mut constraints = Self::default();
+        for function in &tools.functions {
+            let schema = function.get("parameters").cloned().unwrap_or(json!({"type": "object"}));
+            constraints
+                .compile(schema)
+                .map_err(|cause| format!("the parameters of {}: {cause}", function["name"]))?;
+        }
+        Ok(Self { tools: Some(tools), ..constraints })
+    }
+
+    /// Takes a bare schema, or one inside OpenAI's `response_format` or `json_schema`.
+    pub fn of_schema(given: &str) -> Result<Self, String> {
+        const KEYWORDS: [&str; 10] =
+            ["type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "pattern"];
+        let mut json = read_json(given)?;
+        for wrapper in ["response_format", "json_schema"] {
+            json = json.get(wrapper).cloned().unwrap_or(json);
+        }
+        let mut format = if json["schema"].is_object() { json } else { json!({"schema": json}) };
+        if !KEYWORDS.iter().any(|keyword| format["schema"].get(keyword).is_some()) {
+            return Err("it is no JSON Schema, or one that any answer fits: it has no `type`".into());
+        }
+        if !format["name"].is_string() {
+            format["name"] = "answer".into();
+        }
+        let mut constraints = Self::default();
+        constraints.compile(format["schema"].clone())?;
+        Ok(Self { format: Some(format), ..constraints })
+    }
+
+    fn compile(&mut self, schema: Value) -> Result<(), String> {
+        let (mut compiler, name) = (Compiler::new(), format!("urn:schema:{}", self.compiled.len()));
+        // The server gets the schema alone, so it cannot follow a reference to another file either.
+        compiler.use_loader(Box::new(SchemeUrlLoader::new()));
+        let cause = |error: CompileError| {
+            format!("not a valid JSON Schema: {}", text::excerpt(&format!("{error:#}"), 500))
+        };
+        compiler.add_resource(&name, schema).map_err(cause)?;
+        self.compiled.push(compiler.compile(&name, &mut self.schemas).map_err(cause)?);
+        Ok(())
+    }
+
+    /// Tells one set from another in a saved plan.
+    pub fn fingerprint(&self) -> String {
+        let mut digest = flate2::Crc::new();
+        digest.update(json!([self.tools, self.format]).to_string().as_bytes());
+        format!("{}:{:08x}", if self.tools.is_some() { "tools" } else { "json-schema" }, digest.sum())
+    }
+
+    /// Whether a grammar decides where the answer ends. `ignore_eos` would bar the only token that it then allows.
+    pub fn end_the_answer(&self) -> bool {
+        self.format.is_some() || self.tools.as_ref().is_some_and(Tools::demand_a_call)
+    }
+
+    /// `None` where there is nothing to judge. The error quotes nothing of the reply, since records keep it.
+    pub fn judge(&self, text: &str, calls: &[ToolCall]) -> Option<Result<(), String>> {
+        let first = *self.compiled.first()?;
+        let Some(tools) = &self.tools else { return Some(self.validate(text, first, "the answer")) };
+        if calls.is_empty() {
+            return tools.demand_a_call().then(|| Err("no tool was called".into()));
+        }
+        Some(calls.iter().try_for_each(|call| {
+            let is_allowed = match &tools.choice {
+                Some(ToolChoice::Named(name)) => *name == call.name,
+                choice => *choice != Some(ToolChoice::None),
+            };
+            let place = tools
+                .place_of(&call.name)
+                .filter(|_| is_allowed)
+                .ok_or("a tool was called that was not offered")?;
+            // Servers stream nothing for a call without arguments.
+            let arguments = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
+            self.validate(arguments, self.compiled[place], &format!("a call of `{}`", call.name))
+        }))
+    }
+
+    fn validate(&self, text: &str, schema: SchemaIndex, what: &str) -> Result<(), String> {
+        let json: Value = serde_json::from_str(text).map_err(|_| format!("{what} is not JSON"))?;
+        self.schemas.validate(&json, schema).map_err(|mut error| {
+            while !error.causes.is_empty() {
+                error = error.causes.swap_remove(0);
+            }
+            let place = error.schema_url.split_once('#').map_or("", |(_, place)| place);
+            let keyword =
+                error.kind.keyword_path().map(|path| format!("/{}", path.keyword)).unwrap_or_default();
+            format!("{what} breaks #{}{keyword}", text::excerpt(place, 120))
+        })
+    }
+}
+
+impl PartialEq for Constraints {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.tools, &self.format) == (&other.tools, &other.format)
+    }
+}
+
+impl std::fmt::Debug for Constraints {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.fingerprint())
+    }
+}
+
+/// Whether a flag's value is JSON itself, and not the path of a file.
+pub fn is_inline(given: &str) -> bool {
+    given.trim_start().starts_with(['{', '['])
+}
+
+fn read_json(given: &str) -> Result<Value, String> {
+    let mut json = String::new();
+    if is_inline(given) {
+        json = given.into();
+    } else {
+        let mut file = std::fs::File::open(given).map_err(|error| error.to_string())?.take(LARGEST_FILE + 1);
+        let read = encoding_rs_io::DecodeReaderBytes::new(&mut file).read_to_string(&mut json);
+        if file.limit() == 0 {
+            return Err(format!("it is over the limit of {} MiB", LARGEST_FILE >> 20));
+        }
+        read.map_err(|error| error.to_string())?;
+    }
+    serde_json::from_str(json.trim_start_matches('\u{feff}'))
+        .map_err(|error| format!("not valid JSON: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SCHEMA: &str = r##"{"type": "object", "required": ["age"], "properties": {"age": {"$ref": "#/$defs/age"}},
+        "$defs": {"age": {"type": "integer", "minimum": 0}}}"##;
+
+    #[test]
+    fn an_answer_is_held_to_the_whole_schema_and_never_quoted() {
+        let wrapped =
+            format!(r#"{{"type": "json_schema", "json_schema": {{"name": "answer", "schema": {SCHEMA}}}}}"#);
+        for constraints in [SCHEMA, &wrapped].map(|given| Constraints::of_schema(given).unwrap()) {
+            let judged = |text| constraints.judge(text, &[]).unwrap().err();
+            assert_eq!(judged(r#" {"age": 3}"#), None);
+            assert_eq!(judged(r#"{"age": -3}"#).unwrap(), "the answer breaks #/$defs/age/minimum");
+            assert_eq!(judged("{}").unwrap(), "the answer breaks #/required");
+            assert_eq!(judged(r#"{"age": "#).unwrap(), "the answer is not JSON");
+        }
+    }
+
+    #[test]
+    fn every_call_must_name_an_offered_tool_and_fit_it() {
+        let list = format!(
+            r#"[{{"name": "a", "input_schema": {SCHEMA}}}, {{"type": "function", "function": {{"name": "b"}}}}]"#
+        );
+        let judged = |choice: &str, calls: &[(&str, &str)]| {
+            let call = |&(name, arguments): &(&str, &str)| ToolCall {
+                name: name.into(),
+                arguments: arguments.into(),
+                id: String::new(),
+            };
+            let calls: Vec<ToolCall> = calls.iter().map(call).collect();
+            Constraints::of_tools(&list, choice.into())
+                .unwrap()
+                .judge("", &calls)
+                .map(|result| result.is_ok())
+        };
+        assert_eq!(judged("required", &[("a", r#"{"age": 1}"#), ("b", "")]), Some(true));
+        assert_eq!(judged("required", &[("b", ""), ("a", "{}")]), Some(false));
+        assert_eq!([judged("auto", &[("c", "{}")]), judged("a", &[("b", "{}")])], [Some(false); 2]);
+        assert_eq!([judged("required", &[]), judged("auto", &[])], [Some(false), None]);
+    }
+
+    #[test]
+    fn a_bad_schema_is_refused_with_its_cause() {
+        for (given, cause) in [
+            (r#"{"type": "dict"}"#, "not a valid JSON Schema"),
+            (r#"{"$ref": "file:///other.json"}"#, "other.json"),
+            (r#"{"name": "Ada", "age": 36}"#, "any answer fits"),
+            (r#"{"type": "object",}"#, "trailing comma"),
+            ("[1]", "any answer fits"),
+        ] {
+            let error = Constraints::of_schema(given).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+        assert!(Constraints::of_tools("[3]", ToolChoice::Auto).unwrap_err().contains("tool 1"));
+    }
+}

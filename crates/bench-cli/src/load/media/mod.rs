@@ -1,0 +1,9 @@
+//! Images and audio: those that a dataset names, and synthetic ones.
+
+mod item;
+mod picture;
+mod sound;
+
+pub use item::{Media, MediaKind};
+pub use picture::Pictures;
+pub use sound::sound;

@@ -1,0 +1,128 @@
+//! OpenAI's audio transcriptions: a form with a file, and a transcript that may be streamed.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+use serde_json::{Value, json};
+use url::Url;
+
+use super::ask::Ask;
+use super::finish::is_given;
+use super::interface::{Accepts, Parser, Protocol};
+use super::update::{Update, Usage};
+use super::{discovery, json, openai};
+use crate::data::api::Dialect;
+use crate::data::record::{Fault, FaultKind};
+use crate::load::message::Message;
+
+const ROUTE: &str = "/v1/audio/transcriptions";
+/// Its boundary is too long to stand in a sound by chance.
+const CONTENT_TYPE: &str = "multipart/form-data; boundary=llmbench-5f0c2a9e7b314d68a1c4e9b2d7f03a56";
+
+pub struct Transcription;
+
+impl Protocol for Transcription {
+    fn route(&self, _: &Ask) -> String {
+        ROUTE.into()
+    }
+
+    /// The form's fields.
+    fn body(&self, ask: &Ask) -> Value {
+        let mut body = json!({"model": ask.model});
+        ask.add_sampling(&mut body);
+        if ask.stream {
+            body["stream"] = true.into();
+            if ask.dialect.stream_usage {
+                body["stream_include_usage"] = true.into();
+            }
+        }
+        body
+    }
+
+    fn encode(&self, ask: &Ask, body: Value) -> Bytes {
+        let boundary = CONTENT_TYPE.rsplit('=').next().unwrap_or_default();
+        let mut form = Vec::new();
+        let mut add = |name: &str, rest_of_head: &str, content: &[u8]| {
+            let name = name.replace(['"', '\r', '\n'], "_");
+            let head = format!(
+                "--{boundary}\r\nContent-Disposition: form-data; name=\"{name}\"{rest_of_head}\r\n\r\n"
+            );
+            [head.as_bytes(), content, b"\r\n"].into_iter().for_each(|bytes| form.extend_from_slice(bytes));
+        };
+        for (name, value) in body.as_object().into_iter().flatten() {
+            // A form repeats the field for each item of a list.
+            for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+                add(name, "", value.as_str().map_or_else(|| value.to_string(), str::to_owned).as_bytes());
+            }
+        }
+        if let Some(sound) = ask.messages.iter().flat_map(Message::media).next() {
+            let head =
+                format!("; filename=\"audio.{}\"\r\nContent-Type: {}", sound.format, sound.mime_type());
+            add("file", &head, sound.bytes());
+        }
+        form.extend_from_slice(format!("--{boundary}--\r\n").as_bytes());
+        form.into()
+    }
+
+    fn content_type(&self) -> Option<&'static str> {
+        Some(CONTENT_TYPE)
+    }
+
+    fn accepts(&self, _: &Dialect) -> Accepts {
+        Accepts { audio: true, ..Accepts::default() }
+    }
+
+    fn headers(&self, url: &Url, key: Option<&HeaderValue>) -> HeaderMap {
+        openai::headers(url, key)
+    }
+
+    fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
+        Box::new(Reader::default())
+    }
+
+    fn routes(&self) -> &'static [&'static str] {
+        &[ROUTE]
+    }
+}
+
+/// Reads a whole reply, vLLM's chat-like stream, and OpenAI's typed events.
+#[derive(Default)]
+struct Reader {
+    has_text: bool,
+}
+
+impl Parser for Reader {
+    fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {
+        let reply = if json::is_done(message) { json!({"type": "done"}) } else { json::parse(message)? };
+        if !reply["error"].is_null() {
+            return Err(json::stream_error(message));
+        }
+        let (choice, usage) = (&reply["choices"][0], &reply["usage"]);
+        let end = reply["text"].is_string() || reply["type"] == "done";
+        if !end && reply["type"].is_null() && reply["choices"].is_null() {
+            return Err(Fault::new(FaultKind::BadResponse, format!("no transcript: {message}")));
+        }
+        // The last of the typed events repeats the others' text.
+        let whole = reply["text"].as_str().filter(|_| !self.has_text);
+        let text =
+            reply["delta"].as_str().or(choice["delta"]["content"].as_str()).or(whole).unwrap_or_default();
+        self.has_text |= !text.is_empty();
+        let count = |names: [&str; 2]| names.into_iter().find_map(|name| discovery::tokens(&usage[name]));
+        Ok(Update {
+            text: text.to_owned().into(),
+            // A sound without speech has an empty transcript, which is no failure.
+            results: (end && !self.has_text).then_some(1),
+            audio_s: usage["seconds"].as_f64().or(reply["duration"].as_f64()),
+            usage: Usage {
+                input: count(["prompt_tokens", "input_tokens"]),
+                output: count(["completion_tokens", "output_tokens"]),
+                ..Usage::default()
+            },
+            finish_reason: choice["finish_reason"]
+                .as_str()
+                .filter(|reason| is_given(reason))
+                .map(|reason| reason.to_owned().into()),
+            end,
+            ..Update::default()
+        })
+    }
+}

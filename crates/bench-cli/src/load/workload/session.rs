@@ -1,0 +1,157 @@
+//! A conversation under way. It is handed each reply, and tells which requests are then ready. No I/O and no clock.
+
+use serde::de::IgnoredAny;
+
+use super::conversation::{History, Prompt, Turn};
+use crate::data::units::Micros;
+use crate::load::message::{Message, Part, Role, ToolCall};
+use crate::load::protocol::Reply;
+
+/// What a tool returns where the workload has nothing for it.
+const NO_RESULT: &str = "ok";
+
+pub struct Session {
+    started: Micros,
+    /// Request `n` is at `n - 1` until it is ready, with how many requests it still waits for.
+    waiting: Vec<(Option<Turn>, usize)>,
+    /// For each request, those that wait for it.
+    dependents: Vec<Vec<u32>>,
+}
+
+pub struct Ready {
+    pub turn: u32,
+    pub prompt: Prompt,
+    /// From the end of the reply that was handed in, or else from the session's start.
+    pub wait: Micros,
+}
+
+impl Session {
+    /// `started` is the opening's planned start. Gives also the requests that do not wait for any other.
+    pub fn begin(follow_ups: Vec<Turn>, started: Micros) -> (Self, Vec<Ready>) {
+        let mut session =
+            Self { started, waiting: Vec::new(), dependents: vec![Vec::new(); follow_ups.len()] };
+        let mut ready = Vec::new();
+        for (turn, number) in follow_ups.into_iter().zip(1_u32..) {
+            let mut pending = 0;
+            for earlier in
+                turn.after.as_deref().unwrap_or(&[number - 1]).iter().filter(|earlier| **earlier < number)
+            {
+                session.dependents[*earlier as usize].push(number);
+                pending += 1;
+            }
+            if pending == 0 {
+                ready.push(Ready { turn: number, wait: session.wait(&turn, started), prompt: turn.prompt });
+                session.waiting.push((None, 0));
+            } else {
+                session.waiting.push((Some(turn), pending));
+            }
+        }
+        (session, ready)
+    }
+
+    /// The prompts that wait for request `turn`, and can be written without its reply.
+    pub fn unwritten_after(&self, turn: u32) -> impl Iterator<Item = (u32, &Prompt)> {
+        self.dependents.get(turn as usize).into_iter().flatten().filter_map(|number| {
+            let prompt = &self.waiting[*number as usize - 1].0.as_ref()?.prompt;
+            prompt.unwritten.is_some().then_some((*number, prompt))
+        })
+    }
+
+    /// Takes the reply to request `turn`, whose prompt was `sent`, however it ended.
+    pub fn take_reply(&mut self, turn: u32, sent: Prompt, reply: &Reply) -> Vec<Ready> {
+        let mut freed = Vec::new();
+        for number in self.dependents.get_mut(turn as usize).map(std::mem::take).unwrap_or_default() {
+            let (waiting, pending) = &mut self.waiting[number as usize - 1];
+            *pending -= 1;
+            freed.extend(waiting.take_if(|_| *pending == 0).map(|next| (number, next)));
+        }
+        // Only a turn that builds on the history needs a copy of it.
+        let builds_on_it = |next: &Turn| next.history != History::Included;
+        let mut histories =
+            std::iter::repeat_n(sent.messages, freed.iter().filter(|(_, next)| builds_on_it(next)).count());
+        let ready = |(number, next): (u32, Turn)| {
+            let history = if builds_on_it(&next) { histories.next() } else { None };
+            let wait = self.wait(&next, reply.record.end_us);
+            Ready { turn: number, wait, prompt: next.following(history.unwrap_or_default(), reply) }
+        };
+        freed.into_iter().map(ready).collect()
+    }
+
+    fn wait(&self, turn: &Turn, free_at: Micros) -> Micros {
+        turn.think_time.max(self.started.saturating_add(turn.not_before).saturating_sub(free_at))
+    }
+}
+
+impl Turn {
+    /// The whole prompt, given the messages of the last one and the reply to them.
+    pub(super) fn following(self, mut history: Vec<Message>, reply: &Reply) -> Prompt {
+        let (mut prompt, last) = (self.prompt, &reply.record);
+        let mut resent = last.input_tokens;
+        match self.history {
+            // Text begins with the last prompt, unless its trace says what it shares.
+            History::Included => {
+                history.clear();
+                resent = resent.filter(|_| prompt.input_tokens.is_none() && self.after.is_none())
+            }
+            History::Recorded => {}
+            History::Live => {
+                let answer = answer(reply, history.len());
+                let added = answer.as_ref().and(last.output_tokens).unwrap_or(0);
+                resent = Some(resent.map_or(last.shared_tokens, |input| input.saturating_add(added)));
+                prompt.messages = match answer {
+                    Some(answer) => after_answer(answer, prompt.messages),
+                    None => without_answer(&mut history, prompt.messages),
+                };
+            }
+        }
+        history.append(&mut prompt.messages);
+        Prompt { messages: history, shared_tokens: resent.unwrap_or(prompt.shared_tokens), ..prompt }
+    }
+}
+
+/// Absent after a failure or an empty answer. `place` is where it will stand, and keeps made-up ids apart.
+fn answer(reply: &Reply, place: usize) -> Option<Message> {
+    let text = Some(reply.said()).filter(|text| !text.trim().is_empty()).map(|text| Part::Text(text.into()));
+    let call = |(call, place): (&ToolCall, usize)| {
+        // Servers refuse a history with arguments that are not JSON.
+        let is_json = serde_json::from_str::<IgnoredAny>(&call.arguments).is_ok();
+        Part::ToolCall(ToolCall {
+            id: if call.id.is_empty() { ToolCall::id_for(place) } else { call.id.clone() },
+            name: call.name.clone(),
+            arguments: if is_json { call.arguments.clone() } else { "{}".into() },
+        })
+    };
+    let calls = reply.calls.iter().filter(|call| !call.name.is_empty()).zip(place..).map(call);
+    let parts: Vec<Part> = text.into_iter().chain(calls).collect();
+    (reply.record.is_ok() && !parts.is_empty()).then_some(Message { role: Role::Assistant, parts })
+}
+
+/// Every call of the answer gets a result. A result that no call takes is said by the user.
+fn after_answer(answer: Message, added: Vec<Message>) -> Vec<Message> {
+    let (mut added, mut messages) = (added.into_iter().peekable(), Vec::new());
+    for call in answer.calls() {
+        let result = added.next_if(|message| message.role == Role::Tool);
+        messages
+            .push(Message::tool_result(&call.id, result.map_or(NO_RESULT.into(), |result| result.said())));
+    }
+    for message in added {
+        let was_result = message.role == Role::Tool;
+        match messages.last_mut().filter(|last| was_result && last.role == Role::User) {
+            Some(last) => last.absorb(message, "\n\n"),
+            None => messages.push(if was_result { Message::user(message.said()) } else { message }),
+        }
+    }
+    messages.insert(0, answer);
+    messages
+}
+
+/// The turn joins the unanswered one, since templates insist that roles alternate and strict servers refuse an
+/// empty message. Gives what is left to add.
+fn without_answer(history: &mut [Message], added: Vec<Message>) -> Vec<Message> {
+    let Some(unanswered) = history.last_mut() else { return added };
+    for message in added {
+        let gap = if message.text().starts_with(char::is_whitespace) { "" } else { "\n\n" };
+        unanswered.absorb(message, gap);
+    }
+    Vec::new()
+}
