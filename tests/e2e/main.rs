@@ -20,4 +20,5 @@ mod secrets;
 mod shards;
 mod support;
 mod sweep;
+mod telemetry;
 mod workloads;

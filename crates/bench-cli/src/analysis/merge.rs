@@ -114,8 +114,9 @@ impl Merge {
         for (rank, (place, part)) in self.parts.iter().enumerate() {
             // Every shard read the same metrics, unless each had a server of its own.
             let keeps_metrics = rank == 0 && !self.has_replicas;
-            let kept = open(*place)?
-                .filter_ok(move |entry| keeps_metrics || !matches!(entry.event, Event::Server(_)));
+            let kept = open(*place)?.filter_ok(move |entry| {
+                keeps_metrics || !matches!(entry.event, Event::Server(_) | Event::Gpu(_))
+            });
             streams.push(kept.map_ok(move |entry| self.adopt(part, entry)));
         }
         Ok(streams.into_iter().kmerge_by(comes_first))

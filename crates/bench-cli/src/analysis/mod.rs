@@ -7,5 +7,6 @@ pub mod findings;
 pub mod merge;
 pub mod penalty;
 pub mod point;
+pub mod recent;
 pub mod run;
 pub mod stats;

@@ -2,11 +2,14 @@
 
 pub mod cli;
 pub mod commands;
+mod commit;
 pub mod engine;
 pub mod experiments;
 pub mod hub;
+mod live;
+mod otlp;
+mod panel;
 pub mod planner;
-mod progress;
 mod saver;
 pub mod servers;
 pub mod session;

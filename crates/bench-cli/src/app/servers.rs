@@ -10,6 +10,7 @@ use crate::load::address::Address;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
+use crate::load::monitors::gpu::GpuChoice;
 use crate::load::monitors::server_metrics::Source;
 use crate::load::preflight::Needs;
 use crate::load::process::{self, Process};
@@ -24,6 +25,10 @@ impl Servers {
     pub async fn connect(&mut self, spec: &TargetSpec, needs: Needs, clock: Clock) -> Result<Endpoint> {
         let tokenizer = match &spec.tokenizer {
             Some(name) => Some(Arc::new(load_tokenizer(name).await?)),
+            None => None,
+        };
+        let gpus = match &spec.gpus {
+            Some(choice) => Some(choice.open().await?),
             None => None,
         };
         let mut endpoint = self.start_and_connect(spec, tokenizer.clone(), needs, clock).await?;
@@ -41,6 +46,12 @@ impl Servers {
             }
             endpoint.add_replica(replica);
         }
+        if spec.gpus.as_ref().is_some_and(GpuChoice::is_local) && !endpoint.plan.is_on_this_machine() {
+            terminal::say(
+                "warning: --gpu-metrics nvml reads this machine's cards, and the server may be on another.",
+            );
+        }
+        endpoint.gpus = gpus;
         endpoint.plan.metrics_url = endpoint.metrics.as_ref().map(Source::url);
         Ok(endpoint)
     }
@@ -63,6 +74,11 @@ impl Servers {
         };
         let (_, address, process) = &mut self.0[place];
         spec.connect(address, process.as_mut(), tokenizer, needs, clock).await
+    }
+
+    /// Ends every server but the one at `location`.
+    pub fn keep_only(&mut self, location: &Location) {
+        self.0.retain(|(known, ..)| known == location);
     }
 
     /// Describes each started server that has died.

@@ -6,7 +6,8 @@ use std::time::Duration;
 use rand::{Rng, SeedableRng};
 use tokio_util::sync::CancellationToken;
 
-use super::progress::StepProgress;
+use super::live::{StepProgress, result_line};
+use super::otlp::Exporter;
 use super::saver::Saver;
 use super::terminal;
 use crate::analysis::document::RunDocument;
@@ -24,6 +25,7 @@ use crate::load::clock::Clock;
 use crate::load::driver::{Drive, watched};
 use crate::load::endpoint::Endpoint;
 use crate::load::events::EventSink;
+use crate::load::in_flight::Board;
 use crate::load::workload::{self, Datasets, PromptBuilder, ShardCursor};
 
 /// How often events are handed to their observers, and so the most that `kill -9` can lose.
@@ -37,6 +39,7 @@ pub struct Session {
     pub folder: Option<Folder>,
     pub clock: Clock,
     pub datasets: Datasets,
+    pub exporter: Option<Exporter>,
     interrupt: CancellationToken,
     endpoints: Vec<Arc<Endpoint>>,
     /// Absent where each step is chosen from the last.
@@ -66,6 +69,7 @@ impl Session {
             folder,
             clock,
             datasets: Datasets::default(),
+            exporter: None,
             interrupt,
             endpoints: Vec::new(),
             planned_steps,
@@ -104,17 +108,22 @@ impl Session {
 
     /// Measures the plan's remaining steps. After an error, `run` still holds what was measured.
     pub async fn measure_planned(&mut self) -> Result<()> {
+        self.measure_up_to(self.run.plan().steps.len()).await
+    }
+
+    /// The same for the first `steps` of the plan.
+    pub async fn measure_up_to(&mut self, steps: usize) -> Result<()> {
         // Records cannot be read without their target.
         if self.saved_targets != Some(self.endpoints.len()) {
             self.save()?;
         }
-        while self.run.steps.len() < self.run.plan().steps.len() {
+        while self.run.steps.len() < steps {
             let mut figures = self.run.next_step();
             let outcome = self.warm_up_and_measure(self.run.steps.len(), &mut figures).await;
             if figures.has_begun() {
                 self.run.push(figures);
                 self.saved_at = None;
-                self.warn_of_last_step();
+                self.tell_of_last_step();
             }
             outcome.and_then(|()| self.save_in_background(None))?;
             if self.interrupt.is_cancelled() {
@@ -191,9 +200,13 @@ impl Session {
         Some(due)
     }
 
-    /// Says at once what went wrong with a step's start or end.
-    fn warn_of_last_step(&self) {
+    /// Says at once how a step went, and what went wrong with its start or end.
+    fn tell_of_last_step(&self) {
         let Some((step, earlier)) = self.run.steps.split_last() else { return };
+        // An experiment's figures mean something only to its check.
+        if step.plan.experiment.is_none() {
+            terminal::say(&result_line(&step.summary));
+        }
         if let Some(late) = step.ends.iter().find_map(StepEnd::lateness) {
             let was_punctual = |last: &&Step| last.ends.iter().all(|end| end.lateness().is_none());
             let remedy = match earlier.last().filter(was_punctual) {
@@ -246,7 +259,8 @@ impl Session {
         };
         let conversations = workload::conversations(&plan, builder);
         let own = self.run.plan().share_of(&plan);
-        let mut progress = StepProgress::new(step, self.planned_steps, &own, phase, clock.now());
+        let (in_flight, place, slos) = (Board::default(), (step, self.planned_steps), &self.run.plan().slos);
+        let mut progress = StepProgress::new(place, &own, slos, phase, in_flight.clone(), clock.now());
         let stop = self.interrupt.child_token();
         let _stop_on_error = stop.clone().drop_guard();
         let drive = Drive {
@@ -258,6 +272,7 @@ impl Session {
             endpoint: endpoint.clone(),
             clock,
             events: events.clone(),
+            in_flight,
             stop,
         };
         let mut driving = tokio::spawn(watched(drive, conversations));
@@ -267,6 +282,9 @@ impl Session {
             let folder = self.folder.as_mut().map(|folder| folder as &mut dyn Observer);
             for observer in [&mut *figures as &mut dyn Observer, &mut progress].into_iter().chain(folder) {
                 observer.observe(&entries, clock.now())?;
+            }
+            if let Some(exporter) = &mut self.exporter {
+                exporter.observe(&entries, &self.run.header, clock.now());
             }
             if let Ok(ended) = ended {
                 return ended

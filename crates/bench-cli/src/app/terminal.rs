@@ -2,8 +2,9 @@
 
 use std::io::{ErrorKind, IsTerminal, Write};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 
+use super::panel;
 use crate::data::exit::{Failure, Result};
 use crate::data::{secrets, text};
 use crate::report::Colour;
@@ -11,7 +12,7 @@ use crate::report::Colour;
 /// The one way out for notes and errors, so that no secret or escape sequence can take another.
 pub fn say(line: &str) {
     if cfg!(not(test)) {
-        let _ = writeln!(std::io::stderr(), "{}", text::printable(&secrets::redact(line)));
+        panel::write_line(&text::printable(&secrets::redact(line)));
     }
 }
 
@@ -59,15 +60,10 @@ pub fn show_notes() {
     }
 }
 
-pub fn bar(length: u64, template: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::new(length).with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear)
-}
-
 pub fn download_bar(file: &str, bytes: Option<u64>) -> ProgressBar {
-    if !std::io::stderr().is_terminal() {
+    if !panel::is_possible() {
         say(&format!("Downloading {file}"));
     }
     let template = "{prefix} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec}, {eta} left";
-    bar(bytes.unwrap_or(0), template).with_prefix(file.to_owned())
+    panel::bar(bytes.unwrap_or(0), template).with_prefix(file.to_owned())
 }

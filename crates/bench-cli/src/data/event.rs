@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::exit::Result;
+use super::gpu::GpuSample;
 use super::plan::StepPlan;
 use super::record::{Phase, Record};
 use super::timeline::{ClientSample, ServerSample, StepEnd};
@@ -37,6 +38,7 @@ pub enum Event {
     Client(ClientSample),
     Server(ServerSample),
     End(StepEnd),
+    Gpu(GpuSample),
     /// The step sent so many more requests than `requests.jsonl` holds. A reader finds that, and `merge` saves it.
     Missing {
         at_us: Micros,
@@ -45,6 +47,15 @@ pub enum Event {
     /// A kind that a later release wrote.
     #[serde(other)]
     Unknown,
+}
+
+/// A request that has not ended, as far as it has come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct InFlight {
+    pub planned_us: Micros,
+    /// When its first and its latest output came.
+    pub output_us: Option<(Micros, Micros)>,
+    pub chunks: u64,
 }
 
 /// Whatever follows a run: its folder, its figures, the progress bar.
@@ -62,6 +73,7 @@ impl Entry {
             Event::Client(sample) => sample.from_us,
             Event::Server(sample) => sample.at_us,
             Event::End(end) => end.at_us,
+            Event::Gpu(sample) => sample.at_us,
             Event::Unknown => 0,
         };
         (self.step, at)
@@ -85,6 +97,7 @@ impl Event {
             Self::End(end) => {
                 end.began_us.iter_mut().chain(&mut end.cut_at_us).chain([&mut end.at_us]).for_each(later)
             }
+            Self::Gpu(sample) => later(&mut sample.at_us),
             Self::Unknown => {}
         }
     }

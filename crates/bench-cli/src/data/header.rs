@@ -19,6 +19,9 @@ pub struct Header {
     pub llmbench: String,
     /// The wall-clock time from which every other moment counts, in microseconds since 1970.
     pub origin_unix_us: u64,
+    /// The commit or version of what was measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
     pub plan: Plan,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,

@@ -7,6 +7,7 @@ pub mod exit;
 pub mod experiment;
 pub mod folder;
 pub mod gate;
+pub mod gpu;
 pub mod header;
 pub mod metric;
 mod mode;

@@ -28,6 +28,26 @@ pub fn milliseconds(ms: f64) -> String {
     if ms.abs() >= 10_000.0 { format!("{:.1} s", ms / 1000.0) } else { format!("{} ms", figure(ms)) }
 }
 
+/// Three significant figures, for a headline or a screen that changes.
+pub fn brief(value: f64) -> String {
+    match value.abs() {
+        size if size >= 99.95 => format!("{value:.0}"),
+        size if size >= 9.995 => format!("{value:.1}"),
+        size if size >= 0.09995 || size == 0.0 => format!("{value:.2}"),
+        _ => format!("{value:.4}"),
+    }
+}
+
+pub fn brief_time(ms: f64) -> String {
+    if ms.abs() >= 999.5 { format!("{} s", brief(ms / 1000.0)) } else { format!("{} ms", brief(ms)) }
+}
+
+/// A moment in microseconds since 1970, to the minute.
+pub fn date(unix_us: u64) -> String {
+    let moment = i64::try_from(unix_us).ok().and_then(|us| jiff::Timestamp::from_microsecond(us).ok());
+    moment.map(|moment| moment.strftime("%Y-%m-%d %H:%M").to_string()).unwrap_or_default()
+}
+
 /// A length of time as an estimate would be spoken.
 pub fn roughly(seconds: f64) -> String {
     match seconds {

@@ -9,6 +9,7 @@ use crate::data::api::Api;
 use crate::data::plan::{TargetPlan, TokenSource};
 use crate::data::record::Record;
 use crate::data::units::Micros;
+use crate::load::monitors::gpu::Gpus;
 use crate::load::monitors::server_metrics::Source;
 use crate::load::protocol::{Ask, Reply};
 use crate::load::tokenizer::Tokenizer;
@@ -26,6 +27,7 @@ pub struct Endpoint {
     /// How long before a planned start its connection is opened.
     pub connect_lead: Micros,
     pub pace: Pace,
+    pub gpus: Option<Gpus>,
     pub metrics: Option<Source>,
     /// The replicas after the first, each as its own preflight found it.
     pub others: Vec<Endpoint>,

@@ -6,6 +6,7 @@ pub mod constraints;
 pub mod driver;
 pub mod endpoint;
 pub mod events;
+pub mod in_flight;
 pub mod location;
 pub mod media;
 pub mod message;

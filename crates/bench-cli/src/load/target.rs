@@ -14,6 +14,7 @@ use crate::load::address::Address;
 use crate::load::clock::Clock;
 use crate::load::endpoint::{Endpoint, Pace};
 use crate::load::location::Location;
+use crate::load::monitors::gpu::GpuChoice;
 use crate::load::preflight::metrics::{self, MetricsChoice};
 use crate::load::preflight::{Needs, Preflight};
 use crate::load::process::Process;
@@ -38,6 +39,7 @@ pub struct TargetSpec {
     pub timeout: Span,
     pub idle_timeout: Span,
     pub wait: Option<Span>,
+    pub gpus: Option<GpuChoice>,
     pub metrics: MetricsChoice,
     /// The text that prompts are made of, which the preflight must calibrate on.
     pub corpus: Option<Corpus>,
@@ -107,6 +109,7 @@ impl TargetSpec {
             words,
             connect_lead: 0,
             pace: Pace::default(),
+            gpus: None,
             metrics: None,
             others: Vec::new(),
         }

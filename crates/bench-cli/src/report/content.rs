@@ -39,6 +39,7 @@ fn figures(run: &Run) -> Document {
             Section::new("By model", [groups(run, "model", |summary| &summary.by_model)]),
             Section::new("By replica", [groups(run, "replica", |summary| &summary.by_replica)]),
             Section::new("By shard", [groups(run, "shard", |summary| &summary.by_shard)]),
+            super::gpu::section(run),
             Section::new("Streaming", penalties(run)),
             Section::new("SLOs", objectives(run)),
             Section::new("Notes", notes(run)),

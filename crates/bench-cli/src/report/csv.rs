@@ -42,12 +42,12 @@ fn write(rows: impl Iterator<Item = Vec<(String, String)>>) -> String {
     String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()).into_owned()
 }
 
-fn cell(value: Option<impl ToString>) -> String {
+pub fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
 /// Keeps a spreadsheet from running foreign text as a formula.
-fn text_cell(text: Option<&str>) -> String {
+pub fn text_cell(text: Option<&str>) -> String {
     let text = crate::data::text::printable(text.unwrap_or_default());
     if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }

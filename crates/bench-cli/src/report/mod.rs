@@ -4,6 +4,8 @@ mod comparison;
 mod content;
 mod csv;
 mod document;
+pub mod export;
+mod gpu;
 mod grid;
 mod html;
 mod junit;

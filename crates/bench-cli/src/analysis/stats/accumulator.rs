@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::client::ClientAccumulator;
 use super::counts::CountCheck;
+use super::gpu::GpuAccumulator;
 use super::latencies::{Distribution, rounded_ms};
 use super::overlap::Overlap;
 use super::reorder::{Lanes, ReorderBuffer};
@@ -37,6 +38,7 @@ pub struct StepAccumulator {
     missing: u64,
     ends: Vec<StepEnd>,
     server: ServerAccumulator,
+    gpu: GpuAccumulator,
 
     // These take requests as they come.
     tally: Tally,
@@ -75,6 +77,7 @@ impl StepAccumulator {
         Self {
             index,
             senders: plan.senders(),
+            gpu: GpuAccumulator::new(plan.partial_shards().is_some()),
             unusual: plan
                 .gate
                 .limits(own.mode)
@@ -105,6 +108,7 @@ impl StepAccumulator {
             Event::Client(sample) => self.client.add_sample(&sample),
             Event::Server(sample) => self.server.add(&sample),
             Event::End(end) => self.ends.push(end),
+            Event::Gpu(sample) => self.gpu.add(&sample),
             Event::Missing { requests, .. } => self.missing = self.missing.saturating_add(requests),
             Event::Sent { .. } | Event::Request(_) | Event::Planned { .. } | Event::Unknown => {}
         }
@@ -160,6 +164,7 @@ impl StepAccumulator {
             plan: self.plan,
             sample: self.sampler.finish(),
             windows: self.windows.finish().into(),
+            gpu_samples: self.gpu.kept.into(),
             server_samples: self.server.kept.into(),
             ends: self.ends,
         }
@@ -279,6 +284,7 @@ impl StepAccumulator {
                 .and_then(|typical| self.steady.summary(typical)),
             connections: totals.connections,
             server: self.server.summary(),
+            energy: self.gpu.summary(totals.starts.min(), duration_s, tally.output_tokens.total()),
             slo: self.slos.summary(&Measured {
                 tally,
                 stuck: &stuck,

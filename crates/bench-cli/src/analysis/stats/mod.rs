@@ -3,6 +3,7 @@
 mod accumulator;
 mod client;
 mod counts;
+mod gpu;
 mod histogram;
 mod latencies;
 mod moments;

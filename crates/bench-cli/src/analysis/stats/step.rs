@@ -7,6 +7,7 @@ use super::sample::Sample;
 use super::summary::StepSummary;
 use super::tally::Lengths;
 use super::windows::Window;
+use crate::data::gpu::GpuSample;
 use crate::data::plan::StepPlan;
 use crate::data::timeline::{ServerSample, StepEnd};
 use crate::data::units::Micros;
@@ -29,6 +30,7 @@ pub struct Step {
     pub shares_prefixes: bool,
     /// Evenly spaced readings of the server's metrics.
     pub server_samples: Arc<[ServerSample]>,
+    pub gpu_samples: Arc<[GpuSample]>,
     /// One for each shard, but for those that were killed during the step.
     pub ends: Vec<StepEnd>,
 }

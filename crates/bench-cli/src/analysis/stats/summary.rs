@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::client::ClientSummary;
+use super::gpu::Energy;
 use super::latencies::{Distribution, Latencies};
 use super::overlap::Overlap;
 use super::server::ServerSummary;
@@ -82,6 +83,8 @@ pub struct StepSummary {
     pub connections: Connections,
     pub client: ClientSummary,
     pub server: Option<ServerSummary>,
+    #[serde(flatten)]
+    pub energy: Energy,
     pub slo: Option<SloSummary>,
     pub by_turn: Vec<Group>,
     pub by_model: Vec<Group>,

@@ -10,7 +10,8 @@ use super::load::LoadFlags;
 use super::shard::ShardFlags;
 use super::target::TargetFlags;
 use super::workload::WorkloadFlags;
-use crate::app::planner::{FileSpec, RunSpec, SweepSpec};
+use crate::app::otlp::Receiver;
+use crate::app::planner::{FileSpec, Recording, RunSpec, SweepSpec};
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::plan::Workload;
@@ -39,6 +40,12 @@ pub struct Settings {
     /// A name for the steps in reports
     #[arg(long, value_name = "TEXT", help_heading = "Results")]
     pub label: Option<String>,
+    /// The commit or version of the server, for `history` [default: the CI job's commit, else this folder's HEAD]
+    #[arg(long, value_name = "TEXT", help_heading = "Results")]
+    pub commit: Option<String>,
+    /// Send metrics to an OpenTelemetry receiver, over HTTP: localhost:4318
+    #[arg(long, value_name = "URL", help_heading = "Results")]
+    pub otlp: Option<String>,
     /// The run folder [default: runs/DATE-TIME]
     #[arg(long, value_name = "DIR", help_heading = "Results")]
     pub out: Option<PathBuf>,
@@ -109,6 +116,10 @@ pub fn run_spec(steps: &[Settings]) -> Result<RunSpec> {
     let shard = first.sharding.resolve(|name| std::env::var(name).ok(), unix_now())?;
     Ok(RunSpec {
         sweeps,
+        recording: Recording {
+            commit: first.commit.clone(),
+            otlp: first.otlp.as_deref().map(Receiver::new).transpose()?,
+        },
         slos: first.slo.clone(),
         gate: first.gate.over(GatePlan::default()),
         shard,
@@ -122,6 +133,7 @@ fn check_whole_run_settings(steps: &[Settings]) -> Result<()> {
     for ([first, other], number) in steps.array_windows().zip(2..) {
         let differences = [
             ("`slo`", first.slo != other.slo),
+            ("`commit` or `otlp`", (&first.commit, &first.otlp) != (&other.commit, &other.otlp)),
             ("`out`", first.out != other.out),
             ("`dry-run`", first.dry_run != other.dry_run),
             ("`max-regression` or `noise`", gate(first) != gate(other)),

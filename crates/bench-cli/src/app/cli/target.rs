@@ -11,6 +11,7 @@ use crate::data::secrets;
 use crate::data::units::Span;
 use crate::load::address::Address;
 use crate::load::location::Location;
+use crate::load::monitors::gpu::GpuChoice;
 use crate::load::preflight::metrics::MetricsChoice;
 use crate::load::target::TargetSpec;
 use crate::load::transport::http::Options;
@@ -75,6 +76,12 @@ pub struct TargetFlags {
     /// Speak HTTP/2, on one connection a user
     #[arg(long)]
     pub http2: bool,
+    /// Record power, memory and use of the GPUs: 'nvml' for this machine's, or the URL of a DCGM exporter
+    #[arg(long, value_name = "nvml|URL")]
+    pub gpu_metrics: Option<String>,
+    /// The cards that the server uses, numbered as by nvidia-smi [default: all]
+    #[arg(long, value_name = "N,N", value_delimiter = ',', requires = "gpu_metrics")]
+    pub gpus: Vec<u32>,
     /// The server's Prometheus page, or 'none' [default: found by itself]
     #[arg(long, value_name = "URL")]
     pub metrics_url: Option<String>,
@@ -136,6 +143,7 @@ impl TargetFlags {
             timeout: self.timeout,
             idle_timeout: self.idle_timeout,
             wait: self.wait,
+            gpus: self.gpu_metrics.as_deref().map(|flag| GpuChoice::parse(flag, &self.gpus)).transpose()?,
             metrics: MetricsChoice::parse(self.metrics_url.as_deref())?,
             location,
             corpus: None,

@@ -8,10 +8,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::analysis::run::Run;
-use crate::app::planner::DraftPlan;
+use crate::app::otlp::Exporter;
+use crate::app::planner::{DraftPlan, Recording};
 use crate::app::servers::Servers;
 use crate::app::session::Session;
-use crate::app::{cli, terminal};
+use crate::app::{cli, commit, panel, terminal};
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
 use crate::data::plan::Plan;
@@ -30,6 +31,8 @@ pub struct Context {
     pub servers: Servers,
     /// Those of every draft that was connected.
     datasets: Datasets,
+    /// That of the last one.
+    recording: Recording,
 }
 
 /// Runs `work` on this thread, with a worker for each core behind it.
@@ -42,6 +45,7 @@ pub fn with_context<T>(work: impl AsyncFnOnce(&mut Context) -> Result<T>) -> Res
             interrupt: on_signals()?,
             servers: Servers::default(),
             datasets: Datasets::default(),
+            recording: Recording::default(),
         };
         work(&mut context).await
     })
@@ -77,6 +81,7 @@ fn on_signals() -> Result<CancellationToken> {
             let pressed = std::time::Instant::now();
             while signals.recv().await.is_some() {
                 if pressed.elapsed().as_millis() > 500 {
+                    panel::erase_now();
                     std::process::exit(Exit::Interrupted as i32);
                 }
             }
@@ -127,31 +132,41 @@ pub fn make_room_for(connections: u64) -> Result<()> {
     Ok(())
 }
 
+/// Ends a session: its last export, its `run.json` and its report.
+pub fn save(session: &mut Session, is_complete: bool) -> Result<()> {
+    session.exporter = None;
+    session.run.header.complete = is_complete;
+    session.save()?;
+    let Some(folder) = &session.folder else { return Ok(()) };
+    folder.documents.save_report(&report::render(&session.run, Format::Html, Colour::Off))
+}
+
 impl Context {
     /// Starts and probes every target of the draft, and settles the defaults that depend on them.
     pub async fn connect(&mut self, draft: &mut DraftPlan) -> Result<Vec<Endpoint>> {
-        make_room_for(draft.most_connections())?;
-        self.datasets.extend(&draft.datasets);
         let mut endpoints = Vec::new();
-        for (target, spec) in draft.targets.iter().enumerate() {
-            let connecting = self.servers.connect(spec, draft.needs(target), self.clock);
-            let endpoint =
-                self.interrupt.run_until_cancelled(connecting).await.ok_or_else(Failure::interrupted)??;
-            let plan = &endpoint.plan;
-            terminal::say(&format!(
-                "Target: {} at {}, --api {}",
-                plan.model,
-                plan.urls().join(", "),
-                plan.api
-            ));
-            if let Some(url) = &plan.metrics_url {
-                terminal::say(&format!("Server metrics: {url}"));
-            }
-            endpoints.push(endpoint);
+        for target in 0..draft.targets.len() {
+            endpoints.push(self.connect_to(draft, target).await?);
         }
         draft.fill_defaults(&endpoints);
         draft.check_fit(&endpoints)?;
         Ok(endpoints)
+    }
+
+    /// Starts and probes one target of the draft.
+    pub async fn connect_to(&mut self, draft: &DraftPlan, target: usize) -> Result<Endpoint> {
+        make_room_for(draft.most_connections())?;
+        self.datasets.extend(&draft.datasets);
+        self.recording = draft.recording.clone();
+        let connecting = self.servers.connect(&draft.targets[target], draft.needs(target), self.clock);
+        let endpoint =
+            self.interrupt.run_until_cancelled(connecting).await.ok_or_else(Failure::interrupted)??;
+        let plan = &endpoint.plan;
+        terminal::say(&format!("Target: {} at {}, --api {}", plan.model, plan.urls().join(", "), plan.api));
+        if let Some(url) = &plan.metrics_url {
+            terminal::say(&format!("Server metrics: {url}"));
+        }
+        Ok(endpoint)
     }
 
     /// Creates the run folder. Targets keep their order, and `plan` gets the command line.
@@ -159,6 +174,9 @@ impl Context {
         let plan = Plan { command: secrets::scrub_arguments(cli::arguments()), ..plan };
         let mut session = Session::new(plan, Some(Folder::create(out)?), self.clock, self.interrupt.clone());
         session.datasets = self.datasets.clone();
+        session.exporter = self.recording.otlp.as_ref().map(Exporter::start);
+        session.run.header.commit =
+            self.recording.commit.as_deref().map(secrets::redact_in_name).or_else(commit::current);
         for endpoint in endpoints {
             session.add_target(endpoint);
         }
@@ -168,12 +186,7 @@ impl Context {
     /// Saves and prints the run, however the measuring ended. Fails if it did, if no request succeeded, or if a
     /// server was dead at the end.
     pub async fn conclude(&mut self, mut session: Session, measured: Result<()>) -> Result<Run> {
-        session.run.header.complete = measured.is_ok();
-        let saved = session.save().and_then(|()| {
-            session.folder.as_ref().map_or(Ok(()), |folder| {
-                folder.documents.save_report(&report::render(&session.run, Format::Html, Colour::Off))
-            })
-        });
+        let saved = save(&mut session, measured.is_ok());
         terminal::say("");
         let printed = terminal::print(&report::render(&session.run, Format::Table, terminal::colour()));
         let deaths = self.servers.deaths().await;

@@ -7,6 +7,7 @@ mod bisect;
 mod command_line;
 mod compare;
 mod diagnose;
+mod in_turn;
 mod manual;
 mod measure;
 mod merge;

@@ -1,18 +1,22 @@
 //! `llmbench report`: a saved run in another form.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
+use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
 use crate::app::terminal;
-use crate::data::exit::{Exit, Result};
+use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::SavedRun;
+use crate::report::export::requests;
 use crate::report::{self, Format};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   llmbench report runs/baseline
-  llmbench report runs/baseline --format csv > steps.csv")]
+  llmbench report runs/baseline --format csv > steps.csv
+  llmbench report runs/baseline --format parquet > requests.parquet")]
 pub struct Report {
     /// A run folder
     run: PathBuf,
@@ -25,7 +29,14 @@ enum ReportFormat {
     Table,
     Html,
     Markdown,
+    /// A row a step
     Csv,
+    /// A row a request
+    RequestsCsv,
+    /// A row a request
+    Parquet,
+    /// run.json, computed anew from the records
+    Json,
     /// The result JSON of `vllm bench serve`, a line a step
     Vllm,
     Junit,
@@ -34,6 +45,10 @@ enum ReportFormat {
 impl Report {
     pub fn execute(self) -> Result<Exit> {
         let saved = SavedRun::open(&self.run)?;
+        if matches!(self.format, ReportFormat::Parquet) && std::io::stdout().is_terminal() {
+            return Err(Failure::usage("Parquet is binary, so send it to a file: > requests.parquet"));
+        }
+        // A damaged folder is refused here, before any row is written.
         let run = Run::replay(saved.header.clone(), saved.events()?)?;
         let format = match self.format {
             ReportFormat::Table => Format::Table,
@@ -41,6 +56,19 @@ impl Report {
             ReportFormat::Markdown => Format::Markdown,
             ReportFormat::Csv => Format::Csv,
             ReportFormat::Junit => Format::Junit,
+            ReportFormat::RequestsCsv | ReportFormat::Parquet => {
+                let events = saved.events()?;
+                let write = if matches!(self.format, ReportFormat::Parquet) {
+                    requests::parquet
+                } else {
+                    requests::csv
+                };
+                return terminal::print_with(|out| write(out, &run.header, events)).map(|()| Exit::Success);
+            }
+            ReportFormat::Json => {
+                let json = serde_json::to_string_pretty(&RunDocument::new(&run, None)).unwrap_or_default();
+                return terminal::print(&(json + "\n")).map(|()| Exit::Success);
+            }
             // It lists every request, and so reads them again as it writes.
             ReportFormat::Vllm => {
                 let options = report::vllm::Options::default();

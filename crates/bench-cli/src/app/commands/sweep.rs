@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::in_turn;
 use super::measure::with_context;
 use crate::analysis::run::Run;
 use crate::app::cli::{self, Flags, Settings};
@@ -49,12 +50,22 @@ pub fn dry_run(mut draft: DraftPlan) -> Result<Exit> {
 pub fn measure(mut draft: DraftPlan, scenario: Option<String>) -> Result<(Run, PathBuf)> {
     Folder::check(draft.out.as_deref())?;
     with_context(async |context| {
-        let endpoints = context.connect(&mut draft).await?;
-        terminal::say(&draft.duration_in_words(&endpoints));
+        let is_in_turn = draft.has_servers_in_turn();
+        let endpoints = if is_in_turn {
+            vec![in_turn::start_first(context, &mut draft).await?]
+        } else {
+            let endpoints = context.connect(&mut draft).await?;
+            terminal::say(&draft.duration_in_words(&endpoints));
+            endpoints
+        };
         let plan = Plan { scenario, ..draft.plan() };
         let mut session = context.session(plan, endpoints, draft.out.as_deref())?;
         let folder = session.folder.as_ref().map(|folder| folder.path().to_owned()).unwrap_or_default();
-        let measured = session.measure_planned().await;
+        let measured = if is_in_turn {
+            in_turn::measure(context, &mut draft, &mut session).await
+        } else {
+            session.measure_planned().await
+        };
         Ok((context.conclude(session, measured).await?, folder))
     })
 }

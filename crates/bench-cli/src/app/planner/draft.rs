@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::spec::{FileSpec, RunSpec, Start, SweepSpec};
+use super::spec::{FileSpec, Recording, RunSpec, Start, SweepSpec};
 use super::{check, defaults, estimate, timetable};
 use crate::app::terminal;
 use crate::data::api::Task;
@@ -28,6 +28,7 @@ const MOST_STEPS: usize = 10_000;
 pub struct DraftPlan {
     pub targets: Vec<TargetSpec>,
     pub steps: Vec<StepPlan>,
+    pub recording: Recording,
     pub slos: Vec<Slo>,
     /// The rows of the steps' files.
     pub datasets: Datasets,
@@ -53,8 +54,8 @@ impl DraftPlan {
     }
 
     fn build(spec: RunSpec, open_ended: bool) -> Result<Self> {
-        let RunSpec { sweeps, slos, gate, shard, start, out } = spec;
-        let mut draft = Self { slos, gate, shard, start, out, open_ended, ..Self::default() };
+        let RunSpec { sweeps, recording, slos, gate, shard, start, out } = spec;
+        let mut draft = Self { recording, slos, gate, shard, start, out, open_ended, ..Self::default() };
         for repeat in 0..sweeps.iter().map(|sweep| sweep.repeats).max().unwrap_or(0) {
             for sweep in sweeps.iter().filter(|sweep| repeat < sweep.repeats) {
                 draft.add(sweep, repeat)?;
@@ -71,6 +72,23 @@ impl DraftPlan {
             let steps = self.steps.iter_mut().filter(|step| step.target == target);
             defaults::fill_defaults(steps.collect(), endpoints.get(target));
         }
+    }
+
+    /// Whether several servers have to be started, and can be started one after another.
+    pub fn has_servers_in_turn(&self) -> bool {
+        let locations = self.targets.iter().map(|target| &target.location);
+        let mut started = locations.filter(|location| !matches!(location, Location::Url(_)));
+        // A timetable leaves no room for a start.
+        self.start.is_none() && started.next().is_some_and(|first| started.any(|other| other != first))
+    }
+
+    /// `fill_defaults` and `check_fit` for one target alone.
+    pub fn settle(&mut self, target: usize, endpoint: &Endpoint) -> Result<()> {
+        let own = self.steps.iter_mut().filter(|step| step.target == target);
+        defaults::fill_defaults(own.collect(), Some(endpoint));
+        let own = self.steps.iter().filter(|step| step.target == target);
+        let own: Vec<StepPlan> = own.map(|step| StepPlan { target: 0, ..step.clone() }).collect();
+        check::check_fit(&own, std::slice::from_ref(endpoint), self.open_ended)
     }
 
     /// Checks the steps against their servers. Call once the defaults are filled in.

@@ -15,4 +15,4 @@ mod timetable;
 pub use check::check_slos;
 pub use draft::DraftPlan;
 pub use dry_run::describe;
-pub use spec::{FileSpec, Modes, RunSpec, Start, SweepSpec};
+pub use spec::{FileSpec, Modes, Recording, RunSpec, Start, SweepSpec};

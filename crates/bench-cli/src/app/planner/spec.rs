@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::app::otlp::Receiver;
 use crate::data::gate::GatePlan;
 use crate::data::plan::{Load, Mode, Workload};
 use crate::data::shard::Shard;
@@ -16,11 +17,19 @@ use crate::load::workload::{DatasetFormat, Order, RowRules, TimeUnit};
 pub struct RunSpec {
     /// One for each of a scenario's steps, or one for the flags alone.
     pub sweeps: Vec<SweepSpec>,
+    pub recording: Recording,
     pub slos: Vec<Slo>,
     pub gate: GatePlan,
     pub shard: Option<Shard>,
     pub start: Option<Start>,
     pub out: Option<PathBuf>,
+}
+
+/// What is noted with a run, and where else its metrics go.
+#[derive(Clone, Default)]
+pub struct Recording {
+    pub commit: Option<String>,
+    pub otlp: Option<Receiver>,
 }
 
 /// A run whose steps begin at set times.

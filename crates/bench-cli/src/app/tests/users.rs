@@ -38,6 +38,7 @@ async fn drive_with(flags: &str, server: Scripted, conversations: Conversations)
         endpoint: endpoint.clone().into(),
         clock: Clock::simulated(),
         events: events.clone(),
+        in_flight: Default::default(),
         stop: CancellationToken::new(),
     };
     let panicked = tokio::spawn(watched(drive, conversations)).await.is_err();

@@ -11,6 +11,7 @@ use crate::data::units::Micros;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::events::EventSink;
+use crate::load::in_flight::Board;
 
 /// One phase of one step.
 pub struct Drive {
@@ -24,6 +25,7 @@ pub struct Drive {
     pub endpoint: Arc<Endpoint>,
     pub clock: Clock,
     pub events: EventSink,
+    pub in_flight: Board,
     /// Cuts off what is in flight. The driver cancels it too, when it gives the step up.
     pub stop: CancellationToken,
 }

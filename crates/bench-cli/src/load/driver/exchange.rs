@@ -13,6 +13,7 @@ use crate::data::record::{Fault, FaultKind, Outcome, Record};
 use crate::data::units::{MILLISECOND, Micros};
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
+use crate::load::in_flight::Progress;
 use crate::load::monitors::stalls::StallLog;
 use crate::load::protocol::{Decoder, Reply};
 use crate::load::transport::{self, Connection, Request};
@@ -45,7 +46,8 @@ impl From<Overdue> for Ending {
 impl Exchange<'_> {
     /// Sends `request`, completes `record`, which says what was planned, and leaves the connection fit for another.
     pub async fn run(&self, connection: &mut dyn Connection, request: &Request, record: Record) -> Reply {
-        let (reply, needs_draining) = self.measure(connection, request, record, &StallLog::default()).await;
+        let (reply, needs_draining) =
+            self.measure(connection, request, record, &StallLog::default(), &Progress::default()).await;
         if needs_draining {
             drain(connection, self.clock, self.clock.now() + DRAIN_TIMEOUT).await;
         }
@@ -59,6 +61,7 @@ impl Exchange<'_> {
         request: &Request,
         record: Record,
         stalls: &StallLog,
+        progress: &Progress,
     ) -> (Reply, bool) {
         let plan = &self.endpoint.plan;
         let mut decoder = Decoder::new(plan.api, &plan.dialect, record.streamed);
@@ -67,7 +70,8 @@ impl Exchange<'_> {
             (self.deadline.unwrap_or(Micros::MAX), plan.timeout, plan.idle_timeout);
         let limits = Limits { deadline, timeout, idle_timeout, stalls, extended_to: 0 };
         reply.record.start_us = self.clock.now();
-        let ending = self.send_and_read(connection, request, limits, &mut decoder, &mut reply).await;
+        let ending =
+            self.send_and_read(connection, request, limits, &mut decoder, &mut reply, progress).await;
         let record = &mut reply.record;
         let last_seen = record.chunks_us.last().copied().or(record.first_byte_us).unwrap_or(record.start_us);
         let ended = ending.as_ref().map_or_else(|_| self.clock.now(), |(_, at)| *at).max(last_seen);
@@ -93,6 +97,7 @@ impl Exchange<'_> {
         mut limits: Limits<'_>,
         decoder: &mut Decoder,
         reply: &mut Reply,
+        progress: &Progress,
     ) -> Ending {
         let timer = pin!(tokio::time::sleep_until(self.clock.instant(limits.next(&reply.record))));
         let stopped = pin!(self.stop.cancelled());
@@ -142,6 +147,7 @@ impl Exchange<'_> {
             reply.record.kernel_stamped &= arrival.stamp.is_some();
             decoder.feed(&bytes, |update| reply.take(update, arrival.at))?;
             reply.check_size()?;
+            progress.update(&reply.record);
             if decoder.has_ended() {
                 return Ok((Outcome::Ok, arrival.at));
             }

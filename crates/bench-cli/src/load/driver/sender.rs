@@ -172,7 +172,9 @@ impl Sender {
             stop: &self.stop,
         };
         let connection = &mut *self.connections[self.replica];
-        let (mut reply, needs_draining) = exchange.measure(connection, request, record, &step.stalls).await;
+        let progress = drive.in_flight.add(due.planned);
+        let (mut reply, needs_draining) =
+            exchange.measure(connection, request, record, &step.stalls, &progress).await;
         reply.hide_prompt(&prompt.messages);
         let is_due = most_chunks
             .map_or(hang_up <= Some(drive.clock.now()), |most| reply.record.chunks_us.len() >= most);

@@ -38,6 +38,10 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
         }
         None => None,
     };
+    let gpu_reader = drive.endpoint.gpus.as_ref().map(|gpus| {
+        let events = events.clone();
+        gpus.watch(clock, move |sample| events.emit(Event::Gpu(sample)))
+    });
     let heartbeat = clock.is_real().then(|| {
         let (events, shard) = (events.clone(), drive.shard.tag());
         tokio::spawn(lateness::watch(clock, done.clone(), stalls.clone(), move |sample| {
@@ -46,6 +50,7 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
     });
     let (mut end, mut panic) = run(drive, conversations, stalls).await;
     done.cancel();
+    drop(gpu_reader);
     if let Some(heartbeat) = heartbeat
         && let Err(error) = heartbeat.await
     {

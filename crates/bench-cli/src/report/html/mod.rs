@@ -2,6 +2,7 @@
 
 mod changes;
 mod chart;
+mod gpu;
 mod group;
 mod load;
 mod requests;

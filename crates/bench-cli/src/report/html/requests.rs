@@ -127,6 +127,7 @@ pub fn over_time(groups: &[Group]) -> Vec<Chart> {
     };
     let mut charts = vec![chart(Metric::Ttft), chart(Metric::E2e)];
     charts.extend(server_metrics(groups, &time));
+    charts.extend(super::gpu::charts(groups, &time));
     charts
 }
 

@@ -22,10 +22,7 @@ pub fn of<'a>(name: &'a str, run: &'a Run) -> Settings<'a> {
     let plan = run.plan();
     let words = plan.command.iter().map(|word| shlex::try_quote(word).unwrap_or_default());
     let command = words.collect::<Vec<_>>().join(" ");
-    let began = i64::try_from(run.header.origin_unix_us)
-        .ok()
-        .and_then(|us| jiff::Timestamp::from_microsecond(us).ok());
-    let began = began.map(|began| began.strftime("%Y-%m-%d %H:%M UTC").to_string()).unwrap_or_default();
+    let began = crate::data::text::date(run.header.origin_unix_us) + " UTC";
     let mut lines = format!("slos: {}\ngate: {}\n", flat(&json!(plan.slos)), flat(&json!(plan.gate)));
     lines.extend(
         plan.targets
