@@ -136,18 +136,23 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn time_products(cpu: &mut Cpu) -> Result<Vec<Timing>, Box<dyn Error>> {
     let mut timings = Vec::new();
     let mut inputs: [Activations; 4] = Default::default();
-    for format in [Format::Q8_0, Format::Bf16] {
+    for format in [Format::Bf16, Format::Q8_0, Format::Q6K, Format::Q5_0, Format::Q4K] {
+        // The K-quants need rows of whole blocks.
+        let shapes = SHAPES.map(|(rows, columns)| match format {
+            Format::Q6K | Format::Q4K if columns == HIDDEN => (rows / 4 * 3, 768),
+            _ => (rows, columns),
+        });
         let (mut arena, mut weights, mut bytes) = (Arena::default(), Vec::new(), 0);
-        for (rows, columns) in SHAPES.repeat(LAYERS) {
-            let matrix = Matrix::new(format, rows, columns, vec![0x2c; rows * format.row_bytes(columns)])
-                .ok_or("bad shape")?;
-            bytes += matrix.bytes().len();
+        for (rows, columns) in shapes.repeat(LAYERS) {
+            let size = format.matrix_bytes(rows, columns).ok_or("bad shape")?;
+            let matrix = Matrix::new(format, rows, columns, vec![0x2c; size]).ok_or("bad size")?;
+            bytes += size;
             weights.push(cpu.pack(&matrix, &mut arena)?);
         }
-        for tokens in [1, 8, 60, 256] {
+        for tokens in [1, 8, 60] {
             inputs
                 .iter_mut()
-                .zip(SHAPES)
+                .zip(shapes)
                 .for_each(|(input, (_, columns))| cpu.quantize(&values(tokens * columns), columns, input));
             let mut out = vec![0.0; tokens * 2 * FEED_FORWARD];
             let time = best_time(|| {

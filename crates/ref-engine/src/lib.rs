@@ -18,5 +18,6 @@ mod tests;
 mod text;
 
 pub use error::Error;
+pub use model::preview_model;
 pub use options::ServeOptions;
 pub use serve::serve;

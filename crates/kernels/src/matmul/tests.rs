@@ -1,7 +1,7 @@
 use half::{bf16, f16};
 use proptest::prelude::*;
 
-use crate::testing::{assert_close, cpus, noise};
+use crate::testing::{assert_close, cpus, noise, quantized_noise};
 use crate::{Activations, Arena, Cpu, Format, Matrix, Write};
 
 fn encode(format: Format, columns: usize, values: &[f32]) -> Matrix {
@@ -10,11 +10,11 @@ fn encode(format: Format, columns: usize, values: &[f32]) -> Matrix {
         let quants = block.iter().map(|value| (value / scale).round() as i8 as u8);
         f16::from_f32(scale).to_le_bytes().into_iter().chain(quants).collect::<Vec<_>>()
     };
-    let bytes = match format {
-        Format::F32 => return Matrix::from_f32(columns, values),
+    let bytes: Vec<_> = match format {
         Format::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
         Format::Bf16 => values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
         Format::Q8_0 => values.chunks(32).flat_map(q8_block).collect(),
+        _ => return Matrix::from_f32(columns, values),
     };
     Matrix::new(format, values.len() / columns, columns, bytes).unwrap()
 }
@@ -56,6 +56,65 @@ proptest! {
         prop_assert_eq!(&batch[..rows], product(&mut fastest, &matrix, &input[..columns], Write::Replace));
         let added: Vec<_> = batch.iter().map(|value| value + 1.0).collect();
         prop_assert_eq!(added, product(&mut fastest, &matrix, &input, Write::Add));
+    }
+}
+
+const LOW_BIT_FORMATS: [Format; 7] =
+    [Format::Q4_0, Format::Q4_1, Format::Q5_0, Format::Q5_1, Format::Q4K, Format::Q5K, Format::Q6K];
+
+/// Values that lose nothing when they are rounded to bytes: each run of 32 holds whole numbers up to 127, times a
+/// scale of its own.
+fn whole_bytes(seed: u64, len: usize) -> Vec<f32> {
+    let whole = |(at, value): (usize, f32)| if at % 32 == 5 { 127.0 } else { (value * 127.0).round() };
+    let scaled = |(at, value): (usize, f32)| value * (1 + at / 32 % 3) as f32 / 400.0;
+    noise(seed, len).into_iter().enumerate().map(whole).enumerate().map(scaled).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(96))]
+
+    #[test]
+    fn low_bit_variants_are_accurate_and_give_the_same_bits_in_any_batch_and_stack(
+        formats in prop::array::uniform2(prop::sample::select(&LOW_BIT_FORMATS)),
+        rows in 1..90usize, blocks in 1..4usize, tokens in 1..14usize, seed in 0..1000u64,
+    ) {
+        let columns = blocks * formats[0].block().0.max(formats[1].block().0);
+        let [top, bottom] = formats.map(|format| quantized_noise(seed, format, rows, columns));
+        let matrix = top.stack(&encode(Format::Q8_0, columns, &noise(seed, 3 * columns))).stack(&bottom);
+        let (input, [mut portable, mut fastest]) = (whole_bytes(seed + 1, tokens * columns), cpus());
+        let batch = product(&mut fastest, &matrix, &input, Write::Replace);
+        assert_close(&batch, &exact_product(&matrix, &input), 2e-5 * columns as f32);
+        prop_assert_eq!(&batch, &product(&mut portable, &matrix, &input, Write::Replace));
+        let alone = product(&mut fastest, &matrix, &input[..columns], Write::Replace);
+        prop_assert_eq!(&batch[..matrix.rows()], alone);
+    }
+}
+
+#[test]
+fn the_extremes_of_low_bit_weights_and_inputs_do_not_overflow() {
+    let input = [[1.0; 256], [-1.0; 256], [1.0; 256]].concat();
+    for (format, byte) in LOW_BIT_FORMATS.into_iter().flat_map(|format| [(format, 0), (format, 0xff)]) {
+        let matrix = crate::testing::quantized(format, 1, 256, || byte);
+        for mut cpu in cpus() {
+            assert_close(
+                &product(&mut cpu, &matrix, &input, Write::Replace),
+                &exact_product(&matrix, &input),
+                0.01,
+            );
+        }
+    }
+}
+
+#[test]
+fn low_bit_weights_keep_their_size_and_read_back_exactly() {
+    for format in LOW_BIT_FORMATS {
+        let matrix = quantized_noise(1, format, 32, 512);
+        let packed = cpus()[1].pack(&matrix, &mut Arena::default()).unwrap();
+        let mut rows = vec![0.0; 32 * 512];
+        rows.chunks_mut(512).enumerate().for_each(|(row, out)| packed.decode_row(row, out));
+        assert_eq!((Some(packed.bytes()), rows), (format.matrix_bytes(32, 512), matrix.to_f32()));
+        let damaged = Matrix::new(format, 1, 256, vec![0xff; format.matrix_bytes(1, 256).unwrap()]).unwrap();
+        assert!(packed.is_finite() && !cpus()[1].pack(&damaged, &mut Arena::default()).unwrap().is_finite());
     }
 }
 

@@ -52,6 +52,13 @@ impl Config {
         Ok(self)
     }
 
+    /// Within its window, attention that slides is ordinary attention.
+    pub(super) fn keep_within(&mut self, sliding_window: Option<usize>) {
+        self.max_context = sliding_window
+            .filter(|&window| window > 0)
+            .map_or(self.max_context, |window| window.min(self.max_context));
+    }
+
     /// Stretches each pair's wavelength by its divisor.
     pub(super) fn scale_rope(&mut self, divisor: impl Fn(usize, f32) -> f32) -> Result<(), String> {
         for (pair, frequency) in self.rope_frequencies.iter_mut().enumerate() {
@@ -66,7 +73,7 @@ impl Config {
 
 pub(super) fn check_architecture(name: &str) -> Result<(), String> {
     match name {
-        "llama" | "qwen2" | "qwen3" => Ok(()),
-        _ => Err(format!("its architecture is {name:?}; the engine runs llama, qwen2 and qwen3")),
+        "llama" | "mistral" | "qwen2" | "qwen3" => Ok(()),
+        _ => Err(format!("its architecture is {name:?}; the engine runs llama, mistral, qwen2 and qwen3")),
     }
 }

@@ -3,20 +3,24 @@
 use std::collections::{BTreeSet, HashMap};
 use std::f32::consts::TAU;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use candle_core::DType;
-use candle_core::safetensors::MmapedSafetensors;
+use candle_core::safetensors::SliceSafetensors;
 use kernels::{Format, Heads, Matrix};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::config::check_architecture;
-use super::weights::{Checkpoint, rows_and_columns};
+use super::stored::{StoredTensor, map_file};
+use super::weights::Checkpoint;
 use super::{Config, Model, Weights};
 use crate::Error;
 use crate::text::{ChatTemplate, Tokenizer};
+
+/// What transformers takes for a Mistral whose configuration names none.
+const MISTRAL_WINDOW: usize = 4096;
 
 pub fn load(folder: &Path) -> Result<Model, Error> {
     if let Some(missing) =
@@ -57,6 +61,11 @@ pub fn load(folder: &Path) -> Result<Model, Error> {
     Ok(Model::new(Weights::new(config, Shards::open(folder)?), tokenizer, template, end_tokens))
 }
 
+/// See [`super::preview_model`].
+pub fn preview(config: &[u8]) -> Result<bool, String> {
+    serde_json::from_slice(config).map_or(Ok(false), |described| parse_config(&described).map(|_| true))
+}
+
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     serde_json::from_slice(&fs::read(path).map_err(Error::in_file(path))?).map_err(Error::in_file(path))
 }
@@ -87,10 +96,6 @@ struct ConfigFile {
     hidden_act: Option<String>,
     use_sliding_window: Option<bool>,
     rope_theta: Option<f64>,
-    /// Written by transformers 4.
-    rope_scaling: Option<Rope>,
-    /// Written by transformers 5.
-    rope_parameters: Option<Rope>,
 }
 
 #[derive(Deserialize, Default)]
@@ -111,7 +116,14 @@ fn parse_config(described: &Value) -> Result<Config, String> {
     if file.use_sliding_window == Some(true) || file.hidden_act.is_some_and(|name| name != "silu") {
         return Err("the engine has no sliding window and no activation but SiLU".into());
     }
-    let rope = file.rope_parameters.or(file.rope_scaling).unwrap_or_default();
+    if let Some(method) = described["quantization_config"]["quant_method"].as_str() {
+        return Err(format!("it is quantized with {method}; take the original weights, or a GGUF file"));
+    }
+    // transformers 5 writes the second, and lets the first replace it whole.
+    let ropes = [&described["rope_scaling"], &described["rope_parameters"]];
+    let rope = ropes.into_iter().find(|rope| rope.as_object().is_some_and(|rope| !rope.is_empty()));
+    let rope =
+        rope.map(Rope::deserialize).transpose().map_err(|error| error.to_string())?.unwrap_or_default();
     let mut config = Config {
         layers: file.num_hidden_layers,
         hidden: file.hidden_size,
@@ -128,6 +140,12 @@ fn parse_config(described: &Value) -> Result<Config, String> {
         tied_embedding: file.tie_word_embeddings,
     }
     .checked(rope.rope_theta.or(file.rope_theta).unwrap_or(10_000.0))?;
+    if described["model_type"] == "mistral" {
+        let window = described
+            .get("sliding_window")
+            .map_or(Some(MISTRAL_WINDOW), |window| usize::deserialize(window).ok());
+        config.keep_within(window);
+    }
     match rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default") {
         "default" => {}
         "linear" => config.scale_rope(|_, _| rope.factor)?,
@@ -142,8 +160,8 @@ fn parse_config(described: &Value) -> Result<Config, String> {
     Ok(config)
 }
 
-/// The file that holds each tensor.
-struct Shards(HashMap<String, PathBuf>);
+/// Each tensor, or why it cannot be used.
+struct Shards(HashMap<String, Result<StoredTensor, String>>);
 
 impl Shards {
     fn open(folder: &Path) -> Result<Self, Error> {
@@ -162,38 +180,28 @@ impl Shards {
                 return Err(Error::in_file(&index_path)(format!("{file:?} is not a file of its own folder")));
             }
             let path = folder.join(file);
-            shards.extend(map(&path)?.tensors().into_iter().map(|(name, _)| (name, path.clone())));
+            let bytes = map_file(&path)?;
+            for (name, tensor) in SliceSafetensors::new(&bytes).map_err(Error::in_file(&path))?.tensors() {
+                let format = match DType::try_from(tensor.dtype()) {
+                    Ok(DType::F32) => Ok(Format::F32),
+                    Ok(DType::F16) => Ok(Format::F16),
+                    Ok(DType::BF16) => Ok(Format::Bf16),
+                    _ => Err(format!(
+                        "the model's tensor {name} is {:?}, not F32, F16 or BF16",
+                        tensor.dtype()
+                    )),
+                };
+                let start = (tensor.data().as_ptr().addr() - bytes.as_ptr().addr()) as u64;
+                let (path, shape) = (path.clone(), tensor.shape().to_vec());
+                shards.insert(name, format.map(|format| StoredTensor { path, start, format, shape }));
+            }
         }
         Ok(Self(shards))
     }
 }
 
-fn map(path: &Path) -> Result<MmapedSafetensors, Error> {
-    // SAFETY: a model file is not rewritten while it loads, and the mapping ends before the engine serves.
-    unsafe { MmapedSafetensors::new(path) }.map_err(Error::in_file(path))
-}
-
 impl Checkpoint for Shards {
     fn read(&self, name: &str) -> Result<Option<Matrix>, Error> {
-        let Some(path) = self.0.get(name) else { return Ok(None) };
-        // Mapped anew each time, so that the pages already read do not stay resident.
-        let file = map(path)?;
-        let tensor = file.get(name).map_err(Error::in_file(path))?;
-        let format = match DType::try_from(tensor.dtype()) {
-            Ok(DType::F32) => Format::F32,
-            Ok(DType::F16) => Format::F16,
-            Ok(DType::BF16) => Format::Bf16,
-            _ => {
-                return Err(Error::in_file(path)(format!(
-                    "{name} is {:?}, not F32, F16 or BF16",
-                    tensor.dtype()
-                )));
-            }
-        };
-        let matrix = rows_and_columns(tensor.shape())
-            .and_then(|(rows, columns)| Matrix::new(format, rows, columns, tensor.data().to_vec()));
-        matrix
-            .map(Some)
-            .ok_or_else(|| Error::in_file(path)(format!("{name} has the shape {:?}", tensor.shape())))
+        self.0.get(name).map(|tensor| tensor.as_ref().map_err(Error::usage)?.map(name)).transpose()
     }
 }

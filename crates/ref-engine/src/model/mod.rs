@@ -4,12 +4,13 @@ mod builtin;
 mod config;
 mod folder;
 mod gguf;
-mod gguf_metadata;
-mod gguf_tokenizer;
 mod loaded;
+mod preview;
 mod source;
+mod stored;
 mod weights;
 
 pub use config::Config;
 pub use loaded::Model;
+pub use preview::preview_model;
 pub use weights::{Layer, Weights};

@@ -1,7 +1,7 @@
 //! A model's weights, in the one form that every device loads.
 //!
 //! Nothing is read until it is asked for, so a device that converts one layer at a time never holds two
-//! copies of the model. Matrices keep their file's format. Query and key rows are in Hugging Face's order,
+//! copies of the model. Matrices are mapped, in their file's format. Query and key rows are in Hugging Face's order,
 //! in which RoPE pairs element `i` of a head with element `i + size / 2`.
 
 use kernels::Matrix;
@@ -127,14 +127,5 @@ impl Weights {
             ))),
             None => Err(Error::usage(format!("the model lacks the tensor {name}; is a file missing?"))),
         }
-    }
-}
-
-/// The rows and columns of a tensor of one or two dimensions.
-pub(super) fn rows_and_columns(shape: &[usize]) -> Option<(usize, usize)> {
-    match *shape {
-        [columns] => Some((1, columns)),
-        [rows, columns] => Some((rows, columns)),
-        _ => None,
     }
 }

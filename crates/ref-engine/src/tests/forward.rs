@@ -20,7 +20,7 @@ struct Recorded {
 
 /// Each architecture, as safetensors and as GGUF.
 fn fixtures() -> impl Iterator<Item = (String, Model, Recorded)> {
-    ["llama", "qwen2", "qwen3"].into_iter().flat_map(|folder| {
+    ["llama", "mistral", "qwen2", "qwen3"].into_iter().flat_map(|folder| {
         [folder.to_owned(), format!("{folder}/model.gguf")].map(|name| {
             let recorded =
                 serde_json::from_slice(&fs::read(fixture(folder).join("recorded.json")).unwrap()).unwrap();
@@ -55,8 +55,9 @@ fn the_kernels_give_the_references_logits_and_the_same_bits_in_any_chunks() {
         for isa in [Isa::PORTABLE, Isa::detect()] {
             let mut device = cpu_device(&model, isa, 4);
             let one_by_one = logits_by_chunk(&mut device, &tokens, 1);
-            // The logits spread over about ten, and the f16 cache keeps three digits.
-            assert_close(&one_by_one, &expected, 0.02, &format!("{name}, {isa}"));
+            // The logits spread over about ten. The f16 cache keeps three digits, and inputs rounded to bytes two.
+            let tolerance = if name == "mistral/model.gguf" { 0.25 } else { 0.02 };
+            assert_close(&one_by_one, &expected, tolerance, &format!("{name}, {isa}"));
             for chunk in [3, 17, tokens.len()] {
                 let ends: Vec<_> =
                     one_by_one.chunks(chunk).filter_map(|chunk| chunk.last().cloned()).collect();
@@ -78,7 +79,17 @@ fn templates_and_tokenizers_give_the_tokens_of_transformers() {
             model.template.render(&[Message { role: "user".into(), content: recorded.message }]).unwrap();
         assert_eq!(model.tokenizer.encode(&prompt, false).unwrap(), recorded.message_tokens, "{name}");
         assert_eq!(model.tokenizer.encode(&recorded.text, true).unwrap(), recorded.text_tokens, "{name}");
-        assert_eq!(model.end_tokens, [1], "{name}");
+        assert_eq!(model.end_tokens, [if name.starts_with("mistral") { 2 } else { 1 }], "{name}");
+    }
+}
+
+#[test]
+fn sentencepiece_answers_keep_their_first_space_and_their_bytes() {
+    for name in ["mistral", "mistral/model.gguf"] {
+        let (tokenizer, mut detokenizer) = (load(&fixture(name)).tokenizer, Detokenizer::default());
+        let tokens = tokenizer.encode("the  tide🙂🙂\né", false).unwrap();
+        let text: String = tokens.iter().map(|&token| detokenizer.push(&tokenizer, token, false)).collect();
+        assert_eq!(text, " the  tide🙂🙂\né", "{name}");
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::support::fixture;
 use crate::device::{self, Limits};
 use crate::model::Model;
-use crate::{Error, ServeOptions};
+use crate::{Error, ServeOptions, preview_model};
 
 fn open(flags: &str, downloaded: Option<&Path>) -> Result<(), Error> {
     let options = ServeOptions::from_flags(&format!("--device cpu --threads 1 {flags}")).unwrap();
@@ -63,7 +63,7 @@ fn flags_for_the_other_kind_of_model() {
 #[test]
 fn bad_configurations() {
     for (key, value, expected) in [
-        ("model_type", json!("gemma"), "llama, qwen2 and qwen3"),
+        ("model_type", json!("gemma"), "llama, mistral, qwen2 and qwen3"),
         ("num_key_value_heads", json!(0), "number of key-value heads"),
         ("num_key_value_heads", json!(3), "number of heads"),
         ("head_dim", json!(24), "head size"),
@@ -72,10 +72,41 @@ fn bad_configurations() {
         ("vocab_size", json!(u64::MAX), "vocabulary size"),
         ("rope_parameters", json!({"rope_type": "yarn"}), "yarn"),
         ("rope_parameters", json!({"rope_type": "linear"}), "lacks a factor"),
+        ("rope_scaling", json!({"type": "dynamic"}), "dynamic"),
+        ("quantization_config", json!({"quant_method": "awq"}), "quantized with awq"),
         ("use_sliding_window", json!(true), "sliding window"),
     ] {
         assert_refused(open_changed("config.json", set(key, value)), expected);
     }
+}
+
+#[test]
+fn a_mistral_is_served_within_its_sliding_window() {
+    assert_refused(open("--ctx 201", Some(&fixture("mistral"))), "limit of 200");
+}
+
+#[test]
+fn the_start_of_a_file_tells_what_the_engine_lacks() {
+    const HEADER_BYTES: usize = 12_000;
+    let whole = fs::read(fixture("qwen2/model.gguf")).unwrap();
+    let preview = |bytes: &[u8]| preview_model("model.gguf", bytes);
+    assert!((0..6000).step_by(61).all(|len| !preview(&whole[..len]).unwrap()));
+    assert!(preview(&whole[..HEADER_BYTES]).unwrap());
+    let changed = |after: &str, skipped: usize, new: &[u8]| {
+        let mut head = whole[..HEADER_BYTES].to_vec();
+        let at = head.windows(after.len()).position(|window| window == after.as_bytes()).unwrap();
+        head[at + after.len() + skipped..][..new.len()].copy_from_slice(new);
+        preview(&head).map(drop)
+    };
+    // A tensor's type follows its name, its rank and its two sizes. A text follows its key, its type and its length.
+    for (number, name) in [(11, "type Q3_K;"), (23, "type IQ4_XS;"), (200, "type 200;")] {
+        assert_refused(changed("blk.1.ffn_up.weight", 4 + 16, &[number]), name);
+    }
+    assert_refused(changed("general.architecture", 4 + 8, b"gemma"), "architecture is \"gemma\"");
+    assert_refused(changed("tokenizer.ggml.model", 4 + 8, b"bert"), "tokenizer is \"bert\"");
+    assert_refused(preview(b"<!doctype html>").map(drop), "not a whole GGUF");
+    assert_refused(preview_model("config.json", br#"{"model_type": "phi3"}"#).map(drop), "phi3");
+    assert!(preview_model("config.json", &fs::read(fixture("mistral/config.json")).unwrap()).unwrap());
 }
 
 #[test]

@@ -3,8 +3,10 @@
 mod client;
 mod cuda;
 mod faults;
+mod formats;
 mod forward;
 mod loading;
+mod peers;
 mod real_model;
 mod reference;
 mod routes;

@@ -40,7 +40,7 @@ fn the_capital_of_france_is_paris_alone_and_in_a_batch() {
     }
 }
 
-fn perplexity(logits: &[Vec<f32>], tokens: &[u32]) -> f64 {
+pub fn perplexity(logits: &[Vec<f32>], tokens: &[u32]) -> f64 {
     let surprise = |(logits, &next): (&Vec<f32>, &u32)| {
         logits.iter().map(|&logit| f64::from(logit - logits[next as usize]).exp()).sum::<f64>().ln()
     };

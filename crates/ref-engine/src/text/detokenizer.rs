@@ -10,6 +10,8 @@ use super::{Tokenizer, words};
 /// No character is spread over more tokens, so a longer wait means bytes that are not UTF-8.
 const MOST_HELD_TOKENS: usize = 16;
 const SKIP_SPECIAL_TOKENS: bool = true;
+/// Stands for the prompt, since SentencePiece's decoders drop a space at the very start of a text.
+const EARLIER_TEXT: &str = "a";
 
 #[derive(Default)]
 pub struct Detokenizer {
@@ -26,6 +28,11 @@ impl Detokenizer {
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, is_last: bool) -> String {
         let Tokenizer::Trained(tokenizer) = tokenizer else { return words::decode(&[token]) };
         let Self { ids, prefix, prefix_index, held } = self;
+        if ids.is_empty()
+            && let Some(word) = tokenizer.token_to_id(EARLIER_TEXT)
+        {
+            (*ids, *prefix, *prefix_index) = (vec![word], EARLIER_TEXT.into(), 1);
+        }
         *held += 1;
         match step_decode_stream(tokenizer, vec![token], SKIP_SPECIAL_TOKENS, ids, prefix, prefix_index) {
             Ok(Some(text)) => {

@@ -1,6 +1,6 @@
 //! A model's own chat template, rendered as `transformers` renders it.
 
-use minijinja::{Environment, ErrorKind, context};
+use minijinja::{Environment, ErrorKind, Value, context};
 use serde::Serialize;
 
 /// Ends a runaway template within a second or so. A real one takes a few hundred for each message.
@@ -29,7 +29,13 @@ impl ChatTemplate {
         environment.add_function("raise_exception", |message: String| -> Result<(), minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
-        let compiled = environment.add_template_owned(NAME, source.to_owned());
+        environment.add_function("strftime_now", |format: &str| {
+            jiff::fmt::strtime::format(format, jiff::Timestamp::now())
+                .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
+        });
+        // Templates ask this of `tools`, and Python's None is not.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        let compiled = environment.add_template_owned(NAME, without_generation_tags(source));
         Self(
             compiled
                 .map(|()| environment)
@@ -42,9 +48,25 @@ impl ChatTemplate {
         let environment = self.0.as_ref().map_err(|reason| format!("{reason}; use /v1/completions"))?;
         environment
             .get_template(NAME)
-            .and_then(|template| template.render(context! { messages, add_generation_prompt => true }))
+            .and_then(|template| {
+                template.render(
+                    context! { messages, tools => (), documents => (), add_generation_prompt => true },
+                )
+            })
             .map_err(|error| format!("the model's chat template refused these messages: {error}"))
     }
+}
+
+/// `{% generation %}` marks the assistant's text for training. Here it is only a scope.
+fn without_generation_tags(source: &str) -> String {
+    let rename = |piece: &str| {
+        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            "generation" | "endgeneration" => piece.replacen("generation", "with", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split_inclusive("{%").map(rename).collect()
 }
 
 #[cfg(test)]
@@ -61,6 +83,17 @@ mod tests {
         let source = "{{ bos_token }}{% for m in messages %}\n  {% if m.role.startswith('u') %}{{ m.content.strip() }}\
                       {% endif %}{% endfor %}{% if add_generation_prompt %}!{% endif %}";
         assert_eq!(render(Some(source)).unwrap(), "<s>{{ 1 }} <b>!");
+    }
+
+    #[test]
+    fn has_what_transformers_adds() {
+        let tools =
+            "{{ tools is defined and tools is none and documents is none and tools is not iterable }}";
+        assert_eq!(render(Some(tools)).unwrap().to_lowercase(), "true");
+        let marked = "a {%- generation -%} generation {% endgeneration %}\nb";
+        assert_eq!(render(Some(marked)).unwrap(), "ageneration b");
+        let date = render(Some("{{ strftime_now('%d %b %Y') }}")).unwrap();
+        assert!(jiff::civil::Date::strptime("%d %b %Y", date).unwrap().year() >= 2025);
     }
 
     #[test]

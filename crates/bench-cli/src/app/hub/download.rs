@@ -19,6 +19,11 @@ use crate::load::transport;
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 /// reqwest's own default.
 const MOST_REDIRECTS: usize = 10;
+/// No header of a model is longer, and a file that says nothing within this much is left to its reader.
+const LONGEST_PREVIEW: usize = 64 << 20;
+
+/// Given a file's name and first bytes, says whether they show that it can be used, or else why it cannot.
+pub type Preview = fn(&str, &[u8]) -> Result<bool, String>;
 
 pub struct Download<'a> {
     environment: &'a Environment,
@@ -26,6 +31,8 @@ pub struct Download<'a> {
     cache: Cache,
     /// Every file comes from one commit: the cached one, if there is one.
     commit: Option<String>,
+    /// Stops a download as soon as it shows itself useless.
+    pub preview: Preview,
 }
 
 impl<'a> Download<'a> {
@@ -34,7 +41,7 @@ impl<'a> Download<'a> {
             .ok_or_else(|| Failure::usage(format!("{name} is not a name on the Hugging Face hub")))?;
         let cache = Cache::new(&environment.cache, name.repository);
         let commit = cache.commit_of(name.revision);
-        Ok(Self { environment, name, cache, commit })
+        Ok(Self { environment, name, cache, commit, preview: |_, _| Ok(true) })
     }
 
     pub fn cached(&self, file: &str) -> Option<PathBuf> {
@@ -71,9 +78,34 @@ impl<'a> Download<'a> {
             return Ok(None);
         }
         let path = self.cache.path(commit, file);
-        let saved = save(response, &path).await;
-        saved.map_err(|error| self.failure(format!("{file}: {}", text::with_causes(&*error))))?;
+        self.save(response, file, &path).await?;
         Ok(Some(path))
+    }
+
+    async fn save(&self, mut response: Response, file: &str, path: &Path) -> Result<()> {
+        let failed = |error: &(dyn std::error::Error + 'static)| {
+            self.failure(format!("{file}: {}", text::with_causes(error)))
+        };
+        let mut draft = cache::draft_of(path).map_err(|error| failed(&error))?;
+        let bar = terminal::download_bar(file, response.content_length());
+        let mut head = Some(Vec::new());
+        while let Some(bytes) = response.chunk().await.map_err(|error| failed(&error.without_url()))? {
+            draft.write_all(&bytes).map_err(|error| failed(&error))?;
+            bar.inc(bytes.len() as u64);
+            let Some(start) = &mut head else { continue };
+            // Looking again only when the head has doubled keeps the work linear.
+            let has_doubled = (start.len() + bytes.len()).checked_ilog2() > start.len().checked_ilog2();
+            start.extend_from_slice(&bytes);
+            if has_doubled && (self.judge(file, start)? || start.len() >= LONGEST_PREVIEW) {
+                head = None;
+            }
+        }
+        draft.persist(path).map(drop).map_err(|error| failed(&error))
+    }
+
+    pub fn judge(&self, file: &str, start: &[u8]) -> Result<bool> {
+        (self.preview)(file, start)
+            .map_err(|cause| Failure::usage(format!("cannot run {}/{file}: {cause}", self.name.repository)))
     }
 
     /// Asks which commit the revision is. `None` where the hub has no such file.
@@ -153,18 +185,4 @@ impl<'a> Download<'a> {
 /// Empty where it is absent.
 fn header<'r>(response: &'r Response, name: &str) -> &'r str {
     response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
-}
-
-async fn save(mut response: Response, path: &Path) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let mut draft = cache::draft_of(path)?;
-    let bar = terminal::download_bar(
-        &path.file_name().unwrap_or_default().to_string_lossy(),
-        response.content_length(),
-    );
-    while let Some(bytes) = response.chunk().await.map_err(reqwest::Error::without_url)? {
-        draft.write_all(&bytes)?;
-        bar.inc(bytes.len() as u64);
-    }
-    draft.persist(path)?;
-    Ok(())
 }

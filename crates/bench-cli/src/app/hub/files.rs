@@ -13,7 +13,13 @@ pub async fn tokenizer(name: &str) -> Result<PathBuf> {
 /// The folder of a safetensors model, or the file of a GGUF one.
 #[cfg(feature = "engine")]
 pub async fn model(name: &str) -> Result<PathBuf> {
-    fetch_model(&mut Download::new(&Environment::of_process(), name)?).await
+    let environment = Environment::of_process();
+    let mut download = Download::new(&environment, name)?;
+    download.preview = |file, start| match file == "config.json" || file.ends_with(".gguf") {
+        true => ref_engine::preview_model(file, start).map_err(|error| error.to_string()),
+        false => Ok(true),
+    };
+    fetch_model(&mut download).await
 }
 
 pub(super) async fn fetch_tokenizer(download: &mut Download<'_>) -> Result<PathBuf> {
@@ -32,9 +38,20 @@ pub(super) async fn fetch_model(download: &mut Download<'_>) -> Result<PathBuf> 
     const INDEX: &str = "model.safetensors.index.json";
     const WEIGHTS: &str = "model.safetensors";
     if let Some(file) = download.name.file {
-        return download.file(file).await;
+        let parts = parts_of(file);
+        for part in &parts {
+            download.file(part).await?;
+        }
+        return download.file(parts.first().map_or(file, String::as_str)).await;
     }
-    let config = download.file("config.json").await?;
+    let config = download.optional_file("config.json").await?.ok_or_else(|| {
+        let example = format!("{}/FILE.gguf", download.name.repository);
+        download.refusal(format!(
+            "the hub has no config.json under that name; name a GGUF by its file: {example}"
+        ))
+    })?;
+    // It may have been cached, and so not yet judged.
+    download.judge("config.json", &std::fs::read(&config).unwrap_or_default())?;
     fetch_tokenizer(download).await?;
     // Another tool may have cached the weights alone. Yet a cached model must start without a network.
     let has_weights = download.cached(WEIGHTS).or_else(|| download.cached(INDEX)).is_some();
@@ -59,4 +76,19 @@ pub(super) async fn fetch_model(download: &mut Download<'_>) -> Result<PathBuf> 
         }
     }
     Ok(config.with_file_name(""))
+}
+
+/// All parts of `NAME-00002-of-00003.gguf`. None for a file that is whole.
+#[cfg(any(feature = "engine", test))]
+fn parts_of(file: &str) -> Vec<String> {
+    let parts = || {
+        let (start, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, _) = start.rsplit_once('-').filter(|(_, part)| part.len() == 5 && count.len() == 5)?;
+        Some(
+            (1..=count.parse::<u32>().ok()?)
+                .map(|part| format!("{stem}-{part:05}-of-{count}.gguf"))
+                .collect(),
+        )
+    };
+    parts().unwrap_or_default()
 }

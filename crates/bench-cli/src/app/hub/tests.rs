@@ -122,6 +122,30 @@ async fn a_partly_filled_cache_is_completed_and_a_full_one_needs_no_network() {
 }
 
 #[tokio::test]
+async fn any_part_of_a_split_gguf_brings_all_and_gives_the_first() {
+    let hub = Hub::start().await;
+    let first = hub.model("a/model/q4-00002-of-00002.gguf").await.unwrap();
+    assert!(first.ends_with("q4-00001-of-00002.gguf") && first.is_file());
+    assert!(first.with_file_name("q4-00002-of-00002.gguf").is_file());
+    assert!(hub.model("a/model/best-of-n.gguf").await.unwrap().ends_with("best-of-n.gguf"));
+}
+
+#[tokio::test]
+async fn a_model_that_cannot_run_is_refused_before_its_weights_and_leaves_no_file() {
+    let hub = Hub::start().await;
+    for (name, file) in [("a/model", "config.json"), ("a/model/iq2.gguf", "iq2.gguf")] {
+        let mut download = Download::new(&hub.environment, name).unwrap();
+        download.preview = |_, _| Err("it is unknown".into());
+        let failure = fetch_model(&mut download).await.unwrap_err();
+        assert_eq!(
+            (failure.exit, failure.message),
+            (Exit::Usage, format!("cannot run a/model/{file}: it is unknown"))
+        );
+        assert!(download.cached(file).is_none() && hub.asked().iter().all(|asked| asked == file));
+    }
+}
+
+#[tokio::test]
 async fn each_refusal_has_its_own_words() {
     let mut hub = Hub::start().await;
     for (name, cause, concerns_token) in [

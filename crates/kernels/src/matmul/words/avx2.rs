@@ -5,31 +5,23 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::Range;
 
-use super::pack::{Activations, PANEL_ROWS, Panel, Q8_BLOCK_WORDS};
+use super::layout::{PANEL_ROWS, Panel, Q8_BLOCK_WORDS};
+use crate::matmul::activations::Activations;
+use crate::matmul::prefetch::{Lookahead, STREAMS, prefetch_stream};
 use crate::matrix::Q8_BLOCK;
 use crate::pool::Scratch;
 
 /// Twelve sums, two vectors of weights, an input and a product fill the sixteen registers.
 const TILE_TOKENS: usize = 6;
 /// The most tokens that [`stream`] takes.
-pub(super) const STREAMING_TOKENS: usize = 4;
-/// A core reads memory faster from several distant places at once than from one.
-pub(super) const STREAMS: usize = 4;
-/// How far ahead of each stream to ask for its weights.
-const PREFETCH_BYTES: usize = 1024;
+pub const STREAMING_TOKENS: usize = 4;
 
 /// Rows 0 to 7 and rows 8 to 15.
 type Rows = [__m256i; 2];
 
-/// Weights that will be needed soon, asked for a little at each step of a tile.
-struct Lookahead {
-    next: *const i8,
-    step: usize,
-}
-
 /// Multiplies one panel by a batch, and calls `finish` with each token's sums.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn multiply(
+pub fn multiply(
     panel: &Panel<'_>,
     input: &Activations,
     tokens: Range<usize>,
@@ -42,9 +34,7 @@ pub(super) fn multiply(
     };
     let words =
         if panel.is_q8 { widen(panel.words, scratch.take(columns * PANEL_ROWS)) } else { panel.words };
-    // While the tiles share this panel, the next one arrives from memory.
-    let step = size_of_val(panel.words).div_ceil((tiles * columns / 2).max(1));
-    let ahead = &mut Lookahead { next: panel.words.as_ptr_range().end.cast(), step };
+    let ahead = &mut Lookahead::after(panel.words, tiles * columns / 2);
     let mut first = tokens.start;
     for tiles_left in (1..=tiles).rev() {
         let (count, inputs) = ((tokens.end - first).div_ceil(tiles_left), input.words_from(first));
@@ -65,14 +55,13 @@ pub(super) fn multiply(
 fn tile<const T: usize>(words: &[i16], inputs: &[i16], columns: usize, ahead: &mut Lookahead) -> [Rows; T] {
     assert!(words.len() == columns * PANEL_ROWS && inputs.len() >= T * columns);
     let mut sums = [[_mm256_setzero_si256(); 2]; T];
-    let mut next = ahead.next;
+    let mut next = *ahead;
     for (pair, [low, high]) in words.as_chunks().0.as_chunks().0.iter().enumerate() {
-        _mm_prefetch::<_MM_HINT_T1>(next);
-        next = next.wrapping_add(ahead.step);
+        next.advance();
         // SAFETY: by the assertion, `2 * pair + 1` is a column and there are `T` rows of input.
         unsafe { accumulate(&mut sums, [load(low), load(high)], inputs.as_ptr().add(2 * pair), columns) };
     }
-    ahead.next = next;
+    *ahead = next;
     sums
 }
 
@@ -91,11 +80,7 @@ fn widen<'a>(words: &[i16], wide: &'a mut [i16]) -> &'a [i16] {
 /// Multiplies up to [`STREAMS`] panels by every token in one pass, a block of columns from each in turn.
 /// Calls `finish` with each panel's place in `panels`, each token and their sums.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn stream(
-    panels: &[Panel<'_>],
-    input: &Activations,
-    finish: impl Fn(usize, usize, &[i32; PANEL_ROWS]),
-) {
+pub fn stream(panels: &[Panel<'_>], input: &Activations, finish: impl Fn(usize, usize, &[i32; PANEL_ROWS])) {
     match input.rows() {
         1 => stream_with::<1>(panels, input, finish),
         2 => stream_with::<2>(panels, input, finish),
@@ -113,8 +98,6 @@ fn stream_with<const T: usize>(
 ) {
     let (columns, inputs) = (input.columns(), input.words_from(0));
     assert!(inputs.len() == T * columns && panels.len() <= STREAMS);
-    let prefetch =
-        |words: &[i16]| _mm_prefetch::<_MM_HINT_T0>(words.as_ptr().cast::<i8>().wrapping_add(PREFETCH_BYTES));
     let mut all_sums = [[[_mm256_setzero_si256(); 2]; T]; STREAMS];
     for first in (0..columns).step_by(Q8_BLOCK) {
         let count = Q8_BLOCK.min(columns - first);
@@ -126,12 +109,12 @@ fn stream_with<const T: usize>(
             };
             if panel.is_q8 && count == Q8_BLOCK {
                 let block = &panel.words.as_chunks().0[first / Q8_BLOCK];
-                block.chunks(2 * PANEL_ROWS).for_each(prefetch);
+                prefetch_stream(block);
                 for_each_q8_pair(block, add);
             } else {
                 let words = &panel.words[first * PANEL_ROWS..][..count * PANEL_ROWS];
                 for (pair, [low, high]) in words.as_chunks().0.as_chunks().0.iter().enumerate() {
-                    prefetch(low);
+                    prefetch_stream(low);
                     add(pair, [load(low), load(high)]);
                 }
             }

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::pack::{Activations, PANEL_ROWS, Panel, wide_index};
+use super::layout::{PANEL_ROWS, Panel, wide_index};
+use crate::matmul::activations::Activations;
 use crate::pool::Scratch;
 
-pub(super) fn multiply(
+pub fn multiply(
     panel: &Panel<'_>,
     input: &Activations,
     tokens: Range<usize>,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use candle_core::quantized::gguf_file::Value;
 
-pub(super) struct Metadata(pub HashMap<String, Value>);
+pub struct Metadata(pub HashMap<String, Value>);
 
 impl Metadata {
     pub fn text(&self, key: &str) -> Option<&str> {
