@@ -20,5 +20,6 @@ mod secrets;
 mod shards;
 mod support;
 mod sweep;
+mod tasks;
 mod telemetry;
 mod workloads;

@@ -16,6 +16,9 @@ pub struct DataFile {
     pub requests: u64,
     /// The conversations that are used; beyond so many, a step uses them again.
     pub kept: u64,
+    /// Its rows have documents to rank.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_documents: bool,
     /// Only for planning, so it is not saved.
     #[serde(skip)]
     pub sample: SampleTotals,

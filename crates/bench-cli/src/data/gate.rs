@@ -12,6 +12,7 @@ use crate::data::units::{number_and_unit, serde_as_text};
 
 const DEFAULT_LIMIT: f64 = 0.05;
 const DEFAULT_ERROR_LIMIT: f64 = 0.01;
+const DEFAULT_VALID_LIMIT: f64 = 0.05;
 
 /// How a run is to be gated. It is saved with the plan, and `gate`'s flags go over it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,6 +41,15 @@ serde_as_text!(Limit);
 impl GatePlan {
     /// Each gated figure of a step in `mode`, with its limit.
     pub fn limits(&self, mode: Mode) -> Vec<(Figure, f64)> {
+        self.limits_with(mode, &[])
+    }
+
+    /// The same for a step whose replies are held to tools or a schema. Giving those up would pass as speed.
+    pub fn limits_of_constrained(&self, mode: Mode) -> Vec<(Figure, f64)> {
+        self.limits_with(mode, &[(Figure::Valid, Some(DEFAULT_VALID_LIMIT))])
+    }
+
+    fn limits_with(&self, mode: Mode, further: &[(Figure, Option<f64>)]) -> Vec<(Figure, f64)> {
         let general = self.max_regression.iter().rfind(|limit| limit.figure.is_none());
         let general = general.map_or(Some(DEFAULT_LIMIT), |limit| limit.share);
         let medians: &[Metric] =
@@ -47,6 +57,7 @@ impl GatePlan {
         let mut limits: Vec<_> =
             medians.iter().map(|metric| (Figure::Latency(*metric, Statistic::P50), general)).collect();
         limits.extend([(Figure::Throughput, general), (Figure::Errors, Some(DEFAULT_ERROR_LIMIT))]);
+        limits.extend(further);
         for (figure, share) in
             self.max_regression.iter().filter_map(|limit| Some((limit.figure?, limit.share)))
         {

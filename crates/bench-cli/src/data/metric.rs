@@ -14,6 +14,9 @@ pub enum Metric {
     Tpot,
     Itl,
     E2e,
+    /// To the first output that is not reasoning.
+    #[serde(rename = "first_answer")]
+    FirstAnswer,
 }
 
 /// One number that sums up the samples of a latency.
@@ -36,19 +39,27 @@ pub enum Figure {
     Requests,
     /// The share of requests that failed.
     Errors,
+    /// The share of judged replies that kept to their tools or schema.
+    Valid,
 }
 serde_as_text!(Figure);
 
 impl Metric {
+    /// Those that every report shows.
     pub const ALL: [Self; 4] = [Self::Ttft, Self::Tpot, Self::Itl, Self::E2e];
+    /// With the one that differs from TTFT only for a model that reasons.
+    pub const EVERY: [Self; 5] = [Self::Ttft, Self::Tpot, Self::Itl, Self::E2e, Self::FirstAnswer];
 
     pub fn name(self) -> &'static str {
-        ["ttft", "tpot", "itl", "e2e"][self as usize]
+        ["ttft", "tpot", "itl", "e2e", "first_answer"][self as usize]
     }
 
     /// Also knows vLLM's `e2el`.
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|known| known.name() == name).or((name == "e2el").then_some(Self::E2e))
+        Self::EVERY
+            .into_iter()
+            .find(|known| known.name() == name.replace('-', "_"))
+            .or((name == "e2el").then_some(Self::E2e))
     }
 }
 
@@ -77,7 +88,7 @@ impl FromStr for Statistic {
 }
 
 impl Figure {
-    const OTHERS: [Self; 3] = [Self::Errors, Self::Throughput, Self::Requests];
+    const OTHERS: [Self; 4] = [Self::Errors, Self::Throughput, Self::Requests, Self::Valid];
 
     /// Its name without the statistic.
     pub fn metric_name(self) -> &'static str {
@@ -86,11 +97,17 @@ impl Figure {
             Self::Throughput => "throughput",
             Self::Requests => "requests",
             Self::Errors => "errors",
+            Self::Valid => "valid_share",
         }
     }
 
     pub fn more_is_better(self) -> bool {
-        matches!(self, Self::Throughput | Self::Requests)
+        matches!(self, Self::Throughput | Self::Requests | Self::Valid)
+    }
+
+    /// Two shares are compared by their difference, and other figures by their ratio.
+    pub fn is_share(self) -> bool {
+        matches!(self, Self::Errors | Self::Valid)
     }
 
     pub fn needs_streaming(self) -> bool {
@@ -108,8 +125,9 @@ impl FromStr for Figure {
                 format!("say which figure of it: {first}.p99, {first}.p50, {first}.mean or {first}.max")
             });
         }
+        let name = if matches!(name, "valid" | "valid-share") { "valid_share" } else { name };
         Self::OTHERS.into_iter().find(|known| known.metric_name() == name).ok_or_else(|| {
-            let known = [&Metric::ALL.map(Metric::name)[..], &Self::OTHERS.map(Self::metric_name)].concat();
+            let known = [&Metric::EVERY.map(Metric::name)[..], &Self::OTHERS.map(Self::metric_name)].concat();
             let hint = text::closest(first, known.clone())
                 .map(|near| format!(" (did you mean {near}?)"))
                 .unwrap_or_default();

@@ -216,7 +216,10 @@ impl StepPlan {
     pub fn title(&self) -> String {
         let mut parts: Vec<String> = self.label.iter().cloned().collect();
         parts.push(self.load.pattern.to_string());
-        parts.extend((self.mode == Mode::NonStream).then(|| self.mode.name().to_owned()));
+        parts.extend(
+            (self.mode == Mode::NonStream && !self.workload.task.takes_batches())
+                .then(|| self.mode.name().to_owned()),
+        );
         parts.extend((self.repeat > 0).then(|| format!("repeat {}", self.repeat)));
         parts.join(", ")
     }

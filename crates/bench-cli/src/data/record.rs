@@ -261,6 +261,16 @@ impl Record {
         Some(first.saturating_sub(self.planned_us))
     }
 
+    /// The time to the first output that is not reasoning.
+    pub fn first_answer(&self) -> Option<Micros> {
+        Some(self.ttft().and(self.answer_us)?.saturating_sub(self.planned_us))
+    }
+
+    /// Whether it succeeded with nothing but reasoning.
+    pub fn lacks_answer(&self) -> bool {
+        self.is_ok() && self.answer_us.is_none() && (self.output_chars > 0 || self.reasoning_tokens > Some(0))
+    }
+
     /// When the last token came, with or without text, in any choice.
     pub fn last_output_us(&self) -> Option<Micros> {
         self.chunks_us.last().copied().max(self.last_token_us).max(self.other_choices_end_us)

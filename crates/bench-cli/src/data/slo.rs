@@ -66,15 +66,16 @@ impl std::str::FromStr for Slo {
             (Figure::Latency(..), parsed) => parsed
                 .and_then(|(number, unit)| Some(number * micros_in(unit)? as f64))
                 .ok_or("the limit needs its unit: 500ms or 2s")?,
-            (Figure::Errors, _) => units::share(value)?,
+            (Figure::Errors | Figure::Valid, _) => units::share(value)?,
             (Figure::Throughput, Some((number, "" | "/s" | "tok/s"))) => number,
             (Figure::Throughput, _) => {
                 return Err("write output tokens a second: throughput>1000".into());
             }
             (Figure::Requests, _) => value.parse::<units::Rate>()?.per_second(),
         };
-        // `errors<0%` can only mean none.
-        Ok(Self { figure, limit, inclusive: bound.starts_with('=') || limit == 0.0, text })
+        // `errors<0%` can only mean none, and `valid_share>100%` all.
+        let is_extreme = limit == 0.0 || (figure == Figure::Valid && limit == 1.0);
+        Ok(Self { figure, limit, inclusive: bound.starts_with('=') || is_extreme, text })
     }
 }
 

@@ -34,6 +34,18 @@ pub struct ServerSample {
     pub prefix_hit_rate: Option<f64>,
     /// Since the step began.
     pub preemptions: Option<f64>,
+    /// Since the step began, or by a gauge of the last batches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<Speculation>,
+}
+
+/// How well a server's speculative decoding guesses.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Speculation {
+    /// The share of the drafted tokens that were kept.
+    pub acceptance_rate: Option<f64>,
+    /// The tokens that a step with a draft gives, the model's own included.
+    pub acceptance_length: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

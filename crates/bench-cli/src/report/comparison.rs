@@ -74,8 +74,8 @@ fn changes(comparison: &Comparison, pair: usize) -> Section {
     let last: &[&str] = if comparison.verdict.is_some() { &["limit", "verdict"] } else { &["change"] };
     let mut grid = Grid::new(&["figure"], &[&["baseline", "candidate", "ratio", &interval], last].concat());
     for check in checks() {
-        let name = if check.metric == Figure::Errors {
-            "errors".into()
+        let name = if check.metric.is_share() {
+            check.metric.to_string()
         } else {
             format!("{} {}", check.metric, check.unit)
         };
@@ -105,7 +105,7 @@ fn changes(comparison: &Comparison, pair: usize) -> Section {
 
 fn level(check: &FigureCheck, value: Option<f64>) -> String {
     match (check.metric, value) {
-        (Figure::Errors, Some(share)) => format!("{:.2}%", share * 100.0),
+        (Figure::Errors | Figure::Valid, Some(share)) => format!("{:.2}%", share * 100.0),
         _ => optional(value),
     }
 }
@@ -113,7 +113,7 @@ fn level(check: &FigureCheck, value: Option<f64>) -> String {
 /// A ratio, or a difference in percentage points.
 fn ratio(check: &FigureCheck, value: f64) -> String {
     match check.metric {
-        Figure::Errors => format!("{:+.2}", value * 100.0 + 0.0),
+        Figure::Errors | Figure::Valid => format!("{:+.2}", value * 100.0 + 0.0),
         _ if value < 10.0 => format!("{value:.3}"),
         _ if value < 1e4 => format!("{value:.0}"),
         _ => format!("{value:.0e}"),
@@ -121,7 +121,7 @@ fn ratio(check: &FigureCheck, value: f64) -> String {
 }
 
 fn change(check: &FigureCheck) -> String {
-    let unit = if check.metric == Figure::Errors { "pt" } else { "" };
+    let unit = if check.metric.is_share() { "pt" } else { "" };
     check.change.map_or("-".into(), |change| ratio(check, change) + unit)
 }
 
@@ -135,7 +135,7 @@ fn limit(check: &FigureCheck) -> Option<String> {
 
 /// A check in one line.
 pub fn sentence(check: &FigureCheck) -> String {
-    let unit = if check.metric == Figure::Errors { String::new() } else { format!(" {}", check.unit) };
+    let unit = if check.metric.is_share() { String::new() } else { format!(" {}", check.unit) };
     format!(
         "{} to {}{unit}: {}, interval {}{}{}",
         level(check, check.baseline),

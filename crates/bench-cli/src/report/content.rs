@@ -2,6 +2,7 @@
 
 use super::document::{Block, Document, Section};
 use super::grid::Grid;
+use super::workloads;
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{self, Step, StepSummary};
@@ -33,14 +34,17 @@ fn figures(run: &Run) -> Document {
         lead: heading(run),
         findings: run.findings(),
         sections: vec![
-            Section::new("Throughput", [throughput(run)]),
+            Section::new("Throughput", [throughput(run)].into_iter().chain(workloads::throughput(run, load))),
             Section::new("Latency", [latency(run)]),
-            Section::new("By turn", [groups(run, "turn", |summary| &summary.by_turn)]),
+            Section::new("Sessions", [workloads::sessions(run)]),
+            Section::new("By depth of context", [workloads::by_depth(run)]),
+            Section::new("By turn", [groups(run, "turn", few_turns)]),
             Section::new("By model", [groups(run, "model", |summary| &summary.by_model)]),
             Section::new("By replica", [groups(run, "replica", |summary| &summary.by_replica)]),
             Section::new("By shard", [groups(run, "shard", |summary| &summary.by_shard)]),
             super::gpu::section(run),
             Section::new("Streaming", penalties(run)),
+            Section::new("By window", workloads::over_time(run)),
             Section::new("SLOs", objectives(run)),
             Section::new("Notes", notes(run)),
             Section::new(
@@ -61,7 +65,12 @@ pub fn load(step: &Step) -> String {
         Some(users) => format!("{users} users"),
         None => step.plan.load.pattern.to_string().replace("rate ", ""),
     };
-    text::excerpt(&load, 14) + if step.plan.mode == Mode::NonStream { " non-streaming" } else { "" }
+    text::excerpt(if step.plan.load.pattern.shape().is_some() { "shape" } else { &load }, 14)
+        + if step.plan.mode == Mode::NonStream && !step.plan.workload.task.takes_batches() {
+            " non-streaming"
+        } else {
+            ""
+        }
 }
 
 pub fn describe(target: &TargetPlan) -> String {
@@ -86,6 +95,7 @@ fn heading(run: &Run) -> Vec<String> {
         ),
         _ => format!("Merged from all shards ({}).", shards.count),
     }));
+    lines.extend(workloads::headlines(run));
     if !run.header.complete {
         let (begun, planned) = (run.steps.len(), run.plan().steps.len());
         lines.push(if begun < planned {
@@ -112,9 +122,8 @@ fn throughput(run: &Run) -> Block {
         &["#", "load"],
         &[counts, rate, &["tokens in", "out", "req/s", "tok/s", "steady"]].concat(),
     );
-    for step in &run.steps {
+    for step in run.steps.iter().filter(|step| step.plan.workload.task.generates()) {
         let summary = &step.summary;
-
         let counts = [
             summary.step.to_string(),
             load(step),
@@ -143,6 +152,10 @@ fn latency(run: &Run) -> Block {
         let waited = summary.queued_ms.filter(|queued| queued.max > 0.0);
         let behind_cap = [("queued", waited), ("service", waited.and(summary.service_e2e_ms))];
         let metrics = summary.latencies.named().map(|(name, spread)| (name.to_uppercase(), spread));
+        let answer =
+            ("first answer".to_owned(), summary.latencies.first_answer_ms.filter(|_| summary.answers_late()));
+        let mut metrics = metrics.to_vec();
+        metrics.insert(1, answer);
         let metrics = metrics.into_iter().chain(behind_cap.map(|(name, spread)| (name.to_owned(), spread)));
         for (row, (name, spread)) in metrics.filter_map(|(name, spread)| Some((name, spread?))).enumerate() {
             let place = if row == 0 { [summary.step.to_string(), load(step)] } else { Default::default() };
@@ -153,8 +166,22 @@ fn latency(run: &Run) -> Block {
     Block::Table(grid)
 }
 
+/// An agent's hundreds of turns are told by depth of context instead.
+fn few_turns(summary: &StepSummary) -> &[stats::Group] {
+    const MOST_TURNS: usize = 16;
+    if summary.by_turn.len() <= MOST_TURNS || summary.work.by_depth.len() < 2 {
+        &summary.by_turn
+    } else {
+        &[]
+    }
+}
+
 fn groups(run: &Run, kind: &str, of: fn(&StepSummary) -> &[stats::Group]) -> Block {
-    let mut grid = Grid::new(&["#", kind], &["ok/sent", "in", "tok/s", "TTFT p50", "TPOT p50", "E2E p50"]);
+    // Embeddings and rerank have none of the three.
+    let of_output = if run.steps.iter().all(|step| step.plan.workload.task.takes_batches()) { 0 } else { 3 };
+    let columns =
+        [&["ok/sent", "in"], &["tok/s", "TTFT p50", "TPOT p50"][..of_output], &["E2E p50"]].concat();
+    let mut grid = Grid::new(&["#", kind], &columns);
     for (step, group) in
         run.steps.iter().flat_map(|step| of(&step.summary).iter().map(move |group| (step, group)))
     {
@@ -164,9 +191,10 @@ fn groups(run: &Run, kind: &str, of: fn(&StepSummary) -> &[stats::Group]) -> Blo
             text::excerpt(group.name.split_once("://").map_or(&group.name, |(_, host)| host), 21),
             format!("{}/{}", group.requests.ok, group.requests.sent),
             tokens(group.mean_lengths.input),
-            optional(group.output_tokens_per_s),
         ];
-        grid.row(counts.into_iter().chain(latencies.map(|spread| optional(spread.map(|spread| spread.p50)))));
+        let [ttft, tpot, e2e] = latencies.map(|spread| optional(spread.map(|spread| spread.p50)));
+        let output = [optional(group.output_tokens_per_s), ttft, tpot].into_iter().take(of_output);
+        grid.row(counts.into_iter().chain(output).chain([e2e]));
     }
     Block::Table(grid)
 }
@@ -283,14 +311,23 @@ fn remarks(step: &Step) -> Vec<String> {
     let resent = summary.connections.resent;
     remark(resent > 0, &format!("{resent} sent again because the server had closed an idle connection"));
     if let Some(rate) = summary.cache_hit_rate.filter(|_| step.shares_prefixes) {
-        remark(true, &format!("prefix cache hit rate {:.0}%", rate * 100.0));
+        let possible =
+            summary.work.possible_cache_hit_rate.map(|most| format!(", of a possible {:.0}%", most * 100.0));
+        remark(true, &format!("prefix cache hit rate {:.0}%{}", rate * 100.0, possible.unwrap_or_default()));
     }
     if summary.requests.ok > 0 {
         let lengths = summary.mean_lengths;
         if let Some((asked, _)) =
             lengths.asked_input.zip(lengths.input).filter(|(asked, got)| (got / asked - 1.0).abs() > 0.02)
         {
-            remark(summary.by_turn.is_empty(), &format!("prompts of {asked:.0} tokens were asked for"));
+            // Tools, images and audio come on top of the text.
+            let workload = &step.plan.workload;
+            let has_more =
+                summary.work.tool_calls.is_some() || workload.images.is_some() || workload.audio.is_some();
+            remark(
+                summary.by_turn.is_empty() && !has_more,
+                &format!("prompts of {asked:.0} tokens were asked for"),
+            );
         }
         remark(
             summary.steady.is_none(),
@@ -305,15 +342,6 @@ fn remarks(step: &Step) -> Vec<String> {
                 &format!(
                     "TTFT p99 is {} once the users are under way; the rest is their start, which --ramp spreads",
                     text::milliseconds(steady)
-                ),
-            );
-        }
-        if let Some(tokens) = summary.reasoning_tokens.filter(|tokens| *tokens > 0) {
-            remark(
-                true,
-                &format!(
-                    "{tokens} of the {} output tokens were reasoning",
-                    summary.output_tokens.unwrap_or(tokens)
                 ),
             );
         }
@@ -333,7 +361,8 @@ fn remarks(step: &Step) -> Vec<String> {
             }
             None => "no token counts, as the server reports none; --tokenizer counts the text",
         };
-        remark(true, counted_by);
+        remark(step.plan.workload.task.generates(), counted_by);
     }
+    remarks.extend(workloads::remarks(step));
     remarks
 }

@@ -3,8 +3,28 @@
 use crate::analysis::compare::{Comparison, FigureCheck};
 use crate::analysis::findings::Finding;
 use crate::analysis::run::Run;
-use crate::analysis::stats::Step;
+use crate::analysis::stats::{Step, StepSummary};
 use crate::data::metric::Statistic;
+use crate::data::plan::Mode;
+
+type Column = (&'static str, fn(&StepSummary) -> Option<f64>);
+
+/// Each is there only where a step has its figure.
+const OF_SOME_WORKLOADS: [Column; 13] = [
+    ("cancelled", |step| Some(step.requests.cancelled as f64).filter(|count| *count > 0.0)),
+    ("first_answer_p50_ms", |step| Some(step.work.reasoning_share.and(step.latencies.first_answer_ms)?.p50)),
+    ("first_answer_p99_ms", |step| Some(step.work.reasoning_share.and(step.latencies.first_answer_ms)?.p99)),
+    ("reasoning_share", |step| step.work.reasoning_share),
+    ("valid_share", |step| step.work.valid_share),
+    ("session_p50_ms", |step| Some(step.work.sessions.as_ref()?.duration_ms?.p50)),
+    ("session_waiting_share", |step| step.work.sessions.as_ref()?.waiting_share),
+    ("possible_cache_hit_rate", |step| step.work.sessions.as_ref().and(step.work.possible_cache_hit_rate)),
+    ("inputs_per_s", |step| step.work.inputs_per_s),
+    ("input_tokens_per_s", |step| step.work.input_tokens_per_s),
+    ("audio_s_per_s", |step| step.work.audio_s_per_s),
+    ("real_time_factor", |step| step.work.real_time_factor),
+    ("acceptance_length", |step| Some(step.server?.speculation?.acceptance_length)),
+];
 
 pub fn render(run: &Run) -> String {
     let findings = run.findings();
@@ -92,7 +112,11 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
     ];
     let mut columns: Vec<(String, String)> =
         plain.into_iter().map(|(name, cell)| (name.to_owned(), cell)).collect();
-    for (metric, spread) in summary.latencies.named() {
+    let has_text =
+        run.steps.iter().any(|step| step.plan.workload.task.generates() || step.plan.mode == Mode::Stream);
+    for (metric, spread) in
+        summary.latencies.named().into_iter().filter(|(metric, _)| has_text || *metric == "e2e")
+    {
         for statistic in Statistic::USUAL {
             columns.push((
                 format!("{metric}_{statistic}_ms"),
@@ -102,6 +126,14 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
     }
     columns.push(("sent_per_s".into(), cell(summary.sent_per_s)));
     columns.push(("stuck".into(), summary.stuck_requests.to_string()));
+    let is_used =
+        |of: &fn(&StepSummary) -> Option<f64>| run.steps.iter().any(|step| of(&step.summary).is_some());
+    columns.extend(
+        OF_SOME_WORKLOADS
+            .iter()
+            .filter(|(_, of)| is_used(of))
+            .map(|(name, of)| (name.to_string(), cell(of(summary)))),
+    );
     columns
 }
 

@@ -12,6 +12,7 @@ mod junit;
 mod markdown;
 mod table;
 pub mod vllm;
+mod workloads;
 
 use crate::analysis::compare::{Comparison, Terms};
 use crate::analysis::run::Run;

@@ -39,7 +39,7 @@ pub enum Prompt {
 }
 
 /// The fields that all frontends name alike.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Settings {
     temperature: Option<f32>,
     top_k: Option<i64>,

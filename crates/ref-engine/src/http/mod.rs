@@ -1,9 +1,11 @@
 //! The HTTP server. A frontend is one file: it turns a body into a `Job`, and pieces of output into events.
 
+mod answer;
 mod app;
 mod body;
 mod channel;
 mod error;
+mod example;
 mod generation;
 mod job;
 mod llamacpp;
@@ -11,6 +13,7 @@ mod openai;
 mod reply;
 mod server;
 mod shared_detokenizer;
+mod tasks;
 mod triton;
 
 pub use server::Server;

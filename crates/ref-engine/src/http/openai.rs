@@ -10,12 +10,14 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::answer::{Answer, Asked};
 use super::app::App;
 use super::body::JsonBody;
 use super::error::ApiError;
 use super::generation::{End, Piece, Progress};
 use super::job::{Job, Prompt, Settings};
 use super::reply::{Events, Format, respond};
+use super::tasks::{TOKENS_AN_IMAGE, audio_tokens, only_simulated, stand_in};
 use crate::options::Frontend;
 use crate::text::Message;
 
@@ -52,6 +54,8 @@ struct Body {
     stream_options: Option<StreamOptions>,
     #[serde(flatten)]
     settings: Settings,
+    #[serde(flatten)]
+    asked: Asked,
 }
 
 #[derive(Deserialize, Default)]
@@ -64,45 +68,71 @@ struct StreamOptions {
 struct ChatMessage {
     role: String,
     content: Option<Content>,
+    tool_calls: Option<Vec<Value>>,
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected text or a list of text parts; the model takes nothing else")]
+#[serde(untagged, expecting = "expected text or a list of parts")]
 enum Content {
     Text(String),
-    Parts(Vec<TextPart>),
+    Parts(Vec<Value>),
 }
 
-#[derive(Deserialize)]
-struct TextPart {
-    text: String,
-}
-
-impl From<ChatMessage> for Message {
-    fn from(message: ChatMessage) -> Self {
-        let content = match message.content {
-            None => String::new(),
-            Some(Content::Text(text)) => text,
+impl ChatMessage {
+    fn into_text(self, app: &App) -> Result<Message, ApiError> {
+        let mut texts = match self.content {
+            None => Vec::new(),
+            Some(Content::Text(text)) => vec![text],
             Some(Content::Parts(parts)) => {
-                parts.into_iter().map(|part| part.text).collect::<Vec<_>>().join("\n")
+                parts.iter().map(|part| text_of(part, app)).collect::<Result<_, _>>()?
             }
         };
-        Self { role: message.role, content }
+        texts.extend(self.tool_calls.iter().flatten().map(|call| call["function"].to_string()));
+        Ok(Message { role: self.role, content: texts.join("\n") })
     }
 }
 
-async fn complete(app: Arc<App>, body: Body, is_chat: bool) -> Result<Response, ApiError> {
+fn text_of(part: &Value, app: &App) -> Result<String, ApiError> {
+    let image = part["image_url"]["url"].as_str().map(|url| (url, TOKENS_AN_IMAGE));
+    let sound = part["input_audio"]["data"].as_str().or(part["audio_url"]["url"].as_str());
+    match (part["text"].as_str(), image.or(sound.map(|base64| (base64, audio_tokens(base64.len() / 4 * 3)))))
+    {
+        (Some(text), _) => Ok(text.into()),
+        (None, Some((data, tokens))) => {
+            only_simulated(app, "images or audio").map(|()| stand_in(data, tokens))
+        }
+        (None, None) => Err(ApiError::invalid("a part of a message is not text, an image or audio")),
+    }
+}
+
+async fn complete(app: Arc<App>, mut body: Body, is_chat: bool) -> Result<Response, ApiError> {
+    let mut answer = Answer::default();
     let prompt = if is_chat {
         let messages = body.messages.filter(|messages| !messages.is_empty());
         let messages =
             messages.ok_or_else(|| ApiError::invalid("messages must hold at least one message"))?;
-        Prompt::Chat(messages.into_iter().map(Message::from).collect())
+        let mut messages =
+            messages.into_iter().map(|message| message.into_text(&app)).collect::<Result<Vec<_>, _>>()?;
+        // A model with weights says what it says.
+        if app.model.weights.is_none() {
+            answer = Answer::new(&body.asked, messages.last().is_some_and(|last| last.role == "tool"));
+            let tools = body
+                .asked
+                .tools
+                .is_array()
+                .then(|| Message { role: "system".into(), content: body.asked.tools.to_string() });
+            messages.splice(0..0, tools);
+        }
+        Prompt::Chat(messages)
     } else {
         body.prompt
             .ok_or_else(|| ApiError::invalid("prompt is missing; messages go to /v1/chat/completions"))?
     };
     let max_tokens =
         body.max_completion_tokens.or(body.max_tokens).or((!is_chat).then_some(DEFAULT_COMPLETION_TOKENS));
+    let max_tokens = max_tokens.into_iter().chain(answer.length()).min();
+    body.settings.min_tokens =
+        answer.length().or(answer.reasoning_among(usize::MAX)).max(body.settings.min_tokens);
     let streams = body.stream == Some(true);
     let (prefix, object) = match (is_chat, streams) {
         (true, true) => ("chatcmpl", "chat.completion.chunk"),
@@ -111,8 +141,13 @@ async fn complete(app: Arc<App>, body: Body, is_chat: bool) -> Result<Response, 
     };
     let id = format!("{prefix}-{:016x}", rand::random::<u64>());
     let envelope = json!({"id": id, "object": object, "created": now(), "model": app.options.model});
-    let format =
-        OpenAi { envelope, is_chat, options: body.stream_options.unwrap_or_default(), has_sent_role: false };
+    let format = OpenAi {
+        envelope,
+        is_chat,
+        options: body.stream_options.unwrap_or_default(),
+        has_sent_role: false,
+        answer,
+    };
     Ok(respond(
         app,
         Job { frontend: Frontend::OpenAi, prompt, max_tokens, streams, settings: body.settings },
@@ -127,6 +162,7 @@ struct OpenAi {
     is_chat: bool,
     options: StreamOptions,
     has_sent_role: bool,
+    answer: Answer,
 }
 
 impl OpenAi {
@@ -140,24 +176,34 @@ impl OpenAi {
                 "prompt_tokens_details": {"cached_tokens": progress.cached_tokens},
             })
         });
+        if let Some(tokens) = usage.and_then(|progress| self.answer.reasoning_among(progress.output_tokens)) {
+            self.envelope["usage"]["completion_tokens_details"] = json!({"reasoning_tokens": tokens});
+        }
         &self.envelope
     }
 
     /// `message_key` is where chat puts the text.
-    fn choice(&mut self, piece: &Piece, message_key: &str) -> Value {
-        let reason = piece.end.as_ref().map(|end| if *end == End::Limit { "length" } else { "stop" });
-        let (key, output) = match (self.is_chat, std::mem::replace(&mut self.has_sent_role, true)) {
-            (true, false) => (message_key, json!({"role": "assistant", "content": piece.text})),
+    fn choice(&mut self, piece: &Piece, progress: &Progress, message_key: &str) -> Value {
+        let usual = |end: &End| if *end == End::Limit { "length" } else { "stop" };
+        let reason = piece
+            .end
+            .as_ref()
+            .map(|end| self.answer.finish_reason(progress.output_tokens).unwrap_or(usual(end)));
+        let (key, mut output) = match (self.is_chat, self.answer.is_plain()) {
             (true, true) => (message_key, json!({"content": piece.text})),
+            (true, false) => (message_key, self.answer.fields(&piece.text, progress.output_tokens)),
             (false, _) => ("text", json!(piece.text)),
         };
+        if self.is_chat && !std::mem::replace(&mut self.has_sent_role, true) {
+            output["role"] = "assistant".into();
+        }
         json!({"index": 0, key: output, "logprobs": null, "finish_reason": reason})
     }
 }
 
 impl Format for OpenAi {
     fn piece(&mut self, piece: &Piece, progress: &Progress, events: &mut Events) {
-        let choice = self.choice(piece, "delta");
+        let choice = self.choice(piece, progress, "delta");
         events.push(
             self.wrap(Some(choice), (self.options.continuous_usage_stats == Some(true)).then_some(progress)),
         );
@@ -167,7 +213,7 @@ impl Format for OpenAi {
     }
 
     fn body(&mut self, piece: &Piece, progress: &Progress) -> Value {
-        let choice = self.choice(piece, "message");
+        let choice = self.choice(piece, progress, "message");
         self.wrap(Some(choice), Some(progress)).clone()
     }
 

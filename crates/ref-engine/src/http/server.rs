@@ -18,7 +18,7 @@ use super::app::App;
 use super::body::MAX_BODY_BYTES;
 use super::error::ApiError;
 use super::shared_detokenizer::SharedDetokenizer;
-use super::{llamacpp, openai, triton};
+use super::{llamacpp, openai, tasks, triton};
 use crate::device::{self, Limits};
 use crate::engine::Engine;
 use crate::host::note;
@@ -116,6 +116,7 @@ fn routes(app: Arc<App>) -> Router {
         .route("/health", get(async || axum::Json(serde_json::json!({"status": "ok"}))))
         .route("/metrics", get(metrics))
         .merge(openai::routes())
+        .merge(tasks::routes())
         .merge(triton::routes())
         .merge(llamacpp::routes())
         .fallback(refuse(StatusCode::NOT_FOUND))

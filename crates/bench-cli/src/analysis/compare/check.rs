@@ -66,8 +66,9 @@ impl Pair<'_> {
         let (baselines, candidate) =
             (self.baselines.iter().map(&mut samples).collect(), samples(&self.candidate));
         let mut evidence = Evidence { baselines, candidate, ..setting.clone() };
-        if metric == Figure::Errors {
-            evidence = Evidence { noise: 0.0, counting: counting_variance(self.counts()), ..evidence };
+        if metric.is_share() {
+            let counts = if metric == Figure::Valid { self.invalid_counts() } else { self.counts() };
+            evidence = Evidence { noise: 0.0, counting: counting_variance(counts), ..evidence };
         }
         let sides = [evidence.baselines.concat(), evidence.candidate.clone()];
         if sides.iter().all(Vec::is_empty) && left_out == 0 {
@@ -135,6 +136,16 @@ impl Pair<'_> {
         }
     }
 
+    /// The invalid and the judged replies of each side.
+    fn invalid_counts(&self) -> [(f64, f64); 2] {
+        [&self.baselines[..], std::slice::from_ref(&self.candidate)].map(|points| {
+            let steps = points.iter().flat_map(|point| &point.steps).map(|step| &step.summary.work);
+            steps.fold((0.0, 0.0), |(invalid, judged), more| {
+                (invalid + more.invalid.values().sum::<u64>() as f64, judged + more.judged as f64)
+            })
+        })
+    }
+
     /// The failed and the sent requests of each side.
     fn counts(&self) -> [(f64, f64); 2] {
         [&self.baselines[..], std::slice::from_ref(&self.candidate)].map(|points| {
@@ -198,6 +209,7 @@ impl Figure {
         match self {
             Self::Errors => summary.requests.share(summary.failed_or_stuck()),
             _ if !summary.complete => None,
+            Self::Valid => summary.work.valid_share,
             Self::Throughput if per_token => summary.output_tokens_per_s,
             Self::Throughput | Self::Requests => summary.requests_per_s,
             Self::Latency(metric, statistic) => {
@@ -213,7 +225,7 @@ impl Figure {
             (Self::Latency(..), true) => "ms/tok",
             (Self::Throughput, false) | (Self::Requests, _) => "req/s",
             (Self::Throughput, true) => "tok/s",
-            (Self::Errors, _) => "share",
+            (Self::Errors | Self::Valid, _) => "share",
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 use crate::data::exit::Result;
 use crate::data::gate::GatePlan;
-use crate::data::metric::Figure;
+use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::slo::Slo;
 use crate::data::turns::{FALSE_ALARMS, Role};
 use crate::data::verdict::Verdict;
@@ -198,10 +198,21 @@ impl<'a> Comparison<'a> {
     fn judged(mut self, terms: &Terms, setting: &Evidence, false_alarms: f64) -> Self {
         for (place, pair) in self.pairs.iter().enumerate().filter(|(_, pair)| !pair.baselines.is_empty()) {
             let figures: Vec<(Figure, Option<f64>)> = if terms.is_gate {
-                let limits = terms.plan.limits(pair.candidate.plan.mode);
+                let step = pair.candidate.plan;
+                let limits = match step.workload.constraints {
+                    Some(_) => terms.plan.limits_of_constrained(step.mode),
+                    None => terms.plan.limits(step.mode),
+                };
                 limits.into_iter().map(|(figure, limit)| (figure, Some(limit))).collect()
             } else {
-                Figure::SHOWN.map(|figure| (figure, None)).into()
+                let reasons = pair.candidate.steps.iter().any(|step| step.summary.answers_late());
+                let answer = reasons.then_some(Figure::Latency(Metric::FirstAnswer, Statistic::P50));
+                Figure::SHOWN
+                    .into_iter()
+                    .chain(answer)
+                    .chain([Figure::Valid])
+                    .map(|figure| (figure, None))
+                    .collect()
             };
             let check = |(figure, limit)| Some(FigureCheck { limit, ..pair.check(place, figure, setting)? });
             self.checks.extend(figures.into_iter().filter_map(check));

@@ -22,6 +22,7 @@ impl Figure {
             Self::Latency(..) => value.ln(),
             Self::Throughput | Self::Requests => -value.ln(),
             Self::Errors => value,
+            Self::Valid => 0.0 - value,
         }
     }
 
@@ -31,6 +32,7 @@ impl Figure {
             Self::Latency(..) => value.exp(),
             Self::Throughput | Self::Requests => (-value).exp(),
             Self::Errors => value,
+            Self::Valid => 0.0 - value,
         }
     }
 
@@ -40,6 +42,7 @@ impl Figure {
             Self::Latency(..) => 1.0 + share,
             Self::Throughput | Self::Requests => (1.0 - share).max(1e-3),
             Self::Errors => share,
+            Self::Valid => -share,
         })
     }
 }

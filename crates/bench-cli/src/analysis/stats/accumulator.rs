@@ -6,6 +6,7 @@ use super::client::ClientAccumulator;
 use super::counts::CountCheck;
 use super::gpu::GpuAccumulator;
 use super::latencies::{Distribution, rounded_ms};
+use super::over_time::Stretches;
 use super::overlap::Overlap;
 use super::reorder::{Lanes, ReorderBuffer};
 use super::sample::Sampler;
@@ -18,6 +19,7 @@ use super::tally::{Groups, Tally, per_second};
 use super::totals::Totals;
 use super::unfinished::{Longest, Unfinished};
 use super::windows::Windows;
+use super::work::WorkAccumulator;
 use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::Result;
 use crate::data::metric::{Figure, Metric, Statistic};
@@ -51,6 +53,8 @@ pub struct StepAccumulator {
     by_model: Groups<String>,
     by_replica: Groups<String>,
     by_shard: Groups<u32>,
+    work: WorkAccumulator,
+    stretches: Stretches,
 
     // These take them from the buffer, in the order of their ends.
     buffer: ReorderBuffer,
@@ -90,6 +94,7 @@ impl StepAccumulator {
             counts: CountCheck::new(plan.targets.get(own.target)),
             slos: SloAccumulator::new(slos, own.mode),
             steady: SteadyAccumulator::new(&own),
+            stretches: Stretches::new(&own, slos),
             sampler: Sampler::new(&own),
             plan: own,
             ..Self::default()
@@ -125,6 +130,8 @@ impl StepAccumulator {
         self.counts.add(&record);
         self.windows.add(&record);
         self.slos.add(&record);
+        self.work.add(&record, &self.plan);
+        self.stretches.add(&record);
         self.buffer.push(record);
         while let Some(record) = self.buffer.pop_settled() {
             self.add_in_order(record);
@@ -145,8 +152,10 @@ impl StepAccumulator {
 
     pub fn finish(mut self) -> Step {
         // A non-streaming request that was cut off did work that cannot be counted.
-        let unseen =
-            self.buffer.held().filter(|record| record.outcome == Outcome::CutOff && !record.streamed);
+        let unseen = self
+            .buffer
+            .held()
+            .filter(|record| record.outcome == Outcome::CutOff && !record.streamed && !record.cancelled);
         let last_start = self.totals.starts.max().unwrap_or(0.0) as Micros;
         self.steady.close_at(
             unseen.map(|record| record.start_us).min().or(cut_at(&self.ends)).unwrap_or(last_start),
@@ -276,7 +285,7 @@ impl StepAccumulator {
             unusual_percentiles: self.unusual.iter().filter_map(unusual_ms).collect(),
             tpot_estimated: totals.tpot_estimated,
             first_byte_ms: Distribution::of(&totals.first_byte),
-            first_answer_ms: Distribution::of(&totals.first_answer),
+
             queued_ms: Distribution::of(&totals.queued),
             service_ttft_ms: Distribution::of(&totals.service_ttft),
             service_e2e_ms: Distribution::of(&totals.service_e2e),
@@ -295,6 +304,8 @@ impl StepAccumulator {
                 is_complete: complete,
                 counts_are_plausible: self.counts.implausible == 0 || self.allows_miscounts,
             }),
+            over_time: self.stretches.summary(&client, complete),
+            work: self.work.summary(tally, duration_s),
             client,
             by_turn: self.by_turn.summary(duration_s),
             by_model: self.by_model.summary(duration_s),

@@ -89,6 +89,11 @@ impl ClientSummary {
         };
         match figure {
             Figure::Errors => (self.starved == 0).then_some([0.0; 2]),
+            Figure::Valid => Some([0.0; 2]),
+            // It is no shorter than TTFT, and lag delays it by no more.
+            Figure::Latency(Metric::FirstAnswer, statistic) => {
+                self.error_shares(Figure::Latency(Metric::Ttft, statistic))
+            }
             _ if self.is_saturated() => None,
             // Lag only ever delays the end of these.
             Figure::Latency(metric @ (Metric::Ttft | Metric::E2e), statistic) => {
@@ -254,7 +259,8 @@ impl ClientAccumulator {
     fn error_bound(&self, figure: Figure, measured: &LatencyHistograms) -> Option<ErrorBound> {
         let Figure::Latency(metric, statistic) = figure else { return None };
         // Delays within a stream cancel out of the mean gap, and TPOT covers its ends.
-        ((metric, statistic) != (Metric::Itl, Statistic::Mean)).then_some(())?;
+        ((metric, statistic) != (Metric::Itl, Statistic::Mean) && metric != Metric::FirstAnswer)
+            .then_some(())?;
         let ms = |histogram: &Histogram| histogram.get(statistic).map(rounded_ms);
         let measured_ms = ms(measured.get(metric))?;
         let high = if is_tail(statistic) {

@@ -53,7 +53,10 @@ impl CountCheck {
     }
 
     fn contradiction(&self, record: &Record) -> Option<String> {
-        let is_counted = record.is_ok() && record.output_source == Some(TokenSource::Server);
+        // A transcript has no limit.
+        let is_counted = record.is_ok()
+            && record.asked_output_tokens > 0
+            && record.output_source == Some(TokenSource::Server);
         let (tokens, reasoning) =
             (record.output_tokens.filter(|_| is_counted)?, record.reasoning_tokens.unwrap_or(0));
         let (limit, chunks) = (f64::from(record.asked_output_tokens), record.chunks_us.len() as f64);

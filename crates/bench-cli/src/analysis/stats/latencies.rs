@@ -1,4 +1,4 @@
-//! The four latencies of a set of requests, and the figures that sum them up.
+//! The latencies of a set of requests, and the figures that sum them up.
 
 use serde::Serialize;
 
@@ -26,6 +26,7 @@ pub struct Latencies {
     pub tpot_ms: Option<Distribution>,
     pub itl_ms: Option<Distribution>,
     pub e2e_ms: Option<Distribution>,
+    pub first_answer_ms: Option<Distribution>,
 }
 
 /// To a tenth of a microsecond.
@@ -64,7 +65,7 @@ impl Distribution {
 
 impl Latencies {
     pub fn get(&self, metric: Metric) -> Option<Distribution> {
-        [self.ttft_ms, self.tpot_ms, self.itl_ms, self.e2e_ms][metric as usize]
+        [self.ttft_ms, self.tpot_ms, self.itl_ms, self.e2e_ms, self.first_answer_ms][metric as usize]
     }
 
     pub fn named(&self) -> [(&'static str, Option<Distribution>); 4] {
@@ -78,6 +79,7 @@ pub fn samples_of(record: &Record, metric: Metric) -> impl Iterator<Item = f64> 
         Metric::Ttft => record.ttft().map(|micros| micros as f64),
         Metric::Tpot => record.tpot(),
         Metric::E2e => record.e2e().map(|micros| micros as f64),
+        Metric::FirstAnswer => record.first_answer().map(|micros| micros as f64),
         Metric::Itl => None,
     };
     let gaps = (metric == Metric::Itl).then(|| record.gaps().map(|gap| gap as f64));
@@ -86,7 +88,7 @@ pub fn samples_of(record: &Record, metric: Metric) -> impl Iterator<Item = f64> 
 
 #[derive(Clone, Debug, Default)]
 pub struct LatencyHistograms {
-    finished: [Histogram; 4],
+    finished: [Histogram; 5],
     /// No more than were in flight when the step ended.
     pub unfinished: Vec<Unfinished>,
     /// The longest that a successful stream stayed open after its last text.
@@ -96,7 +98,7 @@ pub struct LatencyHistograms {
 impl LatencyHistograms {
     pub fn with_figures(significant_figures: u8) -> Self {
         Self {
-            finished: Metric::ALL.map(|_| Histogram::with_figures(significant_figures)),
+            finished: Metric::EVERY.map(|_| Histogram::with_figures(significant_figures)),
             ..Self::default()
         }
     }
@@ -116,7 +118,7 @@ impl LatencyHistograms {
     }
 
     pub fn add(&mut self, record: &Record) {
-        for (metric, histogram) in Metric::ALL.into_iter().zip(&mut self.finished) {
+        for (metric, histogram) in Metric::EVERY.into_iter().zip(&mut self.finished) {
             samples_of(record, metric).for_each(|sample| histogram.add(sample));
         }
         self.unfinished.extend(Unfinished::of(record));
@@ -132,9 +134,9 @@ impl LatencyHistograms {
     }
 
     pub fn summary(&self) -> Latencies {
-        let [ttft_ms, tpot_ms, itl_ms, e2e_ms] = Metric::ALL
+        let [ttft_ms, tpot_ms, itl_ms, e2e_ms, first_answer_ms] = Metric::EVERY
             .map(|metric| Distribution::with(self.get(metric), |statistic| self.value(metric, statistic)));
-        Latencies { ttft_ms, tpot_ms, itl_ms, e2e_ms }
+        Latencies { ttft_ms, tpot_ms, itl_ms, e2e_ms, first_answer_ms }
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::moments::Moments;
-use crate::data::timeline::ServerSample;
+use crate::data::timeline::{ServerSample, Speculation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct ServerSummary {
@@ -14,6 +14,8 @@ pub struct ServerSummary {
     /// The last sample's, which covers the step.
     pub prefix_hit_rate: Option<f64>,
     pub preemptions: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<Speculation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -29,6 +31,7 @@ pub struct ServerAccumulator {
     gauges: [Moments; 3],
     prefix_hit_rate: Option<f64>,
     preemptions: Option<f64>,
+    speculation: Option<Speculation>,
     /// Evenly spaced samples for the charts: one in 2 to the power of `halvings`.
     pub kept: Vec<ServerSample>,
     halvings: u32,
@@ -44,6 +47,7 @@ impl ServerAccumulator {
         }
         self.prefix_hit_rate = sample.prefix_hit_rate.or(self.prefix_hit_rate);
         self.preemptions = sample.preemptions.or(self.preemptions);
+        self.speculation = sample.speculation.or(self.speculation);
         if self.kept.len() == Self::MOST_KEPT {
             self.kept = self.kept.iter().step_by(2).copied().collect();
             self.halvings += 1;
@@ -58,6 +62,7 @@ impl ServerAccumulator {
         let Self { seen: samples, prefix_hit_rate, preemptions, .. } = *self;
         (samples > 0).then_some(ServerSummary {
             samples,
+            speculation: self.speculation,
             queued,
             running,
             kv_use,

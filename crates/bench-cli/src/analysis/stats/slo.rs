@@ -55,7 +55,7 @@ pub struct Measured<'a> {
     pub counts_are_plausible: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct SloAccumulator {
     slos: Vec<Slo>,
     /// The requests that succeeded within every limit, and those that missed one. One that was cut off within its
@@ -66,6 +66,10 @@ pub struct SloAccumulator {
     missed_unfinished: u64,
     /// The gaps that failed requests should have had.
     failed_gaps: u64,
+    /// The successful requests that reached no answer, and so miss any limit on it.
+    without_answer: u64,
+    /// The inputs of embeddings and rerank, whose throughput is in tokens read.
+    inputs: u64,
 }
 
 impl SloAccumulator {
@@ -79,10 +83,21 @@ impl SloAccumulator {
         if record.is_failed() {
             self.failed_gaps += gaps_of(record.asked_output_tokens);
         }
+        self.without_answer += u64::from(record.lacks_answer());
+        self.inputs += u64::from(record.inputs.unwrap_or(0));
         let misses = record.is_failed() || self.slos.iter().any(|slo| is_missed_by(slo, record));
         self.missed += u64::from(misses);
         self.missed_unfinished += u64::from(misses && !record.is_ok() && !record.is_failed());
         self.good += u64::from(record.is_ok() && !misses);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.good += other.good;
+        self.missed += other.missed;
+        self.missed_unfinished += other.missed_unfinished;
+        self.failed_gaps += other.failed_gaps;
+        self.without_answer += other.without_answer;
+        self.inputs += other.inputs;
     }
 
     /// `None` if no SLO applies to the step.
@@ -114,8 +129,11 @@ impl SloAccumulator {
             Figure::Errors => plain(requests.share(requests.failed + step.stuck.len() as u64), |share| {
                 format!("{:.2}%", share * 100.0)
             }),
+            Figure::Valid => plain(step.tally.valid.mean(), |share| format!("{:.2}%", share * 100.0)),
             Figure::Throughput => {
-                plain(rate(step.tally.output_tokens.total()), |rate| text::figure(rate) + " tok/s")
+                let tokens =
+                    if self.inputs > 0 { step.tally.lengths.input } else { step.tally.output_tokens };
+                plain(rate(tokens.total()), |rate| text::figure(rate) + " tok/s")
             }
             Figure::Requests => {
                 plain(rate(Some(requests.ok).filter(|ok| *ok > 0)), |rate| text::figure(rate) + " req/s")
@@ -151,6 +169,7 @@ impl SloAccumulator {
         let unanswered = match metric {
             Metric::Ttft | Metric::E2e => failed.saturating_add(step.unsent),
             Metric::Tpot => failed,
+            Metric::FirstAnswer => (failed + self.without_answer).saturating_add(step.unsent),
             Metric::Itl => {
                 self.failed_gaps
                     + step.stuck.iter().map(|stuck| gaps_of(stuck.asked_output_tokens)).sum::<u64>()
@@ -167,15 +186,21 @@ impl SloAccumulator {
         let value = with_lower_bounds(samples, lower_bounds(), statistic, unanswered)
             .or_else(|| overdue().reduce(f64::min));
         let Some(value) = value else { return (Verdict::Inconclusive, None, "no samples".into()) };
+        let why_missed = match self.without_answer {
+            count @ 1.. if metric == Metric::FirstAnswer => {
+                format!("{count} requests reached no answer, only reasoning")
+            }
+            _ => UNANSWERED.into(),
+        };
         // The step's own figure is the one that is shown, so that one step has one p95.
         let shown =
             match latencies.value(metric, statistic).map(|own| (own, text::milliseconds(rounded_ms(own)))) {
                 Some((own, shown)) if slo.is_met_by(own) && !slo.is_met_by(value) => {
-                    format!("{shown}, but {UNANSWERED}")
+                    format!("{shown}, but {why_missed}")
                 }
                 Some((_, shown)) => shown,
                 None if value.is_finite() => format!("at least {}", text::milliseconds(rounded_ms(value))),
-                None => UNANSWERED.into(),
+                None => why_missed,
             };
         let unanswered = unanswered.saturating_add(overdue().count() as u64);
         let count = samples.count().saturating_add(unanswered);
@@ -208,7 +233,12 @@ fn gaps_of(asked_output_tokens: u32) -> u64 {
 
 /// Whether the SLO's statistic, over this request's own samples, is past the limit.
 fn is_missed_by(slo: &Slo, record: &Record) -> bool {
-    let Figure::Latency(metric, statistic) = slo.figure else { return false };
+    let Figure::Latency(metric, statistic) = slo.figure else {
+        return slo.figure == Figure::Valid && record.valid == Some(false);
+    };
+    if metric == Metric::FirstAnswer && record.lacks_answer() {
+        return true;
+    }
     let lower_bound = Unfinished::of(record).and_then(|request| request.lower_bound(metric, statistic, 0.0));
     let unfinished_stream =
         if metric == Metric::Itl && !record.is_ok() { &record.chunks_us[..] } else { &[] };
@@ -230,7 +260,7 @@ fn lag_explains_miss(slo: &Slo, value: Option<f64>, client: &ClientSummary) -> b
         Figure::Latency(metric, statistic) => {
             value - client.error_bound(metric, statistic).map_or(0.0, |bound| bound.error_ms * 1e3)
         }
-        Figure::Errors => value,
+        Figure::Errors | Figure::Valid => value,
         Figure::Throughput | Figure::Requests => value / (1.0 - worse),
     })
 }

@@ -7,11 +7,13 @@ use serde::Serialize;
 use super::client::ClientSummary;
 use super::gpu::Energy;
 use super::latencies::{Distribution, Latencies};
+use super::over_time::OverTime;
 use super::overlap::Overlap;
 use super::server::ServerSummary;
 use super::slo::SloSummary;
 use super::steady::Steady;
 use super::tally::{Group, MeanLengths, Requests};
+use super::work::WorkSummary;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::{Mode, TokenSource};
 
@@ -75,7 +77,7 @@ pub struct StepSummary {
     /// Chunks carried several tokens and the server did not tell the first one's size.
     pub tpot_estimated: bool,
     pub first_byte_ms: Option<Distribution>,
-    pub first_answer_ms: Option<Distribution>,
+
     pub queued_ms: Option<Distribution>,
     pub service_ttft_ms: Option<Distribution>,
     pub service_e2e_ms: Option<Distribution>,
@@ -91,6 +93,10 @@ pub struct StepSummary {
     pub by_replica: Vec<Group>,
     pub by_shard: Vec<Group>,
     pub overlap: Option<Overlap>,
+    #[serde(flatten)]
+    pub work: WorkSummary,
+    #[serde(flatten)]
+    pub over_time: OverTime,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -115,6 +121,13 @@ impl StepSummary {
     /// Whether its output was counted in tokens, and not in chunks.
     pub fn counts_tokens(&self) -> bool {
         self.output_token_source.is_some_and(|source| source != TokenSource::Chunks)
+    }
+
+    /// Whether reasoning made the first answer come noticeably after the first token.
+    pub fn answers_late(&self) -> bool {
+        const NOTICEABLE: f64 = 1.05;
+        let Latencies { ttft_ms, first_answer_ms, .. } = self.latencies;
+        ttft_ms.zip(first_answer_ms).is_some_and(|(ttft, answer)| answer.mean > NOTICEABLE * ttft.mean)
     }
 
     pub fn overlaps_poorly(&self) -> bool {

@@ -15,6 +15,9 @@ pub struct Requests {
     pub ok: u64,
     pub failed: u64,
     pub cut_off: u64,
+    /// Those on which the user hung up, as `--cancel` asks.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub cancelled: u64,
 }
 
 /// A request's mean lengths, asked for and achieved, among the successful.
@@ -36,6 +39,10 @@ pub struct Group {
     pub output_tokens_per_s: Option<f64>,
     #[serde(flatten)]
     pub latencies: Latencies,
+}
+
+pub fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Requests {
@@ -72,10 +79,26 @@ pub struct Tally {
     pub lengths: Lengths,
     /// Of the requests that did not fail.
     pub output_tokens: Moments,
+    /// 1 for each valid reply, and 0 for each invalid one.
+    pub valid: Moments,
     pub latencies: LatencyHistograms,
 }
 
 impl Tally {
+    pub fn with_figures(significant_figures: u8) -> Self {
+        Self { latencies: LatencyHistograms::with_figures(significant_figures), ..Self::default() }
+    }
+
+    pub fn group(&self, name: String, duration_s: Option<f64>) -> Group {
+        Group {
+            name,
+            requests: self.requests,
+            mean_lengths: self.lengths.means(),
+            output_tokens_per_s: per_second(self.output_tokens.total(), duration_s),
+            latencies: self.latencies.summary(),
+        }
+    }
+
     pub fn add(&mut self, record: &Record) {
         let Self { requests, lengths, .. } = self;
         requests.sent += 1;
@@ -89,9 +112,11 @@ impl Tally {
                 lengths.output_chars.add(record.output_chars as f64);
             }
             Outcome::Failed => requests.failed += 1,
+            Outcome::CutOff if record.cancelled => requests.cancelled += 1,
             Outcome::CutOff => requests.cut_off += 1,
         }
         self.output_tokens.add_known(record.output_tokens.filter(|_| !record.is_failed()));
+        self.valid.add_known(record.valid);
         self.latencies.add(record);
     }
 
@@ -101,6 +126,7 @@ impl Tally {
         own.ok += others.ok;
         own.failed += others.failed;
         own.cut_off += others.cut_off;
+        own.cancelled += others.cancelled;
         let (own, others) = (&mut self.lengths, &other.lengths);
         own.asked_input.merge(&others.asked_input);
         own.input.merge(&others.input);
@@ -108,6 +134,7 @@ impl Tally {
         own.output.merge(&others.output);
         own.output_chars.merge(&others.output_chars);
         self.output_tokens.merge(&other.output_tokens);
+        self.valid.merge(&other.valid);
         self.latencies.merge(&other.latencies);
     }
 }
@@ -136,20 +163,12 @@ impl<K: Ord + Clone + ToString> Groups<K> {
             8..64 => 3,
             _ => 2,
         };
-        let new = || Tally { latencies: LatencyHistograms::with_figures(figures), ..Tally::default() };
-        self.tallies.entry(key).or_insert_with(new).add(record);
+        self.tallies.entry(key).or_insert_with(|| Tally::with_figures(figures)).add(record);
     }
 
     /// Empty unless there are at least two groups to tell apart.
     pub fn summary(&self, duration_s: Option<f64>) -> Vec<Group> {
-        let group = |(key, tally): (&K, &Tally)| Group {
-            name: key.to_string(),
-            requests: tally.requests,
-            mean_lengths: tally.lengths.means(),
-            output_tokens_per_s: per_second(tally.output_tokens.total(), duration_s),
-            latencies: tally.latencies.summary(),
-        };
-        self.tallies.iter().map(group).collect()
+        self.tallies.iter().map(|(key, tally)| tally.group(key.to_string(), duration_s)).collect()
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::histogram::Histogram;
 use super::moments::Moments;
 use super::summary::Connections;
+use crate::data::data_file::DataFile;
 use crate::data::plan::{StepPlan, TokenSource};
 use crate::data::record::{Record, Reuse};
 use crate::data::units::{Micros, to_seconds};
@@ -32,7 +33,7 @@ pub struct Totals {
     pub tpot_estimated: bool,
     pub shares_prefixes: bool,
     pub first_byte: Histogram,
-    pub first_answer: Histogram,
+
     pub queued: Histogram,
     pub service_ttft: Histogram,
     pub service_e2e: Histogram,
@@ -76,8 +77,15 @@ impl Totals {
                 known.first = this();
             }
         }
-        self.reused_rows +=
-            u64::from(plan.workload.dataset.as_ref().is_some_and(|file| record.index >= file.kept));
+        // A row with documents is a batch by itself.
+        let rows_each =
+            |file: &DataFile| plan.workload.batch.filter(|_| !file.has_documents).map_or(1, u64::from);
+        self.reused_rows += u64::from(
+            plan.workload
+                .dataset
+                .as_ref()
+                .is_some_and(|file| record.index.saturating_mul(rows_each(file)) >= file.kept),
+        );
         self.starts.add(record.start_us as f64);
         self.ends.add(record.end_us as f64);
         self.time_in_flight.add(record.end_us.saturating_sub(record.start_us) as f64);
@@ -104,12 +112,10 @@ impl Totals {
         self.output_source.add(record, record.output_source);
         self.last_outputs.add_known(last);
         self.first_byte.add_known(since(record.planned_us, record.first_byte_us));
-        self.first_answer.add_known(record.ttft().and(since(record.planned_us, record.answer_us)));
+
         self.service_ttft.add_known(record.ttft().and(since(record.start_us, first)));
         if record.is_ok() {
-            self.without_answer += u64::from(
-                record.answer_us.is_none() && (record.output_chars > 0 || record.reasoning_tokens > Some(0)),
-            );
+            self.without_answer += u64::from(record.lacks_answer());
             self.last_finished = self.last_finished.max(last);
             self.service_e2e.add_known(since(record.start_us, last));
             self.tpot_estimated |= record.tpot_is_estimated();

@@ -13,14 +13,15 @@ const SHORTEST_STUCK: f64 = SECOND as f64;
 /// Times are in microseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Unfinished {
-    /// In the order of `Metric::ALL`; absent where the request says nothing of a metric, or has a true sample.
-    lower_bounds: [Option<f64>; 4],
+    /// In the order of `Metric::EVERY`; absent where the request says nothing of a metric, or has a true sample.
+    lower_bounds: [Option<f64>; 5],
     longest_gap: Option<f64>,
     /// Since its last output, or else since it was sent.
     pub silence: f64,
     /// From its start to its last output.
     pub served_for: Option<f64>,
     streamed: bool,
+    cancelled: bool,
     input_tokens: Option<u32>,
     pub asked_output_tokens: u32,
 }
@@ -38,22 +39,26 @@ pub struct Longest {
 
 impl Unfinished {
     pub fn of(record: &Record) -> Option<Self> {
-        (record.outcome == Outcome::CutOff).then_some(())?;
+        // A user who hangs up on an answer that is under way was being served.
+        let was_served = record.cancelled && !record.chunks_us.is_empty();
+        (record.outcome == Outcome::CutOff && !was_served).then_some(())?;
         let since = |at: &u64| record.end_us.saturating_sub(*at) as f64;
         let (age, stream) =
             (since(&record.planned_us), if record.streamed { &record.chunks_us[..] } else { &[] });
         let ttft = (record.streamed && stream.is_empty()).then_some(age);
+        let first_answer = (record.streamed && record.answer_us.is_none()).then_some(age);
         // Had every token that was still due come at once, this would have been its TPOT.
         let most_tokens = record.asked_output_tokens.max(record.output_tokens.unwrap_or(0));
         let tpot =
             stream.first().filter(|_| most_tokens > 1).map(|first| since(first) / f64::from(most_tokens - 1));
         let gaps = stream.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64);
         Some(Self {
-            lower_bounds: [ttft, tpot, stream.last().map(since), Some(age)],
+            lower_bounds: [ttft, tpot, stream.last().map(since), Some(age), first_answer],
             longest_gap: gaps.reduce(f64::max),
             silence: since(&record.last_output_us().unwrap_or(record.start_us)),
             served_for: record.last_output_us().map(|last| last.saturating_sub(record.start_us) as f64),
             streamed: record.streamed,
+            cancelled: record.cancelled,
             input_tokens: record.asked_input_tokens,
             asked_output_tokens: record.asked_output_tokens,
         })
@@ -85,7 +90,7 @@ impl Unfinished {
             (false, true) => (FAR_PAST * longest.first_output * input.max(1.0)).max(2.0 * longest.request),
             (false, false) => FAR_PAST * longest.request * input.max(output).max(1.0),
         };
-        self.silence > allowed.max(SHORTEST_STUCK)
+        !self.cancelled && self.silence > allowed.max(SHORTEST_STUCK)
     }
 }
 

@@ -66,7 +66,7 @@ impl Windows {
         if record.turn == 0 && !is_refused {
             window.arrivals.add(planned);
             window.ages.add(age);
-            if record.is_ok() {
+            if record.is_ok() || record.cancelled {
                 self.at(record.end_us).completions.add(record.end_us as f64);
             }
         }

@@ -4,6 +4,7 @@ use super::fit;
 use super::spec::Start;
 use crate::app::terminal;
 use crate::data::exit::{Failure, Result};
+use crate::data::metric::Figure;
 use crate::data::plan::{Mode, StepPlan};
 use crate::data::shard::Shard;
 use crate::data::slo::Slo;
@@ -16,7 +17,18 @@ const MOST_TOKENS_HELD: f64 = 2e9;
 
 /// Refuses an objective that no step measures.
 pub fn check_slos(slos: &[Slo], steps: &[StepPlan]) -> Result<()> {
+    if let Some(slo) = slos.iter().find(|slo| slo.figure == Figure::Valid)
+        && !steps.is_empty()
+        && steps.iter().all(|step| step.workload.constraints.is_none())
+    {
+        return Err(Failure::usage(format!("--slo {slo} needs --tools or --json-schema")));
+    }
     match slos.iter().find(|slo| slo.needs_streaming()) {
+        Some(slo) if !steps.is_empty() && steps.iter().all(|step| step.workload.task.takes_batches()) => {
+            Err(Failure::usage(format!(
+                "embeddings and rerank do not stream, so --slo {slo} has no figure; set an e2e objective"
+            )))
+        }
         Some(slo) if steps.iter().all(|step| step.mode == Mode::NonStream) => Err(Failure::usage(format!(
             "--slo {slo} needs streaming; measure with --mode stream or both, or set an e2e objective"
         ))),

@@ -49,11 +49,15 @@ async fn a2_reasoning_is_output() {
         let thinking = Script::ok().chunks(field, " hm", 100, 10, 50);
         let step = one(thinking.clone().words(600, 10, 10).done()).await;
         assert_eq!(
-            (step.latencies.ttft_ms.unwrap().p50, step.first_answer_ms.unwrap().p50, step.output_tokens),
+            (
+                step.latencies.ttft_ms.unwrap().p50,
+                step.latencies.first_answer_ms.unwrap().p50,
+                step.output_tokens
+            ),
             (100.0, 600.0, Some(60))
         );
         let step = one(thinking.done()).await;
-        assert_eq!((step.requests.ok, step.first_answer_ms), (1, None));
+        assert_eq!((step.requests.ok, step.latencies.first_answer_ms), (1, None));
     }
 }
 

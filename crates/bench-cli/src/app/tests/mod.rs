@@ -1,10 +1,14 @@
 //! Tests of several layers together, against scripted servers on a simulated clock.
 
+mod agents;
 mod compare;
 mod detect;
 mod driver;
 mod preflight;
+mod shapes;
 mod shards;
+mod tasks;
+mod tools;
 mod users;
 mod verdicts;
 mod vllm_flags;

@@ -22,6 +22,13 @@ pub enum Quantity {
     HitRate,
     /// A counter, or a gauge of paused requests: each rise counts.
     Preemptions,
+    /// Counters of speculative decoding: the drafts, their tokens, and those of them that were kept.
+    Drafts,
+    DraftTokens,
+    AcceptedTokens,
+    /// Gauges, from a server without those counters.
+    AcceptRate,
+    AcceptLength,
 }
 
 /// One line of a page. Lines are parsed singly, so that a broken one costs only itself.

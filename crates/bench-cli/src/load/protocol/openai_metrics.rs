@@ -22,6 +22,9 @@ fn vllm(name: &str) -> Option<Quantity> {
         "prefix_cache_queries_total" | "gpu_prefix_cache_queries_total" => Queries,
         "gpu_prefix_cache_hit_rate" => HitRate,
         "num_preemptions_total" => Preemptions,
+        "spec_decode_num_drafts_total" => Drafts,
+        "spec_decode_num_draft_tokens_total" => DraftTokens,
+        "spec_decode_num_accepted_tokens_total" => AcceptedTokens,
         _ => return None,
     })
 }

@@ -67,6 +67,8 @@ impl Protocol for Generate {
             "num_running_reqs" => Quantity::Running,
             "token_usage" => Quantity::KvUse,
             "cache_hit_rate" => Quantity::HitRate,
+            "spec_accept_rate" => Quantity::AcceptRate,
+            "spec_accept_length" => Quantity::AcceptLength,
             "num_retracted_requests_total" => Quantity::Preemptions,
             _ => return None,
         })

@@ -3,7 +3,7 @@
 use super::chart::{ALARM, Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::spaced;
 use crate::analysis::compare::{Comparison, FigureCheck};
-use crate::data::metric::Figure;
+
 use crate::report::comparison::sentence;
 
 const MOST_POINTS: usize = 8;
@@ -12,7 +12,7 @@ const MOST_POINTS: usize = 8;
 pub fn charts(comparison: &Comparison) -> Vec<Chart> {
     let places: Vec<usize> = (0..comparison.pairs.len()).collect();
     let of_pair = |pair: &usize| {
-        let is_ratio = |check: &&FigureCheck| check.pair == *pair && check.metric != Figure::Errors;
+        let is_ratio = |check: &&FigureCheck| check.pair == *pair && !check.metric.is_share();
         let checks: Vec<&FigureCheck> = comparison.checks.iter().filter(is_ratio).collect();
         let title = &comparison.pairs[*pair].title;
         [intervals(title, &checks, comparison.confidence), repeats(title, &checks)]

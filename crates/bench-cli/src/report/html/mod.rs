@@ -8,6 +8,7 @@ mod load;
 mod requests;
 mod settings;
 mod template;
+mod windows;
 
 use minijinja::{Value, context};
 
@@ -56,6 +57,7 @@ fn page(
     let (answers, tables): (Vec<&Section>, Vec<&Section>) =
         document.sections().partition(|section| [CAPACITY, CHECKLIST].contains(&section.title.as_str()));
     let details = [
+        drawn("Windows", &windows::charts(groups)),
         drawn("Over time", &requests::over_time(groups)),
         drawn("By request order", &requests::by_order(groups)),
         drawn("Waterfall", &requests::waterfalls(groups)),

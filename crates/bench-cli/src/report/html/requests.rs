@@ -19,6 +19,7 @@ fn in_ms(metric: Metric, record: &Record) -> Option<f64> {
         Metric::Ttft => record.ttft().map(to_ms),
         Metric::Tpot => record.tpot().map(|micros| micros / 1e3),
         Metric::E2e => record.e2e().map(to_ms),
+        Metric::FirstAnswer => record.first_answer().map(to_ms),
         Metric::Itl => None,
     }
 }

@@ -40,7 +40,10 @@ pub fn judge(scope: &Scope) -> Outcome {
 
 fn unplanned_share(template: f64, step: &Step) -> Option<f64> {
     let (mut unplanned, mut input) = (0.0, 0.0);
-    for record in step.sample.iter().filter(|record| record.is_ok() && record.turn == 0) {
+    // Tools stand before every prompt, at a length that only the server knows.
+    for record in
+        step.sample.iter().filter(|record| record.is_ok() && record.turn == 0 && record.tool_calls.is_none())
+    {
         if let Some((cached, tokens)) = record.cached_tokens.zip(record.input_tokens) {
             unplanned +=
                 (f64::from(cached) - template - f64::from(record.shared_tokens) - CHANCE_TOKENS).max(0.0);

@@ -58,6 +58,10 @@ pub fn breaks_ignore_eos(scope: &Scope) -> bool {
 }
 
 fn shortfall(step: &Step) -> Option<(&Step, f64, f64)> {
+    // Tool calls and JSON are meant to end by themselves.
+    if step.plan.workload.constraints.is_some() {
+        return None;
+    }
     // Without the server's count, an answer that a buffer made one chunk has no known length.
     if step.summary.output_token_source == Some(TokenSource::Chunks) && clumps(step).is_some() {
         return None;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::data::api::Api;
-use crate::data::timeline::ServerSample;
+use crate::data::timeline::{ServerSample, Speculation};
 use crate::load::protocol::{Quantity, Series};
 
 /// One page: for each quantity, the sum of its series and their number.
@@ -45,10 +45,26 @@ impl Counters {
         Self { last: before, growth: BTreeMap::new() }
     }
 
+    /// A server that does not speculate leaves its gauges at zero.
+    fn speculation(&self, reading: &Reading) -> Option<Speculation> {
+        use Quantity::*;
+        let grown = |quantity| self.growth.get(&quantity).copied();
+        match grown(Drafts).filter(|drafts| *drafts > 0.0) {
+            Some(drafts) => Some(Speculation {
+                acceptance_rate: share(grown(AcceptedTokens), grown(DraftTokens)),
+                acceptance_length: 1.0 + grown(AcceptedTokens)? / drafts,
+            }),
+            None => Some(Speculation {
+                acceptance_rate: reading.mean(AcceptRate),
+                acceptance_length: reading.mean(AcceptLength).filter(|length| *length > 0.0)?,
+            }),
+        }
+    }
+
     /// The sample's time is left to the caller.
     pub fn sample(&mut self, reading: Reading) -> ServerSample {
         use Quantity::*;
-        for quantity in [Hits, Misses, Queries, Preemptions] {
+        for quantity in [Hits, Misses, Queries, Drafts, DraftTokens, AcceptedTokens, Preemptions] {
             if let Some((now, last)) = reading.sum(quantity).zip(self.last.as_ref()) {
                 // Some servers publish a counter only once it has left zero.
                 *self.growth.entry(quantity).or_default() +=
@@ -68,6 +84,7 @@ impl Counters {
             kv_use: reading.mean(KvUse).or(share(reading.sum(KvBlocksUsed), reading.sum(KvBlocks))),
             prefix_hit_rate: share(grown(Hits), queries).or(reading.mean(HitRate).filter(|_| !has_counters)),
             preemptions: grown(Preemptions),
+            speculation: self.speculation(&reading),
         };
         if reading != Reading::default() {
             self.last = Some(reading);
@@ -189,6 +206,30 @@ mod tests {
         assert_eq!(
             values(&["", "llamacpp:prompt_tokens_cached_total 1\nllamacpp:prompt_tokens_total 3"])[3],
             all[3]
+        );
+    }
+
+    #[test]
+    fn acceptance_comes_from_vllms_counters_or_sglangs_gauges() {
+        let vllm = |drafts: u32, drafted: u32, accepted: u32| {
+            Reading::of(&format!(
+                "vllm:spec_decode_num_drafts_total {drafts}\nvllm:spec_decode_num_draft_tokens_total {drafted}\n\
+                 vllm:spec_decode_num_accepted_tokens_total {accepted}\n\
+                 vllm:spec_decode_num_accepted_tokens_per_pos_total{{position=\"0\"}} {accepted}"
+            ))
+        };
+        let sglang = |rate, length| {
+            Reading::of(&format!("sglang:spec_accept_rate {rate}\nsglang:spec_accept_length {length}"))
+        };
+        let seen = |before, now| Counters::since(Some(before)).sample(now).speculation;
+        let expected = Some(Speculation { acceptance_rate: Some(0.5), acceptance_length: 3.0 });
+        assert_eq!(
+            [seen(vllm(100, 400, 10), vllm(110, 440, 30)), seen(sglang(0.0, 0.0), sglang(0.5, 3.0))],
+            [expected; 2]
+        );
+        assert_eq!(
+            [seen(vllm(5, 20, 1), vllm(5, 20, 1)), seen(sglang(0.0, 0.0), sglang(0.0, 0.0))],
+            [None; 2]
         );
     }
 }

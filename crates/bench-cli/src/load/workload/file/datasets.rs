@@ -73,6 +73,7 @@ impl Datasets {
             fingerprint,
             requests: pass.requests,
             kept: totals.conversations_by_turns.values().sum(),
+            has_documents: totals.holds.documents,
             sample: SampleTotals { id, ..totals },
         })
     }

@@ -1,0 +1,200 @@
+//! A step's figures and the state of its SLOs for each `--window`, and when the SLOs broke and came back.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::client::ClientSummary;
+use super::latencies::Latencies;
+use super::slo::{Measured, SloAccumulator, SloSummary};
+use super::tally::{MeanLengths, Requests, Tally};
+use crate::data::metric::Figure;
+use crate::data::plan::StepPlan;
+use crate::data::record::Record;
+use crate::data::slo::Slo;
+use crate::data::units::{Micros, to_seconds};
+use crate::data::verdict::Verdict;
+
+/// Each takes about 50 kB. Beyond this, neighbours merge.
+const MOST_STRETCHES: u64 = 1024;
+/// Percentiles to within half a percent.
+const SIGNIFICANT_FIGURES: u8 = 2;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct OverTime {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<Stretch>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub slo_breaches: Vec<Breach>,
+}
+
+/// The counts, latencies and SLOs are of the requests that were due in it, whenever they ended.
+#[derive(Clone, Debug, Serialize)]
+pub struct Stretch {
+    pub from_s: f64,
+    pub to_s: f64,
+    pub requests: Requests,
+    pub sent_per_s: f64,
+    /// These two are of what the server delivered in it.
+    pub requests_per_s: f64,
+    pub output_tokens_per_s: Option<f64>,
+    /// The requests that were due by its end and had not ended.
+    pub backlog: u64,
+    pub mean_lengths: MeanLengths,
+    #[serde(flatten)]
+    pub latencies: Latencies,
+    pub slo: Option<SloSummary>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Breach {
+    pub from_s: f64,
+    /// Absent if the SLOs never came back.
+    pub to_s: Option<f64>,
+}
+
+#[derive(Debug)]
+struct Sums {
+    due: Tally,
+    slos: SloAccumulator,
+    ended: u64,
+    succeeded: u64,
+    output_tokens: f64,
+}
+
+/// The order of the requests plays no part.
+#[derive(Debug, Default)]
+pub struct Stretches {
+    width: Micros,
+    /// One that has seen no request.
+    slos: SloAccumulator,
+    sums: BTreeMap<u64, Sums>,
+    last_end: Micros,
+    counts_tokens: bool,
+}
+
+impl Stretch {
+    pub fn breaks_slos(&self) -> bool {
+        self.slo.as_ref().is_some_and(|slo| slo.verdict == Verdict::Fail)
+    }
+
+    /// A window is often too short to prove a percentile, so it is enough that none is over its limit.
+    pub fn meets_slos(&self) -> bool {
+        self.requests.ok > 0
+            && self.slo.as_ref().is_some_and(|slo| slo.checks.iter().all(|check| check.looks_met))
+    }
+}
+
+impl Stretches {
+    pub fn new(plan: &StepPlan, slos: &[Slo]) -> Self {
+        // A floor on throughput would break whenever the load is low.
+        let slos: Vec<Slo> = slos
+            .iter()
+            .filter(|slo| !matches!(slo.figure, Figure::Throughput | Figure::Requests))
+            .cloned()
+            .collect();
+        Self {
+            width: plan.load.window.map_or(0, |window| window.0),
+            slos: SloAccumulator::new(&slos, plan.mode),
+            ..Self::default()
+        }
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        let Some(due) = record.offset_us.filter(|_| self.width > 0) else { return };
+        let offset = |at: Micros| due.saturating_add(at.min(record.end_us).saturating_sub(record.planned_us));
+        // What a deadline ends belongs to the window before it.
+        let end = offset(record.end_us).saturating_sub(1).max(due);
+        self.last_end = self.last_end.max(end);
+        while self.last_end / self.width >= MOST_STRETCHES {
+            self.merge_neighbours();
+        }
+        let sums = self.at(due);
+        sums.due.add(record);
+        sums.slos.add(record);
+        let sums = self.at(end);
+        sums.ended += u64::from(record.is_ok() || record.is_failed() || record.cancelled);
+        sums.succeeded += u64::from(record.is_ok());
+        let Some(tokens) = record.output_tokens.filter(|_| !record.is_failed()) else { return };
+        self.counts_tokens = true;
+        for at in &record.chunks_us {
+            self.at(offset(*at).min(end)).output_tokens += f64::from(tokens) / record.chunks_us.len() as f64;
+        }
+    }
+
+    fn empty(slos: &SloAccumulator) -> Sums {
+        Sums {
+            due: Tally::with_figures(SIGNIFICANT_FIGURES),
+            slos: slos.clone(),
+            ended: 0,
+            succeeded: 0,
+            output_tokens: 0.0,
+        }
+    }
+
+    fn at(&mut self, offset: Micros) -> &mut Sums {
+        self.sums.entry(offset / self.width).or_insert_with(|| Self::empty(&self.slos))
+    }
+
+    fn merge_neighbours(&mut self) {
+        let narrow = self.width;
+        self.width *= 2;
+        for (place, other) in std::mem::take(&mut self.sums) {
+            let sums = self.at(place * narrow);
+            sums.due.merge(&other.due);
+            sums.slos.merge(&other.slos);
+            sums.ended += other.ended;
+            sums.succeeded += other.succeeded;
+            sums.output_tokens += other.output_tokens;
+        }
+    }
+
+    pub fn summary(&self, client: &ClientSummary, is_complete: bool) -> OverTime {
+        let Some((last, _)) = self.sums.last_key_value() else { return OverTime::default() };
+        let (empty, mut backlog) = (Self::empty(&self.slos), 0);
+        let stretch = |place: u64| {
+            let Sums { due, slos, ended, succeeded, output_tokens } = self.sums.get(&place).unwrap_or(&empty);
+            let from = place * self.width;
+            let to = from + self.width.min((self.last_end - from).saturating_add(1));
+            let seconds = to_seconds(to - from);
+            backlog = backlog + due.requests.sent - ended;
+            let measured = Measured {
+                tally: due,
+                stuck: &[],
+                unfinished: &due.latencies.unfinished,
+                client,
+                unsent: 0,
+                duration_s: Some(seconds),
+                is_complete,
+                counts_are_plausible: true,
+            };
+            Stretch {
+                from_s: to_seconds(from),
+                to_s: to_seconds(to),
+                requests: due.requests,
+                sent_per_s: due.requests.sent as f64 / seconds,
+                requests_per_s: *succeeded as f64 / seconds,
+                output_tokens_per_s: self.counts_tokens.then(|| output_tokens / seconds),
+                backlog,
+                mean_lengths: due.lengths.means(),
+                latencies: due.latencies.summary(),
+                slo: slos.summary(&measured).filter(|_| due.requests.sent > 0),
+            }
+        };
+        let windows: Vec<Stretch> = (0..=*last).map(stretch).collect();
+        OverTime { slo_breaches: breaches(&windows), windows }
+    }
+}
+
+fn breaches(windows: &[Stretch]) -> Vec<Breach> {
+    let mut breaches: Vec<Breach> = Vec::new();
+    for window in windows {
+        match breaches.last_mut().filter(|breach| breach.to_s.is_none()) {
+            Some(open) => open.to_s = window.meets_slos().then_some(window.from_s),
+            None => {
+                breaches.extend(window.breaks_slos().then_some(Breach { from_s: window.from_s, to_s: None }))
+            }
+        }
+    }
+    breaches
+}

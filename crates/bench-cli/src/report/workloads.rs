@@ -1,0 +1,233 @@
+//! What reports say about the workloads that are more than single requests for text.
+
+use super::document::Block;
+use super::grid::Grid;
+use crate::analysis::run::Run;
+use crate::analysis::stats::{Distribution, Step, Stretch};
+use crate::data::api::Task;
+use crate::data::plan::Mode;
+use crate::data::text::{self, figure};
+
+/// Of one step. Where there are more, evenly spaced ones are shown, and those at which the SLOs' state changes.
+const MOST_WINDOWS: usize = 40;
+
+fn optional(value: Option<f64>) -> String {
+    value.map_or("-".into(), figure)
+}
+
+fn percent(share: Option<f64>) -> String {
+    share.map_or("-".into(), |share| format!("{:.0}%", share * 100.0))
+}
+
+fn median(spread: Option<Distribution>) -> String {
+    optional(spread.map(|spread| spread.p50))
+}
+
+fn seconds(seconds: f64) -> String {
+    format!("{}", (seconds * 1e3).round() / 1e3)
+}
+
+/// A table for embeddings and rerank, and one for transcription. `load` names a step's load.
+pub fn throughput(run: &Run, load: fn(&Step) -> String) -> [Block; 2] {
+    let mut batches =
+        Grid::new(&["#", "load"], &["ok/sent", "inputs", "tokens in", "req/s", "inputs/s", "tok/s"]);
+    let mut speech =
+        Grid::new(&["#", "load"], &["ok/sent", "audio s", "req/s", "audio s/s", "real-time factor"]);
+    for step in run.steps.iter().filter(|step| !step.plan.workload.task.generates()) {
+        let (summary, work) = (&step.summary, &step.summary.work);
+        let each = |total: f64| total / summary.requests.ok.max(1) as f64;
+        let whole = |mean: Option<f64>| mean.map_or("-".into(), |mean| format!("{mean:.0}"));
+        let counts = [
+            summary.step.to_string(),
+            load(step),
+            format!("{}/{}", summary.requests.ok, summary.requests.sent),
+        ];
+        if step.plan.workload.task == Task::Transcribe {
+            let factor = work.real_time_factor.map_or("-".into(), |factor| format!("{factor:.3}"));
+            let figures = [work.audio_s.map(each), summary.requests_per_s, work.audio_s_per_s].map(optional);
+            speech.row(counts.into_iter().chain(figures).chain([factor]));
+        } else {
+            let sizes =
+                [work.inputs.map(|inputs| each(inputs as f64)), summary.mean_lengths.input].map(whole);
+            let rates = [summary.requests_per_s, work.inputs_per_s, work.input_tokens_per_s].map(optional);
+            batches.row(counts.into_iter().chain(sizes).chain(rates));
+        }
+    }
+    [batches, speech].map(Block::Table)
+}
+
+pub fn sessions(run: &Run) -> Block {
+    let columns = ["sessions done", "p50 s", "p90 s", "waiting for model", "cache hits", "possible"];
+    let mut grid = Grid::new(&["#"], &columns);
+    for summary in run.steps.iter().map(|step| &step.summary) {
+        let Some(sessions) = &summary.work.sessions else { continue };
+        let time =
+            |of: fn(Distribution) -> f64| optional(sessions.duration_ms.map(|spread| of(spread) / 1e3));
+        let hits = summary.cache_hit_rate.or(summary.server.and_then(|server| server.prefix_hit_rate));
+        grid.row([
+            summary.step.to_string(),
+            format!("{}/{}", sessions.finished, sessions.started),
+            time(|spread| spread.p50),
+            time(|spread| spread.p90),
+            percent(sessions.waiting_share),
+            percent(hits),
+            percent(summary.work.possible_cache_hit_rate),
+        ]);
+    }
+    Block::Table(grid)
+}
+
+pub fn by_depth(run: &Run) -> Block {
+    let mut grid = Grid::new(
+        &["#", "context"],
+        &["ok/sent", "TTFT p50", "TPOT p50", "E2E p50", "cache hits", "possible"],
+    );
+    for summary in
+        run.steps.iter().map(|step| &step.summary).filter(|summary| summary.work.by_depth.len() > 1)
+    {
+        for depth in &summary.work.by_depth {
+            let (requests, latencies) = (depth.group.requests, depth.group.latencies);
+            let place = [
+                summary.step.to_string(),
+                depth.group.name.clone(),
+                format!("{}/{}", requests.ok, requests.sent),
+            ];
+            let times = [latencies.ttft_ms, latencies.tpot_ms, latencies.e2e_ms].map(median);
+            grid.row(
+                place
+                    .into_iter()
+                    .chain(times)
+                    .chain([depth.cache_hit_rate, depth.possible_cache_hit_rate].map(percent)),
+            );
+        }
+    }
+    Block::Table(grid)
+}
+
+pub fn over_time(run: &Run) -> Vec<Block> {
+    let mut blocks = Vec::new();
+    for step in run.steps.iter().filter(|step| !step.summary.over_time.windows.is_empty()) {
+        blocks.push(windows(step));
+        for breach in &step.summary.over_time.slo_breaches {
+            let end = match breach.to_s {
+                Some(to_s) => {
+                    format!("came back at {} s, after {} s", seconds(to_s), seconds(to_s - breach.from_s))
+                }
+                None => "had not come back when the step ended".into(),
+            };
+            blocks.push(Block::Text(format!(
+                "#{}: the SLOs broke at {} s, and {end}.",
+                step.summary.step,
+                seconds(breach.from_s)
+            )));
+        }
+    }
+    blocks
+}
+
+fn windows(step: &Step) -> Block {
+    let (all, streams) = (&step.summary.over_time.windows, step.plan.mode == Mode::Stream);
+    let latencies =
+        if streams { ["TTFT p50", "TTFT p99", "TPOT p50"] } else { ["E2E p50", "E2E p90", "E2E p99"] };
+    let judged: &[&str] = if all.iter().any(|window| window.slo.is_some()) { &["SLOs"] } else { &[] };
+    let mut grid =
+        Grid::new(&["#"], &[&["from s", "sent/s", "done/s", "backlog"], &latencies[..], judged].concat());
+    let state = |window: &Stretch| match (window.breaks_slos(), window.meets_slos()) {
+        (true, _) => "BROKEN",
+        (_, true) => "met",
+        _ => "-",
+    };
+    for (place, window) in all.iter().enumerate() {
+        if place % all.len().div_ceil(MOST_WINDOWS) != 0
+            && window.breaks_slos() == all[place - 1].breaks_slos()
+        {
+            continue;
+        }
+        let (ttft, e2e) = (window.latencies.ttft_ms, window.latencies.e2e_ms);
+        let times = match streams {
+            true => [median(ttft), optional(ttft.map(|ttft| ttft.p99)), median(window.latencies.tpot_ms)],
+            false => [median(e2e), optional(e2e.map(|e2e| e2e.p90)), optional(e2e.map(|e2e| e2e.p99))],
+        };
+        let load = [
+            seconds(window.from_s),
+            figure(window.sent_per_s),
+            figure(window.requests_per_s),
+            window.backlog.to_string(),
+        ];
+        grid.row(
+            [step.summary.step.to_string()]
+                .into_iter()
+                .chain(load)
+                .chain(times)
+                .chain(judged.iter().map(|_| state(window).into())),
+        );
+    }
+    Block::Table(grid)
+}
+
+/// What a reader must know before the figures.
+pub fn headlines(run: &Run) -> Vec<String> {
+    let never_answers = |step: &&Step| {
+        step.summary.without_answer > 0 && step.summary.without_answer == step.summary.requests.ok
+    };
+    let guesses_random_words = |step: &&Step| {
+        let workload = &step.plan.workload;
+        let has_own_words = workload.dataset.is_none() || step.summary.mean_lengths.asked_input.is_some();
+        has_own_words
+            && workload.corpus.is_none()
+            && step.summary.server.is_some_and(|server| server.speculation.is_some())
+    };
+    let line = |holds: fn(&&Step) -> bool, text: &str| {
+        let steps: Vec<String> =
+            run.steps.iter().filter(holds).map(|step| format!("#{}", step.summary.step)).collect();
+        (!steps.is_empty()).then(|| format!("Warning ({}): {text}", text::excerpt(&steps.join(" "), 40)))
+    };
+    let lines = [
+        line(
+            never_answers,
+            "no request reached an answer. All output was reasoning, so TTFT is not what a user waits; raise --output-tokens.",
+        ),
+        line(
+            guesses_random_words,
+            "the server decodes speculatively and the prompts are random words, so its acceptance and TPOT are not those of real text. Use --corpus or --dataset.",
+        ),
+    ];
+    lines.into_iter().flatten().collect()
+}
+
+pub fn remarks(step: &Step) -> Vec<String> {
+    let (summary, work) = (&step.summary, &step.summary.work);
+    let mut remarks = Vec::new();
+    if summary.requests.cancelled > 0 {
+        remarks.push(format!("{} cancelled by their users", summary.requests.cancelled));
+    }
+    remarks.extend(
+        work.reasoning_share.map(|share| format!("{} of the output was reasoning", percent(Some(share)))),
+    );
+    remarks.extend(work.tool_calls.map(|calls| format!("{calls} tool calls")));
+    match work.valid_share {
+        Some(share) => remarks.push(format!("{:.1}% of {} replies were valid", share * 100.0, work.judged)),
+        None if step.plan.workload.constraints.is_some() => {
+            remarks.push("no reply had a tool call or an answer to check".into())
+        }
+        None => {}
+    }
+    remarks.extend(work.invalid.iter().map(|(cause, count)| format!("{count} invalid: {cause}")));
+    if let Some(speculation) = summary.server.and_then(|server| server.speculation) {
+        let (rate, length) = (percent(speculation.acceptance_rate), figure(speculation.acceptance_length));
+        remarks.push(format!(
+            "speculative decoding: {rate} of the drafted tokens accepted, {length} tokens a step"
+        ));
+    }
+    if summary.requests.ok > 0 && step.plan.workload.task.takes_batches() && work.input_tokens_per_s.is_none()
+    {
+        remarks.push("no token counts, as the server reports none; --tokenizer counts the text".into());
+    }
+    if summary.requests.ok > 0 && step.plan.workload.task == Task::Transcribe && work.audio_s.is_none() {
+        remarks.push(
+            "no real-time factor, as the server gives no length of the audio; llmbench measures only WAV"
+                .into(),
+        );
+    }
+    remarks
+}
