@@ -54,6 +54,12 @@ test("a search, a diagnosis and a trace are valid, and their answers reach the r
   assert.doesNotMatch(llmbench("compare here there"), /jsonl/);
 });
 
+test("the other workloads are valid", () => {
+  for (const name of ["tools", "embeddings", "transcription"]) measured(name, `run ${name} --concurrency 2 --requests 6`);
+  const shape = "--shape 40/s:1s --window 250ms --cancel 30% --slo ttft.p50<1ms";
+  assert.ok(measured("shape", `sweep ${SMALL} ${shape}`, { exits: [1, 4] }).steps[0].windows.length >= 4);
+});
+
 test("shards and their merge are valid", () => {
   for (const index of [0, 1]) measured(`part-${index}`, `sweep ${SMALL} --concurrency 2 --requests 4 --shard ${index}/2`);
   assert.equal(measured("merged", "merge part-0 part-1").steps[0].by_shard.length, 2);

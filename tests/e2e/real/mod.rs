@@ -3,3 +3,4 @@
 
 mod protocols;
 pub mod server;
+mod workloads;

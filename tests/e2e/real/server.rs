@@ -74,6 +74,35 @@ impl RealServer {
         )
     }
 
+    /// One of the servers of `tests/servers/tasks/start.sh`.
+    pub fn for_task(task: &str) -> Self {
+        let port = free_ports();
+        Self::start("tasks", port, &[port.to_string(), task.into()], ("/health", "ok"))
+    }
+
+    /// Ollama with an embedding model.
+    pub fn ollama_embedding() -> Self {
+        let port = free_ports();
+        Self::start(
+            "ollama",
+            port,
+            &[port.to_string(), installed("tasks/embed.gguf")],
+            ("/api/tags", "smollm2"),
+        )
+    }
+
+    /// The whole of vLLM over a card that follows its grammars, with more flags for `vllm serve`.
+    pub fn guided_vllm(flags: &str) -> Self {
+        let (port, template) =
+            (free_ports(), installed("tasks/llama.cpp/models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"));
+        let own = "--distributed-executor-backend guided.Guided --no-async-scheduling --enable-prompt-tokens-details \
+               --enable-auto-tool-choice --tool-call-parser hermes";
+        let mut arguments =
+            vec![installed("llama.cpp/model"), port.to_string(), "--chat-template".into(), template];
+        arguments.extend(shlex::split(&format!("{own} {flags}")).unwrap());
+        Self::start("vllm", port, &arguments, ("/v1/models", "smollm2"))
+    }
+
     fn start(name: &str, port: u16, arguments: &[String], sign_of_life: (&str, &str)) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || log.as_file().try_clone().unwrap();

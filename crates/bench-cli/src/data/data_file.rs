@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::units::Span;
+use crate::data::units::{Micros, Span, to_seconds};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -43,6 +43,9 @@ pub struct SampleTotals {
     pub times: Option<(i64, i64)>,
     pub longest_by_turn: Vec<Longest>,
     pub holds: Contents,
+    /// The count and the sum of the recorded pauses, by their number of binary digits.
+    pub pauses: BTreeMap<u32, (u64, f64)>,
+    pub longest_pause: Micros,
 }
 
 /// The most tokens that a turn has in any conversation, history included.
@@ -74,6 +77,19 @@ impl SampleTotals {
     pub fn requests(&self, turns: Option<u32>) -> u64 {
         let most = turns.map_or(u64::MAX, u64::from);
         self.conversations_by_turns.iter().map(|(turns, count)| most.min(*turns) * count).sum()
+    }
+
+    pub fn add_pause(&mut self, pause: Micros) {
+        let (count, seconds) = self.pauses.entry(Micros::BITS - pause.leading_zeros()).or_default();
+        (*count, *seconds) = (*count + 1, *seconds + to_seconds(pause));
+        self.longest_pause = self.longest_pause.max(pause);
+    }
+
+    /// Before a request, in seconds, with none longer than about `most`.
+    pub fn mean_pause_s(&self, most: Option<Span>) -> f64 {
+        let most_s = to_seconds(most.map_or(Span::LONGEST, |most| most.0));
+        let capped = self.pauses.values().map(|(count, seconds)| seconds.min(*count as f64 * most_s));
+        capped.sum::<f64>() / self.requests(None).max(1) as f64
     }
 
     /// From the first row's time to the last's.

@@ -18,6 +18,8 @@ pub struct Tools {
     pub functions: Vec<Value>,
     /// Absent leaves it to the server.
     pub choice: Option<ToolChoice>,
+    /// Of the functions as JSON.
+    pub bytes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,8 +70,10 @@ impl Tools {
             let word = || choice.as_str().or(choice["type"].as_str()).map(ToolChoice::from);
             name.map(|name| ToolChoice::Named(name.into())).or_else(word)
         });
+        let functions: Vec<Value> = list.into_iter().zip(1..).map(function).collect::<Result<_, String>>()?;
         Ok(Self {
-            functions: list.into_iter().zip(1..).map(function).collect::<Result<_, String>>()?,
+            bytes: functions.iter().map(|function| function.to_string().len()).sum(),
+            functions,
             choice,
         })
     }

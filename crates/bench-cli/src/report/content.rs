@@ -166,9 +166,9 @@ fn latency(run: &Run) -> Block {
     Block::Table(grid)
 }
 
-/// An agent's hundreds of turns are told by depth of context instead.
+/// An agent's many turns are told by depth of context instead.
 fn few_turns(summary: &StepSummary) -> &[stats::Group] {
-    const MOST_TURNS: usize = 16;
+    const MOST_TURNS: usize = 8;
     if summary.by_turn.len() <= MOST_TURNS || summary.work.by_depth.len() < 2 {
         &summary.by_turn
     } else {

@@ -71,7 +71,16 @@ pub fn latency_chart(run: &Run) -> String {
     };
     let longest = bars.iter().map(|(_, [.., p99])| *p99).fold(f64::MIN_POSITIVE, f64::max);
     let room = WIDTH.saturating_sub(name_width + " | 1000.0 ms".len() + 1) as f64;
-    let mut chart = "Latency: # to TTFT p50, = to E2E p50, - to E2E p99\n".to_owned();
+    let ttft = if run
+        .steps
+        .iter()
+        .all(|step| !step.plan.workload.task.generates() && step.summary.latencies.ttft_ms.is_none())
+    {
+        ""
+    } else {
+        "# to TTFT p50, "
+    };
+    let mut chart = format!("Latency: {ttft}= to E2E p50, - to E2E p99\n");
     for (name, marks) in &bars {
         let mut bar = String::new();
         for (ms, mark) in marks.iter().zip(["#", "=", "-"]) {

@@ -47,7 +47,7 @@ impl SearchCommand {
         };
         let (own, other) = if axis == Axis::Rate { ("rate", "concurrency") } else { ("concurrency", "rate") };
         if let Some(flag) =
-            [other, "trace", "repeats", "dry-run"].into_iter().find(|flag| self.flags.has(flag))
+            [other, "trace", "shape", "repeats", "dry-run"].into_iter().find(|flag| self.flags.has(flag))
         {
             return Err(Failure::usage(format!(
                 "a search by {own} chooses its own steps, so it takes no --{flag}"

@@ -14,6 +14,8 @@ use crate::data::ramp::Ramp;
 use crate::data::secrets;
 use crate::data::shard::{Shard, Shards};
 use crate::data::slo::Slo;
+use crate::data::text;
+use crate::data::units::{Micros, SECOND, to_seconds};
 use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
 use crate::load::preflight::Needs;
@@ -22,6 +24,8 @@ use crate::load::workload::{Datasets, Order, ReadOptions, RowRules};
 
 /// Every step is in `run.json`, which is written whole.
 const MOST_STEPS: usize = 10_000;
+/// Longer than a tool takes: the user had walked away.
+const LONG_PAUSE: Micros = 120 * SECOND;
 
 /// A plan before the preflight. What was left to defaults is still open.
 #[derive(Default)]
@@ -198,6 +202,12 @@ impl DraftPlan {
             String::new()
         };
         terminal::say(&format!("{} holds {} requests{using}.", file.path, file.requests));
+        if file.sample.longest_pause > LONG_PAUSE && sweep.workload.max_wait.is_none() {
+            let longest = text::roughly(to_seconds(file.sample.longest_pause));
+            terminal::say(&format!(
+                "note: its sessions pause for up to {longest}; --max-wait 10s would cap that."
+            ));
+        }
         if let Some(asked) = load.requests.filter(|asked| *asked > held && !once) {
             let then =
                 if order == Order::ByTime { "the step ends with the trace" } else { "rows will be reused" };

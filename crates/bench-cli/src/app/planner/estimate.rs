@@ -18,8 +18,7 @@ pub(super) const ASSUMED: Pace = Pace {
 pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64 {
     let (input, output) = workload.mean_lengths();
     let each = pace.seconds(input, output);
-    let turns = f64::from(workload.turns.unwrap_or(1));
-    let thinking = to_seconds(workload.think_time.0) * (turns - 1.0) / turns;
+    let (turns, thinking) = (workload.mean_turns(), workload.mean_pause_s());
     let for_requests = |requests: u64| {
         let users = load.pattern.concurrency().or(load.max_concurrency).map(f64::from);
         let serving = users.map_or(0.0, |users| (requests as f64 / users).ceil() * (each + thinking));
@@ -30,7 +29,13 @@ pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64
         serving.max(rate.map_or(0.0, |rate| requests as f64 / turns / rate))
     };
     let planned = match (&load.pattern, &workload.dataset) {
-        (Pattern::Trace { speed }, Some(file)) => Some(to_seconds(file.sample.span().0) / speed + each),
+        (Pattern::Trace { speed }, Some(file)) => {
+            let most_s =
+                workload.max_wait.map_or(f64::MAX, |most| to_seconds(most.0) * (file.kept as f64 - 1.0));
+            let last_session =
+                if file.sample.holds.agent_sessions { turns * (each + thinking / speed) } else { each };
+            Some((to_seconds(file.sample.span().0) / speed).min(most_s) + last_session)
+        }
         (Pattern::Shape { shape, .. }, _) => {
             let sent_by = load.requests.and_then(|requests| shape.time_of(requests as f64 / turns));
             Some(sent_by.unwrap_or(to_seconds(shape.length().0)) + each)

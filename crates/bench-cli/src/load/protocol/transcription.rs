@@ -84,7 +84,7 @@ impl Protocol for Transcription {
     }
 }
 
-/// Reads a whole reply, vLLM's chat-like stream, and OpenAI's typed events.
+/// Reads a whole reply, vLLM's chat-like stream, OpenAI's typed events, and bare text.
 #[derive(Default)]
 struct Reader {
     has_text: bool,
@@ -92,6 +92,16 @@ struct Reader {
 
 impl Parser for Reader {
     fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {
+        // transformers streams bare text, with no end marker, and `response_format` can ask for it.
+        if !json::is_done(message) && !message.trim_start().starts_with(['{', '<']) {
+            self.has_text = true;
+            return Ok(Update {
+                text: message.into(),
+                results: message.is_empty().then_some(1),
+                finish_reason: Some("stop".into()),
+                ..Update::default()
+            });
+        }
         let reply = if json::is_done(message) { json!({"type": "done"}) } else { json::parse(message)? };
         if !reply["error"].is_null() {
             return Err(json::stream_error(message));
@@ -124,5 +134,40 @@ impl Parser for Reader {
             end,
             ..Update::default()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::data::api::Api;
+    use crate::data::record::FaultKind;
+    use crate::load::protocol::testing::{events, read};
+
+    #[test]
+    fn each_form_of_reply_gives_its_transcript_once() {
+        let typed = [
+            r#"{"type":"transcript.text.delta","delta":"Hi"}"#,
+            r#"{"type":"transcript.text.done","text":"Hi"}"#,
+        ];
+        let chat_like = [
+            r#"{"choices":[{"delta":{"content":"Hi"}}]}"#,
+            r#"{"choices":[],"usage":{"completion_tokens":1}}"#,
+            "[DONE]",
+        ];
+        for (stream, body, text) in [
+            (true, events(&typed), Ok("Hi")),
+            (true, events(&chat_like), Ok("Hi")),
+            (true, events(&["H", "i"]), Ok("Hi")),
+            (true, events(&typed[..1]), Err(FaultKind::Truncated)),
+            (false, r#"{"text":""}"#.into(), Ok("")),
+            (false, r#"{"detail":"busy"}"#.into(), Err(FaultKind::BadResponse)),
+            (false, "<html>".into(), Err(FaultKind::BadResponse)),
+        ] {
+            assert_eq!(
+                read(Api::Transcription, stream, &body).map(|answer| answer.text),
+                text.map(String::from),
+                "{body}"
+            );
+        }
     }
 }

@@ -5,11 +5,11 @@ use rand::distr::weighted::WeightedIndex;
 
 use super::builder::PromptBuilder;
 use super::conversation::{CancelAt, Conversations};
-use super::lengths::{DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
+use super::lengths::{BYTES_A_TOKEN, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
 use super::replay::Replay;
 use super::synthetic::Synthetic;
 use crate::data::plan::{Pattern, StepPlan, Workload};
-use crate::data::units::{Lengths, Micros};
+use crate::data::units::{Lengths, Micros, to_seconds};
 use crate::load::schedule::{Draw, seeded};
 
 impl Workload {
@@ -19,6 +19,15 @@ impl Workload {
             _ if !self.task.generates() => 1.0,
             Some(file) => (file.sample.requests(self.turns) as f64 / file.kept.max(1) as f64).max(1.0),
             None => self.turns.unwrap_or(1).max(1).into(),
+        }
+    }
+
+    /// The wait before a request, in seconds and on average.
+    pub fn mean_pause_s(&self) -> f64 {
+        let turns = self.mean_turns();
+        match &self.dataset {
+            Some(file) if self.think_time.0 == 0 => file.sample.mean_pause_s(self.max_wait),
+            _ => to_seconds(self.think_time.0) * (turns - 1.0) / turns,
         }
     }
 
@@ -47,9 +56,20 @@ pub fn conversations(step: &StepPlan, builder: PromptBuilder) -> Conversations {
         (_, None) => Box::new(Synthetic::new(step, builder)),
     };
     let source = with_models_and_think_times(source, &step.workload, step.repeat);
+    let has_prefix = step.workload.shared_prefix.is_some();
     let (task, cancel) = (step.workload.task, step.workload.cancel);
     let mut rng = seeded(step.workload.seed, step.repeat, Draw::HangUps);
     Box::new(source.map(move |mut conversation| {
+        // Tools stand before every prompt. A shared prefix is judged by its own length alone.
+        let opening = &mut conversation.opening;
+        let tools = constraints
+            .as_ref()
+            .or(opening.constraints.as_ref())
+            .filter(|_| !has_prefix)
+            .and_then(|own| own.tools.as_ref());
+        opening.shared_tokens = opening
+            .shared_tokens
+            .saturating_add(tools.map_or(0, |tools| tools.bytes / (BYTES_A_TOKEN - 1)) as u32);
         for prompt in conversation.prompts_mut() {
             prompt.task = task;
             prompt.output_tokens = if task.generates() { prompt.output_tokens } else { 0 };

@@ -105,7 +105,7 @@ impl Row {
     }
 
     fn tool_bytes(&self) -> usize {
-        self.tools.iter().flat_map(|tools| &tools.functions).map(|function| function.to_string().len()).sum()
+        self.tools.as_ref().map_or(0, |tools| tools.bytes)
     }
 
     pub fn first_messages(&self) -> &[Message] {
@@ -159,6 +159,15 @@ impl Row {
             history = prompt + if is_answer_recorded { 0.0 } else { output };
             totals.input_tokens += if turn.after.is_some() { prompt } else { input };
             totals.output_tokens += output;
+            if let Some(before) = place.checked_sub(1).map(|before| &self.turns[before]) {
+                let gap = turn
+                    .after
+                    .as_ref()
+                    .and(turn.at)
+                    .zip(before.at)
+                    .map_or(0, |(at, before)| at.abs_diff(before));
+                totals.add_pause(turn.delay.max(gap));
+            }
             totals.longest_by_turn.resize(totals.longest_by_turn.len().max(place + 1), Longest::default());
             let longest = &mut totals.longest_by_turn[place];
             *longest = Longest {
