@@ -169,7 +169,7 @@ async fn a_tracelab_round_shares_the_prefix_that_it_states() {
     assert_eq!(replayed.starts(), [0, 2100, 32_200]);
     assert!((160..163).contains(&replayed.common_words(0, 1)) && replayed.common_words(1, 2) < 4);
 
-    let row = |index: u32, prefix: u32| json!({"session_id": 1, "round_idx": index, "prefix_len": prefix, "input_len": 32, "output_len": 1, "tool_wait_after_ms": 700});
+    let row = |index: u32, prefix: u32| json!({"session_id": 1, "round_idx": index, "Prefix Len": prefix, "input_len": 32, "output_len": 1, "tool_wait_after_ms": 700});
     let table = replay("--dataset", &[row(0, 0), row(1, 32)]).await;
     assert_eq!((table.starts(), words(&table.bodies[1]).len()), (vec![0, 800], 64));
 }

@@ -261,14 +261,12 @@ fn waterfall(group: &Group) -> Option<Chart> {
     for (record, row) in shown().zip(0_u32..) {
         let mark = |at: Micros| Mark::at(to_seconds(at.saturating_sub(origin)), row.into());
         let first = record.chunks_us.first().copied().unwrap_or(record.end_us);
-        let [ttft, e2e] = [record.ttft(), record.e2e()]
-            .map(|time| time.map_or("-".into(), |time| milliseconds(to_ms(time))));
+        let ttft =
+            record.ttft().map(|time| format!("TTFT {}, ", milliseconds(to_ms(time)))).unwrap_or_default();
+        let e2e = record.e2e().map_or("-".into(), |time| milliseconds(to_ms(time)));
         let fault = record.error.as_ref().map(|fault| format!("\n{fault}")).unwrap_or_default();
-        let tip = format!(
-            "request {}: TTFT {ttft}, E2E {e2e}, {} chunks{fault}",
-            record.index,
-            record.chunks_us.len()
-        );
+        let tip =
+            format!("request {}: {ttft}E2E {e2e}, {} chunks{fault}", record.index, record.chunks_us.len());
         let told = |at| Mark { tip: Some(tip.clone()), ..mark(at) };
         if record.start_us.saturating_sub(record.planned_us) > resolution / 4 {
             waits.extend([mark(record.planned_us), mark(record.start_us)]);

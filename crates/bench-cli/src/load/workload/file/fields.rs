@@ -133,6 +133,17 @@ fn is_among(name: &str, lists: &[Names]) -> bool {
 
 const PROMPTS: [Names; 6] = [TEXT, INPUT_LENGTH, MESSAGES, DIALOGUE, TURNS, AUDIO];
 
+/// The field of an item that has this key, however it is spelled.
+pub fn find<'a>(item: &'a Value, key: &str) -> Option<&'a Value> {
+    let is_it = |name: &String| {
+        name.bytes()
+            .filter(u8::is_ascii_alphanumeric)
+            .map(|letter| letter.to_ascii_lowercase())
+            .eq(key.bytes())
+    };
+    item.as_object()?.iter().find(|(name, _)| is_it(name)).map(|(_, value)| value)
+}
+
 pub fn is_prompt_column(name: &str) -> bool {
     is_among(name, &PROMPTS)
 }

@@ -192,6 +192,11 @@ fn reference(holder: &Value) -> Option<&str> {
 /// A row's `tools` and `tool_choice`.
 pub fn tools(fields: &mut Fields) -> Result<Option<Box<Tools>>, String> {
     let Some(list) = fields.take(&["tools"]).filter(|list| !list.is_placeholder()) else { return Ok(None) };
+    // Logs also keep a count, or the names of the tools that were used.
+    if !list.clone().list().is_ok_and(|tools| tools.iter().all(Value::is_object)) {
+        fields.0.push(list);
+        return Ok(None);
+    }
     let choice = fields.take(&["toolchoice"]).map(|choice| choice.value);
     let tools = Tools::parse(list.list()?, choice.as_ref()).map_err(|cause| format!("`tools`: {cause}"))?;
     Ok(Some(Box::new(tools)))

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use crate::load::workload::file::fields::Field;
+use crate::load::workload::file::fields::{self, Field};
 use crate::load::workload::file::row::Row;
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ impl Chats {
     /// A row's id and its parent's. A first request has the parent -1.
     pub fn ids(item: &Value) -> Option<(u64, Option<u64>)> {
         let number = |value: &Value| Field::new(String::new(), value.clone()).number().map(|id| id as u64);
-        Some((number(item.get("chat_id")?)?, number(item.get("parent_chat_id")?)))
+        Some((number(fields::find(item, "chatid")?)?, number(fields::find(item, "parentchatid")?)))
     }
 
     /// Makes `row` a part of its parent's session. One whose parent is not among the earlier rows begins its own.

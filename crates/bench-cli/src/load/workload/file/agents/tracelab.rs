@@ -9,11 +9,11 @@ use crate::load::workload::file::row::{Input, Output, Row, RowTurn, Sharing};
 use crate::load::workload::file::times::date;
 
 pub fn session_of(item: &Value) -> Option<&Value> {
-    let has = |names: [&str; 2]| names.iter().all(|name| item.get(name).is_some());
-    item.get("session_id").filter(|_| {
-        has(["round_index", "input_tokens_total"])
-            || (has(["round_idx", "prefix_len"]) && item.get("timestamp").is_none())
-    })
+    let session = fields::find(item, "sessionid")?;
+    let has = |keys: &[&str]| keys.iter().all(|key| fields::find(item, key).is_some());
+    // A table with times of its own is replayed on those.
+    (has(&["roundindex", "inputtokenstotal"]) || (has(&["roundidx", "prefixlen"]) && !has(&["timestamp"])))
+        .then_some(session)
 }
 
 pub struct Round {
@@ -26,6 +26,12 @@ pub struct Round {
 }
 
 pub fn round(mut fields: Fields) -> Result<Round, String> {
+    if let Some(id) = fields
+        .take(&["sessionid"])
+        .filter(|id| id.value.as_str().is_some_and(|id| id.trim().eq_ignore_ascii_case("total")))
+    {
+        return Err(id.is_not("a session; remove the row of totals"));
+    }
     let number = required(&mut fields, &["roundindex", "roundidx"], "round_index")?.tokens()?;
     let prefix = fields.take(&["prefixtokens", "prefixlen"]).map_or(Ok(0), |prefix| prefix.tokens())?;
     let tokens = match fields.take(&["inputtokenstotal"]) {
