@@ -1,0 +1,136 @@
+//! Sends the measured requests through the model again, and sees how near it comes.
+
+use std::collections::BTreeMap;
+
+use super::fitted::rounded;
+use super::observed::Observed;
+use super::play::{Detail, Served, play};
+use super::server::{LENGTH_FACTORS, Server};
+use super::timeline::prompt_tokens;
+use super::traffic::{Call, Session, Traffic};
+use crate::analysis::stats::mean;
+use crate::data::model::Agreement;
+use crate::data::record::Record;
+use crate::data::units::to_ms;
+
+/// A model that misses its own run by more than these would miss the targets for other loads too.
+const MOST_TPOT_ERROR: f64 = 0.12;
+const MOST_TTFT_ERROR: f64 = 0.3;
+const MOST_UNEXPLAINED: f64 = 0.2;
+/// The model knows no failures, and this share of them changes the load.
+const MOST_FAILED: f64 = 0.02;
+/// An error in a TTFT shorter than this is weighed against this, since one step more or less decides it.
+const SHORT_TTFT_MS: f64 = 25.0;
+
+/// The errors of one step's means, and the requests behind them.
+pub struct Misses {
+    pub ttft: f64,
+    /// The same for single requests, on average.
+    pub each_ttft: f64,
+    pub tpot: Option<f64>,
+    pub weight: f64,
+}
+
+impl Misses {
+    pub fn new([ttft_ms, own_ttft_ms]: [f64; 2], tpot: Option<[f64; 2]>, weight: f64) -> Self {
+        let tpot =
+            tpot.filter(|[measured, _]| *measured > 0.0).map(|[measured, own]| (own / measured - 1.0).abs());
+        Self {
+            ttft: (own_ttft_ms - ttft_ms).abs() / ttft_ms.max(SHORT_TTFT_MS),
+            each_ttft: 0.0,
+            tpot,
+            weight,
+        }
+    }
+}
+
+pub fn replay(server: &Server, observed: &Observed) -> Option<Misses> {
+    // A user of a closed loop keeps its place in the queue however fast the server is, and so does its session here.
+    let mut chains: BTreeMap<usize, Vec<&Record>> = BTreeMap::new();
+    for (place, record) in observed.records.iter().enumerate().filter(|(_, record)| !record.is_failed()) {
+        chains
+            .entry(if observed.is_closed_loop { record.user as usize } else { place })
+            .or_default()
+            .push(record);
+    }
+    let mut chains: Vec<Vec<&Record>> = chains.into_values().collect();
+    chains.sort_by_key(|chain| chain[0].start_us);
+    let replicas = observed.replicas();
+    let sessions = chains.iter().map(|chain| session(chain, &replicas));
+    let mut pairs: Vec<(&Record, Record)> = Vec::new();
+    let mut compare = |Served { record: own, .. }| {
+        let measured = chains[own.index as usize][own.turn as usize];
+        let is_whole = measured.is_ok()
+            && observed.whole.start <= measured.start_us
+            && measured.end_us < observed.whole.end;
+        pairs.extend(is_whole.then_some((measured, own)));
+        Ok(())
+    };
+    play(
+        &Server { replicas: replicas.len(), length_factors: [1.0; LENGTH_FACTORS], ..*server },
+        Traffic::open(sessions),
+        Detail::FirstAndLast,
+        &mut compare,
+    )
+    .ok()?;
+    let means = |of: fn(&Record) -> Option<f64>| {
+        let both = || pairs.iter().filter_map(|(measured, own)| of(measured).zip(of(own)));
+        Some([mean(both().map(|pair| pair.0))?, mean(both().map(|pair| pair.1))?])
+    };
+    let wait = |record: &Record| Some(to_ms(record.chunks_us.first()?.saturating_sub(record.start_us)));
+    let (ttft, apart) = (
+        means(wait)?,
+        mean(pairs.iter().filter_map(|(measured, own)| Some((wait(measured)? - wait(own)?).abs())))?,
+    );
+    Some(Misses {
+        each_ttft: apart / ttft[0].max(SHORT_TTFT_MS),
+        ..Misses::new(ttft, means(Record::tpot), (pairs.len() as f64).sqrt())
+    })
+}
+
+fn session(chain: &[&Record], replicas: &[Option<&str>]) -> Session {
+    let at = chain[0].start_us;
+    let call = |(turn, record): (usize, &&Record)| {
+        // A sub-agent runs beside its user's other requests, and keeps its own time.
+        let before = turn.checked_sub(1).filter(|before| chain[*before].end_us <= record.start_us);
+        let output = if record.is_ok() { record.output_tokens } else { None };
+        Call {
+            shared_tokens: record.shared_tokens,
+            shares_own_history: record.turn > 0,
+            after: before.map(|before| before as u32).into_iter().collect(),
+            pause: record.start_us.saturating_sub(before.map_or(at, |before| chain[before].end_us)),
+            hang_up_after: (!record.is_ok()).then(|| record.end_us.saturating_sub(record.start_us)),
+            replica: replicas.iter().position(|replica| *replica == record.replica.as_deref()),
+            ..Call::new(prompt_tokens(record) as u32, output.unwrap_or(record.asked_output_tokens))
+        }
+    };
+    Session { at, calls: chain.iter().enumerate().map(call).collect() }
+}
+
+/// `failed` is the share of the requests that did.
+pub fn agreement(steps: &[Misses], unexplained: Option<f64>, failed: f64) -> Agreement {
+    let weighted = |of: fn(&Misses) -> Option<f64>| {
+        let known = || steps.iter().filter_map(|step| Some((of(step)?, step.weight)));
+        Some(rounded(
+            mean(known().map(|(error, weight)| error * weight))? / mean(known().map(|(_, weight)| weight))?,
+        ))
+    };
+    let (ttft_error, tpot_error) = (weighted(|step| Some(step.ttft)), weighted(|step| step.tpot));
+    let doubts = [
+        (Some(failed), MOST_FAILED, "", " of the requests failed"),
+        (tpot_error, MOST_TPOT_ERROR, "it misses the mean TPOT by ", ""),
+        (ttft_error, MOST_TTFT_ERROR, "it misses the mean TTFT by ", ""),
+        (unexplained, MOST_UNEXPLAINED, "its costs leave ", " of the streams' time unexplained"),
+    ];
+    let doubt = doubts.into_iter().find_map(|(share, most, before, after)| {
+        share.filter(|share| *share > most).map(|share| format!("{before}{:.0}%{after}", share * 100.0))
+    });
+    let doubt = doubt.or_else(|| steps.is_empty().then(|| "no request ran to its end".to_owned()));
+    Agreement {
+        explains_run: doubt.is_none(),
+        ttft_error,
+        tpot_error,
+        unexplained: unexplained.map(rounded),
+        doubt,
+    }
+}

@@ -1,0 +1,45 @@
+//! A run's models, one for each server, and where the time of each step went.
+
+use super::fitted::Model;
+use super::from_records::from_records;
+use super::observed::Observed;
+use crate::analysis::stats::Step;
+use crate::data::header::Header;
+use crate::data::model::{Breakdown, ModelFigures};
+
+#[derive(Debug, Default)]
+pub struct Explanation {
+    /// For each target. A predicted run has none.
+    pub models: Vec<Option<Model>>,
+    /// Those of the run's one server, or of the one that a prediction rests on.
+    pub figures: Option<ModelFigures>,
+    /// For each step.
+    pub breakdowns: Vec<Option<Breakdown>>,
+}
+
+impl Explanation {
+    pub fn of(header: &Header, steps: &[Step]) -> Self {
+        let mut explanation = Self { breakdowns: vec![None; steps.len()], ..Self::default() };
+        if let Some(prediction) = &header.prediction {
+            for (breakdown, step) in explanation.breakdowns.iter_mut().zip(&prediction.steps) {
+                *breakdown = Some(step.breakdown_ms).filter(|parts| parts.ttft.is_some());
+            }
+            return Self { figures: Some(prediction.server_model.clone()), ..explanation };
+        }
+        // One shard's requests are only a part of each batch.
+        for target in (0..header.plan.targets.len()).filter(|_| header.plan.partial_shards().is_none()) {
+            let own = steps.iter().enumerate().filter(|(_, step)| step.plan.target == target);
+            let (places, observed): (Vec<usize>, Vec<Observed>) =
+                own.filter_map(|(place, step)| Some((place, Observed::of(step)?))).unzip();
+            let (model, parts) = from_records(&observed).unzip();
+            for (place, parts) in places.into_iter().zip(parts.unwrap_or_default()) {
+                explanation.breakdowns[place] = Some(parts.breakdown(&steps[place].summary));
+            }
+            explanation.models.push(model);
+        }
+        if let [Some(only)] = &explanation.models[..] {
+            explanation.figures = Some(only.figures.clone());
+        }
+        explanation
+    }
+}

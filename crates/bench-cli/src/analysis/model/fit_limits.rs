@@ -1,0 +1,158 @@
+//! Finds the limits on running requests and KV tokens, from the steps in which a request was left waiting.
+
+use super::placement::Placement;
+use super::timeline::prompt_tokens;
+use crate::analysis::stats::quantile;
+use crate::data::timeline::ServerSample;
+use crate::data::units::to_ms;
+
+/// A request may miss so many steps on its way through the frontend without being held back.
+const SLACK_ROUNDS: usize = 2;
+/// A limit must hold requests back for so many steps.
+const FEWEST_STEPS: f64 = 20.0;
+/// Of the steps that a limit could explain, it must be the only explanation for this share.
+const OWN_SHARE: f64 = 0.25;
+/// Whole blocks and a watermark leave this share of a full KV cache unused.
+const KV_SLACK: f64 = 0.03;
+/// A place is refilled a step or two after it is freed, so this share of them may stand empty at the limit.
+const TURNOVER: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    pub max_running: Option<u32>,
+    pub kv_tokens: Option<u64>,
+    /// A request claims room for its whole answer as it starts, and so is never preempted.
+    pub reserves_output: bool,
+}
+
+/// The engine during one round.
+#[derive(Clone, Copy, Default)]
+pub struct Occupancy {
+    pub steps: f64,
+    pub running: f64,
+    /// By their contexts so far, and with their whole answers.
+    pub kv_tokens: [f64; 2],
+    /// The same for the request that was left waiting, if the step had room for its prompt.
+    pub turned_away: Option<[f64; 2]>,
+}
+
+/// One for each of the timeline's rounds.
+pub fn occupancy(placement: &Placement) -> Vec<Occupancy> {
+    let timeline = placement.timeline;
+    let mut changes = vec![[0.0; 3]; timeline.rounds.len() + 1];
+    let mut add = |from: usize, to: usize, part: usize, amount: f64| {
+        changes[from][part] += amount;
+        changes[to + 1][part] -= amount;
+    };
+    let mut waiting = Vec::new();
+    for (stint, start) in timeline.stints.iter().zip(&placement.start_rounds) {
+        // A prefix that several requests share is held once; a conversation's own history is not shared.
+        let shared =
+            if stint.record.turn == 0 { stint.cached_tokens(placement.guess.prefix_reuse) } else { 0.0 };
+        let whole = prompt_tokens(stint.record) + f64::from(stint.record.asked_output_tokens) - shared;
+        add(*start, stint.last_round, 0, 1.0);
+        add(*start, stint.first_round, 1, stint.prompt_tokens);
+        add(*start, stint.last_round, 1, -shared);
+        add(*start, stint.last_round, 2, whole);
+        waiting.push((
+            placement.first_chance(stint.arrived_ms),
+            *start,
+            [stint.prompt_tokens - shared, whole],
+        ));
+    }
+    for record in timeline.unanswered.iter().filter(|record| !record.is_failed()) {
+        let (prompt, until) = (prompt_tokens(record), timeline.round_at(to_ms(record.end_us)));
+        waiting.push((
+            placement.first_chance(to_ms(record.start_us)),
+            until,
+            [prompt, prompt + f64::from(record.asked_output_tokens)],
+        ));
+    }
+    let mut sums = [0.0; 3];
+    let of_round = |(round, change): (&super::timeline::Round, [f64; 3])| {
+        sums = [0, 1, 2].map(|part| sums[part] + change[part]);
+        Occupancy {
+            steps: round.steps,
+            running: sums[0],
+            kv_tokens: [round.kv_tokens + sums[1], sums[2]],
+            turned_away: None,
+        }
+    };
+    let mut rounds: Vec<Occupancy> = timeline.rounds.iter().zip(changes).map(of_round).collect();
+    // The one that starts next is at the head of the queue.
+    waiting.sort_by_key(|(_, start, _)| *start);
+    let mut head_from = 0;
+    for (chance, start, needs) in waiting {
+        let waited = (chance + SLACK_ROUNDS).max(head_from)..start;
+        for round in waited.filter(|round| !placement.prefills[*round].is_unfinished) {
+            rounds[round].turned_away = Some(needs);
+        }
+        head_from = if chance + SLACK_ROUNDS < start { start } else { head_from };
+    }
+    rounds
+}
+
+/// `cache_is_full` says that a stream was preempted, or that the server's gauge came near its end.
+pub fn limits(rounds: &[Occupancy], cache_is_full: bool) -> Limits {
+    let steps = |holds: &dyn Fn(&Occupancy) -> bool| {
+        rounds.iter().filter(|round| holds(round)).map(|round| round.steps).sum::<f64>()
+    };
+    let blocked = || rounds.iter().filter(|round| round.turned_away.is_some());
+    let Some(cap) = quantile(blocked().map(|round| round.running), 0.9) else { return Limits::default() };
+    let at_cap =
+        |round: &Occupancy| round.turned_away.is_some() && round.running >= cap - (cap * TURNOVER).floor();
+    // A prompt that is placed a round early can put one request too many in a round.
+    let cap_holds = steps(&|round| round.running > cap) < 0.2 * steps(&at_cap);
+    let by_cap = |round: &Occupancy| cap_holds && at_cap(round);
+
+    let pools = [0, 1].map(|kind| rounds.iter().map(|round| round.kv_tokens[kind]).fold(0.0, f64::max));
+    let by_pool = |kind: usize, round: &Occupancy| {
+        round
+            .turned_away
+            .is_some_and(|needs| round.kv_tokens[kind] + needs[kind] > pools[kind] * (1.0 - KV_SLACK))
+    };
+    let kind = usize::from(
+        steps(&|round| by_pool(1, round)) > (1.0 + OWN_SHARE) * steps(&|round| by_pool(0, round)),
+    );
+    let by_kv = |round: &Occupancy| by_pool(kind, round);
+
+    // Requests that are merely slow to arrive wait at any load, and neither limit explains them.
+    if steps(&|round| by_cap(round) || by_kv(round)) < 0.5 * steps(&|round| round.turned_away.is_some()) {
+        return Limits::default();
+    }
+    let (cap_steps, kv_steps) = (steps(&by_cap), steps(&by_kv));
+    let stands_out = |alone: f64, all: f64| alone >= FEWEST_STEPS && alone >= OWN_SHARE * all;
+    let has_kv_limit = (cache_is_full && kv_steps >= FEWEST_STEPS)
+        || stands_out(steps(&|round| by_kv(round) && !by_cap(round)), kv_steps);
+    // Among equal requests the two look the same, and a limit on requests is the commoner.
+    let has_cap = (!has_kv_limit && cap_steps >= FEWEST_STEPS)
+        || stands_out(steps(&|round| by_cap(round) && !by_kv(round)), cap_steps);
+    Limits {
+        max_running: has_cap.then_some(cap.max(1.0) as u32),
+        kv_tokens: has_kv_limit.then_some(pools[kind] as u64),
+        reserves_output: has_kv_limit && kind == 1,
+    }
+}
+
+/// For each reading of the server's gauge that is large enough to divide by, the size of the cache.
+pub fn pool_sizes<'a>(
+    placement: &'a Placement,
+    rounds: &'a [Occupancy],
+    samples: &'a [ServerSample],
+) -> impl Iterator<Item = f64> + 'a {
+    const LEAST_USE: f64 = 0.01;
+    samples.iter().filter_map(|sample| {
+        let round = Some(placement.timeline.round_at(to_ms(sample.at_us)))
+            .filter(|round| placement.timeline.known.contains(round))?;
+        let held = Some(rounds[round].kv_tokens[0]).filter(|_| placement.prefills[round].requests == 0.0)?;
+        Some(held / sample.kv_use.filter(|used| *used >= LEAST_USE)?)
+    })
+}
+
+/// Their median, if they agree.
+pub fn pool_by_metrics(sizes: &[f64]) -> Option<u64> {
+    const FEWEST_READINGS: usize = 5;
+    const WIDEST_QUARTILES: f64 = 1.2;
+    let [low, middle, high] = [0.25, 0.5, 0.75].map(|part| quantile(sizes.iter().copied(), part));
+    (sizes.len() >= FEWEST_READINGS && high? < low? * WIDEST_QUARTILES).then_some(middle? as u64)
+}

@@ -1,0 +1,180 @@
+//! Finds how the scheduler fills its steps: the guess under which the costs explain the rounds best.
+
+use super::fit_costs::{FittedCosts, spans};
+use super::fit_frontend::Open;
+use super::placement::{Guess, Placement};
+use super::regression::cauchy_loss;
+use super::timeline::Timeline;
+use crate::analysis::stats::{median, quantile};
+use crate::data::costs::{Costs, Term};
+
+/// No server has a budget outside these.
+const BUDGETS: std::ops::RangeInclusive<i32> = 5..=16;
+/// A round is taken to be off by this share of its time, and this many milliseconds.
+const ROUND_ERROR: (f64, f64) = (0.05, 2.0);
+/// One guess beats another by this much of the loss: three rounds that are each off by half.
+const CLEAR_GAIN: f64 = 12.0;
+/// So many steps must have been seen to use the whole budget.
+const FEWEST_FULL_STEPS: usize = 3;
+/// So many arrivals at a busy engine say when it chooses its steps.
+const FEWEST_VOTES: usize = 8;
+/// The quantiles of the waits for a step that bound the round trip: one that allows for misplaced prompts, and the least.
+const SHORT_WAITS: [f64; 2] = [0.1, 0.0];
+
+pub struct Scheduling {
+    pub guess: Guess,
+    /// Absent unless the run shows it.
+    pub prefix_reuse: Option<f64>,
+    pub open: Open,
+}
+
+struct Trial {
+    guess: Guess,
+    costs: Costs,
+    loss: f64,
+    /// The tokens of the steps that left a prompt unfinished, by their times.
+    full_steps: Vec<f64>,
+}
+
+pub fn place<'a>(timelines: &'a [Timeline<'a>], guess: Guess) -> Vec<Placement<'a>> {
+    timelines.iter().map(|timeline| Placement::new(timeline, guess)).collect()
+}
+
+impl Trial {
+    fn new(timelines: &[Timeline], guess: Guess) -> Option<Self> {
+        let placements = place(timelines, guess);
+        let costs = FittedCosts::with_usual_terms(&spans(&placements, None))?.costs;
+        let (mut loss, mut full_steps) = (0.0, Vec::new());
+        for placement in &placements {
+            for round in placement.timeline.known.clone() {
+                let (ms, own, prefill) = (
+                    placement.duration_ms(round),
+                    &placement.timeline.rounds[round],
+                    &placement.prefills[round],
+                );
+                let excess = ms - placement.fitted_ms(round, &costs);
+                loss += cauchy_loss(excess / (ROUND_ERROR.0 * ms + ROUND_ERROR.1));
+                if prefill.is_unfinished
+                    && prefill.requests > 0.0
+                    && !prefill.is_uncertain
+                    && own.steps >= 0.5
+                {
+                    let tokens = prefill.work[Term::PromptToken] + excess / costs.each[Term::PromptToken];
+                    full_steps.push(tokens / own.steps + own.streams);
+                }
+            }
+        }
+        Some(Self { guess, costs, loss, full_steps })
+    }
+
+    fn beats(&self, other: &Self) -> bool {
+        self.loss + CLEAR_GAIN < other.loss
+    }
+}
+
+pub fn scheduling(timelines: &[Timeline]) -> Option<Scheduling> {
+    let stints = || timelines.iter().flat_map(|timeline| &timeline.stints).filter(|stint| !stint.is_resumed);
+    let sharing =
+        || stints().filter(|stint| f64::from(stint.record.shared_tokens) > stint.prompt_tokens / 10.0);
+    let counted = sharing().filter_map(|stint| {
+        Some(f64::from(stint.record.cached_tokens?) / f64::from(stint.record.shared_tokens))
+    });
+    let mut prefix_reuse = crate::analysis::stats::mean(counted.map(|share| share.min(1.0)));
+    let guess = Guess { budget: f64::INFINITY, prefix_reuse: 1.0, plans_ahead: false, round_trip_ms: 0.0 };
+    let mut best = with_best_budget(timelines, guess)?;
+    if prefix_reuse.is_none()
+        && sharing().next().is_some()
+        && let Some(without) = with_best_budget(timelines, Guess { prefix_reuse: 0.0, ..guess })
+    {
+        prefix_reuse = best.beats(&without).then_some(1.0).or(without.beats(&best).then_some(0.0));
+        best = if prefix_reuse == Some(0.0) { without } else { best };
+    }
+    let placements = place(timelines, best.guess);
+    // The few requests to an idle engine may have met it cold. No round trip is longer than a wait for a step.
+    let when_idle = best.costs.each[Term::RoundTrip];
+    let at_most = |plans_ahead, share| {
+        let waits = placements.iter().flat_map(|placement| waits(placement, plans_ahead));
+        quantile(waits, share).unwrap_or(f64::INFINITY).clamp(0.0, when_idle)
+    };
+    let plans_ahead = plans_ahead(&placements, at_most(false, SHORT_WAITS[0]));
+    let [usual, shortest] = SHORT_WAITS.map(|share| at_most(plans_ahead.unwrap_or(false), share));
+    let open = Open {
+        plans_ahead: plans_ahead.map_or(vec![true], |_| Vec::new()),
+        round_trip_ms: vec![shortest, usual / 4.0, when_idle],
+        ..Open::default()
+    };
+    Some(Scheduling {
+        guess: Guess { plans_ahead: plans_ahead.unwrap_or(false), round_trip_ms: usual, ..best.guess },
+        prefix_reuse,
+        open,
+    })
+}
+
+fn with_best_budget(timelines: &[Timeline], guess: Guess) -> Option<Trial> {
+    let unsplit = Trial::new(timelines, guess)?;
+    let rounds = || timelines.iter().flat_map(|timeline| &timeline.rounds);
+    let most_streams = rounds().map(|round| round.streams).fold(0.0, f64::max);
+    let largest = (place(timelines, guess)
+        .iter()
+        .flat_map(|placement| placement.timeline.rounds.iter().zip(&placement.prefills)))
+    .filter(|(round, _)| round.streams > 0.0)
+    .map(|(_, prefill)| prefill.work[Term::PromptToken])
+    .fold(0.0, f64::max);
+    let with = |budget: f64| {
+        Trial::new(timelines, Guess { budget, ..guess })
+            .filter(|trial| trial.full_steps.len() >= FEWEST_FULL_STEPS)
+    };
+    let budgets = BUDGETS
+        .map(|power| 2_f64.powi(power))
+        .filter(|budget| *budget > most_streams && *budget < 2.0 * largest);
+    let Some(coarse) = budgets.filter_map(with).min_by(|a, b| a.loss.total_cmp(&b.loss)) else {
+        return Some(unsplit);
+    };
+    // Most budgets are powers of two, and another has to be clearly better.
+    let measured = |trial: &Trial| {
+        median(trial.full_steps.iter().copied())
+            .filter(|tokens| tokens.is_finite() && *tokens > most_streams + 1.0)
+    };
+    let fine = measured(&coarse).and_then(with).and_then(|closer| with(measured(&closer)?.round()));
+    let best = fine
+        .filter(|fine| {
+            fine.beats(&coarse) && (fine.guess.budget / coarse.guess.budget - 1.0).abs() > ROUND_ERROR.0
+        })
+        .unwrap_or(coarse);
+    Some(if best.beats(&unsplit) { best } else { unsplit })
+}
+
+/// For requests that came to a busy engine, from being sent to the choice of the step that began their prompts.
+fn waits<'a>(placement: &'a Placement, plans_ahead: bool) -> impl Iterator<Item = f64> + 'a {
+    let rounds = &placement.timeline.rounds;
+    placement.timeline.stints.iter().zip(&placement.start_rounds).filter_map(move |(stint, start)| {
+        let chosen =
+            rounds.get(start.checked_sub(usize::from(plans_ahead))?).filter(|round| round.streams > 0.0)?;
+        (!stint.is_resumed && rounds[*start].streams > 0.0).then_some(chosen.begin_ms - stint.arrived_ms)
+    })
+}
+
+/// Whether requests begin in the second step after they arrive, and not in the first. Absent if that is unclear.
+fn plans_ahead(placements: &[Placement], round_trip_ms: f64) -> Option<bool> {
+    let mut votes = [0, 0];
+    for placement in placements {
+        for (stint, start) in placement.timeline.stints.iter().zip(&placement.start_rounds) {
+            let under_way = placement.timeline.round_at(stint.arrived_ms + round_trip_ms);
+            let had_room = |round: usize| {
+                placement.timeline.rounds[round].streams > 0.0 && !placement.prefills[round].is_unfinished
+            };
+            if let Some(skipped @ 0..2) = start.checked_sub(under_way + 1)
+                && !stint.is_resumed
+                // A prompt that is placed in the room that another left may have begun a step later.
+                && (*start == stint.first_round || placement.prefills[*start].work[Term::Prompt] == 0.0)
+                && (under_way..*start).all(had_room)
+            {
+                votes[skipped] += 1;
+            }
+        }
+    }
+    [0, 1]
+        .into_iter()
+        .find(|side| votes[*side] >= FEWEST_VOTES && votes[*side] > 2 * votes[1 - side])
+        .map(|side| side == 1)
+}

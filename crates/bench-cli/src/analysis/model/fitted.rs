@@ -1,0 +1,86 @@
+//! A server as it was fitted, with what is known of its errors.
+
+use rand::Rng;
+use rand_distr::StandardNormal;
+
+use super::fit_costs::FittedCosts;
+use super::reach::Reach;
+use super::server::Server;
+use crate::data::costs::Term;
+use crate::data::model::ModelFigures;
+
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// Where the measurements show nothing, it holds an assumption; `figures` never do.
+    pub server: Server,
+    pub figures: ModelFigures,
+    pub reach: Reach,
+    /// How many requests each user of a table's rows sent.
+    pub requests_per_user: Option<u64>,
+    pub(super) costs: FittedCosts,
+    /// The standard deviation of the server's whole speed from one run to the next, as a share.
+    pub(super) speed_error: f64,
+    /// The same for what the model misses of a mean TTFT, and of the other means.
+    pub(super) ttft_error: f64,
+    pub(super) tpot_error: f64,
+}
+
+impl Model {
+    /// A server that would have given about the same measurements. `luck` is its speed, in standard deviations.
+    pub(super) fn draw(&self, luck: f64, rng: &mut impl Rng) -> Server {
+        let budget = self.server.token_budget;
+        let larger = budget.saturating_mul(1 << rng.random_range(0..3));
+        Server {
+            costs: self.costs.draw(rng),
+            seed: rng.random(),
+            slowdown: self.server.slowdown * (self.speed_error * luck).exp(),
+            token_budget: if self.figures.token_budget.is_some() || self.requests_per_user.is_some() {
+                budget
+            } else {
+                larger
+            },
+            ..self.server
+        }
+    }
+
+    pub(super) fn draw_any(&self, rng: &mut impl Rng) -> Server {
+        self.draw(rng.sample(StandardNormal), rng)
+    }
+}
+
+/// The costs as the straight lines that `run.json` states, through the batches and prompts that were seen.
+pub fn cost_figures(fitted: &FittedCosts, reach: &Reach, usual_prompt: f64) -> ModelFigures {
+    /// A curve is stated if it leaves its line by this share.
+    const VISIBLY_BENT: f64 = 0.04;
+    let (costs, most) = (&fitted.costs, reach.running.max(2.0));
+    let batch = |requests: f64| costs.step_ms(requests, 0.0);
+    let shows_batch = [Term::Request, Term::RootOfBatch, Term::RequestPastBend, Term::StepPastBend]
+        .iter()
+        .any(|term| fitted.shows(*term));
+    let slope = (shows_batch && reach.running > 1.0).then(|| (batch(most) - batch(1.0)) / (most - 1.0));
+    let sizes = || (0..).map(|power| 2_f64.powi(power)).take_while(|size| *size < most).chain([most]);
+    let is_bent = |slope: f64| {
+        sizes().any(|size| ((batch(1.0) + slope * (size - 1.0)) / batch(size) - 1.0).abs() > VISIBLY_BENT)
+    };
+    let attention = costs.each[Term::AttendedPair] * usual_prompt / 2.0;
+    ModelFigures {
+        step_ms: (fitted.shows(Term::Step) || fitted.shows(Term::RootOfBatch))
+            .then(|| rounded((batch(1.0) - slope.unwrap_or(0.0)).max(0.0))),
+        ms_per_request: slope.map(rounded),
+        ms_per_kv_token: fitted.shows(Term::KvToken).then(|| rounded(costs.each[Term::KvToken])),
+        prefill_ms_per_token: fitted
+            .shows(Term::PromptToken)
+            .then(|| rounded(costs.each[Term::PromptToken] + attention)),
+        round_trip_ms: fitted.shows(Term::RoundTrip).then(|| rounded(costs.each[Term::RoundTrip])),
+        batch_curve_ms: slope
+            .filter(|slope| is_bent(*slope))
+            .map(|_| sizes().map(|size| (size as u32, rounded(batch(size)))).collect()),
+        replicas: 1,
+        ..ModelFigures::default()
+    }
+}
+
+/// To four figures.
+pub fn rounded(value: f64) -> f64 {
+    format!("{value:.3e}").parse().unwrap_or(value)
+}

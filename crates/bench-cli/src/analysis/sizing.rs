@@ -1,0 +1,102 @@
+//! From a capacity to the replicas that a rate needs, and to what tokens cost.
+
+use super::run::Run;
+use super::stats::Step;
+use crate::data::header::Capacity;
+use crate::data::text::figure;
+use crate::data::units::Rate;
+
+/// Rounded down, so that a safe rate stays safe.
+pub fn three_figures(rate: f64) -> f64 {
+    let unit = 10_f64.powf(rate.log10().floor() - 2.0);
+    format!("{:.2e}", (rate / unit + 1e-9).floor() * unit).parse().unwrap_or(rate)
+}
+
+/// With enough decimals for the price of a small model's tokens.
+pub fn money(amount: f64) -> String {
+    if amount < 0.1 { format!("{amount:.4}") } else { figure(amount) }
+}
+
+impl Run {
+    /// At the step's own throughput, with every replica paid for.
+    pub fn cost_per_million_output_tokens(&self, step: &Step) -> Option<f64> {
+        let predicted = self.header.prediction.as_ref().map(|prediction| prediction.server_model.replicas);
+        let replicas = predicted.or_else(|| Some(self.target_of(step)?.urls().len()))?;
+        let is_whole = self.plan().partial_shards().is_none();
+        self.plan()
+            .price_per_hour
+            .filter(|_| is_whole)?
+            .a_million_tokens(replicas, step.summary.output_tokens_per_s?)
+    }
+}
+
+/// Adds the replicas and the cost to a capacity that was found on so many replicas.
+pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>, measured_replicas: usize) {
+    let Some(step) = capacity.passing_step.and_then(|step| run.steps.get(step)) else { return };
+    let turns = step.summary.requests.sent as f64
+        / step.summary.by_turn.first().map_or(step.summary.requests.sent, |first| first.requests.sent).max(1)
+            as f64;
+    let steady = step.summary.steady.as_ref().map(|steady| steady.requests_per_s);
+    let Some(rate) =
+        capacity.rate_per_s.or(steady.or(step.summary.requests_per_s).map(|requests| requests / turns))
+    else {
+        return;
+    };
+    let (mut replicas, mut served) = (measured_replicas, rate);
+    if let Some(target) = target_rate {
+        let each = rate / measured_replicas as f64;
+        (replicas, served) =
+            ((target.per_second() / each - 1e-9).ceil().max(1.0) as usize, target.per_second());
+        let headroom = replicas as f64 * each / served - 1.0;
+        (capacity.target_rate_per_s, capacity.replicas, capacity.headroom) =
+            (Some(served), Some(replicas), Some(headroom));
+        let noun = if replicas == 1 { "replica" } else { "replicas" };
+        capacity.summary +=
+            &format!(" A rate of {target} needs {replicas} {noun}, with {:.0}% headroom.", headroom * 100.0);
+        if capacity.rate_per_s.is_none() {
+            capacity.summary +=
+                " Users who wait for their answers never pile up as arrivals do; --by rate is safer.";
+        }
+    }
+    let Some((price, tokens)) = run.plan().price_per_hour.zip(step.summary.mean_lengths.output) else {
+        return;
+    };
+    capacity.cost_per_hour = Some(price.an_hour(replicas));
+    capacity.cost_per_million_output_tokens = price.a_million_tokens(replicas, served * turns * tokens);
+    if let Some(cost) = capacity.cost_per_million_output_tokens {
+        capacity.summary += &format!(
+            " That costs {} an hour, or {} for a million output tokens.",
+            money(price.an_hour(replicas)),
+            money(cost)
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::plan::StepPlan;
+    use crate::data::record::Record;
+
+    #[test]
+    fn forty_a_second_at_4_5_each_needs_nine_replicas() {
+        let mut run = Run::of(vec![(
+            StepPlan::default(),
+            vec![Record::streamed_at(0, (1..=100).map(|token| token * 10))],
+        )]);
+        run.header.plan.price_per_hour = "3.6/h".parse().ok();
+        let mut capacity = Capacity { rate_per_s: Some(9.0), passing_step: Some(0), ..Capacity::default() };
+        size(&mut capacity, &run, "40/s".parse().ok(), 2);
+        assert_eq!(capacity.replicas, Some(9));
+        assert_eq!(
+            capacity.summary,
+            " A rate of 40/s needs 9 replicas, with 1% headroom. That costs 32.40 an hour, or 2.25 for a million output tokens."
+        );
+        assert!((run.cost_per_million_output_tokens(&run.steps[0]).unwrap() - 10.0).abs() < 1e-9);
+    }
+
+    #[test]
+    fn a_rate_is_rounded_down() {
+        assert_eq!([4.567, 0.019_99, 1234.0, 4.5].map(three_figures), [4.56, 0.0199, 1230.0, 4.5]);
+    }
+}
