@@ -1,0 +1,182 @@
+//! `llmbench predict`: what a load that was never run would give.
+
+use std::path::{Path, PathBuf};
+
+use super::measure::with_context;
+use super::sweep::exit_code;
+use crate::analysis::document::RunDocument;
+use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
+use crate::app::experiments::predict::{Learnt, Predictor, probe};
+use crate::app::experiments::traffic::Source;
+use crate::app::planner::{self, DraftPlan};
+use crate::app::terminal;
+use crate::data::exit::{Exit, Failure, Result};
+use crate::data::folder::Folder;
+use crate::data::plan::{Plan, StepPlan};
+use crate::data::secrets;
+use crate::data::units::Rate;
+use crate::report::{self, Colour, Format};
+
+/// Where the measurements of a live server go, within the prediction's folder.
+const MEASURED: &str = "measured";
+
+#[derive(clap::Args)]
+#[command(
+    arg_required_else_help = true,
+    after_help = "\
+Without a SOURCE it measures the target for about two minutes. With --target-rate, or with --slo and no load, it \
+also predicts the capacity. A prediction passes no gate.
+
+Examples:
+  llmbench predict runs/sweep --concurrency 16,64,256 --input-tokens 4000
+  llmbench predict --url localhost:8000 --trace day.jsonl --speed 1,2
+  llmbench predict results.csv --slo 'ttft.p95<800ms' --target-rate 40/s --price 3/h"
+)]
+#[command(mut_args(ShardFlags::hidden))]
+pub struct Predict {
+    /// Run folders, result files of `vllm bench serve`, or a CSV of concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms
+    #[arg(value_name = "SOURCE")]
+    sources: Vec<PathBuf>,
+    /// Take the workload and load from a scenario; flags override it
+    #[arg(long, value_name = "NAME")]
+    scenario: Option<String>,
+    /// Say how many replicas this rate needs: 40/s
+    #[arg(long, value_name = "RATE")]
+    target_rate: Option<Rate>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+impl Predict {
+    pub fn execute(self) -> Result<Exit> {
+        if let Some(flag) = ["url", "serve", "engine"]
+            .into_iter()
+            .find(|flag| self.flags.has(flag) && !self.sources.is_empty())
+        {
+            return Err(Failure::usage(format!(
+                "predict learns from saved results or from a live server, so give a SOURCE or --{flag}, not both"
+            )));
+        }
+        let settings = match &self.scenario {
+            Some(name) => Scenario::load(name)?.settings(&self.flags)?,
+            None => vec![self.flags.settings()?],
+        };
+        settings.iter().try_for_each(|step| step.sharding.refuse("predict"))?;
+        let mut draft = DraftPlan::new(cli::run_spec(&settings)?)?;
+        if draft.steps.iter().any(|step| !step.workload.task.generates()) {
+            return Err(Failure::usage(
+                "the model is of a server that generates text, so predict takes no other task",
+            ));
+        }
+        Folder::check(draft.out.as_deref())?;
+        let has_load = settings.iter().any(|step| step.load.is_given());
+        let seeks_capacity = self.target_rate.is_some() || (!has_load && !draft.slos.is_empty());
+        if seeks_capacity && draft.steps.iter().any(|step| step.workload != draft.steps[0].workload) {
+            return Err(Failure::usage(
+                "a capacity is for one workload; give one input and one output length",
+            ));
+        }
+        if settings.iter().any(|step: &Settings| step.dry_run) {
+            return self.dry_run(draft);
+        }
+        let out = draft.out.clone().unwrap_or_else(Folder::unused_path);
+        let learnt = if self.sources.is_empty() {
+            measure(&mut draft, &out, seeks_capacity)?
+        } else {
+            Learnt::from_files(&self.sources)?
+        };
+        adopt_defaults(&mut draft, &learnt);
+
+        let source = Source { datasets: draft.datasets.clone(), calibration: learnt.target.calibration };
+        let plan = Plan {
+            command: secrets::scrub_arguments(cli::arguments()),
+            scenario: self.scenario,
+            ..draft.plan()
+        };
+        let mut folder = Folder::create(Some(&out))?;
+        let mut predictor = Predictor::new(&learnt, &source, plan, Some(&mut folder));
+        for step in draft.steps.iter().filter(|_| has_load || !seeks_capacity) {
+            predictor.predict(step.clone())?;
+        }
+        if seeks_capacity {
+            predictor.find_capacity(&draft.steps[0], self.target_rate)?;
+        }
+        let run = predictor.finish();
+        folder.flush()?;
+        folder.documents.save_run(&RunDocument::new(&run, None))?;
+        folder.documents.save_report(&report::render(&run, Format::Html, Colour::Off))?;
+        terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
+        terminal::say(&format!("\nSaved in {}", out.display()));
+        Ok(run.header.capacity.as_ref().map_or(exit_code(&run), |capacity| capacity.verdict.exit()))
+    }
+
+    fn dry_run(&self, mut draft: DraftPlan) -> Result<Exit> {
+        let cost = if self.sources.is_empty() {
+            "These steps would be predicted, not sent. Learning the model would load the target for about two minutes."
+        } else {
+            adopt_defaults(&mut draft, &Learnt::from_files(&self.sources)?);
+            draft.targets.clear();
+            "These steps would be predicted, and nothing sent."
+        };
+        draft.fill_defaults(&[]);
+        terminal::print(&format!("{}\n{cost}\n", planner::describe_steps(&draft))).map(|()| Exit::Success)
+    }
+}
+
+fn measure(draft: &mut DraftPlan, out: &Path, seeks_capacity: bool) -> Result<Learnt> {
+    if draft.targets.len() > 1 {
+        return Err(Failure::usage("the scenario names several servers, and a model is of one"));
+    }
+    let folder = out.join(MEASURED);
+    Folder::check(Some(&folder))?;
+    with_context(async |context| {
+        let endpoints = context.connect(draft).await?;
+        terminal::say("Measuring for about two minutes to learn the server's model.");
+        let mut session = context.session(Plan::default(), endpoints, Some(&folder))?;
+        let measured = probe(&mut session, &draft.steps, seeks_capacity.then_some(&draft.slos)).await;
+        session.run.header.complete = measured.is_ok();
+        measured.and(session.save())?;
+        let first_error =
+            session.run.steps.iter().flat_map(|step| step.summary.error_samples.values()).next().cloned();
+        Learnt::new(&[session.run], &[], vec![folder.display().to_string()]).map_err(|failure| {
+            Failure::cannot_measure(first_error.map_or(failure.message.clone(), |error| {
+                format!("{}; requests failed with: {error}", failure.message)
+            }))
+        })
+    })
+}
+
+/// What the flags leave open is as it was measured.
+fn adopt_defaults(draft: &mut DraftPlan, learnt: &Learnt) {
+    let (measured, mut adopted) = (&learnt.workload, Vec::new());
+    for StepPlan { workload, load, .. } in &mut draft.steps {
+        if workload.dataset.is_none() && workload.shared_prefix.is_none() && workload.input_tokens.is_none() {
+            (workload.input_tokens, workload.shared_prefix) = (measured.input_tokens, measured.shared_prefix);
+            adopted.extend(measured.input_tokens.map(|tokens| format!("--input-tokens {tokens}")));
+            adopted.extend(measured.shared_prefix.map(|prefix| format!("--shared-prefix {}", prefix.tokens)));
+            if let Some(turns) = measured.turns.filter(|_| workload.turns.is_none()) {
+                (workload.turns, workload.think_time, workload.turn_tokens) =
+                    (Some(turns), measured.think_time, measured.turn_tokens);
+                adopted.push(format!("--turns {turns}"));
+            }
+        }
+        if workload.dataset.is_none() && workload.output_tokens.is_none() {
+            workload.output_tokens = measured.output_tokens;
+            adopted.extend(measured.output_tokens.map(|tokens| format!("--output-tokens {tokens}")));
+        }
+        // The opening burst weighs on a mean TTFT by how many requests follow it.
+        let each =
+            learnt.model.requests_per_user.filter(|_| load.requests.is_none() && load.duration.is_none());
+        if let Some((users, each)) = load.pattern.concurrency().zip(each) {
+            load.requests = Some(workload.requests_for(users, each));
+            adopted.push(format!("{each} requests a user"));
+        }
+    }
+    if !adopted.is_empty() {
+        terminal::say(&format!(
+            "As in the source: {}.",
+            itertools::Itertools::unique(adopted.iter()).cloned().collect::<Vec<_>>().join(", ")
+        ));
+    }
+    draft.fill_defaults(&[]);
+}

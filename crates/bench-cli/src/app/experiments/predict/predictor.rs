@@ -1,0 +1,243 @@
+//! Plays a plan through a model, and makes a run of the result.
+
+use super::sources::Learnt;
+use crate::analysis::model::{
+    Detail, Excess, Parts, Reach, Served, play, ranges, rate_limit, typical_server,
+};
+use crate::analysis::run::Run;
+use crate::analysis::sizing::{self, three_figures};
+use crate::app::experiments::traffic::{Source, at_rate};
+use crate::data::event::{Entry, Event};
+use crate::data::exit::Result;
+use crate::data::folder::Folder;
+use crate::data::header::{Capacity, FORMAT, Header};
+use crate::data::model::{PredictedStep, Prediction};
+use crate::data::plan::{Load, Mode, Plan, StepPlan};
+use crate::data::record::Record;
+use crate::data::timeline::StepEnd;
+use crate::data::units::{Micros, Rate, SECOND, Span, unix_now};
+use crate::data::verdict::Verdict;
+
+/// Enough to know how much long runs differ.
+const LONG_RUNS: u64 = 24;
+/// The step that shows a capacity lasts ten minutes, or this many sessions.
+const CAPACITY_STEP: (Span, f64) = (Span(600 * SECOND), 5000.0);
+
+pub struct Predictor<'a> {
+    learnt: &'a Learnt,
+    source: &'a Source,
+    folder: Option<&'a mut Folder>,
+    run: Run,
+    prediction: Prediction,
+    /// Where the next step begins on the run's clock.
+    now: Micros,
+    /// The step that most needs measuring: by how far it goes beyond the sources, then by how wide its range is.
+    least_known: Option<([f64; 2], String)>,
+}
+
+impl<'a> Predictor<'a> {
+    pub fn new(learnt: &'a Learnt, source: &'a Source, plan: Plan, folder: Option<&'a mut Folder>) -> Self {
+        let Learnt { model, target, .. } = learnt;
+        let plan = Plan {
+            model: Some(target.model.clone()),
+            targets: vec![target.clone()],
+            steps: Vec::new(),
+            ..plan
+        };
+        let header = Header {
+            format: FORMAT,
+            llmbench: env!("CARGO_PKG_VERSION").into(),
+            origin_unix_us: unix_now(),
+            plan,
+            ..Header::default()
+        };
+        let in_doubt = model.figures.fit.doubt.iter().map(|doubt| {
+            format!("The model does not explain its source: {doubt}. Take these figures for rough guesses, and measure instead.")
+        });
+        let prediction = Prediction {
+            sources: learnt.sources.clone(),
+            server_model: model.figures.clone(),
+            warnings: in_doubt.chain(learnt.warnings.iter().cloned()).collect(),
+            ..Prediction::default()
+        };
+        Self { learnt, source, folder, run: Run::new(header), prediction, now: 0, least_known: None }
+    }
+
+    pub fn predict(&mut self, plan: StepPlan) -> Result<()> {
+        let (model, step, began) = (&self.learnt.model, self.run.steps.len(), self.now);
+        let plan = StepPlan { target: 0, load: Load { warmup: 0, ..plan.load }, ..plan };
+        self.run.header.plan.steps.push(plan.clone());
+        let (mut figures, mut parts, mut reach, mut longest) =
+            (self.run.next_step(), Parts::default(), Reach::default(), 0);
+        let mut emit = |event: Event| {
+            let entry = Entry { step, event };
+            self.folder.as_mut().map_or(Ok(()), |folder| folder.append(&entry))?;
+            figures.add(entry.event);
+            Ok(())
+        };
+        let mut add = |served: Served| {
+            let record = served.record;
+            parts.add(
+                &record,
+                [served.waiting_ms, served.prefill_ms],
+                served.work_after_first,
+                &model.server.costs,
+            );
+            reach.add(&record);
+            longest =
+                longest.max(record.input_tokens.unwrap_or(0).saturating_add(record.asked_output_tokens));
+            emit(Event::Request(Box::new(as_recorded(Record { step, ..record }, &plan, began))))
+        };
+        let server = typical_server(model, &|| self.source.traffic(&plan))?;
+        let played = play(&server, self.source.traffic(&plan), Detail::EveryChunk, &mut add)?;
+        self.now = began.saturating_add(played.end_us);
+        let cut_at_us = played.was_cut.then_some(self.now);
+        emit(Event::End(StepEnd {
+            began_us: Some(began),
+            at_us: self.now,
+            cut_at_us,
+            unsent: played.unsent,
+            ..StepEnd::default()
+        }))?;
+        self.run.push(figures);
+
+        let summary = &self.run.steps[step].summary;
+        let mut beyond = reach.at(played.peaks).beyond(&model.reach, &model.server);
+        beyond.extend(unmodelled(&plan).map(|words| Excess { times: 1.5, words: words.into() }));
+        let distance = beyond.iter().map(|excess| excess.times).fold(1.0, f64::max);
+        let range = ranges(model, &server, &|| self.source.traffic(&plan), summary, distance)?;
+        let doubt = [distance, range.e2e_ms.map_or(1.0, |[low, high]| high / low)];
+        if self.least_known.as_ref().is_none_or(|(known, _)| doubt > *known) {
+            let users = summary.concurrency.map_or(
+                summary.peak_in_flight.min(2 * played.peaks.running as u64 * model.server.replicas as u64),
+                u64::from,
+            );
+            self.least_known = Some((doubt, sweep_flags(&plan, users, reach.prompt_tokens)));
+        }
+        if let Some(context) = self.learnt.target.context_tokens.filter(|context| longest > *context) {
+            self.prediction.warnings.push(format!("Step {step} has requests of {longest} tokens, which the server's context of {context} would refuse."));
+        }
+        let beyond = beyond.into_iter().map(|excess| excess.words).collect();
+        self.prediction.steps.push(PredictedStep { beyond, range, breakdown_ms: parts.breakdown(summary) });
+        Ok(())
+    }
+
+    /// Finds the highest rate at which `template`'s workload meets the plan's SLOs, and adds a step at that rate.
+    pub fn find_capacity(&mut self, template: &StepPlan, target_rate: Option<Rate>) -> Result<()> {
+        let (model, slos) = (&self.learnt.model, self.run.plan().slos.clone());
+        let Some(limit) = rate_limit(model, &slos, &|run| self.source.at_unit_rate(template, run), LONG_RUNS)
+        else {
+            if self.run.steps.is_empty() {
+                self.predict(StepPlan {
+                    load: Load { requests: Some(20), ..Load::default() },
+                    ..template.clone()
+                })?;
+            }
+            let summary = "No rate is predicted to meet the SLOs: a request misses them even alone.".into();
+            self.run.header.capacity =
+                Some(Capacity { verdict: Verdict::Fail, summary, ..Capacity::default() });
+            return Ok(());
+        };
+        let range = [limit.safe, limit.highest].map(three_figures);
+        let duration = CAPACITY_STEP.0.min(Span((CAPACITY_STEP.1 / range[0]).ceil() as Micros * SECOND));
+        let load = Load {
+            pattern: at_rate(&template.load.pattern, range[0]),
+            duration: Some(duration),
+            ..Load::default()
+        };
+        self.predict(StepPlan { load, label: Some("capacity".into()), ..template.clone() })?;
+
+        let is_sure = model.figures.fit.explains_run;
+        let beyond = limit.reach.beyond(&model.reach, &model.server);
+        let caveat = beyond
+            .first()
+            .map(|excess| format!(" It is extrapolated: {}.", excess.words))
+            .unwrap_or_default();
+        let floor = self.run.steps.last().and_then(|step| {
+            step.summary
+                .slo
+                .as_ref()?
+                .checks
+                .iter()
+                .find(|check| check.slo.figure.more_is_better() && !check.looks_met)
+        });
+        let mut capacity = Capacity {
+            rate_per_s: Some(range[0]),
+            range: Some(range),
+            verdict: if floor.is_some() {
+                Verdict::Fail
+            } else if is_sure {
+                Verdict::Pass
+            } else {
+                Verdict::Inconclusive
+            },
+            passing_step: Some(self.run.steps.len() - 1),
+            summary: format!(
+                "Predicted capacity: rate {}/s; the limit lies between that and {}/s.{caveat}",
+                range[0], range[1]
+            ),
+            ..Capacity::default()
+        };
+        if let Some(floor) = floor {
+            capacity.summary +=
+                &format!(" But its throughput misses {}, so no load meets all SLOs.", floor.slo);
+        }
+        sizing::size(&mut capacity, &self.run, target_rate, model.server.replicas);
+        self.run.header.capacity = Some(capacity);
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Run {
+        self.prediction.measure_next = self.least_known.map(|(_, flags)| flags);
+        let mut run = self.run;
+        (run.header.complete, run.header.prediction) = (true, Some(self.prediction));
+        run
+    }
+}
+
+/// On the run's clock, and in the step's mode.
+fn as_recorded(mut record: Record, plan: &StepPlan, began: Micros) -> Record {
+    record.offset_us =
+        (plan.load.window.is_some() || plan.load.pattern.shape().is_some()).then_some(record.planned_us);
+    if plan.mode == Mode::NonStream {
+        let reply = record.is_ok().then_some(record.end_us);
+        (record.streamed, record.first_chunk_tokens, record.first_byte_us) = (false, None, reply);
+        (record.chunks_us, record.output_tokens) =
+            (reply.into_iter().collect(), record.output_tokens.filter(|_| reply.is_some()));
+    }
+    record.answer_us = record.chunks_us.first().copied();
+    record.shift(began);
+    record
+}
+
+fn unmodelled(plan: &StepPlan) -> impl Iterator<Item = &'static str> {
+    let workload = &plan.workload;
+    let parts = [
+        (
+            plan.mode == Mode::NonStream,
+            "the model was learnt from streams, and knows nothing of what they cost the frontend",
+        ),
+        (workload.images.is_some() || workload.audio.is_some(), "images and sound are taken to cost nothing"),
+        (
+            workload.constraints.is_some(),
+            "tools and schemas are taken to cost nothing, and answers to reach their limit",
+        ),
+    ];
+    parts.into_iter().filter_map(|(holds, words)| holds.then_some(words))
+}
+
+/// A short sweep that would reach as far as the step. Varied lengths tell more than equal ones.
+fn sweep_flags(plan: &StepPlan, users: u64, longest_prompt: f64) -> String {
+    let (input, output) = plan.workload.mean_lengths();
+    let prefix = plan.workload.shared_prefix.map(|prefix| prefix.tokens);
+    let shortest = (input / 2.0).max(prefix.map_or(1.0, |tokens| f64::from(tokens) + 1.0));
+    format!(
+        "--concurrency {} --requests {} --input-tokens {shortest:.0}..{:.0} --output-tokens {:.0}..{:.0}{}",
+        users.max(1),
+        (2 * users).max(20),
+        longest_prompt.max(input * 1.5),
+        (output / 2.0).max(1.0),
+        (output * 1.5).max(1.0),
+        prefix.map(|tokens| format!(" --shared-prefix {tokens}")).unwrap_or_default()
+    )
+}

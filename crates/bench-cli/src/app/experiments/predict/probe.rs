@@ -1,0 +1,184 @@
+//! About two minutes of loads that pin a live server's model down. Each varies what the others hold still.
+
+use crate::analysis::model::{Detail, Reach, Served, Server, play};
+use crate::app::experiments::traffic::Source;
+use crate::app::session::Session;
+use crate::data::exit::Result;
+use crate::data::plan::{Load, Pattern, SharedPrefix, StepPlan, Workload};
+use crate::data::slo::Slo;
+use crate::data::units::{Lengths, MILLISECOND, SECOND, Span};
+
+/// The seconds of the steps: one user, a few with long prompts, a growing crowd, shared prefixes, a full cache.
+const SECONDS: [f64; 5] = [8.0, 25.0, 28.0, 10.0, 40.0];
+/// For the server to drop what the last deadline cut off.
+const PAUSE: Span = Span(700 * MILLISECOND);
+/// No prompt takes longer than this to compute, or a slow server would show too few.
+const LONGEST_PREFILL_S: f64 = 2.5;
+/// Twice the usual token budget, so that some steps are full.
+const LONG_PROMPT: f64 = 2.0 * Server::USUAL_BUDGET as f64;
+/// A chat template alone may be nearly this long.
+const SHORT_PROMPT: f64 = 48.0;
+/// The crowd shows what a request costs even if the load to predict is small, and is bounded if that is huge.
+const CROWD: std::ops::RangeInclusive<f64> = 16.0..=600.0;
+/// The probes go this far past the load that is to be predicted, to meet any limit that it would.
+const OVERSHOOT: f64 = 1.3;
+
+/// `wanted` are the steps that are to be predicted. With `limit_under`, so is the highest rate that meets those SLOs.
+pub async fn probe(session: &mut Session, wanted: &[StepPlan], limit_under: Option<&[Slo]>) -> Result<()> {
+    let mut prober = Prober { source: Source::of(session), session, wanted, limit_under };
+    let (longest, context) = (prober.reach().prompt_tokens, prober.context());
+    let costs = prober.server().costs;
+    let affordable = (LONGEST_PREFILL_S * 1e3 / costs.prefill_ms(1.0).max(1e-6)).max(4.0 * SHORT_PROMPT);
+    let long = LONG_PROMPT.max(longest).min(affordable).min(context * 0.75).max(SHORT_PROMPT);
+    let most_output = (context * 0.2).max(8.0);
+    prober.measure("alone", 1.0, between(SHORT_PROMPT, long), between(8.0, 16.0), SECONDS[0]).await?;
+
+    // Answers last a few prompts, so that each prompt meets streams and some steps only decode.
+    let costs = prober.server().costs;
+    let output = (4.0 * costs.prefill_ms(long / 2.0) / costs.step_ms(1.0, 0.0).max(0.1))
+        .clamp(24.0, 120.0)
+        .min(most_output / 1.5);
+    let few = 4.0 * prober.server().replicas as f64;
+    prober
+        .measure(
+            "long prompts",
+            few,
+            between(SHORT_PROMPT, long),
+            between(output / 2.0, output * 1.5),
+            SECONDS[1],
+        )
+        .await?;
+
+    let server = prober.server();
+    let affordable = SECONDS[2] / 4.0 * 1e3 / server.costs.prefill_ms(1.5 * SHORT_PROMPT).max(1e-3);
+    let users =
+        (prober.reach().running * OVERSHOOT).clamp(*CROWD.start(), *CROWD.end()).min(affordable.max(4.0));
+    let output = (SECONDS[2] / 4.0 * 1e3 / server.costs.step_ms(users, users * 200.0).max(0.1))
+        .clamp(16.0, 400.0)
+        .min(most_output / 1.5);
+    let short = between(SHORT_PROMPT, (2.0 * SHORT_PROMPT).min(long));
+    let mut crowd = prober.step(
+        "crowd",
+        users * server.replicas as f64,
+        short,
+        between(output / 2.0, output * 1.5),
+        SECONDS[2],
+    );
+    if let Pattern::Closed { ramp, .. } = &mut crowd.load.pattern {
+        *ramp = seconds(SECONDS[2] / 2.0);
+    }
+    prober.session.measure(crowd).await?;
+
+    if prober.reach().shares_prefixes {
+        let mut sharing = prober.step(
+            "shared prefix",
+            few,
+            between(long * 0.6, long * 0.7),
+            between(8.0, 24.0),
+            SECONDS[3],
+        );
+        sharing.workload.shared_prefix =
+            Some(SharedPrefix { tokens: (long / 2.0) as u32, share: 0.7, groups: 1 });
+        prober.session.measure(sharing).await?;
+    }
+
+    // As many tokens in the cache as the load will have, if they can be computed in half of the time.
+    let (server, reach) = (prober.server(), prober.reach());
+    let each = (reach.kv_tokens / reach.running.max(1.0))
+        .clamp(2.0 * SHORT_PROMPT, (long.max(longest)).min(context * 0.6).max(2.0 * SHORT_PROMPT));
+    let affordable = SECONDS[4] / 2.0 * 1e3 / server.costs.prefill_ms(each).max(1e-3);
+    let users = (reach.running * OVERSHOOT).clamp(8.0, *CROWD.end()).min(affordable.max(2.0));
+    let steps_to_fill = users * each / f64::from(server.token_budget);
+    let output = (SECONDS[4] / 8.0 * 1e3 / server.costs.step_ms(users, users * each).max(0.1))
+        .clamp(16.0, 300.0)
+        + steps_to_fill;
+    let output = output.min(most_output / 1.4);
+    let (input, output) = (between(each * 0.75, each * 1.25), between(output * 0.7, output * 1.4));
+    prober.measure("full cache", users * server.replicas as f64, input, output, SECONDS[4]).await
+}
+
+struct Prober<'a> {
+    session: &'a mut Session,
+    source: Source,
+    wanted: &'a [StepPlan],
+    limit_under: Option<&'a [Slo]>,
+}
+
+impl Prober<'_> {
+    /// As far as it is known by now.
+    fn server(&self) -> Server {
+        let model = self.session.run.model().filter(|model| model.figures.step_ms.is_some());
+        model.map_or_else(|| self.session.first_guess(), |model| model.server)
+    }
+
+    fn context(&self) -> f64 {
+        self.session
+            .run
+            .plan()
+            .targets
+            .first()
+            .and_then(|target| target.context_tokens)
+            .map_or(f64::INFINITY, f64::from)
+    }
+
+    /// What the wanted loads would ask of that server.
+    fn reach(&self) -> Reach {
+        let server = self.server();
+        let of_step = |step: &StepPlan| {
+            let mut reach = Reach::default();
+            let mut add = |served: Served| {
+                reach.add(&served.record);
+                Ok(())
+            };
+            let played = play(&server, self.source.traffic(step), Detail::FirstAndLast, &mut add).ok()?;
+            Some(reach.at(played.peaks))
+        };
+        let at_limit = (self.wanted.first().zip(self.limit_under))
+            .and_then(|(step, slos)| server.rate_limit(slos, self.source.at_unit_rate(step, 0), None));
+        self.wanted
+            .iter()
+            .filter_map(of_step)
+            .chain(at_limit.map(|(_, reach)| reach))
+            .fold(Reach::default(), Reach::joined)
+    }
+
+    fn step(&self, label: &str, users: f64, input: Lengths, output: Lengths, length_s: f64) -> StepPlan {
+        let mix = self.wanted.first().map(|step| step.workload.mix.clone()).unwrap_or_default();
+        StepPlan {
+            label: Some(label.into()),
+            pause: PAUSE,
+            workload: Workload {
+                input_tokens: Some(input),
+                output_tokens: Some(output),
+                mix,
+                ..Workload::default()
+            },
+            load: Load {
+                pattern: Pattern::closed((users.round() as u32).max(1)),
+                duration: Some(seconds(length_s)),
+                ..Load::default()
+            },
+            ..StepPlan::default()
+        }
+    }
+
+    async fn measure(
+        &mut self,
+        label: &str,
+        users: f64,
+        input: Lengths,
+        output: Lengths,
+        length_s: f64,
+    ) -> Result<()> {
+        let step = self.step(label, users, input, output, length_s);
+        self.session.measure(step).await.map(drop)
+    }
+}
+
+fn between(low: f64, high: f64) -> Lengths {
+    Lengths::Uniform((low as u32).max(1), (high.max(low) as u32).max(1))
+}
+
+fn seconds(seconds: f64) -> Span {
+    Span((seconds * SECOND as f64) as u64)
+}

@@ -1,0 +1,146 @@
+//! Learns the server's model from run folders, vLLM's result files and tables.
+
+use std::path::PathBuf;
+
+use crate::analysis::model::{Model, Observed, error_on_table, from_records, from_table};
+use crate::analysis::run::Run;
+use crate::data::exit::{Failure, Result};
+use crate::data::folder::SavedRun;
+use crate::data::measured_load::MeasuredLoad;
+use crate::data::plan::{TargetPlan, Workload};
+use crate::data::secrets;
+use crate::data::units::{Lengths, Micros};
+use crate::load::results::{self, Measured};
+
+/// Answers under this share of their limit are worth a warning.
+const SHORT_ANSWERS: f64 = 0.95;
+
+pub struct Learnt {
+    pub model: Model,
+    pub sources: Vec<String>,
+    /// Empty where the sources do not name their server.
+    pub target: TargetPlan,
+    /// What was measured last, with a file's rows reduced to their mean lengths.
+    pub workload: Workload,
+    pub warnings: Vec<String>,
+}
+
+impl Learnt {
+    pub fn from_files(paths: &[PathBuf]) -> Result<Self> {
+        let (mut runs, mut loads) = (Vec::new(), Vec::new());
+        for path in paths {
+            if path.is_dir() || path.ends_with("run.json") {
+                let saved = SavedRun::open(path)?;
+                let run = Run::replay(saved.header.clone(), saved.events()?)?;
+                check(&run).map_err(|cause| Failure::usage(format!("{} {cause}", path.display())))?;
+                runs.push(run);
+            } else {
+                loads.extend(results::read(path)?);
+            }
+        }
+        Self::new(
+            &runs,
+            &loads,
+            paths.iter().map(|path| secrets::redact_in_name(&path.display().to_string())).collect(),
+        )
+    }
+
+    pub fn new(runs: &[Run], loads: &[Measured], sources: Vec<String>) -> Result<Self> {
+        let detailed = loads.iter().filter(|load| !load.records.is_empty()).map(|load| Observed {
+            records: &load.records,
+            whole: 0..Micros::MAX,
+            is_closed_loop: load.means.users.is_some(),
+            server_samples: &[],
+        });
+        let observed: Vec<Observed> =
+            runs.iter().flat_map(|run| &run.steps).filter_map(Observed::of).chain(detailed).collect();
+        let rows: Vec<MeasuredLoad> =
+            loads.iter().filter(|load| load.records.is_empty()).map(|load| load.means).collect();
+        let model = if observed.is_empty() {
+            from_table(&rows)
+        } else {
+            from_records(&observed).map(|(model, _)| model)
+        };
+        let mut model = model.filter(|model| model.figures.fit.tpot_error.is_some()).ok_or_else(|| {
+            Failure::usage(format!(
+                "{} shows too little for a model: it needs whole streamed answers of several tokens",
+                sources.join(", ")
+            ))
+        })?;
+
+        let mut warnings = Vec::new();
+        if !observed.is_empty() && !rows.is_empty() {
+            // Chunks say far more than means, so the means only check the result.
+            let doubt = error_on_table(&model.server, &rows)
+                .doubt
+                .map(|doubt| format!("on the loads that have only means, {doubt}"));
+            let fit = &mut model.figures.fit;
+            fit.doubt = fit.doubt.take().or(doubt);
+            fit.explains_run = fit.doubt.is_none();
+        }
+        let share = model.server.mean_length_factor();
+        if share < SHORT_ANSWERS {
+            warnings.push(format!(
+                "The measured answers had {:.0}% of the tokens that were asked for, and so have these.",
+                share * 100.0
+            ));
+        }
+        let targets: Vec<&TargetPlan> = runs.iter().flat_map(|run| &run.plan().targets).collect();
+        let mut names: Vec<&str> = targets
+            .iter()
+            .map(|target| &*target.model)
+            .chain(loads.iter().filter_map(|load| load.model.as_deref()))
+            .collect();
+        names.dedup();
+        if let [first, second, ..] = names[..] {
+            warnings.push(format!(
+                "The sources measured different models, {first} and {second}, and are taken for one server."
+            ));
+        }
+        let unnamed = || TargetPlan {
+            model: names.first().map_or_else(|| sources.join(", "), |name| secrets::redact_in_name(name)),
+            ..TargetPlan::default()
+        };
+        let target = targets
+            .first()
+            .map_or_else(unnamed, |target| TargetPlan { metrics_url: None, ..(*target).clone() });
+        Ok(Self { model, target, workload: last_workload(runs, loads), sources, warnings })
+    }
+}
+
+fn check(run: &Run) -> Result<(), &'static str> {
+    if run.header.prediction.is_some() {
+        Err("is a prediction itself; name the measurements that it came from")
+    } else if run.plan().targets.len() > 1 {
+        Err("measured several servers, and a model is of one")
+    } else if run.plan().partial_shards().is_some() {
+        Err("holds only a part of its shards; merge them all first")
+    } else if run.steps.iter().all(|step| Observed::of(step).is_none()) {
+        Err(
+            "has no streamed answer, and the model is learnt from the times of chunks; measure with --mode stream",
+        )
+    } else {
+        Ok(())
+    }
+}
+
+fn last_workload(runs: &[Run], loads: &[Measured]) -> Workload {
+    let of_lengths = |input: f64, output: f64| {
+        let [input_tokens, output_tokens] =
+            [input, output].map(|tokens| Some(Lengths::Fixed((tokens.round() as u32).max(1))));
+        Workload { input_tokens, output_tokens, ..Workload::default() }
+    };
+    let step = runs.iter().flat_map(|run| &run.steps).rfind(|step| step.summary.requests.ok > 0);
+    match (step, loads.last()) {
+        (Some(step), _) if step.plan.workload.input_tokens.is_some() => step.plan.workload.clone(),
+        (Some(step), _) => step
+            .summary
+            .mean_lengths
+            .input
+            .zip(step.summary.mean_lengths.output)
+            .map(|(input, output)| of_lengths(input, output))
+            .unwrap_or_default(),
+        (None, Some(load)) => of_lengths(load.means.input_tokens.into(), load.means.output_tokens.into()),
+        (None, None) => Workload::default(),
+    }
+}
