@@ -12,6 +12,7 @@ mod gating;
 mod lateness;
 mod layers;
 mod network;
+mod predict;
 mod protocols;
 mod readme;
 mod real;

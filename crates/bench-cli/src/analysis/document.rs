@@ -8,12 +8,15 @@ use super::penalty::{StreamingPenalty, streaming_penalties};
 use super::run::Run;
 use super::stats::StepSummary;
 use crate::data::header::Header;
+use crate::data::model::{Breakdown, ModelFigures, Ranges};
 
 #[derive(Serialize)]
 pub struct RunDocument<'a> {
     #[serde(flatten)]
     header: &'a Header,
-    steps: Vec<&'a StepSummary>,
+    predicted: bool,
+    server_model: Option<&'a ModelFigures>,
+    steps: Vec<StepDocument<'a>>,
     streaming_penalties: Vec<StreamingPenalty>,
     findings: Vec<Finding>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -22,12 +25,48 @@ pub struct RunDocument<'a> {
     comparison: Option<Comparison<'a>>,
 }
 
+/// A step's own figures, with those that need the whole run.
+#[derive(Serialize)]
+struct StepDocument<'a> {
+    #[serde(flatten)]
+    summary: &'a StepSummary,
+    breakdown_ms: Option<Breakdown>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cost_per_million_output_tokens: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    extrapolated: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    range: Option<Ranges>,
+}
+
+impl<'a> StepDocument<'a> {
+    fn new(run: &Run, summary: &'a StepSummary, place: usize) -> Self {
+        let predicted = run.header.prediction.as_ref().and_then(|prediction| prediction.steps.get(place));
+        Self {
+            summary,
+            breakdown_ms: run.explanation().breakdowns.get(place).copied().flatten(),
+            cost_per_million_output_tokens: run
+                .steps
+                .get(place)
+                .and_then(|step| run.cost_per_million_output_tokens(step)),
+            extrapolated: predicted.map(|step| !step.beyond.is_empty()),
+            range: predicted.map(|step| step.range),
+        }
+    }
+}
+
 impl<'a> RunDocument<'a> {
     /// `running` are the figures so far of a step that has not ended.
     pub fn new(run: &'a Run, running: Option<&'a StepSummary>) -> Self {
+        let summaries = run.steps.iter().map(|step| &step.summary).chain(running);
         Self {
             header: &run.header,
-            steps: run.steps.iter().map(|step| &step.summary).chain(running).collect(),
+            predicted: run.header.prediction.is_some(),
+            server_model: run.explanation().figures.as_ref(),
+            steps: summaries
+                .enumerate()
+                .map(|(place, summary)| StepDocument::new(run, summary, place))
+                .collect(),
             streaming_penalties: streaming_penalties(run),
             findings: run.findings(),
             checklist: checklist(run),

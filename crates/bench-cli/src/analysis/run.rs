@@ -1,5 +1,8 @@
 //! A run as the analysis sees it: its header, and what is kept of each step.
 
+use std::sync::{Arc, OnceLock};
+
+use super::model::{Explanation, Model};
 use super::stats::{Sample, Step, StepAccumulator};
 use crate::data::event::Entry;
 use crate::data::exit::Result;
@@ -17,6 +20,8 @@ pub struct Run {
     pub steps: Vec<Step>,
     /// How often the most that a step's sample may take has been halved.
     sample_halvings: u32,
+    /// Of the steps so far. Clones share it, so that it is fitted once.
+    explanation: Arc<OnceLock<Explanation>>,
 }
 
 impl Run {
@@ -46,6 +51,7 @@ impl Run {
 
     pub fn push(&mut self, step: StepAccumulator) {
         self.steps.push(step.finish());
+        self.explanation = Arc::default();
         loop {
             let most_bytes = Sample::MOST_BYTES >> self.sample_halvings;
             self.steps.iter_mut().for_each(|step| step.sample.shrink_to(most_bytes));
@@ -55,6 +61,15 @@ impl Run {
             }
             self.sample_halvings += 1;
         }
+    }
+
+    pub fn explanation(&self) -> &Explanation {
+        self.explanation.get_or_init(|| Explanation::of(&self.header, &self.steps))
+    }
+
+    /// Of the first target.
+    pub fn model(&self) -> Option<&Model> {
+        self.explanation().models.first()?.as_ref()
     }
 
     pub fn plan(&self) -> &Plan {

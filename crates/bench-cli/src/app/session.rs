@@ -11,6 +11,7 @@ use super::otlp::Exporter;
 use super::saver::Saver;
 use super::terminal;
 use crate::analysis::document::RunDocument;
+use crate::analysis::model::Server;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{Step, StepAccumulator};
 use crate::data::event::{Entry, Event, Observer};
@@ -92,6 +93,15 @@ impl Session {
             Some(known) => *known = Arc::new(endpoint),
             None => drop(self.add_target(endpoint)),
         }
+    }
+
+    /// The first target, as far as its preflight shows it.
+    pub fn first_guess(&self) -> Server {
+        let first = self.endpoints.first();
+        Server::before_any_load(
+            first.map(|first| first.costs).unwrap_or_default(),
+            first.map_or(1, |first| first.replica_count()),
+        )
     }
 
     /// Adds a step to the plan and measures it, for commands that choose each step from the last.

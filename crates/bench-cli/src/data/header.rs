@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::model::Prediction;
 use crate::data::plan::Plan;
 use crate::data::verdict::Verdict;
 
@@ -25,6 +26,9 @@ pub struct Header {
     pub plan: Plan,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
+    /// Present where the records come from a model and not from a server.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prediction: Option<Prediction>,
 }
 
 /// The answer of a search, as `run.json` holds it.
@@ -33,10 +37,19 @@ pub struct Header {
 pub struct Capacity {
     pub concurrency: Option<u32>,
     pub rate_per_s: Option<f64>,
+    /// From the safe load, which is the one above, to one that does not hold.
+    pub range: Option<[f64; 2]>,
     pub verdict: Verdict,
     /// The confirming steps on the two sides of the boundary.
     pub passing_step: Option<usize>,
     pub failing_step: Option<usize>,
+    pub target_rate_per_s: Option<f64>,
+    /// Those that the target rate needs, and how much more than it they carry, as a share.
+    pub replicas: Option<usize>,
+    pub headroom: Option<f64>,
+    /// Of those replicas at the target rate, or else of the measured ones at their capacity.
+    pub cost_per_hour: Option<f64>,
+    pub cost_per_million_output_tokens: Option<f64>,
     /// The answer in words, with what ended the climb.
     pub summary: String,
 }

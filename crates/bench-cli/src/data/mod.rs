@@ -1,6 +1,7 @@
 //! What is saved: units, metric names, the plan, records and the run folder. It knows no other layer.
 
 pub mod api;
+pub mod costs;
 pub mod data_file;
 pub mod event;
 pub mod exit;
@@ -9,9 +10,12 @@ pub mod folder;
 pub mod gate;
 pub mod gpu;
 pub mod header;
+pub mod measured_load;
 pub mod metric;
 mod mode;
+pub mod model;
 pub mod plan;
+pub mod price;
 pub mod ramp;
 pub mod record;
 pub mod secrets;

@@ -8,6 +8,7 @@ use crate::data::data_file::DataFile;
 use crate::data::experiment::Experiment;
 use crate::data::gate::GatePlan;
 pub use crate::data::mode::Mode;
+use crate::data::price::Price;
 use crate::data::ramp::Ramp;
 use crate::data::secrets;
 use crate::data::shape::Shape;
@@ -24,6 +25,9 @@ pub struct Plan {
     /// The first target's model.
     pub model: Option<String>,
     pub slos: Vec<Slo>,
+    /// Of one replica.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub price_per_hour: Option<Price>,
     pub gate: GatePlan,
     pub targets: Vec<TargetPlan>,
     /// The load of all shards together.

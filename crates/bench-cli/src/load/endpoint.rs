@@ -6,6 +6,7 @@ use http::header::{CONTENT_TYPE, HeaderValue};
 use serde_json::Value;
 
 use crate::data::api::Api;
+use crate::data::costs::Costs;
 use crate::data::plan::{TargetPlan, TokenSource};
 use crate::data::record::Record;
 use crate::data::units::Micros;
@@ -26,27 +27,12 @@ pub struct Endpoint {
     pub words: Words,
     /// How long before a planned start its connection is opened.
     pub connect_lead: Micros,
-    pub pace: Pace,
     pub gpus: Option<Gpus>,
+    /// The server's speed for one user, as the preflight saw it.
+    pub costs: Costs,
     pub metrics: Option<Source>,
     /// The replicas after the first, each as its own preflight found it.
     pub others: Vec<Endpoint>,
-}
-
-/// The server's speed for one user, as the preflight saw it. It serves estimates only.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
-    pub first_token_s: f64,
-    pub per_input_token_s: f64,
-    pub per_output_token_s: f64,
-    /// The longer probe's prompt over its whole wait.
-    pub prefill_tokens_per_s: f64,
-}
-
-impl Pace {
-    pub fn seconds(self, input_tokens: f64, output_tokens: f64) -> f64 {
-        self.first_token_s + self.per_input_token_s * input_tokens + self.per_output_token_s * output_tokens
-    }
 }
 
 impl Endpoint {

@@ -15,6 +15,7 @@ pub mod preflight;
 pub mod process;
 pub mod protocol;
 pub mod read_batching;
+pub mod results;
 pub mod schedule;
 pub mod target;
 pub mod tokenizer;

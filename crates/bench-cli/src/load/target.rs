@@ -6,13 +6,14 @@ use http::header::HeaderValue;
 use serde_json::Value;
 
 use crate::data::api::{Api, Dialect};
+use crate::data::costs::Costs;
 use crate::data::exit::Result;
 use crate::data::plan::TargetPlan;
 use crate::data::secrets;
 use crate::data::units::{SECOND, Span};
 use crate::load::address::Address;
 use crate::load::clock::Clock;
-use crate::load::endpoint::{Endpoint, Pace};
+use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
 use crate::load::monitors::gpu::GpuChoice;
 use crate::load::preflight::metrics::{self, MetricsChoice};
@@ -108,8 +109,8 @@ impl TargetSpec {
             tokenizer,
             words,
             connect_lead: 0,
-            pace: Pace::default(),
             gpus: None,
+            costs: Costs::default(),
             metrics: None,
             others: Vec::new(),
         }

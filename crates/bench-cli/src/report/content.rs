@@ -29,6 +29,7 @@ pub fn document(run: &Run) -> Document {
 }
 
 fn figures(run: &Run) -> Document {
+    let [time, server_model, prediction, cost] = super::model::sections(run);
     Document {
         title: format!("llmbench: {}", run.plan().model.as_deref().unwrap_or("a run")),
         lead: heading(run),
@@ -36,6 +37,10 @@ fn figures(run: &Run) -> Document {
         sections: vec![
             Section::new("Throughput", [throughput(run)].into_iter().chain(workloads::throughput(run, load))),
             Section::new("Latency", [latency(run)]),
+            prediction,
+            time,
+            server_model,
+            cost,
             Section::new("Sessions", [workloads::sessions(run)]),
             Section::new("By depth of context", [workloads::by_depth(run)]),
             Section::new("By turn", [groups(run, "turn", few_turns)]),
@@ -81,7 +86,8 @@ pub fn describe(target: &TargetPlan) -> String {
 }
 
 fn heading(run: &Run) -> Vec<String> {
-    let mut lines: Vec<String> = run.plan().targets.iter().map(describe).collect();
+    let mut lines = super::model::lead(run);
+    lines.extend(run.plan().targets.iter().filter(|target| !target.url.is_empty()).map(describe));
     lines.extend(run.plan().shards.as_ref().map(|shards| match &shards.indices[..] {
         [only] if shards.is_partial() => format!(
             "Shard {only} of {}: this is only its share of the load. Run `llmbench merge` on all shards for \
@@ -244,7 +250,11 @@ fn objectives(run: &Run) -> Vec<Block> {
 fn notes(run: &Run) -> Vec<Block> {
     let mut notes: Vec<(String, Vec<String>)> = Vec::new();
     for step in &run.steps {
-        for note in remarks(step) {
+        // Nothing was counted in a prediction.
+        for note in remarks(step)
+            .into_iter()
+            .filter(|note| run.header.prediction.is_none() || !note.contains("counted"))
+        {
             let number = format!("#{}", step.summary.step);
             match notes.iter_mut().find(|(known, _)| *known == note) {
                 Some((_, steps)) => steps.push(number),

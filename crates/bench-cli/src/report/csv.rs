@@ -126,6 +126,8 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
     }
     columns.push(("sent_per_s".into(), cell(summary.sent_per_s)));
     columns.push(("stuck".into(), summary.stuck_requests.to_string()));
+    columns.push(("predicted".into(), run.header.prediction.is_some().to_string()));
+    columns.push(("cost_per_million_output_tokens".into(), cell(run.cost_per_million_output_tokens(step))));
     let is_used =
         |of: &fn(&StepSummary) -> Option<f64>| run.steps.iter().any(|step| of(&step.summary).is_some());
     columns.extend(

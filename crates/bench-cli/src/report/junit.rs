@@ -42,7 +42,10 @@ pub fn of_run(run: &Run) -> String {
         detail: capacity.summary.clone(),
     });
     let answers: Vec<Case> = checklist.chain(capacity).collect();
-    let cases = if answers.is_empty() { of_steps(run) } else { answers };
+    let mut cases = if answers.is_empty() { of_steps(run) } else { answers };
+    if run.header.prediction.is_some() {
+        cases.iter_mut().for_each(|case| case.verdict = case.verdict.max(Verdict::Inconclusive));
+    }
     render(&cases, &super::content::document(run).lead, &run.findings())
 }
 

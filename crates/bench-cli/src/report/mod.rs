@@ -10,6 +10,7 @@ mod grid;
 mod html;
 mod junit;
 mod markdown;
+mod model;
 mod table;
 pub mod vllm;
 mod workloads;

@@ -102,6 +102,9 @@ impl<'a> Comparison<'a> {
                 String::new()
             };
             obstacles.extend((!is_whole(run)).then(|| format!("{name} is incomplete{lost}")));
+            obstacles.extend(
+                run.header.prediction.as_ref().map(|_| format!("{name} is a prediction, not a measurement")),
+            );
             obstacles.extend(run.plan().partial_shards().map(|shards| {
                 format!(
                     "{name} holds only {} of {}; merge them all first",

@@ -54,6 +54,8 @@ impl Run {
             }
             findings.extend(found.into_iter().map(|details| code.with(details)));
         }
+        // A model has no fault but too little speed.
+        findings.retain(|finding| self.header.prediction.is_none() || finding.code == Code::Overloaded);
         look_alikes::drop_repeats(&mut findings);
         for finding in &mut findings {
             // The server's own metrics decide nothing; they are there for the reader.

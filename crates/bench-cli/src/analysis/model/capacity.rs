@@ -25,8 +25,8 @@ const MOST_CALLS: usize = 12_000;
 const SAFE_DEVIATIONS: f64 = 2.0;
 /// The model is not trusted to give the limit better than this share.
 const LEAST_ERROR: f64 = 0.01;
-/// A queue stays bounded only clearly below the most that the server can finish.
-const MOST_USE: f64 = 0.97;
+/// A queue stays bounded only below the most that the server can finish.
+const MOST_USE: f64 = 0.995;
 /// The search for one run's limit ends when it is known to this factor.
 const RESOLUTION: f64 = 1.02;
 /// A server that misses its SLOs at this share of its throughput misses them alone.

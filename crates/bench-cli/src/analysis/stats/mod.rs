@@ -28,11 +28,11 @@ mod work;
 
 pub use accumulator::StepAccumulator;
 pub use histogram::Histogram;
-pub use latencies::{Distribution, Latencies};
+pub use latencies::{Distribution, Latencies, samples_of};
 pub use moments::Moments;
 pub use over_time::Stretch;
 pub use sample::Sample;
-pub use series::{known_total, mean, median, peak_overlap, quantile};
+pub use series::{deviation, known_total, mean, median, peak_overlap, quantile};
 pub use slo::SloCheck;
 pub use step::Step;
 pub use summary::StepSummary;

@@ -25,6 +25,11 @@ pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     (count > 0).then(|| sum / count as f64)
 }
 
+/// The standard deviation of a sample; zero for fewer than two values.
+pub fn deviation(values: &[f64]) -> f64 {
+    if values.len() < 2 { 0.0 } else { statrs::statistics::Statistics::std_dev(values) }
+}
+
 /// Which of `count` sorted values stands at `quantile`, counted from 1.
 pub fn nearest_rank(quantile: f64, count: u64) -> Option<u64> {
     // Keeps a product such as 0.55 × 100 from rounding up a rank.

@@ -86,6 +86,10 @@ pub enum ModeFlag {
 }
 
 impl LoadFlags {
+    pub fn is_given(&self) -> bool {
+        !self.concurrency.is_empty() || !self.rate.is_empty() || self.shape.is_some() || self.trace.is_some()
+    }
+
     pub fn modes(&self, task: Task) -> Result<Modes> {
         Ok(match self.mode {
             None if task.generates() => Modes::Only(Mode::Stream),

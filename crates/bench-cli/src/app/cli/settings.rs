@@ -15,6 +15,7 @@ use crate::app::planner::{FileSpec, Recording, RunSpec, SweepSpec};
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::plan::Workload;
+use crate::data::price::Price;
 use crate::data::slo::Slo;
 use crate::data::units::unix_now;
 use crate::load::workload::{Corpus, Order, RowRules};
@@ -37,6 +38,9 @@ pub struct Settings {
     /// An objective for every step, such as 'ttft.p99<500ms' or 'errors<1%'; repeat for more
     #[arg(long, value_delimiter = ',', help_heading = "Results")]
     pub slo: Vec<Slo>,
+    /// What one replica costs, such as 3/h; each step then gives the cost of a million output tokens
+    #[arg(long, help_heading = "Results")]
+    pub price: Option<Price>,
     /// A name for the steps in reports
     #[arg(long, value_name = "TEXT", help_heading = "Results")]
     pub label: Option<String>,
@@ -121,6 +125,7 @@ pub fn run_spec(steps: &[Settings]) -> Result<RunSpec> {
             otlp: first.otlp.as_deref().map(Receiver::new).transpose()?,
         },
         slos: first.slo.clone(),
+        price: first.price,
         gate: first.gate.over(GatePlan::default()),
         shard,
         start: first.sharding.start(),
@@ -134,6 +139,7 @@ fn check_whole_run_settings(steps: &[Settings]) -> Result<()> {
         let differences = [
             ("`slo`", first.slo != other.slo),
             ("`commit` or `otlp`", (&first.commit, &first.otlp) != (&other.commit, &other.otlp)),
+            ("`price`", first.price != other.price),
             ("`out`", first.out != other.out),
             ("`dry-run`", first.dry_run != other.dry_run),
             ("`max-regression` or `noise`", gate(first) != gate(other)),

@@ -4,7 +4,7 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
 
 use super::{
-    ab, bench, bisect, compare, diagnose, manual, merge, report, run, search, selftest, serve, sweep,
+    ab, bench, bisect, compare, diagnose, manual, merge, predict, report, run, search, selftest, serve, sweep,
 };
 use crate::app::cli::{self, arguments};
 use crate::data::exit::{Exit, Failure, Result};
@@ -35,6 +35,8 @@ pub enum Command {
     Bench(Box<bench::Bench>),
     /// Find the highest load that meets the SLOs
     Search(search::SearchCommand),
+    /// Say what a load that was never run would give
+    Predict(predict::Predict),
     /// Run short experiments, and name what is wrong with a server
     Diagnose(Box<diagnose::Diagnose>),
     /// Show how two saved runs differ, with intervals
@@ -78,6 +80,7 @@ pub fn execute(command: Command) -> Result<Exit> {
         Command::Man(man) => man.execute(Cli::command()),
         Command::Serve(serve) => serve.execute(),
         Command::Search(search) => search.execute(),
+        Command::Predict(predict) => predict.execute(),
         Command::Selftest(selftest) => selftest.execute(),
         Command::Metronome(metronome) => metronome.execute(),
     }
@@ -103,7 +106,7 @@ pub fn parse() -> Result<Command> {
         let is_vllms = command == "sweep" && name.is_some_and(cli::is_vllm_flag);
         let meant = unknown.and_then(|unknown| match (command.as_str(), unknown.strip_prefix("--")) {
             ("gate", None) => Some("baseline"),
-            ("sweep" | "run" | "search" | "ab" | "bisect", Some(name)) => cli::setting_for(name),
+            ("sweep" | "run" | "search" | "predict" | "ab" | "bisect", Some(name)) => cli::setting_for(name),
             _ => None,
         });
         if let Some(flag) = meant {

@@ -11,6 +11,7 @@ mod in_turn;
 mod manual;
 mod measure;
 mod merge;
+mod predict;
 mod report;
 mod run;
 mod search;

@@ -8,6 +8,7 @@ use crate::analysis::run::Run;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::SavedRun;
+use crate::data::price::Price;
 use crate::report::export::requests;
 use crate::report::{self, Format};
 
@@ -22,6 +23,9 @@ pub struct Report {
     run: PathBuf,
     #[arg(long, default_value = "table", ignore_case = true)]
     format: ReportFormat,
+    /// What one replica costs, such as 3/h [default: the price that the run was measured with]
+    #[arg(long)]
+    price: Option<Price>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -48,8 +52,10 @@ impl Report {
         if matches!(self.format, ReportFormat::Parquet) && std::io::stdout().is_terminal() {
             return Err(Failure::usage("Parquet is binary, so send it to a file: > requests.parquet"));
         }
+        let mut header = saved.header.clone();
+        header.plan.price_per_hour = self.price.or(header.plan.price_per_hour);
         // A damaged folder is refused here, before any row is written.
-        let run = Run::replay(saved.header.clone(), saved.events()?)?;
+        let run = Run::replay(header, saved.events()?)?;
         let format = match self.format {
             ReportFormat::Table => Format::Table,
             ReportFormat::Html => Format::Html,

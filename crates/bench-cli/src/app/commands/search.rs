@@ -1,12 +1,16 @@
 //! `llmbench search`: the highest load that meets the SLOs.
 
 use super::measure::{make_room_for, with_context};
-use crate::app::cli::{self, Flags, ShardFlags};
+use crate::analysis::sizing;
+use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
 use crate::app::experiments::search::{Axis, Search};
-use crate::app::planner::DraftPlan;
+use crate::app::planner::{self, DraftPlan};
+use crate::app::terminal;
+use crate::data::costs::Costs;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
-use crate::data::plan::Plan;
+use crate::data::plan::{Load, Plan};
+use crate::data::text;
 use crate::data::units::{self, Rate};
 
 const MOST_USERS: f64 = 4096.0;
@@ -19,15 +23,21 @@ and 4 if the boundary could not be confirmed.
 
 Examples:
   llmbench search --url localhost:8000 --slo 'ttft.p99<500ms' --slo 'tpot.p90<50ms'
-  llmbench search --url localhost:8000 --by rate --slo 'e2e.p95<5s' --input-tokens 2000")]
+  llmbench search --url localhost:8000 --by rate --slo 'e2e.p95<5s' --input-tokens 2000
+  llmbench search chat --url localhost:8000 --slo 'ttft.p95<800ms' --target-rate 40/s --price 3/h")]
 #[command(mut_args(ShardFlags::hidden))]
 pub struct SearchCommand {
-    /// What to raise [default: concurrency, or rate with --rate]
+    /// Take the workload, target and SLOs from this scenario; flags override it
+    scenario: Option<String>,
+    /// What to raise [default: concurrency, or rate with --rate or --target-rate]
     #[arg(long, ignore_case = true)]
     by: Option<By>,
     /// The highest load to try: users, or a rate with its unit [default: 4096, or 10000/s]
     #[arg(long, value_name = "LOAD")]
     max: Option<String>,
+    /// Say how many replicas this rate needs: 40/s
+    #[arg(long, value_name = "RATE")]
+    target_rate: Option<Rate>,
     #[command(flatten)]
     flags: Flags,
 }
@@ -39,25 +49,10 @@ enum By {
 }
 
 impl SearchCommand {
-    pub fn execute(mut self) -> Result<Exit> {
-        let axis = match self.by {
-            Some(By::Rate) => Axis::Rate,
-            None if self.flags.has("rate") => Axis::Rate,
-            Some(By::Concurrency) | None => Axis::Concurrency,
-        };
-        let (own, other) = if axis == Axis::Rate { ("rate", "concurrency") } else { ("concurrency", "rate") };
-        if let Some(flag) =
-            [other, "trace", "shape", "repeats", "dry-run"].into_iter().find(|flag| self.flags.has(flag))
-        {
-            return Err(Failure::usage(format!(
-                "a search by {own} chooses its own steps, so it takes no --{flag}"
-            )));
-        }
-        let has_start = self.flags.has(own);
-        if !has_start {
-            self.flags.set(own, [if axis == Axis::Rate { "1/s" } else { "1" }]);
-        }
-        let settings = self.flags.settings()?;
+    pub fn execute(self) -> Result<Exit> {
+        let scenario = self.scenario.as_deref().map(Scenario::load).transpose()?;
+        let axis = self.axis(scenario.as_ref())?;
+        let settings = self.settings(scenario.as_ref(), axis)?;
         settings.sharding.refuse("search")?;
         let mut draft = DraftPlan::open_ended(cli::run_spec(std::slice::from_ref(&settings))?)?;
         if draft.slos.is_empty() {
@@ -68,36 +63,88 @@ impl SearchCommand {
                 "search takes one mode, one input and output length, and one load to start from",
             ));
         }
-        let highest = self.highest(axis)?;
-        let load = draft.steps[0].load.clone();
+        let (highest, load) = (self.highest(axis)?, draft.steps[0].load.clone());
+        let search = |draft: &DraftPlan, costs: Costs| {
+            let template = draft.steps[0].clone();
+            let ((input, output), pattern) = (template.workload.mean_lengths(), &template.load.pattern);
+            let start = pattern.rate_per_s().or(pattern.concurrency().map(f64::from));
+            Search {
+                axis,
+                start: start.filter(|_| self.flags.has(flags_of(axis).0)),
+                highest,
+                load: load.clone(),
+                ramp: settings.load.ramp,
+                burst: settings.load.burst,
+                request_s: costs.seconds_alone(input, output),
+                template,
+            }
+        };
         Folder::check(settings.out.as_deref())?;
+        if settings.dry_run {
+            draft.fill_defaults(&[]);
+            return dry_run(&search(&draft, planner::ASSUMED), draft);
+        }
         with_context(async |context| {
             make_room_for(0)?;
             let endpoints = context.connect(&mut draft).await?;
-            let template = draft.steps.remove(0);
-            let (input, output) = template.workload.mean_lengths();
-            let pattern = &template.load.pattern;
-            let start = pattern.rate_per_s().or(pattern.concurrency().map(f64::from)).filter(|_| has_start);
-            let search = Search {
-                axis,
-                start,
-                highest,
-                load,
-                ramp: settings.load.ramp,
-                burst: settings.load.burst,
-                request_s: endpoints[0].pace.seconds(input, output),
-                template,
-            };
-            let mut session = context.session(
-                Plan { slos: draft.slos, gate: draft.gate, ..Plan::default() },
-                endpoints,
-                settings.out.as_deref(),
-            )?;
-            let found =
-                search.run(&mut session).await.map(|capacity| session.run.header.capacity = Some(capacity));
+            let (search, replicas) = (search(&draft, endpoints[0].costs), endpoints[0].replica_count());
+            let plan = Plan { scenario: self.scenario.clone(), steps: Vec::new(), ..draft.plan() };
+            let mut session = context.session(plan, endpoints, settings.out.as_deref())?;
+            let found = search.run(&mut session).await.map(|mut capacity| {
+                sizing::size(&mut capacity, &session.run, self.target_rate, replicas);
+                session.run.header.capacity = Some(capacity);
+            });
             let run = context.conclude(session, found).await?;
             Ok(run.header.capacity.map_or(Exit::Inconclusive, |capacity| capacity.verdict.exit()))
         })
+    }
+
+    fn axis(&self, scenario: Option<&Scenario>) -> Result<Axis> {
+        let of_scenario =
+            scenario.map(|scenario| scenario.settings(&self.flags)).transpose()?.unwrap_or_default();
+        Ok(match self.by {
+            Some(By::Rate) => Axis::Rate,
+            Some(By::Concurrency) => Axis::Concurrency,
+            None if self.flags.has("concurrency") => Axis::Concurrency,
+            None if self.flags.has("rate") || self.target_rate.is_some() => Axis::Rate,
+            None if of_scenario.iter().any(|step| !step.load.rate.is_empty()) => Axis::Rate,
+            None => Axis::Concurrency,
+        })
+    }
+
+    /// With one load, which the search replaces. A scenario's own loads and their lengths are left out.
+    fn settings(&self, scenario: Option<&Scenario>, axis: Axis) -> Result<Settings> {
+        let (own, other) = flags_of(axis);
+        if let Some(flag) = [other, "trace", "shape", "repeats"].into_iter().find(|flag| self.flags.has(flag))
+        {
+            return Err(Failure::usage(format!(
+                "a search by {own} chooses its own steps, so it takes no --{flag}"
+            )));
+        }
+        let mut flags = self.flags.clone();
+        if !flags.has(own) {
+            flags.set(own, [if axis == Axis::Rate { "1/s" } else { "1" }]);
+        }
+        let Some(scenario) = scenario else { return flags.settings() };
+        let mut steps = scenario.settings(&flags)?;
+        let sweeps = cli::run_spec(&steps)?.sweeps;
+        if sweeps.array_windows().any(|[a, b]| {
+            (&a.target, &a.workload, &a.input_tokens, &a.output_tokens, &a.file)
+                != (&b.target, &b.workload, &b.input_tokens, &b.output_tokens, &b.file)
+        }) {
+            return Err(Failure::usage(format!(
+                "the steps of {} differ in their workload or server, and a search is of one",
+                scenario.name
+            )));
+        }
+        let mut settings = steps.swap_remove(0);
+        let load = &mut settings.load;
+        (load.requests, load.duration) = (
+            load.requests.filter(|_| flags.has("requests")),
+            load.duration.filter(|_| flags.has("duration")),
+        );
+        (load.repeats, load.mode) = (1, load.mode.filter(|_| flags.has("mode")));
+        Ok(settings)
     }
 
     fn highest(&self, axis: Axis) -> Result<f64> {
@@ -111,4 +158,36 @@ impl SearchCommand {
         };
         highest.map_err(|cause| Failure::usage(format!("--max: {cause}")))
     }
+}
+
+/// The flag that gives the load to start from, and the one that it rules out.
+fn flags_of(axis: Axis) -> (&'static str, &'static str) {
+    if axis == Axis::Rate { ("rate", "concurrency") } else { ("concurrency", "rate") }
+}
+
+fn dry_run(search: &Search, mut draft: DraftPlan) -> Result<Exit> {
+    draft.steps[0].load = Load { pattern: draft.steps[0].load.pattern.clone(), ..search.load.clone() };
+    let slos: Vec<String> = draft.slos.iter().map(ToString::to_string).collect();
+    let [probe, confirmation] = [false, true].map(|confirming| search.seconds(confirming));
+    let course = match search.axis {
+        Axis::Concurrency => format!(
+            "It doubles the users, up to {}, halves the gap to the first load that misses, and confirms both sides.",
+            search.highest
+        ),
+        Axis::Rate => format!(
+            "It probes from {} to past the limit, up to {}/s, for about {} each, and confirms the safe rate for about {}.\n\
+             Estimated duration {} at 50 tokens a second for each user, and more if the server's model does not hold.",
+            search.start.map_or("the model's estimate".into(), |rate| format!("{rate}/s")),
+            search.highest,
+            text::roughly(probe),
+            text::roughly(confirmation),
+            text::roughly(5.0 * probe + confirmation)
+        ),
+    };
+    let steps = planner::describe_steps(&draft);
+    terminal::print(&format!(
+        "{steps}\nThe search varies this step's load until it misses {}.\n{course}\n",
+        slos.join(" or ")
+    ))
+    .map(|()| Exit::Success)
 }

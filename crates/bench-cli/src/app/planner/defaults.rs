@@ -38,7 +38,7 @@ pub fn fill_defaults(mut steps: Vec<&mut StepPlan>, endpoint: Option<&Endpoint>)
         let size = largest_that_fits(&steps, tokens_per_s);
         terminal::say(&format!(
             "The engine reads about {:.0} tokens a second here, so the workload is --input-tokens {} --output-tokens {}.",
-            engine.pace.prefill_tokens_per_s, size.input, size.output
+            prefill_speed(engine), size.input, size.output
         ));
         size
     });
@@ -47,8 +47,13 @@ pub fn fill_defaults(mut steps: Vec<&mut StepPlan>, endpoint: Option<&Endpoint>)
 
 /// The tokens a second, in and out, that the bundled engine computes under load. Absent for other servers.
 pub(super) fn engine_speed(endpoint: &Endpoint) -> Option<f64> {
-    (endpoint.plan.bundled && !endpoint.plan.simulated)
-        .then_some(endpoint.pace.prefill_tokens_per_s * BATCH_EFFICIENCY)
+    (endpoint.plan.bundled && !endpoint.plan.simulated).then_some(prefill_speed(endpoint) * BATCH_EFFICIENCY)
+}
+
+/// The tokens of a usual prompt over its whole wait, a second.
+fn prefill_speed(endpoint: &Endpoint) -> f64 {
+    let tokens = f64::from(DEFAULT_INPUT_TOKENS);
+    tokens / endpoint.costs.seconds_alone(tokens, 1.0).max(1e-6)
 }
 
 impl crate::data::plan::Workload {

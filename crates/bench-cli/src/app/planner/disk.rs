@@ -24,7 +24,7 @@ pub fn disk_in_words(steps: &[StepPlan]) -> String {
             && step.load.pattern.concurrency().or(step.load.max_concurrency).is_some()
     };
     if steps.iter().any(depends_on_speed) {
-        let speed = 1.0 / ASSUMED.per_output_token_s;
+        let speed = 1.0 / (ASSUMED.step_ms(1.0, 0.0) / 1e3);
         format!(
             "{needed} if each user gets {speed:.0} tokens a second. A step that ends by time needs twice as much \
              from a server twice as fast."

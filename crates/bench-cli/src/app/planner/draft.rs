@@ -10,6 +10,7 @@ use crate::data::data_file::DataFile;
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::plan::{Load, Mode, Pattern, Plan, StepPlan, Timetable, Workload};
+use crate::data::price::Price;
 use crate::data::ramp::Ramp;
 use crate::data::secrets;
 use crate::data::shard::{Shard, Shards};
@@ -34,6 +35,7 @@ pub struct DraftPlan {
     pub steps: Vec<StepPlan>,
     pub recording: Recording,
     pub slos: Vec<Slo>,
+    pub price: Option<Price>,
     /// The rows of the steps' files.
     pub datasets: Datasets,
     /// So that no file is read twice.
@@ -58,8 +60,9 @@ impl DraftPlan {
     }
 
     fn build(spec: RunSpec, open_ended: bool) -> Result<Self> {
-        let RunSpec { sweeps, recording, slos, gate, shard, start, out } = spec;
-        let mut draft = Self { recording, slos, gate, shard, start, out, open_ended, ..Self::default() };
+        let RunSpec { sweeps, recording, slos, price, gate, shard, start, out } = spec;
+        let mut draft =
+            Self { recording, slos, price, gate, shard, start, out, open_ended, ..Self::default() };
         for repeat in 0..sweeps.iter().map(|sweep| sweep.repeats).max().unwrap_or(0) {
             for sweep in sweeps.iter().filter(|sweep| repeat < sweep.repeats) {
                 draft.add(sweep, repeat)?;
@@ -109,6 +112,7 @@ impl DraftPlan {
     pub fn plan(&self) -> Plan {
         Plan {
             slos: self.slos.clone(),
+            price_per_hour: self.price,
             gate: self.gate.clone(),
             steps: self.steps.clone(),
             shards: self.shard.map(Shards::from),

@@ -8,6 +8,13 @@ use crate::report::Grid;
 
 /// Call once the defaults are filled in.
 pub fn describe(draft: &DraftPlan) -> String {
+    let plan = draft.plan();
+    let steps: Vec<StepPlan> = plan.steps.iter().map(|step| plan.share_of(step)).collect();
+    format!("{}\n{}\n{}\n", describe_steps(draft), draft.duration_in_words(&[]), disk_in_words(&steps))
+}
+
+/// The targets and the steps, without what they will take.
+pub fn describe_steps(draft: &DraftPlan) -> String {
     let mut text = String::new();
     for target in &draft.targets {
         let place = match &target.location {
@@ -41,5 +48,5 @@ pub fn describe(draft: &DraftPlan) -> String {
             or_dash(load.duration.map(|duration| duration.to_string())),
         ]);
     }
-    format!("{text}\n{}\n{}\n{}\n", grid.render(), draft.duration_in_words(&[]), disk_in_words(&steps))
+    format!("{text}\n{}", grid.render())
 }

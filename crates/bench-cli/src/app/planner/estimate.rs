@@ -1,23 +1,19 @@
 //! How long a plan will take.
 
 use super::defaults::engine_speed;
+use crate::data::costs::Costs;
 use crate::data::plan::{Load, Pattern, StepPlan, Timetable, Workload};
 use crate::data::text;
 use crate::data::units::to_seconds;
-use crate::load::endpoint::{Endpoint, Pace};
+use crate::load::endpoint::Endpoint;
 
 /// The speed that is assumed before the preflight: 50 tokens a second for each user.
-pub(super) const ASSUMED: Pace = Pace {
-    first_token_s: 0.05,
-    per_input_token_s: 1e-4,
-    per_output_token_s: 0.02,
-    prefill_tokens_per_s: 1e4,
-};
+pub const ASSUMED: Costs = Costs::of_one_user(50.0, 0.1, 20.0);
 
-/// How long a step or its warm-up takes if every user is served at `pace`.
-pub(super) fn phase_seconds(workload: &Workload, load: &Load, pace: Pace) -> f64 {
+/// How long a step or its warm-up takes if every user is served as if alone.
+pub(super) fn phase_seconds(workload: &Workload, load: &Load, costs: Costs) -> f64 {
     let (input, output) = workload.mean_lengths();
-    let each = pace.seconds(input, output);
+    let each = costs.seconds_alone(input, output);
     let (turns, thinking) = (workload.mean_turns(), workload.mean_pause_s());
     let for_requests = |requests: u64| {
         let users = load.pattern.concurrency().or(load.max_concurrency).map(f64::from);
@@ -61,9 +57,9 @@ pub(super) fn expected_requests(step: &StepPlan) -> f64 {
 
 /// The bundled engine's total throughput is known, and limits a step however many users it has.
 pub(super) fn step_seconds(step: &StepPlan, endpoint: Option<&Endpoint>) -> f64 {
-    let pace = endpoint.map_or(ASSUMED, |endpoint| endpoint.pace);
+    let costs = endpoint.map_or(ASSUMED, |endpoint| endpoint.costs);
     let phase = |load: &Load| {
-        let alone = phase_seconds(&step.workload, load, pace);
+        let alone = phase_seconds(&step.workload, load, costs);
         let (input, output) = step.workload.mean_lengths();
         match (endpoint.and_then(engine_speed), load.requests, load.duration) {
             (Some(tokens_per_s), Some(requests), None) => {

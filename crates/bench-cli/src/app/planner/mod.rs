@@ -14,5 +14,6 @@ mod timetable;
 
 pub use check::check_slos;
 pub use draft::DraftPlan;
-pub use dry_run::describe;
+pub use dry_run::{describe, describe_steps};
+pub use estimate::ASSUMED;
 pub use spec::{FileSpec, Modes, Recording, RunSpec, Start, SweepSpec};

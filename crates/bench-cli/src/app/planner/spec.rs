@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::app::otlp::Receiver;
 use crate::data::gate::GatePlan;
 use crate::data::plan::{Load, Mode, Workload};
+use crate::data::price::Price;
 use crate::data::shard::Shard;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Span};
@@ -19,6 +20,7 @@ pub struct RunSpec {
     pub sweeps: Vec<SweepSpec>,
     pub recording: Recording,
     pub slos: Vec<Slo>,
+    pub price: Option<Price>,
     pub gate: GatePlan,
     pub shard: Option<Shard>,
     pub start: Option<Start>,

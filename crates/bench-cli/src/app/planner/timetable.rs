@@ -1,19 +1,14 @@
 //! When each step begins under `--start-at`. It follows from the flags alone, so shards need not talk to agree on it.
 
-use super::estimate::{ASSUMED, phase_seconds};
+use super::estimate::phase_seconds;
+use crate::data::costs::Costs;
 use crate::data::plan::{Load, Pattern, StepPlan, StepTimes, Timetable};
 use crate::data::units::{Micros, SECOND, Span, to_seconds};
-use crate::load::endpoint::Pace;
 
 /// For saving one phase and preparing the next.
 const CHANGEOVER: Micros = 2 * SECOND;
 /// 25 tokens a second for each user: no server's own pace may enter, since each shard would measure another.
-const LOADED: Pace = Pace {
-    first_token_s: 2.0 * ASSUMED.first_token_s,
-    per_input_token_s: 2.0 * ASSUMED.per_input_token_s,
-    per_output_token_s: 2.0 * ASSUMED.per_output_token_s,
-    ..ASSUMED
-};
+const LOADED: Costs = Costs::of_one_user(100.0, 0.2, 40.0);
 
 /// `step_time` is set aside for each phase that does not end at a set time.
 pub fn timetable(steps: &[StepPlan], start_unix_us: u64, step_time: Option<Span>) -> Timetable {
@@ -41,7 +36,7 @@ fn allowance(step: &StepPlan, load: &Load, step_time: Option<Span>) -> Micros {
                 let (input, output) = step.workload.mean_lengths();
                 let deviation = burstiness.map_or(0.0, |shape| (requests as f64 / shape).sqrt());
                 let turns = f64::from(step.workload.turns.unwrap_or(1));
-                let last_conversation = turns * LOADED.seconds(input, output)
+                let last_conversation = turns * LOADED.seconds_alone(input, output)
                     + (turns - 1.0) * to_seconds(step.workload.think_time.0);
                 4.0 * deviation / rate.per_second() + last_conversation
             }

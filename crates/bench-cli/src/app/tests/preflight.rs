@@ -123,7 +123,7 @@ async fn a_model_that_must_reason_first_is_probed_with_a_higher_limit() {
             Some(limit) => answer(limit),
         });
         let endpoint = endpoint.await.unwrap();
-        assert_eq!((endpoint.plan.dialect.ignore_eos, endpoint.pace.per_output_token_s), (true, 0.005));
+        assert_eq!((endpoint.plan.dialect.ignore_eos, endpoint.costs.step_ms(1.0, 0.0)), (true, 5.0));
     }
 }
 

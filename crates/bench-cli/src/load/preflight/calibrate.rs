@@ -2,10 +2,10 @@
 
 use super::dialect::SHORT_PROBE_WORDS;
 use super::probe::Prober;
+use crate::data::costs::Costs;
 use crate::data::plan::Calibration;
 use crate::data::record::{FaultKind, Record};
-use crate::data::units::to_seconds;
-use crate::load::endpoint::Pace;
+use crate::data::units::to_ms;
 
 /// `short` is the record of a probe of `SHORT_PROBE_WORDS`.
 pub async fn calibrate(prober: &mut Prober, short: &Record, longest_prompt: u32) {
@@ -26,7 +26,7 @@ pub async fn calibrate(prober: &mut Prober, short: &Record, longest_prompt: u32)
     };
     let long = long.as_ref().unwrap_or(short);
     prober.endpoint.plan.calibration = fit(short, long, words);
-    prober.endpoint.pace = pace(short, long, words);
+    prober.endpoint.costs = costs(short, long, words);
 }
 
 fn fit(short: &Record, long: &Record, long_words: usize) -> Calibration {
@@ -41,18 +41,14 @@ fn fit(short: &Record, long: &Record, long_words: usize) -> Calibration {
     Calibration { overhead, tokens_per_word, ..uncalibrated }
 }
 
-fn pace(short: &Record, long: &Record, long_words: usize) -> Pace {
+fn costs(short: &Record, long: &Record, long_words: usize) -> Costs {
     let first_output =
-        |record: &Record| to_seconds(record.chunks_us.first().unwrap_or(&record.end_us) - record.start_us);
+        |record: &Record| to_ms(record.chunks_us.first().unwrap_or(&record.end_us) - record.start_us);
     let long_tokens = long.input_tokens.map_or(long_words as f64, f64::from).max(1.0);
-    // The first probe may have met a cold server, so only the lesser wait is taken as fixed.
-    let first_token_s = first_output(short).min(first_output(long));
-    let added_tokens =
-        (long_tokens - short.input_tokens.map_or(SHORT_PROBE_WORDS as f64, f64::from)).max(1.0);
-    Pace {
-        first_token_s,
-        per_input_token_s: (first_output(long) - first_token_s) / added_tokens,
-        per_output_token_s: long.tpot().unwrap_or(0.0) / 1e6,
-        prefill_tokens_per_s: long_tokens / first_output(long).max(1e-6),
-    }
+    let short_tokens = short.input_tokens.map_or(SHORT_PROBE_WORDS as f64, f64::from);
+    // The first probe may have met a cold server, so only the lesser wait is taken for a short prompt's.
+    let short_ms = first_output(short).min(first_output(long));
+    let prefill_ms = (first_output(long) - short_ms) / (long_tokens - short_tokens).max(1.0);
+    let step_ms = long.tpot().unwrap_or(0.0) / 1e3;
+    Costs::of_one_user((short_ms - prefill_ms * short_tokens - step_ms).max(0.0), prefill_ms, step_ms)
 }

@@ -31,6 +31,7 @@ pub struct ShardCursor {
     shard: Shard,
     users: Option<u32>,
     next_place: u64,
+    owns_nothing: bool,
     pub(super) is_foreign: bool,
 }
 
@@ -39,9 +40,14 @@ impl ShardCursor {
         Self { shard, users, ..Self::default() }
     }
 
+    /// For lengths and times alone.
+    pub fn without_text() -> Self {
+        Self { owns_nothing: true, ..Self::default() }
+    }
+
     /// Moves on to the next conversation, and tells whether it is another shard's.
     pub(super) fn advance(&mut self) -> bool {
-        self.is_foreign = !self.shard.owns(self.next_place, self.users);
+        self.is_foreign = self.owns_nothing || !self.shard.owns(self.next_place, self.users);
         self.next_place += 1;
         self.is_foreign
     }

@@ -66,6 +66,8 @@ pub struct Turn {
     pub not_before: Micros,
     pub prompt: Prompt,
     pub history: History,
+    /// The length of a made-up turn's own text.
+    pub added_tokens: Option<u32>,
 }
 
 /// What stands before a turn's own messages.

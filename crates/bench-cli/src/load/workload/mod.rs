@@ -20,10 +20,10 @@ mod synthetic_tests;
 mod words;
 
 pub use builder::{PromptBuilder, ShardCursor};
-pub use conversation::{CancelAt, Conversation, Conversations, Prompt};
+pub use conversation::{CancelAt, Conversation, Conversations, History, Prompt};
 pub use corpus::Corpus;
-pub use file::{DatasetFormat, Datasets, LengthLimits, Order, ReadOptions, RowRules, TimeUnit};
-pub use lengths::{DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
+pub use file::{DatasetFormat, Datasets, LengthLimits, Opened, Order, ReadOptions, RowRules, TimeUnit, open};
+pub use lengths::{BYTES_A_TOKEN, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
 pub use session::{Ready, Session};
 pub use source::conversations;
 pub use words::Words;

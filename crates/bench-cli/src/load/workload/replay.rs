@@ -220,6 +220,7 @@ impl Replay {
                 not_before: if turn.at.is_some() { not_before } else { 0 },
                 prompt,
                 history,
+                added_tokens: None,
             });
         }
         turns

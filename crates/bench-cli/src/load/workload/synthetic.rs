@@ -94,6 +94,7 @@ impl Synthetic {
         message.parts.extend(media);
         Turn {
             prompt: Prompt { messages: vec![message], output_tokens, ..Prompt::default() },
+            added_tokens: Some(own_tokens),
             ..Turn::default()
         }
     }

@@ -1,5 +1,6 @@
 //! The report as one HTML file. Charts are SVG inside it, so it needs no network, and a script only for tooltips.
 
+mod breakdown;
 mod changes;
 mod chart;
 mod gpu;
@@ -27,6 +28,7 @@ pub fn of_run(run: &Run) -> String {
     let groups = Group::of_run(run);
     // The steps of a diagnosis differ in more than load, so they form no curve.
     let mut overview = load::curves(if run.plan().is_diagnosis() { &[] } else { &groups }, &run.plan().slos);
+    overview.extend(breakdown::charts(run));
     overview.push(load::streaming(run));
     page(&super::content::document(run), ("Load", overview), &groups, &[("", run)])
 }

@@ -26,8 +26,7 @@ pub struct Bracket {
 }
 
 impl Bracket {
-    pub fn new(axis: Axis, start: f64, highest: f64) -> Self {
-        let lowest = if axis == Axis::Concurrency { 1.0 } else { start / 8.0 };
+    pub fn new(axis: Axis, start: f64, highest: f64, lowest: f64) -> Self {
         let mut bracket = Self { axis, start, lowest, highest, tried: Vec::new() };
         (bracket.start, bracket.lowest) =
             (bracket.rounded(start.min(highest)), bracket.rounded(lowest.min(highest)));
@@ -105,7 +104,7 @@ mod tests {
     fn every_small_capacity_is_found_exactly_and_confirmed_from_both_sides() {
         for capacity in (1..=16).map(f64::from) {
             let (found, trials) =
-                search(Bracket::new(Axis::Concurrency, 1.0, 4096.0), |trial| trial.load <= capacity);
+                search(Bracket::new(Axis::Concurrency, 1.0, 4096.0, 1.0), |trial| trial.load <= capacity);
             let confirmed: Vec<f64> =
                 trials.iter().filter(|trial| trial.confirming).map(|trial| trial.load).collect();
             assert_eq!((found, confirmed), (Some(capacity), vec![capacity, capacity + 1.0]));
@@ -117,21 +116,23 @@ mod tests {
     fn a_confirmation_overrules_a_probe_either_way() {
         for probed in [5.0, 11.0] {
             let passes = |trial: Trial| trial.load <= if trial.confirming { 8.0 } else { probed };
-            assert_eq!(search(Bracket::new(Axis::Concurrency, 1.0, 4096.0), passes).0, Some(8.0));
+            assert_eq!(search(Bracket::new(Axis::Concurrency, 1.0, 4096.0, 1.0), passes).0, Some(8.0));
         }
     }
 
     #[test]
     fn a_rate_is_found_from_above_or_below() {
         for start in [1.0, 100.0] {
-            let found = search(Bracket::new(Axis::Rate, start, 1e4), |trial| trial.load <= 37.0).0.unwrap();
+            let found = search(Bracket::new(Axis::Rate, start, 1e4, start / 8.0), |trial| trial.load <= 37.0)
+                .0
+                .unwrap();
             assert!((37.0 / RESOLUTION..=37.0).contains(&found), "{found}");
         }
     }
 
     #[test]
     fn a_search_ends_at_its_limits() {
-        assert_eq!(search(Bracket::new(Axis::Concurrency, 1.0, 100.0), |_| true).0, Some(100.0));
-        assert_eq!(search(Bracket::new(Axis::Rate, 4.0, 100.0), |_| false).0, None);
+        assert_eq!(search(Bracket::new(Axis::Concurrency, 1.0, 100.0, 1.0), |_| true).0, Some(100.0));
+        assert_eq!(search(Bracket::new(Axis::Rate, 4.0, 100.0, 0.5), |_| false).0, None);
     }
 }

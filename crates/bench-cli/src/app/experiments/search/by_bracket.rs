@@ -1,0 +1,105 @@
+//! A search by measurement alone: it narrows the boundary from both sides, and confirms each.
+
+use super::bracket::{Axis, Bracket, Trial};
+use super::judge::{measure, why_in_doubt, why_too_high};
+use super::steps::Search;
+use crate::analysis::run::Run;
+use crate::analysis::sizing::three_figures;
+use crate::analysis::stats::Step;
+use crate::app::session::Session;
+use crate::data::exit::Result;
+use crate::data::header::Capacity;
+use crate::data::metric::Figure;
+use crate::data::verdict::Verdict;
+
+/// Ends a search whose boundary keeps moving.
+const MOST_STEPS: usize = 48;
+/// The highest rate that passed was partly lucky, since a minute of random arrivals often has no burst.
+const SAFE_SHARE: f64 = 0.88;
+
+impl Search {
+    pub(super) async fn by_bracket(&self, session: &mut Session, mut bracket: Bracket) -> Result<Capacity> {
+        let mut ceiling = "the limit of the search (--max)";
+        while let Some(trial) = bracket.next().filter(|_| session.run.steps.len() < MOST_STEPS) {
+            let step = self.step(trial, &session.run.plan().slos, session.run.steps.len());
+            let passed =
+                measure(session, step, trial.confirming && self.has_random_arrivals()).await?.is_none();
+            bracket.record(trial, passed);
+            if passed && bracket.lowest_failing().is_none() && self.has_levelled_off(&session.run) {
+                bracket.cap(trial.load);
+                ceiling = "where throughput stopped growing and no latency SLO was set";
+            }
+        }
+        Ok(self.conclude(&bracket, &session.run, ceiling))
+    }
+
+    /// With only an error rate to meet, a server that queues would be pushed until it times out.
+    fn has_levelled_off(&self, run: &Run) -> bool {
+        let has_latency_slo = run.plan().slos.iter().any(|slo| matches!(slo.figure, Figure::Latency(..)));
+        let [.., before, _, latest] = &run.steps[..] else { return false };
+        let gain = latest
+            .summary
+            .requests_per_s
+            .zip(before.summary.requests_per_s)
+            .map(|(latest, before)| latest / before);
+        self.axis == Axis::Concurrency && !has_latency_slo && gain.is_some_and(|gain| gain < 1.1)
+    }
+
+    fn conclude(&self, bracket: &Bracket, run: &Run, ceiling: &str) -> Capacity {
+        let load_of = |step: &Step| step.summary.rate_per_s.or(step.summary.concurrency.map(f64::from));
+        let step_at = |trial: Trial| run.steps.iter().rfind(|step| load_of(step) == Some(trial.load));
+        let (low, high) =
+            (bracket.highest_passing().and_then(step_at), bracket.lowest_failing().and_then(step_at));
+        let beyond = high.map(|step| {
+            let why = why_too_high(run, step.summary.step).or_else(|| why_in_doubt(run, step.summary.step));
+            format!("{} {}", step.plan.load.pattern, why.unwrap_or_default())
+        });
+        let verdict_of =
+            |step: &Step| step.summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
+        let is_in_doubt =
+            |step: &Step| verdict_of(step) == Verdict::Inconclusive && step.summary.client.is_limited();
+        let (verdict, caveat) = match low.map(verdict_of) {
+            _ if bracket.next().is_some() => {
+                (Verdict::Inconclusive, " The boundary kept moving, so this is not confirmed.")
+            }
+            _ if high.is_some_and(is_in_doubt) => (
+                Verdict::Inconclusive,
+                " The load generator lagged at that load, so the server may carry more.",
+            ),
+            Some(Verdict::Inconclusive) => (
+                Verdict::Inconclusive,
+                " There were too few samples to confirm it; raise --requests or --duration.",
+            ),
+            Some(Verdict::Fail) => {
+                (Verdict::Fail, " But its throughput is below the SLO's floor, so no load meets them all.")
+            }
+            Some(Verdict::Pass) => (Verdict::Pass, ""),
+            None => (Verdict::Fail, ""),
+        };
+        let passed = low.and_then(load_of);
+        let safe = passed.map(|load| {
+            if self.has_random_arrivals() && high.is_some() { three_figures(load * SAFE_SHARE) } else { load }
+        });
+        let summary = match (low, beyond) {
+            (Some(low), Some(beyond)) if safe != passed => format!(
+                "Capacity: rate {}/s, with a margin for bursts: {} met the SLOs, and {beyond}.",
+                safe.unwrap_or_default(),
+                low.plan.load.pattern
+            ),
+            (Some(low), Some(beyond)) => format!("Capacity: {}; {beyond}.", low.plan.load.pattern),
+            (Some(low), None) => format!("Capacity: at least {}, {ceiling}.", low.plan.load.pattern),
+            (None, beyond) => format!("No load meets the SLOs: even {}.", beyond.unwrap_or_default()),
+        };
+        let found = low.filter(|_| verdict != Verdict::Fail).map(|step| &step.summary);
+        Capacity {
+            concurrency: found.and_then(|step| step.concurrency),
+            rate_per_s: found.and_then(|step| step.rate_per_s).and(safe),
+            range: found.and(safe).zip(high.and_then(load_of)).map(<[f64; 2]>::from),
+            verdict,
+            passing_step: found.map(|step| step.step),
+            failing_step: high.map(|step| step.summary.step),
+            summary: summary + caveat,
+            ..Capacity::default()
+        }
+    }
+}

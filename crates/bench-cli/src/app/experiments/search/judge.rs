@@ -1,0 +1,71 @@
+//! Whether a step of a search shows that its load is too high.
+
+use crate::analysis::findings::Code;
+use crate::analysis::run::Run;
+use crate::analysis::stats::{SloCheck, Step, deviation, mean, samples_of};
+use crate::app::session::Session;
+use crate::app::terminal;
+use crate::data::exit::Result;
+use crate::data::metric::{Figure, Statistic};
+use crate::data::plan::StepPlan;
+use crate::data::record::Record;
+use crate::data::slo::Slo;
+
+/// A step is cut into so many stretches, each long enough to hold whole queues.
+const STRETCHES: usize = 6;
+/// Student's t for 90% on one side, with that many.
+const SURE: f64 = 1.48;
+
+/// Measures the step, and says why its load is too high, if it is.
+pub async fn measure(session: &mut Session, step: StepPlan, wants_margin: bool) -> Result<Option<String>> {
+    session.measure(step).await?;
+    let (run, index) = (&session.run, session.run.steps.len() - 1);
+    let failure = why_too_high(run, index).or_else(|| why_in_doubt(run, index).filter(|_| wants_margin));
+    terminal::say(&format!("  {}", failure.as_deref().unwrap_or("meets the SLOs")));
+    Ok(failure)
+}
+
+/// Why a step's load is too high, if it is. A floor on throughput says nothing of that, and is judged at the end.
+pub fn why_too_high(run: &Run, index: usize) -> Option<String> {
+    let step = &run.steps[index].summary;
+    let is_missed = |check: &&SloCheck| !matches!(check.slo.figure, Figure::Throughput | Figure::Requests) && !check.looks_met;
+    if let Some(missed) = step.slo.iter().flat_map(|slo| &slo.checks).find(is_missed) {
+        return Some(format!("misses {} ({})", missed.slo, missed.detail));
+    }
+    let is_overloaded = step.rate_per_s.is_some()
+        && run
+            .findings()
+            .iter()
+            .any(|finding| finding.code == Code::Overloaded && finding.steps.contains(&index));
+    (is_overloaded || step.stopped.is_some()).then(|| "overloads the server".into())
+}
+
+/// Names an SLO that the step met, but not clearly enough to expect another to. Requests that arrive together wait
+/// together, so the error comes from how stretches of the step differ, and not from the number of requests.
+pub fn why_in_doubt(run: &Run, index: usize) -> Option<String> {
+    let step = &run.steps[index];
+    run.plan()
+        .slos
+        .iter()
+        .find(|slo| is_in_doubt(slo, step))
+        .map(|slo| format!("meets {slo} too narrowly to rely on"))
+}
+
+fn is_in_doubt(slo: &Slo, step: &Step) -> bool {
+    let Figure::Latency(metric, statistic) = slo.figure else { return false };
+    let of_stretch = |records: &[Record]| {
+        let samples = records.iter().flat_map(|record| samples_of(record, metric));
+        mean(samples.map(|sample| {
+            if statistic == Statistic::Mean { sample } else { f64::from(!slo.is_met_by(sample)) }
+        }))
+    };
+    let stretches: Vec<f64> =
+        step.sample.chunks(step.sample.len().div_ceil(STRETCHES).max(1)).filter_map(of_stretch).collect();
+    let highest = mean(stretches.iter().copied()).unwrap_or(0.0)
+        + SURE * deviation(&stretches) / (STRETCHES as f64).sqrt();
+    match statistic {
+        Statistic::Mean => !slo.is_met_by(highest),
+        Statistic::Percentile(percent) => highest > 1.0 - percent / 100.0,
+        Statistic::Max => false,
+    }
+}
