@@ -28,7 +28,9 @@ pub async fn measure(session: &mut Session, step: StepPlan, wants_margin: bool) 
 /// Why a step's load is too high, if it is. A floor on throughput says nothing of that, and is judged at the end.
 pub fn why_too_high(run: &Run, index: usize) -> Option<String> {
     let step = &run.steps[index].summary;
-    let is_missed = |check: &&SloCheck| !matches!(check.slo.figure, Figure::Throughput | Figure::Requests) && !check.looks_met;
+    let is_missed = |check: &&SloCheck| {
+        !matches!(check.slo.figure, Figure::Throughput | Figure::Requests) && !check.looks_met
+    };
     if let Some(missed) = step.slo.iter().flat_map(|slo| &slo.checks).find(is_missed) {
         return Some(format!("misses {} ({})", missed.slo, missed.detail));
     }

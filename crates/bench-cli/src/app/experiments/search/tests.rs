@@ -74,7 +74,7 @@ async fn the_queue_of_the_first_wave_is_no_limit_unless_a_burst_is_asked_for() {
 async fn a_rate_search_ends_at_what_the_server_sustains_within_two_minutes() {
     let began = tokio::time::Instant::now();
     let (capacity, run) = search(Axis::Rate, "--slo ttft.p90<200ms --rate 1/s --arrivals constant").await;
-let rate = capacity.rate_per_s.unwrap();
+    let rate = capacity.rate_per_s.unwrap();
     assert!((11.3..=12.2).contains(&rate), "{capacity:?} by {:?}", run.model().map(|model| &model.figures));
     assert!(began.elapsed().as_secs() < 120);
 }
