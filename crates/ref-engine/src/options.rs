@@ -1,8 +1,9 @@
 //! The flags of `llmbench serve`.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 /// How to run the reference engine.
@@ -51,6 +52,10 @@ pub struct ServeOptions {
     /// Threads that compute on the CPU [default: one a core]
     #[arg(long, value_name = "N", value_parser = count(1..=1024))]
     pub(crate) threads: Option<usize>,
+
+    /// How long a client may idle, take over its headers or its body, or leave its answer unread
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = count(1..=86_400).map(|seconds| Duration::from_secs(seconds as u64)))]
+    pub(crate) client_timeout: Duration,
 
     /// The temperature of requests that give none [default: openai=1,triton=0,llamacpp=0.8]
     #[arg(long, value_name = "[FRONTEND=]T", value_delimiter = ',', value_parser = FrontendValue::parse)]

@@ -18,5 +18,7 @@ pub struct App {
     pub detokenizer: SharedDetokenizer,
     /// One for each slot and each place in the queue, held until the response has been sent.
     pub permits: Arc<Semaphore>,
+    /// One for each byte that large bodies may take while they arrive.
+    pub upload_bytes: Arc<Semaphore>,
     pub requests_seen: AtomicU64,
 }

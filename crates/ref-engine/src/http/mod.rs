@@ -4,6 +4,7 @@ mod answer;
 mod app;
 mod body;
 mod channel;
+mod connections;
 mod error;
 mod example;
 mod generation;

@@ -6,19 +6,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, State};
+use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use axum::serve::ListenerExt;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::app::App;
-use super::body::MAX_BODY_BYTES;
+use super::body::UPLOAD_BYTES;
 use super::error::ApiError;
 use super::shared_detokenizer::SharedDetokenizer;
-use super::{llamacpp, openai, tasks, triton};
+use super::{connections, llamacpp, openai, tasks, triton};
 use crate::device::{self, Limits};
 use crate::engine::Engine;
 use crate::host::note;
@@ -44,7 +43,7 @@ impl Server {
         options.unused_flags_warning(model.weights.is_none()).into_iter().for_each(note);
         let limits = Limits::new(&options, &model)?;
         let device = device::open(&options, &model, limits)?;
-        let scheduler = Scheduler::new(&options, limits, device.pages(), &model.end_tokens);
+        let scheduler = Scheduler::new(&options, limits, &*device, &model.end_tokens);
         let (engine, engine_result) = Engine::start(scheduler, device)?;
         let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen(wanted))?;
         let address = listener.local_addr().map_err(cannot_listen(wanted))?;
@@ -54,6 +53,7 @@ impl Server {
             engine,
             detokenizer: SharedDetokenizer::start()?,
             permits: Arc::new(Semaphore::new(options.slots + options.queue)),
+            upload_bytes: Arc::new(Semaphore::new(UPLOAD_BYTES)),
             requests_seen: AtomicU64::new(0),
             options,
         };
@@ -65,11 +65,8 @@ impl Server {
     }
 
     pub async fn run(self) -> Result<(), Error> {
-        let sends_at_once = !self.app.options.faults.nagle;
-        // This fails only on a connection that is already broken.
-        let listener = self.listener.tap_io(move |connection| drop(connection.set_nodelay(sends_at_once)));
         tokio::select! {
-            served = axum::serve(listener, routes(self.app)) => served.map_err(Error::while_trying_to("accept connections")),
+            never = connections::serve(self.listener, routes(Arc::clone(&self.app)), &self.app.options) => match never {},
             result = self.engine_result => result.unwrap_or_else(|_| Err(Error::runtime("the engine's thread crashed"))),
         }
     }
@@ -121,7 +118,6 @@ fn routes(app: Arc<App>) -> Router {
         .merge(llamacpp::routes())
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(app)
 }
 

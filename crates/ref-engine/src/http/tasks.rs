@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::Response;
@@ -13,7 +12,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::app::App;
-use super::body::JsonBody;
+use super::body::{JsonBody, WholeBody};
 use super::error::ApiError;
 use super::generation::{Failure, Generation, Piece, Progress};
 use super::job::{Job, Prompt, Settings};
@@ -164,19 +163,22 @@ fn field<'a>(form: &'a [u8], boundary: &str, name: &str) -> Option<&'a [u8]> {
 async fn transcribe(
     State(app): State<Arc<App>>,
     headers: HeaderMap,
-    form: Bytes,
+    body: WholeBody,
 ) -> Result<Response, ApiError> {
     only_simulated(&app, "transcription")?;
+    let form = &body.bytes;
     let kind = headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
     let boundary = kind.split_once("boundary=").map_or("", |(_, boundary)| boundary.trim_matches('"'));
-    let file = field(&form, boundary, "file").filter(|file| !file.is_empty());
+    let file = field(form, boundary, "file").filter(|file| !file.is_empty());
     let file = file.ok_or_else(|| ApiError::invalid("send multipart/form-data with the audio as `file`"))?;
     let stated = file.get(28..32).filter(|_| file.starts_with(b"RIFF")).and_then(|rate| rate.try_into().ok());
     let seconds =
         file.len() as f64 / f64::from(stated.map_or(AUDIO_BYTES_A_SECOND, u32::from_le_bytes).max(1000));
     let sound = stand_in(&String::from_utf8_lossy(file), (seconds * AUDIO_TOKENS_A_SECOND).ceil() as usize);
-    let streams = field(&form, boundary, "stream") == Some(b"true");
+    let streams = field(form, boundary, "stream") == Some(b"true");
     let job = job(sound, (seconds * WORDS_A_SECOND).ceil() as usize, streams);
+    // Its room is for bodies that are arriving, not for those that wait for an answer.
+    drop(body);
     Ok(respond(app, job, Transcript { seconds, text: String::new() }).await)
 }
 

@@ -47,14 +47,20 @@ impl Served {
 
     /// Sends a request and leaves the reply unread. Dropping the result hangs up.
     pub fn send(&self, method: &str, path: &str, body: impl ToString) -> TcpStream {
-        let (body, mut connection) = (body.to_string(), TcpStream::connect(self.address).unwrap());
+        let body = body.to_string();
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {}",
             body.len()
         );
+        self.begin(&format!("{head}\r\n\r\n{body}"))
+    }
+
+    /// Opens a connection and sends any text.
+    pub fn begin(&self, text: &str) -> TcpStream {
+        let mut connection = TcpStream::connect(self.address).unwrap();
         connection.set_read_timeout(Some(PATIENCE)).unwrap();
         // The server may refuse a body before it has all been written.
-        let _ = connection.write_all(format!("{head}\r\n\r\n{body}").as_bytes());
+        let _ = connection.write_all(text.as_bytes());
         connection
     }
 

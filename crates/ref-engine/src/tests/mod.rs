@@ -5,6 +5,7 @@ mod cuda;
 mod faults;
 mod formats;
 mod forward;
+mod limits;
 mod loading;
 mod peers;
 mod real_model;
