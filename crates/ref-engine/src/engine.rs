@@ -48,6 +48,7 @@ fn run(
     inbox: &Receiver<Request>,
     stats: &watch::Sender<Stats>,
 ) -> Result<(), Error> {
+    device.enter_thread();
     let mut step = Step::default();
     loop {
         if scheduler.is_idle() {

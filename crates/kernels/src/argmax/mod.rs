@@ -7,7 +7,7 @@ use crate::math::max;
 
 impl Cpu {
     /// The index of the first largest value in each row of `columns`; 0 for a row of NaN.
-    pub fn argmax(&mut self, values: &[f32], columns: usize, out: &mut [u32]) {
+    pub(crate) fn argmax(&mut self, values: &[f32], columns: usize, out: &mut [u32]) {
         const RUN: usize = 1024;
         assert_eq!(values.len(), out.len() * columns);
         let isa = self.isa;

@@ -71,8 +71,7 @@ impl Gpu {
         let mut cpu = reference_cpu()?;
         let [lowest, highest] = [-TOLERANCE, TOLERANCE].map(|shift| {
             let mut tokens = vec![0; rows];
-            cpu.argmax(&values, columns, &mut tokens);
-            cpu.sample(&values, columns, &outputs(shift), &mut tokens);
+            cpu.choose_tokens(&values, columns, &outputs(shift), &mut tokens);
             tokens
         });
         let actual: Vec<_> = chosen.iter().map(|&token| token as f32).collect();

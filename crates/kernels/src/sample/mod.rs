@@ -22,9 +22,11 @@ pub struct Draw {
 }
 
 impl Cpu {
-    /// Replaces the greedy token of each output that has a draw. It stays if no logit gives a weight.
-    pub fn sample(&mut self, logits: &[f32], columns: usize, outputs: &[Output], tokens: &mut [u32]) {
+    /// Chooses a token from each row of `columns` logits: by its output's draw, or else the greedy one, which also
+    /// stands in where no logit gives a weight.
+    pub fn choose_tokens(&mut self, logits: &[f32], columns: usize, outputs: &[Output], tokens: &mut [u32]) {
         assert!(logits.len() == tokens.len() * columns && outputs.len() == tokens.len());
+        self.argmax(logits, columns, tokens);
         if outputs.iter().all(|output| output.draw.is_none()) {
             return;
         }
@@ -109,8 +111,12 @@ mod tests {
 
     fn drawn(cpu: &mut Cpu, logits: &[f32], draw: Draw) -> usize {
         let mut token = [0];
-        cpu.argmax(logits, logits.len(), &mut token);
-        cpu.sample(logits, logits.len(), &[Output { draw: Some(draw), ..Output::greedy(0) }], &mut token);
+        cpu.choose_tokens(
+            logits,
+            logits.len(),
+            &[Output { draw: Some(draw), ..Output::greedy(0) }],
+            &mut token,
+        );
         token[0] as usize
     }
 

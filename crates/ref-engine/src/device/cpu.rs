@@ -19,8 +19,8 @@ pub struct CpuDevice {
     end_tokens: Vec<u32>,
     cache: KvCache,
     pages: usize,
+    idle_pages: usize,
     buffers: Buffers,
-    has_served: bool,
 }
 
 /// They grow to the largest step so far, after which a step allocates nothing.
@@ -44,7 +44,7 @@ impl CpuDevice {
             Ok(packed) if packed.is_finite() => Ok(packed),
             Ok(_) => Err(Error::usage("the model has weights that are infinite or NaN; download it again")),
             Err(cause) => Err(Error::runtime(format!(
-                "cannot get memory for the weights: {cause}; free some, or take a Q8_0 file"
+                "cannot get memory for the weights: {cause}; free some, or take a quantized file"
             ))),
         };
         // The largest matrices go first, while there is most room for their second copy.
@@ -68,9 +68,14 @@ impl CpuDevice {
             end_tokens,
             cache,
             pages,
+            idle_pages: pages,
             buffers,
-            has_served: false,
         })
+    }
+
+    /// A page takes memory once it is written, so a cache that kept every prefix would come to take all of its size.
+    pub fn keep_idle_prefixes_within(&mut self, bytes: usize) {
+        self.idle_pages = bytes / (PAGE_CELLS * self.config.heads.cell_bytes(self.config.layers));
     }
 
     /// Runs a prompt's step, so that the first request does not pay for cold code and buffers.
@@ -139,8 +144,7 @@ impl CpuDevice {
             self.end_tokens.iter().for_each(|&token| row[token as usize] = f32::NEG_INFINITY);
         }
         tokens.resize(outputs.len(), 0);
-        self.cpu.argmax(logits, vocabulary, tokens);
-        self.cpu.sample(logits, vocabulary, outputs, tokens);
+        self.cpu.choose_tokens(logits, vocabulary, outputs, tokens);
     }
 
     #[cfg(test)]
@@ -158,11 +162,15 @@ impl Device for CpuDevice {
         self.pages
     }
 
+    fn idle_pages(&self) -> usize {
+        self.idle_pages
+    }
+
+    fn enter_thread(&self) {
+        kernels::request_long_time_slices();
+    }
+
     fn execute(&mut self, step: &Step) -> Result<(), Error> {
-        if !std::mem::replace(&mut self.has_served, true) {
-            // The first step is the first time on the thread that will run them all.
-            kernels::request_long_time_slices();
-        }
         self.transform(step);
         self.predict(&step.outputs);
         Ok(())

@@ -26,6 +26,14 @@ pub trait Device: Send {
     /// How many pages the cache has: at least one context's worth.
     fn pages(&self) -> usize;
 
+    /// How many of them are worth keeping for prefixes that no request uses.
+    fn idle_pages(&self) -> usize {
+        self.pages()
+    }
+
+    /// Readies the thread that will run all steps.
+    fn enter_thread(&self) {}
+
     /// Writes every row's keys and values to the cache and computes the outputs. An error stops the engine.
     fn execute(&mut self, step: &Step) -> Result<(), Error>;
 

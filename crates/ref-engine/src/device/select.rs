@@ -12,6 +12,8 @@ use crate::options::DeviceChoice;
 use crate::{Error, ServeOptions};
 
 const DEFAULT_CACHE_BYTES: usize = 8 << 30;
+/// How much of a default cache in main memory may hold prefixes that no request uses.
+const IDLE_CACHE_BYTES: usize = 512 << 20;
 
 /// Loads the model onto the device that the options choose.
 pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box<dyn Device>, Error> {
@@ -34,6 +36,9 @@ pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box
             let pages =
                 limits.pages(weights.config.heads.cell_bytes(weights.config.layers), DEFAULT_CACHE_BYTES);
             let mut device = CpuDevice::new(cpu, weights, &model.end_tokens, pages)?;
+            if limits.cells.is_none() {
+                device.keep_idle_prefixes_within(IDLE_CACHE_BYTES);
+            }
             device.warm_up(limits);
             Box::new(device)
         }
@@ -48,8 +53,7 @@ pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box
     let cells = device.pages() * PAGE_CELLS;
     if cells < limits.slots * limits.context && options.kv_cells.is_none() {
         note(format_args!(
-            "The cache holds {cells} tokens: {} requests that set no output limit. --kv-cells raises that.",
-            cells / limits.context
+            "The cache holds {cells} tokens; beyond that, requests wait or are preempted. --kv-cells raises it."
         ));
     }
     Ok(device)

@@ -1,98 +1,116 @@
 //! Which slot holds which tokens in which pages of the pool.
-//!
-//! A full page never changes again, so slots whose tokens start alike share the pages of that prefix.
 
-use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 
 use kernels::PAGE_CELLS;
 
-#[derive(Default)]
-struct Slot {
-    /// The tokens whose keys and values its pages hold.
-    tokens: Vec<u32>,
-    pages: Vec<u32>,
-    /// The most pages that its request can come to hold; zero while it is idle.
-    reserved_pages: usize,
-    released_at: u64,
+use super::pages::PagePool;
+
+/// What becomes of the pages of a request that has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Retention {
+    /// They stay in the pool, up to this many in all, as in vLLM.
+    InPool(usize),
+    /// They stay with the slot and go when it is used again, as in llama.cpp.
+    InSlot,
 }
 
-impl Slot {
-    fn is_idle(&self) -> bool {
-        self.reserved_pages == 0
-    }
-
-    /// How many whole pages of `prompt` it holds. The last token is always computed, for its logits.
-    fn matching_pages(&self, prompt: &[u32]) -> usize {
-        let reusable = prompt[..prompt.len().saturating_sub(1)].chunks_exact(PAGE_CELLS);
-        reusable.zip(self.tokens.chunks_exact(PAGE_CELLS)).take_while(|(ours, theirs)| ours == theirs).count()
-    }
+#[derive(Default)]
+struct Slot {
+    /// How many tokens have a cell.
+    len: usize,
+    pages: Vec<u32>,
+    /// One for each full page. They outlast the pages, to tell which request continues this slot.
+    hashes: Vec<u64>,
+    is_running: bool,
+    released_at: u64,
 }
 
 pub struct Cache {
     slots: Vec<Slot>,
-    capacity: usize,
-    /// How many slots hold each page, up to the highest page in use.
-    ref_counts: Vec<u16>,
-    /// The pages in `ref_counts` that nobody holds.
-    free_pages: BTreeSet<u32>,
+    pool: PagePool,
+    retention: Retention,
+    /// Its key is random, so that no client can make two prefixes collide.
+    hasher: RandomState,
     releases: u64,
 }
 
 impl Cache {
-    pub fn new(slots: usize, pages: usize) -> Self {
+    pub fn new(slots: usize, pages: usize, retention: Retention) -> Self {
         let slots = (0..slots).map(|_| Slot::default()).collect();
-        Self { slots, capacity: pages, ref_counts: Vec::new(), free_pages: BTreeSet::new(), releases: 0 }
+        let pool = PagePool::new(pages, if let Retention::InPool(most) = retention { most } else { 0 });
+        Self { slots, pool, retention, hasher: RandomState::new(), releases: 0 }
     }
 
-    /// Takes a slot for a request that may grow to `most_tokens`, and gives it the longest prefix of `prompt`
-    /// that any slot holds. `None` if no slot is idle, or if the running requests could exhaust the pool.
-    pub fn claim(&mut self, prompt: &[u32], most_tokens: usize) -> Option<usize> {
-        let (needed, oldest) = (most_tokens.div_ceil(PAGE_CELLS), self.oldest_idle(|_| true)?);
-        if self.slots.iter().map(|slot| slot.reserved_pages).sum::<usize>() + needed > self.capacity {
+    /// Takes a slot for `tokens`, and with `reuses_prefix` gives it their longest prefix that the pool has. `None`
+    /// if no slot is idle, or if the running requests leave too few pages for the rest.
+    pub fn claim(&mut self, tokens: &[u32], reuses_prefix: bool) -> Option<usize> {
+        let oldest = self.oldest_idle(|_| true)?;
+        // The last token is always computed, for its logits.
+        let reusable = if reuses_prefix { &tokens[..tokens.len() - 1] } else { &[] };
+        let (mut hashes, mut pages) = (Vec::new(), Vec::new());
+        for content in reusable.chunks_exact(PAGE_CELLS) {
+            let hash = self.hasher.hash_one((hashes.last(), content));
+            let Some(page) = self.pool.find(hash) else { break };
+            hashes.push(hash);
+            pages.push(page);
+        }
+        let in_use = pages.iter().filter(|&&page| self.pool.is_used(page)).count();
+        if tokens.len().div_ceil(PAGE_CELLS) - in_use > self.pool.available() {
             return None;
         }
-        let matches = self
-            .slots
-            .iter()
-            .enumerate()
-            .map(|(index, slot)| (slot.matching_pages(prompt), slot.is_idle(), index));
-        let (shared, is_idle, source) = matches.max()?;
         // A request that continues most of an idle slot takes it over; any other leaves it for the next turn.
-        let index = if is_idle && 2 * shared > self.slots[source].pages.len() { source } else { oldest };
-        let pages = self.slots[source].pages[..shared].to_vec();
-        pages.iter().for_each(|&page| self.ref_counts[page as usize] += 1);
+        let is_continued = |slot: &Slot| {
+            let most = slot.len.div_ceil(PAGE_CELLS) / 2;
+            most < hashes.len() && slot.hashes.get(most) == hashes.get(most)
+        };
+        let index = self.oldest_idle(is_continued).unwrap_or(oldest);
+        pages.iter().for_each(|&page| self.pool.share(page));
         self.empty(index);
-        let slot = &mut self.slots[index];
-        slot.tokens.extend_from_slice(&prompt[..shared * PAGE_CELLS]);
-        (slot.pages, slot.reserved_pages) = (pages, needed);
+        self.slots[index] =
+            Slot { len: pages.len() * PAGE_CELLS, pages, hashes, is_running: true, released_at: 0 };
         Some(index)
     }
 
-    /// Makes a slot idle. It keeps its cells until they are needed.
+    /// Makes a slot idle. Its full pages can be found until their room is needed.
     pub fn release(&mut self, index: usize) {
         self.releases += 1;
-        (self.slots[index].reserved_pages, self.slots[index].released_at) = (0, self.releases);
-    }
-
-    /// Gives cells to tokens that the next step computes, always in the lowest free pages.
-    pub fn append(&mut self, index: usize, tokens: &[u32]) {
-        self.slots[index].tokens.extend_from_slice(tokens);
-        while self.slots[index].pages.len() * PAGE_CELLS < self.slots[index].tokens.len() {
-            // The reservations fit the pool, so a full pool has a page that only idle slots hold.
-            while self.pages_in_use() == self.capacity
-                && let Some(oldest) = self.oldest_idle(|slot| !slot.pages.is_empty())
-            {
-                self.empty(oldest);
-            }
-            let page = self.free_pages.pop_first().unwrap_or(self.ref_counts.len() as u32);
-            self.ref_counts.resize(self.ref_counts.len().max(page as usize + 1), 0);
-            self.ref_counts[page as usize] = 1;
-            self.slots[index].pages.push(page);
+        let slot = &mut self.slots[index];
+        (slot.is_running, slot.released_at) = (false, self.releases);
+        slot.pages.iter().for_each(|&page| self.pool.stop_using(page));
+        if self.retention != Retention::InSlot {
+            self.empty(index);
         }
     }
 
+    /// Gives cells to those of `tokens` that the slot lacks, which the next step computes. Returns `false` and
+    /// changes nothing if the running requests leave too few pages.
+    #[must_use]
+    pub fn grow(&mut self, index: usize, tokens: &[u32]) -> bool {
+        let wanted = tokens.len().div_ceil(PAGE_CELLS);
+        if wanted - self.slots[index].pages.len() > self.pool.available() {
+            return false;
+        }
+        while self.slots[index].pages.len() < wanted {
+            if let Some(page) = self.pool.take() {
+                self.slots[index].pages.push(page);
+            } else {
+                let idle = self.oldest_idle(|slot| !slot.pages.is_empty());
+                self.empty(idle.expect("idle slots hold the pages that are available but not free"));
+            }
+        }
+        let slot = &mut self.slots[index];
+        slot.len = tokens.len();
+        for (content, &page) in tokens.chunks_exact(PAGE_CELLS).zip(&slot.pages).skip(slot.hashes.len()) {
+            let hash = self.hasher.hash_one((slot.hashes.last(), content));
+            slot.hashes.push(hash);
+            self.pool.publish(page, hash);
+        }
+        true
+    }
+
     pub fn token_count(&self, index: usize) -> usize {
-        self.slots[index].tokens.len()
+        self.slots[index].len
     }
 
     pub fn pages(&self, index: usize) -> &[u32] {
@@ -104,54 +122,35 @@ impl Cache {
         let mut own = self.slots[index].pages.clone();
         own.sort_unstable();
         let mut own = own.into_iter().peekable();
-        (0..self.ref_counts.len() as u32).filter(move |page| own.next_if_eq(page).is_none())
+        (0..self.pool.extent()).filter(move |page| own.next_if_eq(page).is_none())
     }
 
-    /// The share of the pool that running requests hold, counting a shared page for each of them.
+    /// The share of the pool that running requests hold.
     pub fn usage(&self) -> f64 {
-        let running = self.slots.iter().filter(|slot| !slot.is_idle());
-        running.map(|slot| slot.pages.len()).sum::<usize>() as f64 / self.capacity as f64
-    }
-
-    fn pages_in_use(&self) -> usize {
-        self.ref_counts.len() - self.free_pages.len()
+        self.pool.usage()
     }
 
     fn oldest_idle(&self, is_wanted: impl Fn(&Slot) -> bool) -> Option<usize> {
-        let idle = self.slots.iter().enumerate().filter(|(_, slot)| slot.is_idle() && is_wanted(slot));
+        let idle = self.slots.iter().enumerate().filter(|(_, slot)| !slot.is_running && is_wanted(slot));
         idle.min_by_key(|(_, slot)| slot.released_at).map(|(index, _)| index)
     }
 
+    /// From the end, so that a prefix outlasts the pages that are of no use without it.
     fn empty(&mut self, index: usize) {
-        self.slots[index].tokens.clear();
-        for page in self.slots[index].pages.drain(..) {
-            self.ref_counts[page as usize] -= 1;
-            if self.ref_counts[page as usize] == 0 {
-                self.free_pages.insert(page);
-            }
-        }
-        while self.ref_counts.pop_if(|count| *count == 0).is_some() {
-            self.free_pages.pop_last();
-        }
+        self.slots[index].pages.drain(..).rev().for_each(|page| self.pool.leave(page));
     }
 
-    /// Panics unless the counts agree with the slots.
+    /// Panics unless the pool agrees with the slots.
     #[cfg(test)]
     pub fn audit(&self) {
-        let mut ref_counts = vec![0; self.ref_counts.len()];
-        for slot in &self.slots {
-            assert_eq!(slot.pages.len(), slot.tokens.len().div_ceil(PAGE_CELLS));
-            assert!(slot.is_idle() || slot.pages.len() <= slot.reserved_pages);
-            slot.pages.iter().for_each(|&page| ref_counts[page as usize] += 1);
+        for slot in self.slots.iter().filter(|slot| slot.is_running) {
+            assert_eq!(
+                (slot.pages.len(), slot.hashes.len()),
+                (slot.len.div_ceil(PAGE_CELLS), slot.len / PAGE_CELLS)
+            );
         }
-        assert_eq!(ref_counts, self.ref_counts);
-        assert!(ref_counts.len() <= self.capacity && ref_counts.last() != Some(&0));
-        assert!(
-            self.free_pages
-                .iter()
-                .copied()
-                .eq((0..ref_counts.len() as u32).filter(|&page| ref_counts[page as usize] == 0))
-        );
+        self.pool
+            .audit(self.slots.iter().flat_map(|slot| slot.pages.iter().map(|&page| (page, slot.is_running))));
     }
 }
 
@@ -159,19 +158,27 @@ impl Cache {
 mod tests {
     use super::*;
 
-    /// Runs a prompt to its end. Returns its slot and how many tokens were cached.
-    fn serve(cache: &mut Cache, prompt: &[u32]) -> (usize, usize) {
-        let slot = cache.claim(prompt, prompt.len()).unwrap();
+    const ALL: Retention = Retention::InPool(usize::MAX);
+
+    /// Returns the prompt's slot and how many tokens were cached.
+    fn start(cache: &mut Cache, prompt: &[u32]) -> (usize, usize) {
+        let slot = cache.claim(prompt, true).unwrap();
         let cached = cache.token_count(slot);
-        cache.append(slot, &prompt[cached..]);
+        assert!(cache.grow(slot, prompt));
         cache.audit();
+        (slot, cached)
+    }
+
+    fn serve(cache: &mut Cache, prompt: &[u32]) -> (usize, usize) {
+        let (slot, cached) = start(cache, prompt);
         cache.release(slot);
+        cache.audit();
         (slot, cached)
     }
 
     #[test]
     fn new_prompts_rotate_through_the_slots_and_the_highest_page_levels_off() {
-        let mut cache = Cache::new(3, 100);
+        let mut cache = Cache::new(3, 100, Retention::InSlot);
         let seen = [0, 1, 2, 3, 4].map(|token| {
             let (slot, _) = serve(&mut cache, &[token; 32]);
             (slot, cache.foreign_pages(slot).count())
@@ -181,21 +188,43 @@ mod tests {
 
     #[test]
     fn a_continuation_takes_its_slot_and_a_short_match_only_shares_pages() {
-        let mut cache = Cache::new(3, 100);
-        assert_eq!(serve(&mut cache, &[7; 64]), (0, 0));
-        assert_eq!(serve(&mut cache, &[7; 64]), (0, 48));
-        assert_eq!(serve(&mut cache, &[7; 100]), (0, 64));
-        assert_eq!(serve(&mut cache, &[[7; 20], [8; 20]].concat()), (1, 16));
-        assert_eq!(cache.pages(1)[0], cache.pages(0)[0]);
+        for retention in [Retention::InSlot, ALL] {
+            let mut cache = Cache::new(3, 100, retention);
+            assert_eq!(serve(&mut cache, &[7; 64]), (0, 0));
+            assert_eq!(serve(&mut cache, &[7; 64]), (0, 48));
+            assert_eq!(serve(&mut cache, &[7; 100]), (0, 64));
+            assert_eq!(serve(&mut cache, &[[7; 20], [8; 20]].concat()), (1, 16));
+        }
     }
 
     #[test]
-    fn a_small_pool_evicts_the_oldest_idle_slot_and_admits_only_what_must_fit() {
-        let mut cache = Cache::new(4, 4);
-        assert_eq!([1, 2, 3].map(|token| serve(&mut cache, &[token; 32]).0), [0, 1, 2]);
-        assert_eq!([0, 1, 2].map(|slot| cache.token_count(slot)), [0, 32, 32]);
-        assert!(cache.claim(&[], 48).is_some());
-        assert!(cache.claim(&[], 17).is_none());
-        assert!(cache.claim(&[], 16).is_some());
+    fn a_prefix_outlasts_its_slot_and_equal_pages_after_other_tokens_do_not_match() {
+        let mut cache = Cache::new(1, 100, ALL);
+        assert_eq!([1, 2, 3, 1].map(|token| serve(&mut cache, &[token; 40]).1), [0, 0, 0, 32]);
+        assert_eq!(serve(&mut cache, &[&[2; 16][..], &[1; 30]].concat()).1, 16);
+    }
+
+    #[test]
+    fn the_oldest_prefix_goes_first_and_from_its_end() {
+        for (pages, retention) in [(7, ALL), (100, Retention::InPool(6))] {
+            let mut cache = Cache::new(4, pages, retention);
+            serve(&mut cache, &[1; 49]);
+            serve(&mut cache, &[2; 49]);
+            serve(&mut cache, &[3; 17]);
+            assert_eq!([2, 1].map(|token| serve(&mut cache, &[token; 49]).1), [48, 32]);
+        }
+    }
+
+    #[test]
+    fn only_what_running_requests_hold_counts_against_the_pool_and_a_shared_page_once() {
+        for retention in [Retention::InSlot, ALL] {
+            let mut cache = Cache::new(4, 4, retention);
+            serve(&mut cache, &[9; 64]);
+            let (first, _) = start(&mut cache, &[1; 40]);
+            assert!(cache.claim(&[2; 17], true).is_none() && cache.claim(&[1; 40], false).is_none());
+            assert_eq!((start(&mut cache, &[1; 40]).1, cache.usage()), (32, 1.0));
+            assert!(cache.grow(first, &[1; 48]) && !cache.grow(first, &[1; 49]));
+            cache.audit();
+        }
     }
 }

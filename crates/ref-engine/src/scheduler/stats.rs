@@ -13,6 +13,7 @@ pub struct Stats {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    pub preemptions: usize,
     /// Requests that ended with an end token or a stop string, at their limit, or by a hang-up.
     pub stopped: usize,
     pub at_limit: usize,
@@ -41,7 +42,7 @@ impl Stats {
         };
         for (name, help, value) in [
             ("num_requests_running", "Requests that have a slot.", self.running as f64),
-            ("num_requests_waiting", "Requests that wait for a slot.", self.waiting as f64),
+            ("num_requests_waiting", "Requests that wait for a slot or for pages.", self.waiting as f64),
             (
                 "kv_cache_usage_perc",
                 "The share of the cache that running requests hold, 0 to 1.",
@@ -55,7 +56,11 @@ impl Stats {
                 self.prompt_tokens as f64,
             ),
             ("prefix_cache_hits_total", "Prompt tokens that were cached.", self.cached_tokens as f64),
-            ("num_preemptions_total", "Always 0: a request starts only once its cache is reserved.", 0.0),
+            (
+                "num_preemptions_total",
+                "Times that a request lost its pages to an older one.",
+                self.preemptions as f64,
+            ),
         ] {
             family(
                 name,

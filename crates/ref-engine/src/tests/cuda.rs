@@ -56,8 +56,7 @@ impl Device for Twins {
 fn chosen_by_the_cpu(logits: &[f32], output: Output, shift: f32) -> u32 {
     let (mut cpu, mut token) = (Cpu::new(1, Isa::detect()).unwrap(), [0]);
     let draw = output.draw.map(|draw| Draw { share: draw.share + shift, ..draw });
-    cpu.argmax(logits, logits.len(), &mut token);
-    cpu.sample(logits, logits.len(), &[Output { draw, ..output }], &mut token);
+    cpu.choose_tokens(logits, logits.len(), &[Output { draw, ..output }], &mut token);
     token[0]
 }
 
@@ -86,7 +85,7 @@ fn assert_serves_like_the_cpu(model: &Model, kv: &str) {
     let gpu =
         CudaDevice::new(Card::find(weights, limits).unwrap(), weights, &model.end_tokens, limits).unwrap();
     let mut twins = Twins { cpu: cpu_device(model, Isa::detect(), gpu.pages()), gpu };
-    let mut scheduler = Scheduler::new(&options, limits, twins.pages(), &model.end_tokens);
+    let mut scheduler = Scheduler::new(&options, limits, &twins, &model.end_tokens);
 
     let (sender, events) = mpsc::channel();
     for (index, prompt) in [10..55, 200..201, 10..45, 100..114, 150..180].into_iter().enumerate() {

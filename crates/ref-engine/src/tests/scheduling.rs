@@ -34,7 +34,9 @@ impl Sink for Listener {
     fn send(&mut self, event: Event) {
         let mut answer = self.0.lock().unwrap();
         match event {
-            Event::Started { cached_tokens, .. } => answer.cached_tokens = Some(cached_tokens),
+            Event::Started { cached_tokens, .. } => {
+                assert!(answer.cached_tokens.replace(cached_tokens).is_none())
+            }
             Event::Token { token, finish } => {
                 answer.tokens.push(token);
                 answer.finish = finish;
@@ -59,7 +61,7 @@ impl Rig {
         let limits = Limits::new(&options, model).unwrap();
         let device = cpu_device(model, Isa::detect(), limits.pages(1, 1 << 16));
         Self {
-            scheduler: Scheduler::new(&options, limits, device.pages(), &model.end_tokens),
+            scheduler: Scheduler::new(&options, limits, &device, &model.end_tokens),
             device,
             step: Step::default(),
         }
@@ -117,9 +119,9 @@ proptest! {
     #[test]
     fn a_request_gives_the_same_tokens_alone_and_in_any_company(
         jobs in prop::collection::vec((0..2u32, 0..70usize, 1..40usize, 1..30usize, any::<bool>(), 0..4usize), 1..10),
-        slots in 1..5usize, chunk in 1..50usize, cells in 144..500usize,
+        slots in 1..5usize, chunk in 1..50usize, cells in 144..300usize,
         mode in prop::sample::select(&["", "--kv unified", "--no-chunked-prefill"]),
-        file in prop::sample::select(&["llama", "qwen2/model.gguf"]),
+        file in prop::sample::select(&["llama", "qwen2/model.gguf", "mistral/model.gguf"]),
     ) {
         let model = load(&fixture(file));
         let mut shared = Rig::new(&model, &format!("--ctx 144 --slots {slots} --prefill-chunk {chunk} --kv-cells {cells} {mode}"));
@@ -138,6 +140,41 @@ proptest! {
             prop_assert_eq!(in_company.answer().tokens, alone.answer().tokens);
         }
     }
+}
+
+#[test]
+fn requests_that_outgrow_the_pool_are_preempted_and_give_the_same_tokens() {
+    let modes = ["", "--kv unified", "--no-chunked-prefill", "--prefill-chunk 7"];
+    for (file, mode) in
+        ["llama", "mistral/model.gguf"].into_iter().flat_map(|file| modes.map(|mode| (file, mode)))
+    {
+        let [tight, roomy] = [144, 1000].map(|cells| {
+            let mut rig = Rig::new(&load(&fixture(file)), &format!("--ctx 144 --kv-cells {cells} {mode}"));
+            let listeners = [1, 2, 3, 4].map(|seed| {
+                rig.submit_with(&prompt(seed, 20), 100, |request| {
+                    request.sampler = Sampler::new((seed % 2) as f32, None, 1.0, 5);
+                    request.reuses_prefix = seed < 4;
+                })
+            });
+            rig.finish();
+            (listeners.map(|listener| listener.answer().tokens), rig.scheduler.stats())
+        });
+        assert_eq!(tight.0, roomy.0, "{file} {mode}");
+        assert!(tight.1.preemptions >= 3 && roomy.1.preemptions == 0, "{file} {mode}");
+        assert_eq!((tight.1.prompt_tokens, tight.1.generated_tokens, tight.1.cache_usage), (80, 400, 0.0));
+    }
+}
+
+#[test]
+fn the_newest_request_gives_way_and_may_hang_up_while_it_waits() {
+    let mut rig = Rig::new(&load(&fixture("llama")), "--ctx 64 --kv-cells 64");
+    let [older, newer] = [1, 2].map(|seed| rig.submit(&prompt(seed, 31), 30));
+    let queued = rig.submit(&prompt(3, 5), 1);
+    assert_eq!([(); 4].map(|()| rig.step()), [vec![31, 31], vec![1, 1], vec![1], vec![1]]);
+    assert_eq!([&older, &newer, &queued].map(|listener| listener.answer().tokens.len()), [4, 2, 0]);
+    assert!(rig.scheduler.stats().to_prometheus("m").contains("num_preemptions_total{model_name=\"m\"} 1"));
+    newer.0.lock().unwrap().cancelled = Some(Cancel::HungUp);
+    assert_eq!(rig.step(), [1, 5]);
 }
 
 #[test]

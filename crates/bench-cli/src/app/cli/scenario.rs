@@ -48,7 +48,9 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "slot-slowdown",
     "slot-slowdown-fixed",
     "idle-slots",
-    "idle-slots-fixed"
+    "idle-slots-fixed",
+    "kv-pressure",
+    "kv-pressure-fixed"
 ];
 
 pub struct Scenario {
