@@ -39,17 +39,22 @@ impl Lines for Avx2 {
         factors: &[f32],
         stride: usize,
         lines: &[HalfLine],
+        later: &HalfLine,
     ) {
-        assert!(factors.len() >= (Q - 1) * stride + lines.len());
-        for (index, line) in lines.iter().enumerate() {
-            // SAFETY: `self` proves the features, a line is two runs of 8 halves, and the assertion covers
-            // every factor.
+        assert!(factors.len() >= (Q - 1) * stride + lines.len() && lines.len().is_multiple_of(2));
+        for (pair, lines) in lines.as_chunks::<2>().0.iter().enumerate() {
+            // SAFETY: `self` proves the features, a line is two runs of 8 halves, the assertion covers every
+            // factor, and a prefetch may name any address.
             unsafe {
-                let low = _mm256_cvtph_ps(_mm_loadu_si128(line.as_ptr().cast()));
-                let high = _mm256_cvtph_ps(_mm_loadu_si128(line.as_ptr().add(8).cast()));
-                for (query, sums) in sums.iter_mut().enumerate() {
-                    let factor = _mm256_set1_ps(*factors.get_unchecked(query * stride + index));
-                    *sums = [_mm256_fmadd_ps(factor, low, sums[0]), _mm256_fmadd_ps(factor, high, sums[1])];
+                _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(later).wrapping_add(2 * pair).cast());
+                for (index, line) in (2 * pair..).zip(lines) {
+                    let low = _mm256_cvtph_ps(_mm_loadu_si128(line.as_ptr().cast()));
+                    let high = _mm256_cvtph_ps(_mm_loadu_si128(line.as_ptr().add(8).cast()));
+                    for (query, sums) in sums.iter_mut().enumerate() {
+                        let factor = _mm256_set1_ps(*factors.get_unchecked(query * stride + index));
+                        *sums =
+                            [_mm256_fmadd_ps(factor, low, sums[0]), _mm256_fmadd_ps(factor, high, sums[1])];
+                    }
                 }
             }
         }

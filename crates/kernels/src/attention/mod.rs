@@ -59,13 +59,15 @@ trait Lines: Copy {
 
     fn load(self, values: &[f32; LINE]) -> Self::Line;
     fn store(self, line: Self::Line) -> [f32; LINE];
-    /// Adds `factors[q * stride + i] * lines[i]` to `sums[q]`, for each `i` in order.
+    /// Adds `factors[q * stride + i] * lines[i]` to `sums[q]`, for each `i` in order. Meanwhile it may ask for
+    /// as many lines from `later` on.
     fn accumulate<const Q: usize>(
         self,
         sums: &mut [Self::Line; Q],
         factors: &[f32],
         stride: usize,
         lines: &[HalfLine],
+        later: &HalfLine,
     );
     /// Raises `peak` to the largest score, turns each score into `exp(score - peak)` and returns their sum.
     fn exponentiate(self, scores: &mut [[f32; LINE]], peak: &mut f32) -> f32;
@@ -85,8 +87,9 @@ struct Tile<'a> {
     queries: &'a [Query<'a>],
     pages: &'a [u32],
     head: &'a [HalfLine],
-    /// Whether no other tile reads these pages, so that they come from main memory.
-    is_cold: bool,
+    /// If no earlier tile has read these pages, so that they come from main memory: the pages that the thread will
+    /// probably read next.
+    next_if_cold: Option<&'a [u32]>,
 }
 
 impl Cpu {
@@ -112,8 +115,8 @@ impl Cpu {
             .unwrap_or(TILE_QUERIES);
         self.pool.run(heads.key_value * rows, |task, scratch| {
             let (head, row) = (task / rows, task % rows);
-            let sequence =
-                &layout.sequences()[layout.sequences().partition_point(|sequence| sequence.rows.end <= row)];
+            let index = layout.sequences().partition_point(|sequence| sequence.rows.end <= row);
+            let (sequence, next) = (&layout.sequences()[index], layout.sequences().get(index + 1));
             if !(row - sequence.rows.start).is_multiple_of(run_tokens) {
                 return;
             }
@@ -133,7 +136,10 @@ impl Cpu {
                     pages = &pages[..queries[count - 1].visible.div_ceil(PAGE_CELLS)];
                 }
                 let is_cold = first == 0 && row == sequence.rows.start;
-                let tile = Tile { queries: &queries[..count], pages, head: cache.head(layer, head), is_cold };
+                let next_if_cold =
+                    is_cold.then(|| next.map_or(&[][..], |next| &layout.pages()[next.pages.clone()]));
+                let tile =
+                    Tile { queries: &queries[..count], pages, head: cache.head(layer, head), next_if_cold };
                 let results = match isa.has_avx2() {
                     // SAFETY: the features were detected.
                     #[cfg(target_arch = "x86_64")]
@@ -179,14 +185,20 @@ impl Tile<'_> {
         let zeros = [isa.load(&[0.0; LINE]); Q];
 
         for (block, pages) in self.pages.chunks(BLOCK_PAGES).enumerate() {
+            // Memory is kept busy throughout: a page's values arrive while its keys are used, and the keys of the
+            // next block while its values are.
+            let later = self.pages.get((block + 1) * BLOCK_PAGES..).filter(|later| !later.is_empty());
+            let later = self.next_if_cold.map_or(&[][..], |next| later.unwrap_or(next));
             for (index, &page) in pages.iter().enumerate() {
-                if self.is_cold
-                    && let Some(&next) = self.pages.get(block * BLOCK_PAGES + index + 1)
+                if block == 0
+                    && self.next_if_cold.is_some()
+                    && let Some(&next) = pages.get(index + 1)
                 {
-                    isa.prefetch(page_lines(next));
+                    isa.prefetch(&page_lines(next)[..size]);
                 }
-                let mut sums = zeros;
-                isa.accumulate(&mut sums, queries, size, &page_lines(page)[..size]);
+                let (mut sums, (keys, values)) = (zeros, page_lines(page).split_at(size));
+                let wanted = if self.next_if_cold.is_some() { values } else { keys };
+                isa.accumulate(&mut sums, queries, size, keys, &wanted[0]);
                 for (query, sum) in sums.into_iter().enumerate() {
                     scores.as_chunks_mut().0[query * BLOCK_PAGES + index] = isa.store(sum);
                 }
@@ -210,7 +222,8 @@ impl Tile<'_> {
                 }
                 for (index, &page) in pages.iter().enumerate() {
                     let values = &page_lines(page)[size + part * PAGE_CELLS..][..PAGE_CELLS];
-                    isa.accumulate(&mut sums, &scores[index * PAGE_CELLS..], BLOCK_CELLS, values);
+                    let wanted = later.get(index).map_or(&values[0], |&page| &page_lines(page)[part * LINE]);
+                    isa.accumulate(&mut sums, &scores[index * PAGE_CELLS..], BLOCK_CELLS, values, wanted);
                 }
                 for (query, sum) in sums.into_iter().enumerate() {
                     results[query * parts + part] = isa.store(sum);

@@ -26,6 +26,7 @@ impl Lines for Plain {
         factors: &[f32],
         stride: usize,
         lines: &[HalfLine],
+        _later: &HalfLine,
     ) {
         let mut values = [0.0; LINE];
         for (index, line) in lines.iter().enumerate() {

@@ -33,8 +33,7 @@ impl StoredTensor {
         if self.start.saturating_add(len as u64) > self.path.metadata()?.len() {
             return Err("the file ends before it does; download it again".into());
         }
-        // Reading it all ahead is several times faster than a fault for every few pages.
-        let bytes = map(&self.path, MmapOptions::new().offset(self.start).len(len).populate())?;
+        let bytes = map(&self.path, MmapOptions::new().offset(self.start).len(len))?;
         Ok(Matrix::new(self.format, rows, columns, bytes).ok_or_else(misshapen)?)
     }
 }

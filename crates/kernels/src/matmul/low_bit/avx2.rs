@@ -47,6 +47,22 @@ macro_rules! for_kind {
     };
 }
 
+/// Repeats the body for each step of a run, as a constant. The compiler does not unroll a loop this long, and would
+/// then look up every shift and mask.
+macro_rules! for_each_step {
+    ($step:ident, $body:block) => { for_each_step!($step, $body, 0 1 2 3 4 5 6 7) };
+    ($step:ident, $body:block, $($value:literal)*) => {$({
+        const $step: usize = $value;
+        $body
+    })*};
+}
+
+/// Where a run's weights come from.
+enum Source<'a> {
+    Planes(&'a [u8]),
+    Unpacked(&'a Unpacked, &'a mut Lookahead),
+}
+
 /// Multiplies one panel by a batch, and calls `finish` with each token's sums.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn multiply(
@@ -103,10 +119,8 @@ impl<const BITS: usize, const GROUPS: usize, const HAS_MIN: bool> Kernel<BITS, G
         {
             let header = Self::header(block);
             for (index, run) in runs.iter_mut().enumerate() {
-                let planes = Self::planes(block, index);
-                for (step, out) in run[..RUN_STEPS].iter_mut().enumerate() {
-                    *out = gather(planes, const { spread(BITS, BITS) }[step]);
-                }
+                let planes = &mut Source::Planes(Self::planes(block, index));
+                for_each_step!(STEP, { run[STEP] = Self::weights::<STEP>(planes) });
                 [run[RUN_STEPS], run[RUN_STEPS + 1]] = cast(Self::factors(&header, index));
             }
         }
@@ -122,17 +136,14 @@ impl<const BITS: usize, const GROUPS: usize, const HAS_MIN: bool> Kernel<BITS, G
         count: usize,
         ahead: &mut Lookahead,
     ) -> [Floats; T] {
-        let rows: [_; T] =
-            std::array::from_fn(|token| &input.row(first + token.min(count - 1))[..runs.len()]);
+        let mut rows = [&[][..]; T];
+        for (token, row) in rows.iter_mut().enumerate() {
+            *row = &input.row(first + token.min(count - 1))[..runs.len()];
+        }
         let (mut sums, mut next) = ([[_mm256_setzero_ps(); 2]; T], *ahead);
         for (index, run) in runs.iter().enumerate() {
-            let step = |step: usize| {
-                if step.is_multiple_of(2) {
-                    next.advance();
-                }
-                run[step]
-            };
-            Self::add_run(&mut sums, step, cast([run[RUN_STEPS], run[RUN_STEPS + 1]]), &rows, index);
+            let factors = cast_ref::<_, Factors>(run.last_chunk::<2>().expect("a run ends in its factors"));
+            Self::add_run(&mut sums, Source::Unpacked(run, &mut next), factors, &rows, index);
         }
         *ahead = next;
         sums
@@ -145,7 +156,8 @@ impl<const BITS: usize, const GROUPS: usize, const HAS_MIN: bool> Kernel<BITS, G
         input: &ByteActivations,
         finish: &dyn Fn(usize, usize, &[f32; PANEL_ROWS]),
     ) {
-        let rows: [_; T] = std::array::from_fn(|token| input.row(token));
+        let mut rows = [&[][..]; T];
+        rows.iter_mut().enumerate().for_each(|(token, row)| *row = input.row(token));
         let mut all_sums = [[[_mm256_setzero_ps(); 2]; T]; STREAMS];
         for index in 0..rows[0].len() / Self::BLOCK_RUNS {
             for (panel, stored) in panels.iter().zip(&mut all_sums) {
@@ -156,14 +168,8 @@ impl<const BITS: usize, const GROUPS: usize, const HAS_MIN: bool> Kernel<BITS, G
                 for run in 0..Self::BLOCK_RUNS {
                     let planes = Self::planes(block, run);
                     prefetch_stream(planes);
-                    let step = |step: usize| gather(planes, const { spread(BITS, BITS) }[step]);
-                    Self::add_run(
-                        &mut sums,
-                        step,
-                        Self::factors(&header, run),
-                        &rows,
-                        index * Self::BLOCK_RUNS + run,
-                    );
+                    let (factors, run) = (Self::factors(&header, run), index * Self::BLOCK_RUNS + run);
+                    Self::add_run(&mut sums, Source::Planes(planes), &factors, &rows, run);
                 }
                 *stored = sums;
             }
@@ -177,43 +183,66 @@ impl<const BITS: usize, const GROUPS: usize, const HAS_MIN: bool> Kernel<BITS, G
     #[inline(always)]
     fn add_run<const T: usize>(
         sums: &mut [Floats; T],
-        mut weights_of: impl FnMut(usize) -> Integers,
-        factors: Factors,
+        mut source: Source<'_>,
+        factors: &Factors,
         rows: &[&[Run]; T],
         index: usize,
     ) {
-        let steps = RUN_STEPS / Self::RUN_GROUPS;
-        // SAFETY: only functions that have the features call this.
+        let (steps, mut runs) = (RUN_STEPS / Self::RUN_GROUPS, [&rows[0][index]; T]);
+        runs.iter_mut().zip(rows).for_each(|(run, row)| *run = &row[index]);
+        let mut dots = Self::start_group(&runs, 0);
+        for_each_step!(STEP, {
+            add_step(&mut dots, Self::weights::<STEP>(&mut source), &runs, STEP);
+            if (STEP + 1).is_multiple_of(steps) {
+                Self::end_group(sums, &dots, [&factors[STEP / steps], &factors[1]], &runs);
+                if STEP + 1 < RUN_STEPS {
+                    dots = Self::start_group(&runs, 1);
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn weights<const STEP: usize>(source: &mut Source<'_>) -> Integers {
+        match source {
+            Source::Planes(planes) => gather(planes, const { spread(BITS, BITS)[STEP] }),
+            Source::Unpacked(run, ahead) => {
+                if STEP.is_multiple_of(2) {
+                    // SAFETY: only functions that have the features lead here.
+                    unsafe { ahead.advance() };
+                }
+                run[STEP]
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn start_group<const T: usize>(runs: &[&Run; T], group: usize) -> [Integers; T] {
+        // SAFETY: only functions that have the features lead here.
         unsafe {
-            for group in 0..Self::RUN_GROUPS {
-                let mut dots = [[_mm256_setzero_si256(); 2]; T];
-                for token in 0..T {
-                    dots[token] = [_mm256_set1_epi32(cast(rows[token][index].offset(Self::KIND, group))); 2];
-                }
-                for step in group * steps..(group + 1) * steps {
-                    let weights = weights_of(step);
-                    for token in 0..T {
-                        let values = rows[token][index].quants.as_chunks::<STEP_COLUMNS>().0[step];
-                        for half in 0..2 {
-                            let products =
-                                _mm256_maddubs_epi16(weights[half], _mm256_set1_epi32(cast(values)));
-                            dots[token][half] = in_order(_mm256_add_epi16(dots[token][half], products));
-                        }
-                    }
-                }
-                for token in 0..T {
-                    let run = &rows[token][index];
-                    for half in 0..2 {
-                        let dot =
-                            _mm256_cvtepi32_ps(_mm256_madd_epi16(dots[token][half], _mm256_set1_epi16(1)));
-                        let (scale, sum) = (
-                            _mm256_mul_ps(factors[group][half], _mm256_set1_ps(run.scale)),
-                            &mut sums[token][half],
-                        );
-                        *sum = _mm256_fmadd_ps(dot, scale, *sum);
-                        if HAS_MIN {
-                            *sum = _mm256_fmadd_ps(factors[1][half], _mm256_set1_ps(run.total), *sum);
-                        }
+            let mut dots = [[_mm256_setzero_si256(); 2]; T];
+            for (dots, run) in dots.iter_mut().zip(runs) {
+                *dots = [_mm256_set1_epi32(cast(run.offset(Self::KIND, group))); 2];
+            }
+            dots
+        }
+    }
+
+    #[inline(always)]
+    fn end_group<const T: usize>(
+        sums: &mut [Floats; T],
+        dots: &[Integers; T],
+        [scales, mins]: [&Floats; 2],
+        runs: &[&Run; T],
+    ) {
+        for (token, run) in runs.iter().enumerate() {
+            for (half, sum) in sums[token].iter_mut().enumerate() {
+                // SAFETY: only functions that have the features lead here.
+                unsafe {
+                    let dot = _mm256_cvtepi32_ps(_mm256_madd_epi16(dots[token][half], _mm256_set1_epi16(1)));
+                    *sum = _mm256_fmadd_ps(dot, _mm256_mul_ps(scales[half], _mm256_set1_ps(run.scale)), *sum);
+                    if HAS_MIN {
+                        *sum = _mm256_fmadd_ps(mins[half], _mm256_set1_ps(run.total), *sum);
                     }
                 }
             }
@@ -280,19 +309,33 @@ struct Header<'a> {
     gathered: [Integers; MULTIPLE_PLANES + 1],
 }
 
-#[inline]
-#[target_feature(enable = "avx2")]
-fn gather(planes: &[u8], pieces: [Piece; 3]) -> Integers {
-    let mut step = [_mm256_setzero_si256(); 2];
-    for Piece { plane, shift, mask } in pieces {
-        let lanes: Integers = pod_read_unaligned(&planes[plane * PLANE_BYTES..][..PLANE_BYTES]);
-        for half in 0..2 {
-            let shifted = _mm256_srl_epi32(lanes[half], _mm_cvtsi32_si128(shift.cast_signed()));
-            step[half] =
-                _mm256_or_si256(step[half], _mm256_and_si256(shifted, _mm256_set1_epi32(mask.cast_signed())));
+#[inline(always)]
+fn add_step<const T: usize>(dots: &mut [Integers; T], weights: Integers, runs: &[&Run; T], step: usize) {
+    for (dots, run) in dots.iter_mut().zip(runs) {
+        // SAFETY: only functions that have the features lead here.
+        unsafe {
+            let values = _mm256_set1_epi32(cast(run.quants.as_chunks::<STEP_COLUMNS>().0[step]));
+            dots[0] = in_order(_mm256_add_epi16(dots[0], _mm256_maddubs_epi16(weights[0], values)));
+            dots[1] = in_order(_mm256_add_epi16(dots[1], _mm256_maddubs_epi16(weights[1], values)));
         }
     }
-    step
+}
+
+#[inline(always)]
+fn gather(planes: &[u8], pieces: [Piece; 3]) -> Integers {
+    // SAFETY: only functions that have the features lead here.
+    unsafe {
+        let mut step = [_mm256_setzero_si256(); 2];
+        for Piece { plane, shift, mask } in pieces {
+            let lanes: Integers = pod_read_unaligned(&planes[plane * PLANE_BYTES..][..PLANE_BYTES]);
+            for (step, lanes) in step.iter_mut().zip(lanes) {
+                let shifted = _mm256_srl_epi32(lanes, _mm_cvtsi32_si128(shift.cast_signed()));
+                *step =
+                    _mm256_or_si256(*step, _mm256_and_si256(shifted, _mm256_set1_epi32(mask.cast_signed())));
+            }
+        }
+        step
+    }
 }
 
 /// Keeps the compiler from regrouping a chain of sums, which would spill the products to memory.
