@@ -3,19 +3,22 @@
 # Needs pip and g++ 11 or later, on x86-64 Linux. It installs NVRTC and cuda.h under $TOOLS.
 set -euo pipefail
 
-nvrtc=13.0.88
-runtime=13.0.96
 tools=$(realpath -m "${TOOLS:-target/tools}")
-toolkit=$tools/cuda-$nvrtc-$runtime
-if [[ ! -d $toolkit ]]; then
-    # Renamed only when it is whole, so that an interrupted install is repeated.
-    rm -rf "$toolkit.part"
-    python3 -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: \
-        --target "$toolkit.part" "nvidia-cuda-nvrtc==$nvrtc" "nvidia-cuda-runtime==$runtime"
-    mv "$toolkit.part" "$toolkit"
-fi
-crates/kernels/stand-ins/build.sh "$toolkit/nvidia/cu13/include" "$tools/cuda-stand-ins"
-export LD_LIBRARY_PATH=$tools/cuda-stand-ins:$toolkit/nvidia/cu13/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+toolkit=$tools/cuda-13.0.88-13.0.96
+
+# The folder is renamed only when it is whole, so that an interrupted install is repeated.
+install() {
+    [[ ! -d $1 ]] || return 0
+    rm -rf "$1.part"
+    python3 -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: --target "$1.part" "${@:2}"
+    mv "$1.part" "$1"
+}
+
+export STAND_INS=$tools/cuda-stand-ins NVRTC_13=$toolkit NVRTC_12=$tools/cuda-12.8.93
+install "$NVRTC_13" nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
+install "$NVRTC_12" nvidia-cuda-nvrtc-cu12==12.8.93
+crates/kernels/stand-ins/build.sh "$toolkit/nvidia/cu13/include" "$STAND_INS"
+export LD_LIBRARY_PATH=$STAND_INS:$toolkit/nvidia/cu13/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 unset CUDA_VISIBLE_DEVICES
 
 # Runs the ignored tests that match, and fails if a renaming has left none.

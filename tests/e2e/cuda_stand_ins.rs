@@ -53,9 +53,29 @@ fn on_an_unfit_machine_cuda_is_refused_and_auto_says_why() {
 fn auto_takes_a_gpu_that_the_model_fits() {
     let auto = serve("STAND_IN_CAPABILITY=80 STAND_IN_MEMORY_MIB=620", "");
     assert_eq!(
-        auto.says("--device auto chose the GPU").says("sm_80, CUDA 13.0; self-check passed").code,
+        auto.says("--device auto chose the GPU").says("sm_80, CUDA 13.0, NVRTC 13.0; self-check passed").code,
         None
     );
+}
+
+#[test]
+#[ignore = "needs the stand-ins: .ci/cuda.sh"]
+fn a_gpu_takes_longer_prompt_steps_unless_told_otherwise() {
+    serve("STAND_IN_MEMORY_MIB=700", SMALL).says("on the GPU").says("2048 prompt tokens a step");
+    serve("STAND_IN_MEMORY_MIB=700", &format!("{SMALL} --prefill-chunk 9")).says("9 prompt tokens a step");
+    serve("CUDA_VISIBLE_DEVICES=-1", SMALL).says("256 prompt tokens a step");
+}
+
+/// `.ci/cuda.sh` has installed the NVRTC of CUDA 13 and of CUDA 12 with pip.
+#[test]
+#[ignore = "needs the stand-ins: .ci/cuda.sh"]
+fn pips_nvrtc_is_found_off_the_library_path_in_the_version_that_the_driver_runs() {
+    let only_pip = "LD_LIBRARY_PATH=$STAND_INS PYTHONPATH=$NVRTC_13:$NVRTC_12";
+    for (driver, nvrtc) in [(13_000, "NVRTC 13.0"), (12_080, "NVRTC 12.8")] {
+        let variables = format!("{only_pip} STAND_IN_DRIVER_VERSION={driver}");
+        serve(&variables, SMALL).says("on the GPU").says(nvrtc);
+    }
+    serve("PYTHONPATH=$NVRTC_12 STAND_IN_DRIVER_VERSION=12080", SMALL).says("NVRTC 12.8");
 }
 
 #[test]

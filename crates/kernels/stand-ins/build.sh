@@ -14,3 +14,7 @@ cxx=(g++ -std=c++20 -fPIC -mavx2 -mf16c -fno-strict-aliasing -Wall -Wextra -Werr
 link=(-O3 -shared -fno-semantic-interposition "-Wl,-z,defs,-z,nodelete,-Bsymbolic")
 "${cxx[@]}" "${link[@]}" driver.cpp device_memory.cpp emulator.cpp "$out/kernels.o" -o "$out/libcuda.so"
 "${cxx[@]}" "${link[@]}" cublas.cpp -L"$out" -lcuda -o "$out/libcublas.so"
+# Under the names that the engine tries first, so that a real cuBLAS on this machine is not taken instead.
+for major in 12 13; do
+    ln -sf libcublas.so "$out/libcublas.so.$major"
+done

@@ -16,6 +16,7 @@
 #define __shared__ static __attribute__((section("shared_memory")))
 #define __syncthreads() emulator::barrier(__LINE__)
 #define __uint_as_float std::bit_cast<float>
+#define __float_as_uint std::bit_cast<unsigned>
 #define threadIdx emulator::place.thread
 #define blockIdx emulator::place.block
 #define blockDim emulator::place.block_size

@@ -3,6 +3,7 @@
 #include <immintrin.h>
 #include <library_types.h>
 
+#include <bit>
 #include <numeric>
 #include <vector>
 
@@ -35,10 +36,11 @@ struct Stored {
         return address < other.address + other.bytes() && other.address < address + bytes();
     }
     // Widens one column, or one row, of halves.
-    void read(bool is_column, size_t index, float* out) const {
+    void read(bool is_bf16, bool is_column, size_t index, float* out) const {
         const auto* halves = reinterpret_cast<const unsigned short*>(address);
         for (size_t at = 0; at < (is_column ? rows : columns); at++) {
-            out[at] = _cvtsh_ss(is_column ? halves[index * leading + at] : halves[at * leading + index]);
+            const unsigned short half = is_column ? halves[index * leading + at] : halves[at * leading + index];
+            out[at] = is_bf16 ? std::bit_cast<float>(unsigned(half) << 16) : _cvtsh_ss(half);
         }
     }
 };
@@ -78,9 +80,10 @@ int cublasGemmEx(Handle* handle, int a_operation, int b_operation, int m, int n,
                  const float* beta_address, uintptr_t c_address, cudaDataType c_type, int ldc, int compute_type,
                  int algorithm) {
     const auto lock = enter();
-    require(a_type == CUDA_R_16F && b_type == CUDA_R_16F && c_type == CUDA_R_32F && compute_type == COMPUTE_32F &&
-                algorithm == GEMM_DEFAULT,
-            "a product takes f16, sums and gives f32, and lets cuBLAS choose the algorithm");
+    const bool is_bf16 = a_type == CUDA_R_16BF;
+    require((is_bf16 || a_type == CUDA_R_16F) && b_type == a_type && c_type == CUDA_R_32F &&
+                compute_type == COMPUTE_32F && algorithm == GEMM_DEFAULT,
+            "a product takes f16 or bf16, sums and gives f32, and lets cuBLAS choose the algorithm");
     require(m > 0 && n > 0 && k > 0 && lda > 0 && ldb > 0 && ldc > 0, "sizes are positive");
     const auto operand = [](int operation, uintptr_t address, size_t rows, size_t columns, size_t leading) {
         require(operation == OP_N || operation == OP_T, "an operand is plain or transposed");
@@ -101,9 +104,9 @@ int cublasGemmEx(Handle* handle, int a_operation, int b_operation, int m, int n,
         }
         device_memory::mark_as_result(c.address);
         std::vector<float> row(k), columns(size_t(n) * k);
-        for (size_t j = 0; j < c.columns; j++) b.read(b_operation == OP_N, j, &columns[j * k]);
+        for (size_t j = 0; j < c.columns; j++) b.read(is_bf16, b_operation == OP_N, j, &columns[j * k]);
         for (size_t i = 0; i < c.rows; i++) {
-            a.read(a_operation == OP_T, i, row.data());
+            a.read(is_bf16, a_operation == OP_T, i, row.data());
             for (size_t j = 0; j < c.columns; j++) {
                 const float sum = std::transform_reduce(row.data(), row.data() + terms, &columns[j * k], 0.0f);
                 float& out = reinterpret_cast<float*>(c.address)[j * c.leading + i];

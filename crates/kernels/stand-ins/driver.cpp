@@ -279,7 +279,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     const char* bytes = static_cast<const char*>(image);
     const auto& header = *static_cast<const Elf64_Ehdr*>(image);
     if (std::memcmp(bytes, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_CUDA) return CUDA_ERROR_INVALID_IMAGE;
-    if (int(header.e_flags >> 8 & 0xff) != capability()) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    // CUDA 13 moved the architecture up by a byte.
+    const unsigned shift = header.e_ident[EI_ABIVERSION] >= 8 ? 8 : 0;
+    if (int(header.e_flags >> shift & 0xff) != capability()) return CUDA_ERROR_NO_BINARY_FOR_GPU;
     const auto* sections = reinterpret_cast<const Elf64_Shdr*>(bytes + header.e_shoff);
     const std::string prefix = ".text.";
     *module = new CUmod_st();

@@ -5,16 +5,24 @@
 #include "../src/cuda/common.cuh"
 
 #include "../src/argmax/argmax.cu"
-#include "../src/embedding/embedding.cu"
-#include "../src/rms_norm/rms_norm.cu"
+#include "../src/matmul/cuda/quantized.cu"
 #include "../src/sample/sample.cu"
-#include "../src/swiglu/swiglu.cu"
 REGISTER(argmax);
-REGISTER(embed);
-REGISTER(rms_norm);
+REGISTER(dequantize);
+REGISTER(embed_quantized);
+REGISTER(multiply_quantized);
 REGISTER(sample);
-REGISTER(swiglu);
 
+#define BF16_INPUTS 1
+#include "typed_kernels.h"
+#define HEAD_SIZE 16
+#include "sized_kernels.h"
+#define HEAD_SIZE 128
+#include "sized_kernels.h"
+#undef BF16_INPUTS
+
+#define BF16_INPUTS 0
+#include "typed_kernels.h"
 #define HEAD_SIZE 16
 #include "sized_kernels.h"
 #define HEAD_SIZE 32

@@ -41,13 +41,17 @@ pub struct ServeOptions {
     #[arg(long, value_name = "N", value_parser = count(2..=1 << 30))]
     pub(crate) kv_cells: Option<usize>,
 
-    /// Prompt tokens in one step. Fewer keep streams smooth; more suit a GPU
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1..=1 << 20))]
-    pub(crate) prefill_chunk: usize,
+    /// Prompt tokens in one step. Fewer keep streams smooth [default: 256, or 2048 on a GPU]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 20))]
+    pub(crate) prefill_chunk: Option<usize>,
 
     /// Where the model runs
     #[arg(long, value_enum, default_value_t = DeviceChoice::Auto)]
     pub(crate) device: DeviceChoice,
+
+    /// How weights lie on a GPU
+    #[arg(long, value_enum, default_value_t = GpuWeights::F16)]
+    pub(crate) gpu_weights: GpuWeights,
 
     /// Threads that compute on the CPU [default: one a core]
     #[arg(long, value_name = "N", value_parser = count(1..=1024))]
@@ -84,6 +88,14 @@ pub enum DeviceChoice {
     Cpu,
     /// The first visible NVIDIA GPU, or else an error
     Cuda,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GpuWeights {
+    /// All as F16
+    F16,
+    /// BF16, Q8_0, Q4_K and Q6_K as their file has them. This has not yet run on a real card
+    Native,
 }
 
 #[derive(Args, Debug, Clone)]

@@ -1,8 +1,11 @@
 //! Launches and checks `argmax.cu`.
 
 use crate::Output;
+use crate::cuda::batch::{Batch, Part};
 use crate::cuda::check::{compare, reference_cpu, seeded};
-use crate::cuda::{Batch, Buffer, Gpu, Grid, Part, Result, threads_for, word};
+use crate::cuda::error::Result;
+use crate::cuda::gpu::{Buffer, Gpu};
+use crate::cuda::launch::{Grid, threads_for, word};
 
 /// The tokens that end an answer, on the card.
 pub struct EndTokens {

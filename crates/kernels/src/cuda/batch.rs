@@ -2,10 +2,19 @@
 
 use cudarc::driver::CudaView;
 
-use super::{Buffer, Gpu, Result, word};
-use crate::attention::cuda::{Kind, Splitting, TILE_WORDS, Tiling, push_tiles};
-use crate::sample::cuda::{DRAW_WORDS, draw_words};
-use crate::{BatchLayout, Heads, Output};
+use super::error::Result;
+use super::gpu::{Buffer, Gpu};
+use super::launch::word;
+use super::tiling::{Kind, Splitting, TILE_WORDS, Tiling, push_tiles};
+use crate::{BatchLayout, Draw, Heads, Output};
+
+const DRAW_WORDS: usize = 4;
+
+/// The `Draw` of `sample.cu`.
+fn draw_words(draw: Option<Draw>) -> [u32; DRAW_WORDS] {
+    let values = |draw: Draw| [draw.temperature.recip(), draw.top_k as f32, draw.top_p, draw.share];
+    draw.map(values).unwrap_or_default().map(f32::to_bits)
+}
 
 /// Everything about a batch that launches depend on. Batches of one shape can share a [`super::Graph`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -68,7 +77,15 @@ impl Gpu {
     /// An empty batch for a model with these heads and this vocabulary, and a cache of `pool_pages`.
     pub fn batch(&self, heads: Heads, vocabulary: usize, pool_pages: usize) -> Result<Batch> {
         let (shape, staged, words) = (BatchShape::default(), Vec::new(), self.buffer(0)?);
-        Ok(Batch { heads, vocabulary, pool_pages, splitting: self.splitting, shape, staged, words })
+        Ok(Batch {
+            heads,
+            vocabulary,
+            pool_pages,
+            splitting: Splitting::for_card(self.multiprocessors),
+            shape,
+            staged,
+            words,
+        })
     }
 
     /// Makes room for steps of this many words in all, so that they keep the batch's generation.

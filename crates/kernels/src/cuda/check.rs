@@ -1,41 +1,16 @@
-//! Holds the kernels against the CPU: at start-up on each card, and at many more shapes in the tests.
+//! What the checks of all kernels against the CPU share.
 
-use half::f16;
+use half::{bf16, f16};
 
-use super::{Batch, Buffer, Gpu, GpuError, Half, Result};
-use crate::attention::cuda::AttentionCase;
-use crate::{BatchLayout, Cpu, Heads, Isa, Output, PAGE_CELLS};
+use super::batch::Batch;
+use super::error::{GpuError, Result};
+use super::gpu::{Buffer, Gpu, Half, Storage};
+use crate::{BatchLayout, Cpu, Format, Heads, Isa, Matrix, Output, PAGE_CELLS};
 
 /// Twice the rounding of an f16.
 pub const HALF_TOLERANCE: f32 = 1e-3;
 
 impl Gpu {
-    /// Runs every operation on seeded values, at a model's heads and hidden size, and compares it with the CPU.
-    pub fn self_check(&self, heads: Heads, hidden: usize) -> Result<()> {
-        self.check_embedding(5, hidden)?;
-        self.check_rms_norm(5, hidden)?;
-        self.check_swiglu(5, hidden)?;
-        self.check_argmax(5003)?;
-        self.check_sample(1503)?;
-        for tokens in [1, 19] {
-            self.check_matmul(tokens, 72, hidden)?;
-        }
-        let sequences = &[(0, 19), (70, 1), (62, 3)];
-        for is_split in [false, true] {
-            for is_unified in [false, true] {
-                let has_transform = is_split != is_unified;
-                self.check_attention(&AttentionCase {
-                    heads,
-                    sequences,
-                    has_transform,
-                    is_unified,
-                    is_split,
-                })?;
-            }
-        }
-        Ok(())
-    }
-
     /// One sequence, for operations that do not touch the cache.
     pub(crate) fn plain_batch(&self, tokens: &[u32], vocabulary: usize, outputs: &[Output]) -> Result<Batch> {
         let (mut layout, pages) = (BatchLayout::default(), tokens.len().div_ceil(PAGE_CELLS));
@@ -57,20 +32,55 @@ impl Gpu {
         self.download(buffer, 0, &mut bits)?;
         Ok(bits.into_iter().map(|bits| f16::from_bits(bits).to_f32()).collect())
     }
+
+    /// Fetches what is ready for a product.
+    pub(crate) fn inputs(&self, buffer: &Buffer<Half>) -> Result<Vec<f32>> {
+        if self.storage != Storage::Bf16 {
+            return self.halves(buffer);
+        }
+        let mut bits = vec![0; buffer.len()];
+        self.download(buffer, 0, &mut bits)?;
+        Ok(bits.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect())
+    }
+
+    /// Twice the rounding of a product's input.
+    pub(crate) fn input_tolerance(&self) -> f32 {
+        if self.storage == Storage::Bf16 { 8.0 * HALF_TOLERANCE } else { HALF_TOLERANCE }
+    }
 }
 
 pub fn reference_cpu() -> Result<Cpu> {
     Ok(Cpu::new(1, Isa::detect())?)
 }
 
-/// Seeded values between -1 and 1 that an f16 holds exactly.
+/// Seeded values between -1 and 1 that an f16 and a bf16 hold exactly.
 pub fn seeded(seed: u64, len: usize) -> Vec<f32> {
     let mut state = seed;
     let next = || {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 53) as f32 / 1024.0 - 1.0
+        (state >> 55) as f32 / 256.0 - 1.0
     };
     std::iter::repeat_with(next).take(len).collect()
+}
+
+/// Seeded blocks of Q8_0, Q4_K or Q6_K, whose weights lie within about 1.
+pub fn seeded_quantized(format: Format, rows: usize, columns: usize) -> Matrix {
+    let (weights, block_bytes) = format.block();
+    let mut bytes: Vec<_> = seeded(3, rows * columns / weights * block_bytes)
+        .iter()
+        .map(|value| (value * 256.0) as i32 as u8)
+        .collect();
+    let (start, scales): (_, &[f32]) = match format {
+        Format::Q8_0 => (0, &[0.007]),
+        Format::Q4K => (0, &[0.0011, 0.008]),
+        _ => (block_bytes - 2, &[0.0002]),
+    };
+    for (index, block) in bytes.chunks_mut(block_bytes).enumerate() {
+        for (half, scale) in block[start..].as_chunks_mut().0.iter_mut().zip(scales) {
+            *half = f16::from_f32(scale / (1 + index % 3) as f32).to_le_bytes();
+        }
+    }
+    Matrix::new(format, rows, columns, bytes).expect("the rows are whole blocks")
 }
 
 /// The tolerance is absolute for values below 1 and relative above. NaN always fails.

@@ -9,10 +9,13 @@ constexpr float LOG2_E = 1.44269504f;
 // The dimensions of a head that one tensor-core product covers.
 constexpr unsigned SLICE = 16;
 
-// A kernel that depends on HEAD_SIZE has it in its name: merge_64.
+// A kernel that depends on BF16_INPUTS or HEAD_SIZE has them in its name: swiglu_bf16, merge_64, merge_64_bf16.
 #define JOIN(name, size) name##_##size
 #define WITH_SIZE(name, size) JOIN(name, size)
-#define SIZED(name) WITH_SIZE(name, HEAD_SIZE)
+#define TYPED_0(name) name
+#define TYPED_1(name) WITH_SIZE(name, bf16)
+#define TYPED(name) WITH_SIZE(TYPED, BF16_INPUTS)(name)
+#define SIZED(name) TYPED(WITH_SIZE(name, HEAD_SIZE))
 
 __device__ __forceinline__ float minus_infinity() {
     return __uint_as_float(0xff800000u);
@@ -29,6 +32,25 @@ __device__ __forceinline__ Half to_half(float value) {
 
 __device__ __forceinline__ unsigned to_halves(float first, float second) {
     return round_to_halves(within_half(first), within_half(second));
+}
+
+// The weights and the inputs of products are f16 or bf16. Queries and the cache are always f16.
+template <bool IS_BF16>
+__device__ __forceinline__ Half to_input(float value) {
+    // The largest finite bf16. Rounding is to the nearest, and from a tie to the even one.
+    constexpr float LARGEST = 3.38953139e38f;
+    const unsigned bits = __float_as_uint(fminf(fmaxf(value, -LARGEST), LARGEST));
+    return IS_BF16 ? Half((bits + 0x7fff + (bits >> 16 & 1)) >> 16) : to_half(value);
+}
+
+template <bool IS_BF16>
+__device__ __forceinline__ unsigned to_inputs(float first, float second) {
+    return IS_BF16 ? to_input<true>(first) | unsigned(to_input<true>(second)) << 16 : to_halves(first, second);
+}
+
+template <bool IS_BF16>
+__device__ __forceinline__ float from_input(Half bits) {
+    return IS_BF16 ? __uint_as_float(unsigned(bits) << 16) : from_half(bits);
 }
 
 // Reads the columns `first`, `first + blockDim.x` and so on, with all loads in flight at once.

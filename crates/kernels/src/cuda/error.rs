@@ -5,6 +5,8 @@ use cudarc::cublas::sys::cublasStatus_t;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::CUresult;
 
+pub(crate) type Result<T> = std::result::Result<T, GpuError>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum GpuError {
     /// This machine lacks a library or a suitable card.

@@ -6,7 +6,8 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig};
 use cudarc::driver::{CudaFunction, CudaView, DevicePtr, DeviceSlice};
 
-use super::{Buffer, Gpu, Result, WARP};
+use super::error::Result;
+use super::gpu::{Buffer, Gpu, WARP};
 
 /// Blocks along x and y, and the threads of each.
 pub(crate) struct Grid(pub usize, pub usize, pub usize);

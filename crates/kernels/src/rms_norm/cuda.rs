@@ -2,8 +2,11 @@
 
 use super::normalize;
 use crate::Output;
-use crate::cuda::check::{HALF_TOLERANCE, compare, seeded};
-use crate::cuda::{Batch, Buffer, Gpu, Grid, Half, Part, Result, threads_for};
+use crate::cuda::batch::{Batch, Part};
+use crate::cuda::check::{compare, seeded};
+use crate::cuda::error::Result;
+use crate::cuda::gpu::{Buffer, Gpu, Half};
+use crate::cuda::launch::{Grid, threads_for};
 
 /// Which rows of a batch to take.
 #[derive(Clone, Copy)]
@@ -50,7 +53,7 @@ impl Gpu {
         for (rows, expected) in [(Rows::All(&batch), &expected[..]), (Rows::Outputs(&batch), last)] {
             let mut out = self.buffer(expected.len())?;
             self.rms_norm(rows, &values, &weight, EPSILON, &mut out)?;
-            compare("RMSNorm", &self.halves(&out)?, expected, HALF_TOLERANCE)?;
+            compare("RMSNorm", &self.inputs(&out)?, expected, self.input_tolerance())?;
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 // A block of whole warps for each row of `out`. `source_rows` picks the rows of `values`, unless it is null.
 // Each thread keeps its first columns in registers, and reads any others twice.
 extern "C" __global__ void __launch_bounds__(1024)
-    rms_norm(const float* values, const unsigned* source_rows, const float* weight, float epsilon,
-             unsigned columns, Half* out) {
+    TYPED(rms_norm)(const float* values, const unsigned* source_rows, const float* weight, float epsilon,
+                    unsigned columns, Half* out) {
     constexpr unsigned KEPT = 8;
     __shared__ float warp_sums[WARP];
     const float* row = values + (size_t)(source_rows ? source_rows[blockIdx.x] : blockIdx.x) * columns;
@@ -25,9 +25,9 @@ extern "C" __global__ void __launch_bounds__(1024)
 #pragma unroll
     for (unsigned at = 0; at < KEPT; at++) {
         const unsigned column = threadIdx.x + at * blockDim.x;
-        if (column < columns) normalized[column] = to_half(kept[at] * factor * weights[at]);
+        if (column < columns) normalized[column] = to_input<BF16_INPUTS>(kept[at] * factor * weights[at]);
     }
     for (unsigned column = first_other; column < columns; column += blockDim.x) {
-        normalized[column] = to_half(row[column] * factor * weight[column]);
+        normalized[column] = to_input<BF16_INPUTS>(row[column] * factor * weight[column]);
     }
 }

@@ -1,6 +1,10 @@
 //! Launches `rope.cu`. Attention's check covers it, since only attention reads the cache.
 
-use crate::cuda::{Batch, Buffer, Gpu, GpuCache, Grid, Half, Part, Result};
+use crate::attention::cuda::GpuCache;
+use crate::cuda::batch::{Batch, Part};
+use crate::cuda::error::Result;
+use crate::cuda::gpu::{Buffer, Gpu, Half};
+use crate::cuda::launch::Grid;
 
 const HEADS_PER_BLOCK: usize = 16;
 const HEAD_LANES: usize = 8;

@@ -2,16 +2,11 @@
 
 use super::{Draw, NEGLIGIBLE};
 use crate::Output;
+use crate::cuda::batch::{Batch, Part};
 use crate::cuda::check::{compare, reference_cpu, seeded};
-use crate::cuda::{Batch, Buffer, Gpu, Grid, Part, Result, WARP};
-
-pub(crate) const DRAW_WORDS: usize = 4;
-
-/// The kernel's `Draw`.
-pub(crate) fn draw_words(draw: Option<Draw>) -> [u32; DRAW_WORDS] {
-    let values = |draw: Draw| [draw.temperature.recip(), draw.top_k as f32, draw.top_p, draw.share];
-    draw.map(values).unwrap_or_default().map(f32::to_bits)
-}
+use crate::cuda::error::Result;
+use crate::cuda::gpu::{Buffer, Gpu, WARP};
+use crate::cuda::launch::Grid;
 
 impl Gpu {
     /// Replaces the token of each output that has a draw.

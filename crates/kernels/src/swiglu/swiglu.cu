@@ -1,5 +1,5 @@
 // A thread for every four values: rows along the grid's x, columns along its y.
-extern "C" __global__ void swiglu(const float* gate_up, unsigned columns, Half* out) {
+extern "C" __global__ void TYPED(swiglu)(const float* gate_up, unsigned columns, Half* out) {
     constexpr unsigned AT_ONCE = 4;
     const unsigned first = blockIdx.y * AT_ONCE * blockDim.x + threadIdx.x;
     const size_t start = (size_t)blockIdx.x * columns;
@@ -12,6 +12,6 @@ extern "C" __global__ void swiglu(const float* gate_up, unsigned columns, Half* 
     for (unsigned at = 0; at < AT_ONCE; at++) {
         const unsigned column = first + at * blockDim.x;
         const float gated = __fdividef(gates[at], 1.0f + power_of_two(-LOG2_E * gates[at]));
-        if (column < columns) out[start + column] = to_half(gated * ups[at]);
+        if (column < columns) out[start + column] = to_input<BF16_INPUTS>(gated * ups[at]);
     }
 }

@@ -6,6 +6,10 @@ use crate::model::Model;
 use crate::{Error, ServeOptions};
 
 const DEFAULT_CONTEXT: usize = 32_768;
+/// A CPU is as fast with this many prompt rows as with more.
+const CPU_PREFILL_ROWS: usize = 256;
+/// An H100 needs about this many to be kept busy.
+const GPU_PREFILL_ROWS: usize = 2048;
 
 /// The bounds within which a device's steps stay.
 #[derive(Debug, Clone, Copy)]
@@ -36,8 +40,18 @@ impl Limits {
                 "--kv-cells must hold at least one context of {context} tokens; raise it or lower --ctx"
             )));
         }
-        let prefill_rows = if options.faults.no_chunked_prefill { context } else { options.prefill_chunk };
+        let prefill_rows = if options.faults.no_chunked_prefill {
+            context
+        } else {
+            options.prefill_chunk.unwrap_or(CPU_PREFILL_ROWS)
+        };
         Ok(Self { context, slots: options.slots, prefill_rows, cells: options.kv_cells })
+    }
+
+    /// The same, but with a GPU's default where the user has left the prompt rows open.
+    pub fn for_gpu(self, options: &ServeOptions) -> Self {
+        let is_open = options.prefill_chunk.is_none() && !options.faults.no_chunked_prefill;
+        Self { prefill_rows: if is_open { GPU_PREFILL_ROWS } else { self.prefill_rows }, ..self }
     }
 
     /// The pages that the user asked for, or else a full context for as many slots as `budget_bytes` allows.

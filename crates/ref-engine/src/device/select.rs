@@ -15,21 +15,25 @@ const DEFAULT_CACHE_BYTES: usize = 8 << 30;
 /// How much of a default cache in main memory may hold prefixes that no request uses.
 const IDLE_CACHE_BYTES: usize = 512 << 20;
 
-/// Loads the model onto the device that the options choose.
-pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box<dyn Device>, Error> {
+/// Loads the model onto the device that the options choose. Also returns the limits that it is set up for.
+pub fn open(options: &ServeOptions, model: &Model) -> Result<(Box<dyn Device>, Limits), Error> {
+    let limits = Limits::new(options, model)?;
     let card = match (&model.weights, options.device) {
         (None, _) | (_, DeviceChoice::Cpu) => None,
-        (Some(weights), DeviceChoice::Cuda) => Some(Card::find(weights, limits).map_err(|cause| {
-            Error::runtime(format!("cannot use --device cuda: {cause}; --device cpu needs no GPU"))
-        })?),
-        (Some(weights), DeviceChoice::Auto) => Card::find(weights, limits)
+        (Some(weights), DeviceChoice::Cuda) => {
+            Some(Card::find(options, weights, limits).map_err(|cause| {
+                Error::runtime(format!("cannot use --device cuda: {cause}; --device cpu needs no GPU"))
+            })?)
+        }
+        (Some(weights), DeviceChoice::Auto) => Card::find(options, weights, limits)
             .inspect(|_| note("--device auto chose the GPU: the model fits its free memory"))
             .inspect_err(|reason| note(format_args!("--device auto chose the CPU: {reason}")))
             .ok(),
     };
+    let limits = card.as_ref().map_or(limits, |card| card.limits);
     let device: Box<dyn Device> = match (&model.weights, card) {
         (None, _) => Box::new(SimulatedDevice::new(options.cost, limits.pages(1, DEFAULT_CACHE_BYTES / 8))),
-        (Some(weights), Some(card)) => Box::new(CudaDevice::new(card, weights, &model.end_tokens, limits)?),
+        (Some(weights), Some(card)) => Box::new(CudaDevice::new(card, weights, &model.end_tokens)?),
         (Some(weights), None) => {
             let cpu = Cpu::new(options.threads.unwrap_or_else(cores), Isa::detect())
                 .map_err(Error::while_trying_to("start as many compute threads as --threads asks for"))?;
@@ -44,11 +48,12 @@ pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box
         }
     };
     note(format_args!(
-        "{} on {}: {} slots of {} tokens",
+        "{} on {}: {} slots of {} tokens, and {} prompt tokens a step",
         options.model,
         device.describe(),
         limits.slots,
-        limits.context
+        limits.context,
+        limits.prefill_rows
     ));
     let cells = device.pages() * PAGE_CELLS;
     if cells < limits.slots * limits.context && options.kv_cells.is_none() {
@@ -56,5 +61,5 @@ pub fn open(options: &ServeOptions, model: &Model, limits: Limits) -> Result<Box
             "The cache holds {cells} tokens; beyond that, requests wait or are preempted. --kv-cells raises it."
         ));
     }
-    Ok(device)
+    Ok((device, limits))
 }

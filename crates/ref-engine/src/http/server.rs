@@ -18,7 +18,7 @@ use super::body::UPLOAD_BYTES;
 use super::error::ApiError;
 use super::shared_detokenizer::SharedDetokenizer;
 use super::{connections, llamacpp, openai, tasks, triton};
-use crate::device::{self, Limits};
+use crate::device;
 use crate::engine::Engine;
 use crate::host::note;
 use crate::model::Model;
@@ -41,8 +41,7 @@ impl Server {
         let (socket, wanted) = bind(&options.host, options.port).await?;
         let model = Model::load(&options.model, downloaded.as_deref())?;
         options.unused_flags_warning(model.weights.is_none()).into_iter().for_each(note);
-        let limits = Limits::new(&options, &model)?;
-        let device = device::open(&options, &model, limits)?;
+        let (device, limits) = device::open(&options, &model)?;
         let scheduler = Scheduler::new(&options, limits, &*device, &model.end_tokens);
         let (engine, engine_result) = Engine::start(scheduler, device)?;
         let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen(wanted))?;

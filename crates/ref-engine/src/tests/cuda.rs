@@ -18,11 +18,14 @@ use crate::{Error, ServeOptions};
 /// The logits spread over about ten. Rounding moves them from those in f32 by up to 0.035 with the GPU's f16
 /// weights and inputs, and by up to 0.015 on the CPU.
 const TOLERANCE: f32 = 0.05;
+/// BF16 inputs keep three bits fewer.
+const BF16_TOLERANCE: f32 = 0.3;
 
 /// Runs each step on both devices, and answers with the GPU's results.
 struct Twins {
     gpu: CudaDevice,
     cpu: CpuDevice,
+    tolerance: f32,
 }
 
 impl Device for Twins {
@@ -40,7 +43,7 @@ impl Device for Twins {
         let finite = |logits: &[f32]| [logits.iter().map(|logit| logit.clamp(-1e6, 1e6)).collect()];
         for (index, &output) in step.outputs.iter().enumerate() {
             let logits = self.gpu.logits(index)?;
-            assert_close(&finite(&logits), &finite(self.cpu.logits(index)), TOLERANCE, "CUDA");
+            assert_close(&finite(&logits), &finite(self.cpu.logits(index)), self.tolerance, "CUDA");
             let [lowest, highest] = [-1e-4, 1e-4].map(|shift| chosen_by_the_cpu(&logits, output, shift));
             assert!((lowest..=highest).contains(&self.tokens()[index]), "another token was chosen");
         }
@@ -74,17 +77,17 @@ impl Sink for Events {
 
 /// Five requests through three slots: prompts in chunks beside decoding rows, a shared prefix, used pages,
 /// greedy beside sampled outputs, and decoding steps that repeat and so are replayed.
-fn assert_serves_like_the_cpu(model: &Model, kv: &str) {
+fn assert_serves_like_the_cpu(model: &Model, flags: &str, tolerance: f32) {
     const OUTPUT_TOKENS: usize = 6;
     /// Closing a device waits for the whole card, which CUDA forbids while another records a graph.
     static CARD: Mutex<()> = Mutex::new(());
     let _alone = CARD.lock();
     let options =
-        ServeOptions::from_flags(&format!("--slots 3 --ctx 64 --prefill-chunk 21 --kv {kv}")).unwrap();
+        ServeOptions::from_flags(&format!("--slots 3 --ctx 64 --prefill-chunk 21 {flags}")).unwrap();
     let (limits, weights) = (Limits::new(&options, model).unwrap(), model.weights.as_ref().unwrap());
     let gpu =
-        CudaDevice::new(Card::find(weights, limits).unwrap(), weights, &model.end_tokens, limits).unwrap();
-    let mut twins = Twins { cpu: cpu_device(model, Isa::detect(), gpu.pages()), gpu };
+        CudaDevice::new(Card::find(&options, weights, limits).unwrap(), weights, &model.end_tokens).unwrap();
+    let mut twins = Twins { cpu: cpu_device(model, Isa::detect(), gpu.pages()), gpu, tolerance };
     let mut scheduler = Scheduler::new(&options, limits, &twins, &model.end_tokens);
 
     let (sender, events) = mpsc::channel();
@@ -119,7 +122,11 @@ fn assert_serves_like_the_cpu(model: &Model, kv: &str) {
 #[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
 fn the_tiny_model_gives_the_cpus_logits_with_either_cache() {
     for kv in ["isolated", "unified"] {
-        assert_serves_like_the_cpu(&Model::load("builtin:tiny", None).unwrap(), kv);
+        assert_serves_like_the_cpu(
+            &Model::load("builtin:tiny", None).unwrap(),
+            &format!("--kv {kv}"),
+            TOLERANCE,
+        );
     }
 }
 
@@ -133,6 +140,14 @@ fn each_architecture_and_weight_format_gives_the_cpus_logits() {
         ("qwen2/model.gguf", "isolated"),
         ("qwen3/model.gguf", "unified"),
     ] {
-        assert_serves_like_the_cpu(&load(&fixture(name)), kv);
+        assert_serves_like_the_cpu(&load(&fixture(name)), &format!("--kv {kv}"), TOLERANCE);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
+fn native_weights_give_the_cpus_logits() {
+    for (name, tolerance) in [("llama", BF16_TOLERANCE), ("qwen2/model.gguf", TOLERANCE)] {
+        assert_serves_like_the_cpu(&load(&fixture(name)), "--gpu-weights native", tolerance);
     }
 }

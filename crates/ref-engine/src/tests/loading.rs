@@ -6,14 +6,14 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::support::fixture;
-use crate::device::{self, Limits};
+use crate::device;
 use crate::model::Model;
 use crate::{Error, ServeOptions, preview_model};
 
 fn open(flags: &str, downloaded: Option<&Path>) -> Result<(), Error> {
     let options = ServeOptions::from_flags(&format!("--device cpu --threads 1 {flags}")).unwrap();
     let model = Model::load(&options.model, downloaded)?;
-    device::open(&options, &model, Limits::new(&options, &model)?).map(drop)
+    device::open(&options, &model).map(drop)
 }
 
 #[track_caller]

@@ -1,8 +1,11 @@
 //! Holds RoPE, the cache write and attention against the CPU.
 
-use super::tiles::Splitting;
 use crate::cuda::check::{HALF_TOLERANCE, compare, reference_cpu, seeded};
-use crate::cuda::{Gpu, GpuHeadTransform, Result, word};
+use crate::cuda::error::Result;
+use crate::cuda::gpu::Gpu;
+use crate::cuda::launch::word;
+use crate::cuda::tiling::Splitting;
+use crate::rope::cuda::GpuHeadTransform;
 use crate::{BatchLayout, HeadTransform, Heads, KvCache, PAGE_CELLS, Rotations};
 
 impl Gpu {
@@ -58,7 +61,12 @@ impl Gpu {
             let turned: Vec<_> =
                 qkv.chunks(heads.qkv_width()).flat_map(|row| &row[..width]).copied().collect();
             compare("RoPE", &self.halves(&queries)?, &turned, HALF_TOLERANCE)?;
-            compare("attention", &self.halves(&out)?, &expected, TOLERANCE)?;
+            compare(
+                "attention",
+                &self.inputs(&out)?,
+                &expected,
+                TOLERANCE + self.input_tolerance() - HALF_TOLERANCE,
+            )?;
         }
         Ok(())
     }

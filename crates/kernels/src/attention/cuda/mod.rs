@@ -1,11 +1,12 @@
 //! Launches the attention kernels, and holds their cache.
 
-mod check;
-mod tiles;
+pub(crate) mod check;
 
-pub(crate) use self::check::AttentionCase;
-pub(crate) use self::tiles::{Kind, Splitting, TILE_WORDS, Tiling, push_tiles};
-use crate::cuda::{Batch, Buffer, Gpu, Grid, Half, Part, Result};
+use crate::cuda::batch::{Batch, Part};
+use crate::cuda::error::Result;
+use crate::cuda::gpu::{Buffer, Gpu, Half};
+use crate::cuda::launch::Grid;
+use crate::cuda::tiling::{Kind, Splitting};
 use crate::{Heads, PAGE_CELLS};
 
 const BLOCK_THREADS: usize = 128;
@@ -30,7 +31,7 @@ impl GpuCache {
 
 impl Gpu {
     pub fn cache(&self, layers: usize, heads: Heads, pages: usize) -> Result<GpuCache> {
-        self.cache_split_by(self.splitting, layers, heads, pages)
+        self.cache_split_by(Splitting::for_card(self.multiprocessors), layers, heads, pages)
     }
 
     fn cache_split_by(

@@ -111,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, HEAD_SIZE <= 64 ? 3 
             unsigned* result = (unsigned*)(out + task.start(place(q)) + column);
 #pragma unroll
             for (unsigned part = 0; part < 2 * SLICES; part++) {
-                result[4 * part] = to_halves(sums[part][2 * q] * factor, sums[part][2 * q + 1] * factor);
+                result[4 * part] = to_inputs<BF16_INPUTS>(sums[part][2 * q] * factor, sums[part][2 * q + 1] * factor);
             }
             continue;
         }

@@ -118,7 +118,8 @@ struct Joined {
 
     __device__ __forceinline__ void write(Half* out) const {
         const float factor = __fdividef(1.0f, total);
-        *(uint2*)out = {to_halves(sums.x * factor, sums.y * factor), to_halves(sums.z * factor, sums.w * factor)};
+        *(uint2*)out = {to_inputs<BF16_INPUTS>(sums.x * factor, sums.y * factor),
+                        to_inputs<BF16_INPUTS>(sums.z * factor, sums.w * factor)};
     }
 };
 

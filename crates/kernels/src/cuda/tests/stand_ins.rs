@@ -3,13 +3,15 @@
 use cudarc::nvrtc::Ptx;
 
 use crate::cuda::compile::compile;
-use crate::cuda::{Gpu, Grid};
+use crate::cuda::gpu::{Gpu, Storage};
+use crate::cuda::launch::Grid;
+use crate::cuda::libraries::{DriverVersion, find_nvrtc};
 
 #[test]
 #[ignore = "needs the stand-ins: .ci/cuda.sh"]
 fn the_emulator_catches_each_faulty_kernel() {
     let source = concat!(include_str!("../ptx.cuh"), include_str!("../../../stand-ins/faulty.cu"));
-    let cubin = compile(source, 90).unwrap().cubin;
+    let cubin = compile(find_nvrtc(DriverVersion(13_000)).unwrap(), source, 90).unwrap().cubin;
     for (kernel, fault) in [
         ("lacks_a_barrier", "race"),
         ("races_between_blocks", "race"),
@@ -24,7 +26,7 @@ fn the_emulator_catches_each_faulty_kernel() {
         ("never_awaits", "without awaiting"),
         ("reads_an_unfinished_copy", "unfinished"),
     ] {
-        let gpu = Gpu::open(16).unwrap();
+        let gpu = Gpu::open(16, Storage::F16).unwrap();
         assert!(gpu.to_string().contains("stand-in"), "these kernels must not run on a real card");
         let module = gpu.stream.context().load_module(Ptx::from_binary(cubin.clone())).unwrap();
         let (function, values) = (module.load_function(kernel).unwrap(), gpu.upload(&[0f32; 128]).unwrap());

@@ -64,9 +64,9 @@ impl GpuLayer {
 impl From<GpuError> for Error {
     fn from(error: GpuError) -> Self {
         match error {
-            GpuError::WeightsOutOfRange => {
-                Self::usage(format!("{error}; download it again, or use --device cpu"))
-            }
+            GpuError::WeightsOutOfRange => Self::usage(format!(
+                "{error}; download it again, or use --device cpu or --gpu-weights native"
+            )),
             GpuError::OutOfMemory => Self::runtime(format!("{error}; free it, or lower --kv-cells")),
             _ => Self::runtime(format!("cannot load the model onto the GPU: {error}")),
         }

@@ -1,9 +1,11 @@
 //! How the card's memory is divided, worked out before anything is loaded.
 
 use kernels::PAGE_CELLS;
+use kernels::cuda::Storage;
 
+use crate::Error;
 use crate::device::Limits;
-use crate::model::Config;
+use crate::model::{Config, Weights};
 
 /// For cuBLAS's kernels, graphs, page lists, norms and the allocator's rounding.
 const RESERVE_BYTES: usize = 512 << 20;
@@ -39,14 +41,32 @@ impl BufferSizes {
     }
 }
 
-fn weight_bytes(config: &Config) -> usize {
+pub fn weight_bytes(weights: &Weights, storage: Storage) -> Result<usize, Error> {
+    if storage != Storage::Quantized {
+        return Ok(bytes_as_halves(&weights.config));
+    }
+    let mut bytes =
+        storage.bytes(&weights.embedding()?) + weights.output()?.map_or(0, |matrix| storage.bytes(&matrix));
+    for index in 0..weights.config.layers {
+        let layer = weights.layer(index)?.convert(|matrix| Ok(storage.bytes(&matrix)))?;
+        bytes += layer.qkv + layer.attention_output + layer.gate_up + layer.down;
+    }
+    Ok(bytes)
+}
+
+fn bytes_as_halves(config: &Config) -> usize {
     let embeddings = if config.tied_embedding { 1 } else { 2 };
     2 * (config.layer_weights() + embeddings * config.vocabulary * config.hidden)
 }
 
 /// The cache's size, or why the model does not fit.
-pub fn cache_pages(config: &Config, limits: Limits, free_bytes: usize) -> Result<usize, String> {
-    let (weights, working) = (weight_bytes(config), BufferSizes::new(config, limits).bytes() + RESERVE_BYTES);
+pub fn cache_pages(
+    config: &Config,
+    weights: usize,
+    limits: Limits,
+    free_bytes: usize,
+) -> Result<usize, String> {
+    let working = BufferSizes::new(config, limits).bytes() + RESERVE_BYTES;
     let cell_bytes = config.heads.cell_bytes(config.layers);
     let pages = limits.pages(cell_bytes, free_bytes.saturating_sub(weights + working) / 100 * CACHE_PERCENT);
     let cache = (pages * PAGE_CELLS).saturating_mul(cell_bytes);
@@ -86,10 +106,11 @@ mod tests {
             tied_embedding: false,
         };
         // Llama 3.1 8B has 8,030,261,248 weights, of which its 65 norms are not matrices.
-        assert_eq!(weight_bytes(&config), 2 * (8_030_261_248 - 65 * 4096));
+        assert_eq!(bytes_as_halves(&config), 2 * (8_030_261_248 - 65 * 4096));
         let limits = Limits { context: 32_768, slots: 128, prefill_rows: 256, cells: None };
         let cache_gib = |limits, free_gib: usize| {
-            cache_pages(&config, limits, free_gib << 30).map(|pages| (pages * PAGE_CELLS * (128 << 10)) >> 30)
+            cache_pages(&config, bytes_as_halves(&config), limits, free_gib << 30)
+                .map(|pages| (pages * PAGE_CELLS * (128 << 10)) >> 30)
         };
         assert_eq!(cache_gib(limits, 79), Ok(57));
         assert_eq!(cache_gib(Limits { slots: 2, ..limits }, 79), Ok(8));

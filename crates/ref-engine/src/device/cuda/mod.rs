@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use kernels::Output;
-use kernels::cuda::{BatchShape, Gpu, GpuError, Graph};
+use kernels::cuda::{BatchShape, Gpu, GpuError, Graph, Storage};
 
 use self::forward::Forward;
 use super::{Device, Limits, Step};
-use crate::Error;
 use crate::model::Weights;
+use crate::options::GpuWeights;
+use crate::{Error, ServeOptions};
 
 /// Bounds the graphs that are kept. The larger a step, the less its launches weigh.
 const MOST_GRAPH_ROWS: usize = 256;
@@ -23,14 +24,26 @@ const BATCH_WORDS: usize = 1 << 22;
 pub struct Card {
     gpu: Gpu,
     pages: usize,
+    pub limits: Limits,
 }
 
 impl Card {
     /// Otherwise says why the model cannot run on a GPU here.
-    pub fn find(weights: &Weights, limits: Limits) -> Result<Self, String> {
-        let gpu = Gpu::open(weights.config.heads.size).map_err(|error| error.to_string())?;
+    pub fn find(options: &ServeOptions, weights: &Weights, limits: Limits) -> Result<Self, String> {
+        let storage = match options.gpu_weights {
+            GpuWeights::F16 => Storage::F16,
+            GpuWeights::Native => Storage::like(&weights.layer(0).map_err(|error| error.to_string())?.down),
+        };
+        let config = &weights.config;
+        let gpu = Gpu::open(config.heads.size, storage).map_err(|error| error.to_string())?;
         let free_bytes = gpu.free_bytes().map_err(|error| error.to_string())?;
-        Ok(Self { pages: memory::cache_pages(&weights.config, limits, free_bytes)?, gpu })
+        let weight_bytes = memory::weight_bytes(weights, storage).map_err(|error| error.to_string())?;
+        let fit = |limits| {
+            memory::cache_pages(config, weight_bytes, limits, free_bytes).map(|pages| (pages, limits))
+        };
+        // Shorter steps need less working memory.
+        let (pages, limits) = fit(limits.for_gpu(options)).or_else(|_| fit(limits))?;
+        Ok(Self { gpu, pages, limits })
     }
 }
 
@@ -47,8 +60,8 @@ pub struct CudaDevice {
 
 impl CudaDevice {
     /// Checks the kernels on this card, loads the model, records its decoding steps and checks one.
-    pub fn new(card: Card, weights: &Weights, end_tokens: &[u32], limits: Limits) -> Result<Self, Error> {
-        let (Card { gpu, pages }, config) = (card, &weights.config);
+    pub fn new(card: Card, weights: &Weights, end_tokens: &[u32]) -> Result<Self, Error> {
+        let (Card { gpu, pages, limits }, config) = (card, &weights.config);
         gpu.self_check(config.heads, config.hidden).map_err(failed_self_check)?;
         let mut device = Self {
             forward: Forward::load(&gpu, weights, end_tokens, limits, pages)?,
@@ -103,7 +116,9 @@ impl CudaDevice {
     /// The recording for the shape of the step that was sent last.
     fn graph(&mut self) -> Result<&Graph, GpuError> {
         let shape = self.forward.batch.shape();
-        self.graphs.retain(|recorded, _| recorded.generation == shape.generation);
+        if !self.graphs.contains_key(&shape) {
+            self.graphs.retain(|recorded, _| recorded.generation == shape.generation);
+        }
         Ok(match self.graphs.entry(shape) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(self.gpu.record(|| self.forward.launch(&self.gpu))?),

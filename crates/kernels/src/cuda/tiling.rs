@@ -1,6 +1,6 @@
 //! Divides a step's queries into the tiles of `tiles.cuh`, and their pages among blocks.
 
-use crate::cuda::word;
+use super::launch::word;
 use crate::{BatchLayout, Heads, PAGE_CELLS};
 
 /// The size of the kernels' `Tile`.
