@@ -1,6 +1,6 @@
 """Check the reference engine's parity and speed on a GPU, beside PyTorch and the card's memory bandwidth.
 
-Usage: python benchmarks/gpu.py target/release/llmbench [--size 1b|8b]
+Usage: python benchmarks/gpu.py target/release/llmbench [--size 1b|8b] [--bf16]
 
 It needs PyTorch 2.5 or later with NumPy, and no network: the model is seeded. It exits with 1 if the engine's
 tokens are not PyTorch's. `--size tiny --torch-device cpu` rehearses it against the stand-ins of `.ci/cuda.sh`.
@@ -43,32 +43,45 @@ class Size:
     short_prompt: int = 32
     answer: int = 64
     streams: int = 60
+    # Streams, tokens in, tokens out, and the output tokens a second that were published for TensorRT-LLM on an H100.
+    published: tuple[tuple[int, int, int, int | None], ...] = ()
 
     @property
     def head(self) -> int:
         return self.hidden // self.heads
 
 
+# The first four are derived from AIConfigurator's measurements of TensorRT-LLM 1.0.0rc3. The last is from the
+# performance overview of 0.12, for a saturated server; 1,024 streams stand for that.
+TENSORRT_LLM = (
+    (64, 1024, 128, 3000),
+    (64, 1024, 512, 4730),
+    (128, 1024, 128, 3600),
+    (128, 1024, 512, 6420),
+    (1024, 128, 128, 15_567),
+)
 SIZES = {
-    "tiny": Size(2, 64, 128, 4, 2, 512, longest_prompt=80, long_prompt=48, short_prompt=16, answer=8, streams=3),
-    "1b": Size(16, 2048, 8192, 32, 8, 128_256),
-    "8b": Size(32, 4096, 14_336, 32, 8, 128_256),
+    "tiny": Size(2, 64, 128, 4, 2, 512, 80, 48, 16, answer=8, streams=3, published=((4, 16, 4, None),)),
+    "1b": Size(16, 2048, 8192, 32, 8, 128_256, published=tuple((*shape[:3], None) for shape in TENSORRT_LLM)),
+    "8b": Size(32, 4096, 14_336, 32, 8, 128_256, published=TENSORRT_LLM),
 }
+# From NVIDIA's data sheets, in GB/s, by a part of the card's name.
+NOMINAL_BANDWIDTH = {"H100 80GB HBM3": 3350, "H100 PCIe": 2000, "H200": 4800, "A100-SXM4-80GB": 2039}
 
 
 class Llama:
-    """A seeded model in f16, and its forward pass in PyTorch."""
+    """A seeded model in 16 bits, and its forward pass in PyTorch."""
 
-    def __init__(self, size: Size, device: torch.device) -> None:
-        self.size, self.device = size, device
+    def __init__(self, size: Size, device: torch.device, dtype: torch.dtype) -> None:
+        self.size, self.device, self.dtype = size, device, dtype
         torch.manual_seed(0)
 
         def matrix(rows: int, columns: int, gain: float = 1.0) -> Tensor:
             values: Tensor = torch.randn(rows, columns, device=device) * (gain / columns**0.5)
-            return values.half()
+            return values.to(dtype)
 
         def norm() -> Tensor:
-            return (1 + 0.1 * torch.randn(size.hidden, device=device)).half()
+            return (1 + 0.1 * torch.randn(size.hidden, device=device)).to(dtype)
 
         self.embedding = matrix(size.vocabulary, size.hidden, size.hidden**0.5)
         self.output, self.norm = matrix(size.vocabulary, size.hidden, 2.0), norm()
@@ -139,14 +152,14 @@ class Llama:
             parts.update(zip(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], qkv, strict=True))
             parts.update(zip(["mlp.gate_proj", "mlp.up_proj"], gate_up, strict=True))
             tensors.update({f"model.layers.{index}.{name}": part for name, part in parts.items()})
-        header, end = {}, 0
+        header, end, kind = {}, 0, "BF16" if self.dtype == torch.bfloat16 else "F16"
         for name, tensor in tensors.items():
             start, end = end, end + tensor.nbytes
-            header[f"{name}.weight"] = {"dtype": "F16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+            header[f"{name}.weight"] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
         with (folder / "model.safetensors").open("wb") as file:
             encoded = json.dumps(header).encode()
             file.write(len(encoded).to_bytes(8, "little") + encoded)
-            file.writelines(tensor.cpu().numpy().tobytes() for tensor in tensors.values())
+            file.writelines(tensor.view(torch.int16).cpu().numpy().tobytes() for tensor in tensors.values())
 
         size = self.size
         config = {
@@ -173,18 +186,16 @@ class Llama:
 
 
 @contextmanager
-def serve(binary: Path, folder: Path, size: Size, *flags: str) -> Iterator[str]:
-    """Gives the engine's URL. The cuBLAS and NVRTC that came with PyTorch end its library path."""
-    shipped = sorted(Path(torch.__file__).parent.parent.glob("nvidia/*/lib"))
-    path = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, shipped)]))
-    command = [str(binary), "serve", "--device", "cuda", "--port", "0", "--model", str(folder), *flags]
-    command += ["--slots", str(size.streams), "--kv-cells", str(4 * CONTEXT)]
-    environment = {**os.environ, "LD_LIBRARY_PATH": path}
+def serve(binary: Path, folder: Path, flags: str) -> Iterator[str]:
+    """Gives the engine's URL. It finds the cuBLAS and NVRTC that came with this PyTorch."""
+    command = [str(binary), "serve", "--device", "cuda", "--port", "0", "--model", str(folder), *flags.split()]
+    environment, began = {**os.environ, "PYTHONPATH": str(Path(torch.__file__).parent.parent)}, time.monotonic()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as engine:
         try:
             line = engine.stdout.readline() if engine.stdout else ""
             if not line.startswith("listening on "):
                 sys.exit("the engine did not start")
+            print(f"The engine started in {time.monotonic() - began:.1f} s.", file=sys.stderr)
             yield line.split()[-1]
         finally:
             engine.kill()
@@ -212,11 +223,11 @@ def has_parity(model: Llama, url: str, label: str) -> bool:
         history = torch.tensor([prompt + answer[:-1]], device=model.device)
         exact, half = (
             model.logits(history, model.cache(1, history.shape[1], dtype), len(answer))[0]
-            for dtype in (torch.float32, torch.float16)
+            for dtype in (torch.float32, model.dtype)
         )
         shortfalls.append(exact.amax(1) - exact[list(range(len(answer))), answer])
         half_errors.append((exact - half).abs().max())
-    # Two logits that each err by PyTorch's own f16 error can swap places. A wrong token is about 8 below.
+    # Two logits that each err by PyTorch's own 16-bit error can swap places. A wrong token is about 8 below.
     shortfall, limit = torch.cat(shortfalls), min(2 * float(torch.stack(half_errors).max()), 1.0)
     worst = float(shortfall.max())
     print(
@@ -246,23 +257,36 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return statistics.median(times)
 
 
-def compare_speed(model: Llama, binary: Path, url: str, folder: Path) -> None:
+def run_sweep(binary: Path, url: str, load: str) -> Any:
+    with tempfile.TemporaryDirectory() as out:
+        command = [str(binary), "sweep", "--url", url, "--api", "openai-completions", "--out", out]
+        subprocess.run([*command, *load.split()], check=True, stdout=sys.stderr)
+        step = json.loads(Path(out, "run.json").read_text())["steps"][0]
+    if step["requests"]["failed"]:
+        sys.exit(f"requests failed: {step['errors']}")
+    return step
+
+
+def compare_with_published(size: Size, binary: Path, url: str) -> None:
+    print("\n| streams | in | out | llmbench, tokens a second | TensorRT-LLM on an H100, as published | ratio |")
+    print("|---|---|---|---|---|---|")
+    for users, prompt, answer, published in size.published:
+        load = f"--concurrency {users} --input-tokens {prompt} --output-tokens {answer} --temperature 0"
+        ours = run_sweep(binary, url, f"{load} --requests {3 * users}")["output_tokens_per_s"]
+        theirs = f"{published:,} | {ours / published:.2f}" if published else " | "
+        print(f"| {users} | {prompt:,} | {answer} | {ours:,.0f} | {theirs} |", flush=True)
+
+
+def compare_speed(model: Llama, binary: Path, url: str, nominal: float | None) -> None:
     size, device = model.size, model.device
 
     def sweep(users: int, prompt: int, answer: int, temperature: int = 0) -> Any:
-        out = folder / f"run-{users}-{prompt}-{answer}-{temperature}"
         load = f"--concurrency {users} --input-tokens {prompt} --output-tokens {answer} --temperature {temperature}"
-        counts = f"--warmup {2 * users} --requests {10 * users}"
-        command = [str(binary), "sweep", "--url", url, "--api", "openai-completions", "--out", str(out)]
-        subprocess.run([*command, *load.split(), *counts.split()], check=True, stdout=sys.stderr)
-        step = json.loads((out / "run.json").read_text())["steps"][0]
-        if step["requests"]["failed"]:
-            sys.exit(f"requests failed: {step['errors']}")
-        return step
+        return run_sweep(binary, url, f"{load} --warmup {2 * users} --requests {10 * users}")
 
     def torch_step(sequences: int, rows: int, length: int, temperature: int = 0) -> float:
         tokens = torch.randint(size.vocabulary, [sequences, rows], device=device)
-        cache = model.cache(sequences, length, torch.float16)
+        cache = model.cache(sequences, length, model.dtype)
 
         def choose() -> Tensor:
             scores = model.logits(tokens, cache, 1)
@@ -307,12 +331,19 @@ def compare_speed(model: Llama, binary: Path, url: str, folder: Path) -> None:
     ours, theirs = (rate * model.bytes_per_token(middle) / bandwidth for rate in decode)
     print(f"\nA copy reads and writes {bandwidth / 1e9:,.0f} GB/s in all.")
     print(f"Decoding one stream reaches {ours:.0%} of that in llmbench and {theirs:.0%} in PyTorch.")
+    if nominal:
+        ours, theirs = (share * bandwidth / nominal / 1e9 for share in (ours, theirs))
+        print(f"Of the nominal {nominal:,.0f} GB/s, that is {ours:.0%} and {theirs:.0%}.")
+    else:
+        print("This card's nominal bandwidth is not known here; --nominal-bandwidth gives it.")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary", type=Path, help="a built llmbench")
     parser.add_argument("--size", choices=SIZES, default="1b", help="the shape of the seeded Llama")
+    parser.add_argument("--bf16", action="store_true", help="a BF16 model, served with --gpu-weights native")
+    parser.add_argument("--nominal-bandwidth", type=float, metavar="GB/S", help="for a card that is not known here")
     parser.add_argument("--torch-device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_args()
     binary, device = arguments.binary.resolve(), torch.device(arguments.torch_device)
@@ -321,19 +352,28 @@ def main() -> int:
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "A rehearsal on the CPU"
-    print(f"{hardware}, PyTorch {torch.__version__}, a seeded Llama of size {arguments.size} in f16\n")
+    known = next((figure for name, figure in NOMINAL_BANDWIDTH.items() if name in hardware), None)
+    size, dtype = SIZES[arguments.size], torch.bfloat16 if arguments.bf16 else torch.float16
+    print(f"{hardware}, PyTorch {torch.__version__}, a seeded Llama of size {arguments.size} in {dtype}\n")
 
     with tempfile.TemporaryDirectory() as name, torch.no_grad():
-        folder, model, passed = Path(name), Llama(SIZES[arguments.size], device), []
+        folder, model, passed = Path(name), Llama(size, device, dtype), []
         model.save(folder)
+        weights = f"--gpu-weights {'native' if arguments.bf16 else 'f16'}"
+        usual = f"{weights} --slots {size.streams} --kv-cells {4 * CONTEXT}"
         for kv in ["isolated", "unified"]:
-            with serve(binary, folder, model.size, "--kv", kv, "--prefill-chunk", str(model.size.long_prompt)) as url:
+            with serve(binary, folder, f"{usual} --kv {kv} --prefill-chunk {size.long_prompt}") as url:
                 passed.append(has_parity(model, url, f"{kv} cache"))
         if not all(passed):
             return 1
         # The tokenizer reads all of a sweep's words as one token, so its prompts would be cache hits.
-        with serve(binary, folder, model.size, "--no-prefix-reuse", "--prefill-chunk", str(4 * model.size.long_prompt)) as url:
-            compare_speed(model, binary, url, folder)
+        with serve(binary, folder, f"{usual} --no-prefix-reuse") as url:
+            compare_speed(model, binary, url, arguments.nominal_bandwidth or known)
+        del model
+        torch.cuda.empty_cache()
+        slots = max(users for users, *_ in size.published)
+        with serve(binary, folder, f"{weights} --slots {slots} --ctx 2048 --no-prefix-reuse") as url:
+            compare_with_published(size, binary, url)
     return 0
 
 
