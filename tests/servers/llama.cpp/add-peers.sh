@@ -49,4 +49,6 @@ make_file vocabularies/tekken.gguf python "$here/seeded.py" "$source/ggml-vocab-
 cat "$source/ggml-vocab-llama-spm.gguf.inp" "$here"/../../../crates/ref-engine/src/*.rs "$here/../../../README.md" >"$peers/text.txt"
 # Without </s>, which llama.cpp takes for a special token even in vocabularies where it is none.
 echo "<s>[INST] Hi [/INST]<s> <|im_start|>user <|eot_id|>" >>"$peers/text.txt"
+# Over a few hundred tokens, llama.cpp's own rounding moves its perplexity by 1%. This has about 3,000.
+{ cat "$here/../../../crates/ref-engine/fixtures/prose.txt" && head -c 11000 /usr/share/common-licenses/GPL-3 | tr -s ' \n' ' '; } >"$peers/prose.txt"
 python "$here/render_templates.py" "$source"/templates/*.jinja >"$peers/rendered.json"

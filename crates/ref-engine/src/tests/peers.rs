@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use kernels::{Isa, PAGE_CELLS};
+use kernels::{Isa, Output, PAGE_CELLS};
 use serde_json::Value;
 
 use super::real_model::perplexity;
-use super::support::{cpu_device, fixture, load, logits_by_chunk};
+use super::support::{cpu_device, load};
+use crate::device::{Device, Step};
 use crate::text::{ChatTemplate, Message};
 
 fn folder() -> PathBuf {
@@ -43,8 +44,8 @@ fn llamacpp(program: &str, model: &Path, text: &Path, flags: &str) -> String {
 #[test]
 #[ignore = "needs llama.cpp: .ci/engine.sh"]
 fn perplexity_is_within_one_percent_of_llamacpps_on_the_same_file() {
-    const CONTEXT: usize = 128;
-    let text = fixture("prose.txt");
+    const CONTEXT: usize = 256;
+    let text = folder().join("prose.txt");
     // The later parts of a split file are found by the first.
     for path in files_in("models").iter().filter(|path| !path.to_string_lossy().contains("-00002-of-")) {
         let printed = llamacpp("llama-perplexity", path, &text, &format!("-c {CONTEXT} -b {CONTEXT}"));
@@ -54,7 +55,12 @@ fn perplexity_is_within_one_percent_of_llamacpps_on_the_same_file() {
         let mut device = cpu_device(&model, Isa::detect(), CONTEXT / PAGE_CELLS);
         // llama.cpp scores the second half of each whole context.
         let scored = |chunk: &[u32]| {
-            perplexity(&logits_by_chunk(&mut device, chunk, 1)[CONTEXT / 2..], &chunk[CONTEXT / 2..]).ln()
+            let outputs = (CONTEXT / 2..CONTEXT).map(Output::greedy).collect();
+            let mut step = Step { tokens: chunk.to_vec(), outputs, ..Step::default() };
+            step.layout.push(0..CONTEXT, 0..(CONTEXT / PAGE_CELLS) as u32);
+            device.execute(&step).unwrap();
+            let logits: Vec<_> = (0..CONTEXT / 2).map(|output| device.logits(output).to_vec()).collect();
+            perplexity(&logits, &chunk[CONTEXT / 2..]).ln()
         };
         let ours =
             (tokens.chunks_exact(CONTEXT).map(scored).sum::<f64>() / (tokens.len() / CONTEXT) as f64).exp();
