@@ -5,6 +5,7 @@ mod bisect;
 mod cuda_stand_ins;
 mod damage;
 mod endings;
+mod engine_limits;
 mod faults;
 mod findings;
 mod formats;

@@ -55,6 +55,15 @@ fn simulated_fake_streaming() {
 }
 
 #[test]
+#[ignore = "needs a minute of real time"]
+fn simulated_kv_pressure() {
+    let run = scenario("kv-pressure", &["kv-pressure"]);
+    let evidence = &finding(&run, "kv-pressure")["evidence"];
+    assert!(number(&evidence["preemptions"]) > 0.0, "{evidence}");
+    assert!((number(&evidence["kv_tokens"]) / 16_384.0 - 1.0).abs() < 0.2, "{evidence}");
+}
+
+#[test]
 #[ignore = "needs a core of its own for a minute"]
 fn computed_slot_slowdown() {
     let run = scenario("slot-slowdown", &["slot-pollution"]);
@@ -84,6 +93,7 @@ without_findings! {
     simulated_streaming_overload_fixed: "streaming-overload-fixed";
     simulated_frontend_penalty_fixed: "frontend-penalty-fixed";
     simulated_fake_streaming_fixed: "fake-streaming-fixed";
+    simulated_kv_pressure_fixed: "kv-pressure-fixed";
     computed_slot_slowdown_fixed: "slot-slowdown-fixed";
     computed_idle_slots_fixed: "idle-slots-fixed";
     simulated_chat: "chat";

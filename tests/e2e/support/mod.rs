@@ -138,9 +138,14 @@ pub struct Engine {
 
 impl Engine {
     pub fn start(flags: &str) -> Self {
-        let mut command = Command::new(BINARY);
+        Self::start_after("", flags)
+    }
+
+    /// The same, after shell commands such as `ulimit -n 256;`.
+    pub fn start_after(prelude: &str, flags: &str) -> Self {
+        let mut command = Command::new("sh");
         let mut child = command
-            .args(["serve", "--port", "0"])
+            .args(["-c", &format!("{prelude} exec \"$0\" \"$@\""), BINARY, "serve", "--port", "0"])
             .args(shlex::split(flags).unwrap())
             .stdout(Stdio::piped())
             .spawn()
