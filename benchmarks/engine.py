@@ -1,6 +1,6 @@
 """Measure the reference engine over HTTP with llmbench itself. Exits with 1 if a target is missed.
 
-python3 benchmarks/engine.py llamacpp --gguf q8_0.gguf --tokenizer FOLDER --server llama-server
+python3 benchmarks/engine.py llamacpp --gguf q8_0.gguf --tokenizer FOLDER --server llama-server [--peak PROGRAM]
 python3 benchmarks/engine.py cache
 python3 benchmarks/engine.py soak --model builtin:tiny
 
@@ -57,6 +57,8 @@ CASES = {
     "decode": Case(1, 32, 128, 2, 1024, lambda step: 1000 / step["tpot_ms"]["mean"], 1.3, "-fa on"),
     "streams": Case(60, 32, 64, 60, 256, lambda step: step["output_tokens_per_s"], 2.0, "-fa on -no-kvu"),
 }
+# A Q8_0 file has these targets beyond the others.
+Q8_STREAMS_RATIO, Q8_BANDWIDTH_SHARE = 3.0, 0.8
 
 
 def free_port() -> int:
@@ -127,9 +129,10 @@ def spread(values: list[float], digits: int) -> str:
 def against_llamacpp(options: argparse.Namespace) -> bool:
     print("| case | engine, tok/s | llama.cpp, tok/s | ratio | target | peak MiB, engine / llama.cpp |")
     print("|---|---|---|---|---|---|")
-    passed = True
+    passed, shares, is_q8 = True, [], "q8_0" in Path(options.gguf).name.lower()
     for name in options.only or CASES:
         case = CASES[name]
+        target = Q8_STREAMS_RATIO if is_q8 and name == "streams" else case.target
         engine = [options.llmbench, "serve", "--model", options.gguf, "--device", "cpu"]
         engine += f"--threads {options.threads} --slots {case.users} --ctx {case.context}".split()
         peer = [*shlex.split(options.server), "-m", options.gguf, "--cache-ram", "0", "-ngl", "0"]
@@ -137,9 +140,14 @@ def against_llamacpp(options: argparse.Namespace) -> bool:
         load = ["--tokenizer", options.tokenizer, "--warmup", "1" if case.users == 1 else "0"]
         load += f"--concurrency {case.users} --requests {case.requests}".split()
         load += f"--input-tokens {case.input_tokens} --output-tokens {case.output_tokens}".split()
-        rounds = [
-            [measure(options.llmbench, side, load) for side in (engine, peer)] for _ in range(options.rounds)
-        ]
+        rounds = []
+        for _ in range(options.rounds):
+            rounds.append([measure(options.llmbench, side, load) for side in (engine, peer)])
+            if name == "decode" and options.peak:
+                # Where the embedding is also the output, a token reads nearly the whole file.
+                read = case.tokens_per_s(rounds[-1][0].step) * Path(options.gguf).stat().st_size
+                bandwidth = float(subprocess.check_output([options.peak, str(options.threads), "bandwidth"]))
+                shares.append((read / bandwidth, bandwidth / 1e9))
         if any(
             run.step["output_tokens"] != case.requests * case.output_tokens for pair in rounds for run in pair
         ):
@@ -147,9 +155,13 @@ def against_llamacpp(options: argparse.Namespace) -> bool:
         ours, theirs = ([case.tokens_per_s(pair[side].step) for pair in rounds] for side in (0, 1))
         our_mib, their_mib = (max(pair[side].peak_mib for pair in rounds) for side in (0, 1))
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        passed &= median(ratios) >= case.target and our_mib <= their_mib
-        figures = f"{spread(ours, 0)} | {spread(theirs, 0)} | {spread(ratios, 2)} | {case.target}"
+        passed &= median(ratios) >= target and our_mib <= their_mib
+        figures = f"{spread(ours, 0)} | {spread(theirs, 0)} | {spread(ratios, 2)} | {target}"
         print(f"| {name} | {figures} | {our_mib:.0f} / {their_mib:.0f} |", flush=True)
+    if shares:
+        share, bandwidth_gb = (list(values) for values in zip(*shares, strict=True))
+        print(f"\nOne stream reads the file at {spread(share, 2)} of memory's {spread(bandwidth_gb, 0)} GB/s.")
+        passed &= not is_q8 or median(share) >= Q8_BANDWIDTH_SHARE
     return passed
 
 
@@ -259,6 +271,7 @@ def main() -> int:
     peer.add_argument(
         "--server", default="llama-server", help="the command of a llama-server built with AVX2"
     )
+    peer.add_argument("--peak", help="the kernels' example of that name, to measure the memory bandwidth")
     peer.add_argument("--threads", type=int, default=2)
     peer.add_argument("--rounds", type=int, default=3)
     peer.add_argument("--only", choices=CASES, action="append")

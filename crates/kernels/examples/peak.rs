@@ -1,6 +1,7 @@
 //! Times each CPU kernel at SmolLM2-135M's shapes, against this machine's peaks measured in the same run.
 //!
-//! `cargo run --release --example peak [THREADS]`
+//! `cargo run --release --example peak [THREADS [bandwidth]]`. With the last word, it prints only the bytes a second
+//! that memory gives.
 
 use std::error::Error;
 use std::hint::black_box;
@@ -115,6 +116,10 @@ fn peaks(threads: usize) -> Result<[f64; 3], Box<dyn Error>> {
 fn main() -> Result<(), Box<dyn Error>> {
     let threads =
         std::env::args().nth(1).map_or(Ok(thread::available_parallelism()?.get()), |text| text.parse())?;
+    if std::env::args().nth(2).is_some_and(|word| word == "bandwidth") {
+        println!("{:.0}", memory_peak(threads)?);
+        return Ok(());
+    }
     let mut cpu = Cpu::new(threads, Isa::detect())?;
     // A peak that other work has lowered would flatter every kernel, so the best of four counts.
     let mut best = peaks(threads)?;
