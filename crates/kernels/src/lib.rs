@@ -16,6 +16,7 @@ mod matmul;
 mod matrix;
 mod memory;
 mod pool;
+mod prefetch;
 mod rms_norm;
 mod rope;
 mod sample;

@@ -13,9 +13,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, slice};
 
+use crate::prefetch::HeadStart;
+
 /// Longer than the gaps within a forward pass, so that workers sleep only when the engine does.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(200);
-const SPINS_BEFORE_YIELD: usize = 256;
+/// A task that takes longer has probably lost its core. Yielding sooner would hand ours to any background job, for
+/// that job's whole time slice.
+const SPIN_BEFORE_YIELD: Duration = Duration::from_millis(1);
 
 /// Working memory that belongs to one thread and outlives its tasks.
 #[derive(Default)]
@@ -70,6 +74,8 @@ struct Shared {
     unfinished: AtomicUsize,
     panicked: AtomicBool,
     closing: AtomicBool,
+    /// The address and the size of what the next large job will read.
+    expected: [AtomicUsize; 2],
 }
 
 impl Shared {
@@ -93,12 +99,15 @@ impl Shared {
 
     fn serve(&self, thread: usize) {
         crate::request_long_time_slices();
-        let mut scratch = Scratch::default();
+        let (mut scratch, mut head_start) = (Scratch::default(), HeadStart::default());
+        let has_tasks = || Queue::has_tasks(self.queues[thread].0.load(Relaxed));
         while !self.closing.load(Acquire) {
-            let idle_since = Instant::now();
-            let has_tasks = || Queue::has_tasks(self.queues[thread].0.load(Relaxed));
-            spin_until(|| has_tasks() || idle_since.elapsed() > SPIN_BEFORE_SLEEP);
-            if !has_tasks() && idle_since.elapsed() > SPIN_BEFORE_SLEEP {
+            let has_woken = spin_until(SPIN_BEFORE_SLEEP, || {
+                let [start, len] = self.expected.each_ref().map(|word| word.load(Relaxed));
+                while !has_tasks() && head_start.advance(start, len, thread, self.queues.len()) {}
+                has_tasks()
+            });
+            if !has_woken {
                 thread::park();
             }
             self.run_tasks(thread, &mut scratch);
@@ -106,11 +115,20 @@ impl Shared {
     }
 }
 
-fn spin_until(done: impl Fn() -> bool) {
-    let mut spins = 0;
-    while !done() {
-        spins += 1;
-        if spins < SPINS_BEFORE_YIELD { hint::spin_loop() } else { thread::yield_now() }
+/// Returns whether it was done in time.
+fn spin_until(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
+    const SPINS_BETWEEN_CLOCK_READS: usize = 16;
+    let mut began = None;
+    loop {
+        for _ in 0..SPINS_BETWEEN_CLOCK_READS {
+            if done() {
+                return true;
+            }
+            hint::spin_loop();
+        }
+        if began.get_or_insert_with(Instant::now).elapsed() > limit {
+            return done();
+        }
     }
 }
 
@@ -138,6 +156,12 @@ impl Pool {
         self.shared.queues.len()
     }
 
+    /// Lets idle workers start to fetch `data`. It is only a hint, and they never read it.
+    pub fn expect<T>(&self, data: &[T]) {
+        self.shared.expected[0].store(data.as_ptr().addr(), Relaxed);
+        self.shared.expected[1].store(size_of_val(data), Relaxed);
+    }
+
     /// Calls `job` exactly once for each of `0..tasks`, and returns when all have ended.
     pub fn run(&mut self, tasks: usize, job: impl Fn(usize, &mut Scratch) + Sync) {
         if tasks <= 1 || self.workers.is_empty() {
@@ -153,7 +177,9 @@ impl Pool {
         }
         self.workers.iter().for_each(|worker| worker.thread().unpark());
         shared.run_tasks(0, &mut self.scratch);
-        spin_until(|| shared.unfinished.load(Acquire) == 0);
+        while !spin_until(SPIN_BEFORE_YIELD, || shared.unfinished.load(Acquire) == 0) {
+            thread::yield_now();
+        }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
@@ -195,6 +221,11 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(data: &'a mut [T]) -> Self {
         Self { start: data.as_mut_ptr(), len: data.len(), borrow: PhantomData }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn address(&self, offset: usize) -> *const T {
+        self.start.wrapping_add(offset)
     }
 
     /// # Safety

@@ -7,10 +7,11 @@
 use std::io;
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use memmap2::MmapMut;
 
 use super::{Heads, LINE};
+use crate::prefetch::prefetch_near;
 use crate::{BatchLayout, Cpu, PAGE_CELLS, memory};
 
 /// The bits of 16 halves.
@@ -56,33 +57,43 @@ impl Cpu {
         let (heads, head_lines) = (cache.heads, cache.head_lines());
         let lines: &mut [HalfLine] = bytemuck::cast_slice_mut(&mut cache.memory);
         let lines = &mut lines[layer * heads.key_value * head_lines..][..heads.key_value * head_lines];
-        self.pool.for_each_chunk(lines, head_lines, |head, lines, _| {
-            for (row, &cell) in qkv.chunks(heads.qkv_width()).zip(layout.cells()) {
-                let (page, cell) = (cell as usize / PAGE_CELLS, cell as usize % PAGE_CELLS);
-                let (keys, values) =
-                    lines[page * 2 * heads.size..][..2 * heads.size].split_at_mut(heads.size);
-                let part = |index: usize| {
-                    row[index * heads.size..][..heads.size].as_chunks().0.iter().map(to_halves)
-                };
-                for (lines, key) in keys.chunks_mut(LINE).zip(part(heads.query + head)) {
-                    lines.iter_mut().zip(key).for_each(|(line, half)| line[cell] = half);
+        let isa = self.isa;
+        self.pool.for_each_chunk(lines, head_lines, |head, lines, scratch| {
+            let (floats, halves) = scratch.take::<f32>(3 * heads.size).split_at_mut(2 * heads.size);
+            let halves: &mut [u16] = bytemuck::cast_slice_mut(halves);
+            for (index, (row, &cell)) in qkv.chunks(heads.qkv_width()).zip(layout.cells()).enumerate() {
+                let page_of = |cell: u32| cell as usize / PAGE_CELLS * 2 * heads.size;
+                // A key is spread over half of its page, which for a decoding row has left the cache.
+                if let Some(&next) = layout.cells().get(index + 1).filter(|&&next| next != cell + 1) {
+                    lines[page_of(next)..][..heads.size]
+                        .iter()
+                        .step_by(2)
+                        .for_each(|line| prefetch_near(line.as_ptr().cast()));
                 }
-                for (lines, value) in
-                    values.chunks_mut(PAGE_CELLS).zip(part(heads.query + heads.key_value + head))
-                {
-                    lines[cell] = value;
+                for (floats, index) in floats.chunks_mut(heads.size).zip([head, heads.key_value + head]) {
+                    let values = &row[(heads.query + index) * heads.size..];
+                    isa.vectorize(
+                        #[inline(always)]
+                        || floats.iter_mut().zip(values).for_each(|(out, &value)| *out = within_half(value)),
+                    );
                 }
+                halves.reinterpret_cast_mut::<f16>().convert_from_f32_slice(floats);
+                let (key, value) = halves.split_at(heads.size);
+                let (keys, values) = lines[page_of(cell)..][..2 * heads.size].split_at_mut(heads.size);
+                let cell = cell as usize % PAGE_CELLS;
+                keys.iter_mut().zip(key).for_each(|(line, &half)| line[cell] = half);
+                values
+                    .chunks_mut(PAGE_CELLS)
+                    .zip(value.as_chunks().0)
+                    .for_each(|(lines, &part)| lines[cell] = part);
             }
         });
     }
 }
 
 /// Always finite: a masked cell is multiplied by zero, so an infinity would leak into the next request.
-fn to_halves(values: &[f32; LINE]) -> HalfLine {
-    let limit = f16::MAX.to_f32_const();
-    let mut halves = [f16::ZERO; LINE];
-    halves.convert_from_f32_slice(
-        &values.map(|value| if value.is_nan() { 0.0 } else { value.clamp(-limit, limit) }),
-    );
-    halves.map(f16::to_bits)
+#[inline(always)]
+fn within_half(value: f32) -> f32 {
+    const LIMIT: f32 = f16::MAX.to_f32_const();
+    if value.is_nan() { 0.0 } else { value.clamp(-LIMIT, LIMIT) }
 }

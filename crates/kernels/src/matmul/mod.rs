@@ -4,8 +4,6 @@ mod activations;
 pub(crate) mod cuda;
 mod low_bit;
 mod pack;
-#[cfg(target_arch = "x86_64")]
-mod prefetch;
 mod product;
 mod rounding;
 #[cfg(test)]

@@ -22,7 +22,7 @@ pub(super) struct Band {
     pub first_row: usize,
     pub rows: usize,
     pub format: Format,
-    words: Region,
+    pub words: Region,
     panel_words: usize,
     /// What one unit of each row is worth. NaN for a row that is not finite.
     pub scales: Vec<[f32; PANEL_ROWS]>,

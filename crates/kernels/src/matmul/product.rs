@@ -6,11 +6,11 @@ use std::ops::Range;
 use super::activations::Activations;
 use super::low_bit::input::ByteActivations;
 use super::pack::{Band, PackedMatrix};
-#[cfg(target_arch = "x86_64")]
-use super::prefetch::STREAMS;
 use super::words::layout::PANEL_ROWS;
 use super::{low_bit, words};
 use crate::pool::{Disjoint, Pool, Scratch};
+#[cfg(target_arch = "x86_64")]
+use crate::prefetch::{STREAMS, prefetch_far, prefetch_near};
 use crate::{Cpu, Isa};
 
 /// Activations of up to this size stay in the second-level cache while the weights stream past.
@@ -42,6 +42,11 @@ impl Cpu {
                 Product { isa, band, input, bytes, write, out, width }.run(&mut self.pool);
             }
         });
+    }
+
+    /// Names the weights of the next product, which idle threads may fetch while one thread does what comes between.
+    pub fn expect(&mut self, weights: &PackedMatrix) {
+        self.pool.expect(&weights.bands[0].words);
     }
 }
 
@@ -89,6 +94,7 @@ impl Product<'_> {
             let finish = |stream: usize, token, values: &_| self.store(indices[stream], token, values);
             low_bit::avx2::stream(&panels[..count], self.bytes, self.input.rows(), &finish);
         } else {
+            indices.iter().for_each(|&index| self.prefetch_scales(index));
             let panels = indices.map(|index| self.band.word_panel(index));
             let finish = |stream: usize, token, sums: &_| self.scale_and_store(indices[stream], token, sums);
             words::avx2::stream(&panels[..count], self.input, finish);
@@ -119,6 +125,10 @@ impl Product<'_> {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,fma,f16c")]
     fn multiply_with_avx2(&self, index: usize, tokens: Range<usize>, scratch: &mut Scratch) {
+        self.prefetch_scales(index);
+        // Each token's result goes to a line of its own, which is seldom still in the cache.
+        let first = self.band.first_row + index * PANEL_ROWS;
+        tokens.clone().for_each(|token| prefetch_far(self.out.address(token * self.width + first).cast()));
         if let Some(kind) = self.band.format.low_bit() {
             let finish = |token, values: &_| self.store(index, token, values);
             low_bit::avx2::multiply(
@@ -132,6 +142,15 @@ impl Product<'_> {
             let finish = |token, sums: &_| self.scale_and_store(index, token, sums);
             words::avx2::multiply(&self.band.word_panel(index), self.input, tokens, scratch, finish);
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch_scales(&self, panel: usize) {
+        let scales = &self.band.scales[panel];
+        [&scales[0], &scales[PANEL_ROWS - 1]]
+            .into_iter()
+            .for_each(|scale| prefetch_near(std::ptr::from_ref(scale).cast()));
     }
 
     #[inline(always)]

@@ -9,6 +9,8 @@ use super::{Device, Limits, Step};
 use crate::Error;
 use crate::model::{Config, Layer, Weights};
 
+const LINE_VALUES: usize = 16;
+
 pub struct CpuDevice {
     cpu: Cpu,
     config: Config,
@@ -97,6 +99,7 @@ impl CpuDevice {
         let Config { hidden, feed_forward, heads, norm_epsilon: epsilon, .. } = self.config;
         let Buffers { rotations, input, residual, projected, attended, .. } = &mut self.buffers;
         let (cpu, mut rows) = (&mut self.cpu, step.tokens.len());
+        let output = self.output.as_ref().unwrap_or(&self.embedding);
         let mut residual = prefix(residual, rows * hidden);
         for (&token, row) in step.tokens.iter().zip(residual.chunks_mut(hidden)) {
             self.embedding.decode_row(token as usize, row);
@@ -109,6 +112,7 @@ impl CpuDevice {
             let norms = layer.head_norms.as_ref().map(|norms| norms.each_ref().map(Vec::as_slice));
             cpu.rms_norm(residual, &layer.attention_norm, epsilon, input);
             cpu.matmul(&layer.qkv, input, Write::Replace, qkv);
+            cpu.expect(&layer.attention_output);
             cpu.rope(
                 qkv,
                 heads,
@@ -125,12 +129,15 @@ impl CpuDevice {
             }
             cpu.quantize(attended, heads.query_width(), input);
             cpu.matmul(&layer.attention_output, input, Write::Add, residual);
+            cpu.expect(&layer.gate_up);
 
             let gate_up = prefix(projected, rows * 2 * feed_forward);
             cpu.rms_norm(residual, &layer.feed_forward_norm, epsilon, input);
             cpu.matmul(&layer.gate_up, input, Write::Replace, gate_up);
+            cpu.expect(&layer.down);
             cpu.swiglu(gate_up, feed_forward, input);
             cpu.matmul(&layer.down, input, Write::Add, residual);
+            cpu.expect(self.layers.get(index + 1).map_or(output, |next| &next.qkv));
         }
     }
 
@@ -138,8 +145,9 @@ impl CpuDevice {
         let Config { hidden, vocabulary, norm_epsilon, .. } = self.config;
         let Buffers { input, residual, logits, tokens, .. } = &mut self.buffers;
         let logits = prefix(logits, outputs.len() * vocabulary);
-        self.cpu.rms_norm(&residual[..outputs.len() * hidden], &self.final_norm, norm_epsilon, input);
+        self.cpu.rms_norm(prefix(residual, outputs.len() * hidden), &self.final_norm, norm_epsilon, input);
         self.cpu.matmul(self.output.as_ref().unwrap_or(&self.embedding), input, Write::Replace, logits);
+        self.cpu.expect(&self.layers[0].qkv);
         for (row, _) in logits.chunks_mut(vocabulary).zip(outputs).filter(|(_, output)| !output.may_end) {
             self.end_tokens.iter().for_each(|&token| row[token as usize] = f32::NEG_INFINITY);
         }
@@ -149,7 +157,8 @@ impl CpuDevice {
 
     #[cfg(test)]
     pub fn logits(&self, output: usize) -> &[f32] {
-        &self.buffers.logits[output * self.config.vocabulary..][..self.config.vocabulary]
+        &self.buffers.logits[first_line(&self.buffers.logits) + output * self.config.vocabulary..]
+            [..self.config.vocabulary]
     }
 }
 
@@ -181,9 +190,15 @@ impl Device for CpuDevice {
     }
 }
 
-fn prefix<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
-    buffer.resize(buffer.len().max(len), T::default());
-    &mut buffer[..len]
+/// Starts on a cache line, so that a product writes whole lines and no two threads share one.
+fn prefix(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    buffer.resize(buffer.len().max(len + LINE_VALUES), 0.0);
+    let start = first_line(buffer);
+    &mut buffer[start..start + len]
+}
+
+fn first_line(buffer: &[f32]) -> usize {
+    (buffer.as_ptr().addr() / size_of::<f32>()).wrapping_neg() % LINE_VALUES
 }
 
 fn keep_rows<'a>(values: &'a mut [f32], width: usize, outputs: &[Output]) -> &'a mut [f32] {

@@ -12,10 +12,10 @@ use super::input::{ByteActivations, Run, centre};
 use super::layout::{
     MULTIPLE_PLANES, MULTIPLE_SPREAD, PLANE_BYTES, Panel, Piece, RUN_STEPS, STEP_COLUMNS, spread,
 };
-use crate::matmul::prefetch::{Lookahead, STREAMS, prefetch_stream};
 use crate::matmul::words::layout::PANEL_ROWS;
 use crate::matrix::low_bit::{LowBit, RUN};
 use crate::pool::Scratch;
+use crate::prefetch::{Lookahead, STREAMS, prefetch_stream};
 
 /// Ten sums, two vectors of weights, an input and a product leave two registers to spare.
 const TILE_TOKENS: usize = 5;
@@ -208,8 +208,7 @@ impl<const BITS: usize, const GROUPS: usize, const HAS_MIN: bool> Kernel<BITS, G
             Source::Planes(planes) => gather(planes, const { spread(BITS, BITS)[STEP] }),
             Source::Unpacked(run, ahead) => {
                 if STEP.is_multiple_of(2) {
-                    // SAFETY: only functions that have the features lead here.
-                    unsafe { ahead.advance() };
+                    ahead.advance();
                 }
                 run[STEP]
             }

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use super::layout::{PANEL_ROWS, Panel, Q8_BLOCK_WORDS};
 use crate::matmul::activations::Activations;
-use crate::matmul::prefetch::{Lookahead, STREAMS, prefetch_stream};
 use crate::matrix::Q8_BLOCK;
 use crate::pool::Scratch;
+use crate::prefetch::{Lookahead, STREAMS, prefetch_stream};
 
 /// Twelve sums, two vectors of weights, an input and a product fill the sixteen registers.
 const TILE_TOKENS: usize = 6;
