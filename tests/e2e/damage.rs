@@ -55,7 +55,7 @@ fn kinds_of_event_from_a_later_release_are_skipped() {
     let sandbox = Sandbox::new();
     let figures = |run: &str| sandbox.run(&format!("report '{run}' --format csv")).exits(0).stdout.clone();
     for file in ["timeline.jsonl", "requests.jsonl"] {
-        copy(&sandbox, "run", file, file, |text| format!("{text}{{\"kind\":\"gpu\",\"watts\":[300]}}\n"));
+        copy(&sandbox, "run", file, file, |text| format!("{text}{{\"kind\":\"cooling\",\"watts\":[300]}}\n"));
         assert_eq!(figures(file), figures(&format!("{FORMAT_1}/run")));
     }
 }

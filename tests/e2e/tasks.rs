@@ -191,6 +191,7 @@ fn what_cannot_work_is_named_before_any_load() {
         ("--json-schema schema.json", "--json-schema schema.json: not a valid JSON Schema"),
         ("--tools absent.json", "--tools absent.json: No such file"),
         ("--corpus cut.png", "--corpus"),
+        ("--trace text.txt -c 2", "give it to --dataset"),
         ("--batch 4", "--batch is for embeddings and rerank"),
         ("--api rerank --turns 2", "--turns does not apply to rerank"),
         ("--api openai-completions --images 1", "cannot carry images"),

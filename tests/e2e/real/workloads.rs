@@ -114,10 +114,8 @@ fn schemas_on_a_real_model() {
 
 #[test]
 #[ignore = "needs vLLM"]
-fn vllms_grammars_tool_parser_and_speculation() {
-    let server =
-        RealServer::guided_vllm(r#"--speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'"#);
-    let sandbox = Sandbox::new();
+fn vllms_grammars_and_tool_parser() {
+    let (server, sandbox) = (RealServer::guided_vllm(""), Sandbox::new());
     for api in ["openai-chat", "openai-responses", "anthropic"] {
         assert_eq!(
             step(&sandbox, &server, &format!("run structured --api {api} -c 2 -n 2"))["valid_share"],
@@ -131,7 +129,14 @@ fn vllms_grammars_tool_parser_and_speculation() {
     let loose =
         r#"sweep -n 2 --tools '[{"name": "f", "parameters": {"type": "object", "required": ["a"]}}]'"#;
     assert_eq!(step(&sandbox, &server, loose)["valid_share"], 0.0);
+}
 
+#[test]
+#[ignore = "needs vLLM"]
+fn speculation_and_a_corpus_on_vllm() {
+    let server =
+        RealServer::guided_vllm(r#"--speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'"#);
+    let sandbox = Sandbox::new();
     let random = step(&sandbox, &server, "sweep -n 4 --output-tokens 31");
     assert_eq!(random["server"]["speculation"], json!({"acceptance_rate": 0.5, "acceptance_length": 3.0}));
     sandbox.run("report run").says("the prompts are random words");

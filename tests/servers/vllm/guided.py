@@ -2,7 +2,7 @@
 
 Pass start.sh: --distributed-executor-backend guided.Guided --no-async-scheduling
 Under a grammar it closes whatever is open as soon as it may. With --speculative-config it drafts DRAFTED tokens
-for each request without a grammar, and keeps ACCEPTED of them.
+for each request, and keeps ACCEPTED of them. It cannot do both at once.
 """
 
 # mypy: disable-error-code="import-not-found, misc"
@@ -44,10 +44,7 @@ class Guided(Sleeper):
 
     def guide(self, grammars: Any) -> None:
         output = self.step.result()
-        masks, row = {}, 0
-        for name in grammars.structured_output_request_ids if grammars else []:
-            masks[name] = grammars.grammar_bitmask[row]
-            row += 1 + len(self.drafts.get(name, []))
+        masks = dict(zip(grammars.structured_output_request_ids, grammars.grammar_bitmask, strict=True)) if grammars else {}
         self.decoding = []
         for name, sampled in zip(output.req_ids, output.sampled_token_ids, strict=True):
             if sampled and name in masks:

@@ -22,10 +22,10 @@ pub struct LoadFlags {
     #[arg(long, value_delimiter = ',', conflicts_with = "concurrency")]
     pub rate: Vec<Rate>,
     /// A rate that changes within one step, as plateaus and ramps: '4/s:1min,4/s..14/s:30s'
-    #[arg(long, value_name = "STAGES", conflicts_with_all = ["concurrency", "rate", "trace"])]
+    #[arg(long, value_name = "STAGES", conflicts_with_all = ["concurrency", "rate"])]
     pub shape: Option<Shape>,
-    /// Replay a Mooncake, Azure, Bailian or agents' trace on its own clock; for another load, give it to --dataset
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["concurrency", "rate", "dataset", "input_tokens", "shared_prefix"])]
+    /// Replay a Mooncake, Azure, Bailian or agents' trace on its own clock; agents' sessions also take --concurrency or --rate
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["dataset", "input_tokens", "shared_prefix"])]
     pub trace: Option<PathBuf>,
     /// Play the trace so many times as fast; a step for each number [default: 1]
     #[arg(long, value_name = "X", value_delimiter = ',', value_parser = units::positive_number)]
@@ -102,15 +102,22 @@ impl LoadFlags {
         })
     }
 
+    pub fn is_on_a_traces_clock(&self) -> bool {
+        self.trace.is_some() && self.concurrency.is_empty() && self.rate.is_empty() && self.shape.is_none()
+    }
+
     /// One for each concurrency or rate. Without `--requests` or `--duration`, their lengths stay open.
     pub fn loads(&self) -> Result<Vec<Load>> {
         let has_rate = !self.rate.is_empty() || self.shape.is_some();
-        let is_closed = !has_rate && self.trace.is_none();
+        let is_closed = !has_rate && !self.is_on_a_traces_clock();
         refuse(
             !has_rate && (self.arrivals.is_some() || self.burstiness.is_some()),
             "--arrivals and --burstiness need --rate",
         )?;
-        refuse(self.trace.is_none() && !self.speed.is_empty(), "--speed needs --trace")?;
+        refuse(
+            !self.is_on_a_traces_clock() && !self.speed.is_empty(),
+            "--speed needs --trace, and no other load",
+        )?;
         refuse(
             is_closed && self.max_concurrency.is_some(),
             "--max-concurrency caps a --rate or a --trace; use --concurrency alone",
@@ -119,7 +126,7 @@ impl LoadFlags {
         let patterns: Vec<Pattern> = if is_closed {
             let users = if self.concurrency.is_empty() { &[1][..] } else { &self.concurrency };
             users.iter().map(|users| self.closed(*users)).collect()
-        } else if self.trace.is_some() {
+        } else if self.is_on_a_traces_clock() {
             let speeds = if self.speed.is_empty() { &[1.0][..] } else { &self.speed };
             speeds.iter().map(|speed| Pattern::Trace { speed: *speed }).collect()
         } else {

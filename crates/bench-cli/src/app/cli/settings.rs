@@ -97,8 +97,10 @@ impl Settings {
 
     fn file_spec(&self) -> Option<FileSpec> {
         let (path, order) = match (&self.load.trace, &self.workload.dataset) {
-            (Some(trace), _) => (trace, Order::ByTime),
-            (None, dataset) => (dataset.as_ref()?, Order::Shuffled { seed: self.workload.seed }),
+            (Some(trace), _) if self.load.is_on_a_traces_clock() => (trace, Order::ByTime),
+            (trace, dataset) => {
+                (trace.as_ref().or(dataset.as_ref())?, Order::Shuffled { seed: self.workload.seed })
+            }
         };
         let WorkloadFlags { dataset_format: format, time_unit, .. } = self.workload;
         Some(FileSpec {
@@ -108,6 +110,7 @@ impl Settings {
             time_unit,
             rules: RowRules::default(),
             once: false,
+            only_sessions: self.load.trace.is_some() && order != Order::ByTime,
         })
     }
 }

@@ -177,7 +177,7 @@ impl DraftPlan {
     fn file(&mut self, sweep: &SweepSpec) -> Result<Option<DataFile>> {
         // A sweep's loads differ only in their pattern.
         let Some((spec, load)) = sweep.file.as_ref().zip(sweep.loads.first()) else { return Ok(None) };
-        let FileSpec { path, order, format, time_unit, rules, once } = spec.clone();
+        let FileSpec { path, order, format, time_unit, rules, once, only_sessions } = spec.clone();
         let users = sweep.loads.iter().filter_map(|load| load.pattern.concurrency()).max().unwrap_or(0);
         let needs_all = order == Order::ByTime
             || self.open_ended
@@ -199,6 +199,12 @@ impl DraftPlan {
             return Ok(Some(file.clone()));
         }
         let file = self.datasets.read(&path, key.1, &key.2)?;
+        if only_sessions && !file.sample.holds.agent_sessions {
+            return Err(Failure::usage(format!(
+                "{} holds no agents' sessions, so --trace cannot be used with --concurrency, --rate or --shape; to send its rows at that load, give it to --dataset",
+                file.path
+            )));
+        }
         let (held, kept) = (file.sample.requests(sweep.workload.turns), file.sample.requests(None));
         let using = if kept < file.requests {
             format!(", of which {} conversations are used", file.kept)

@@ -39,6 +39,12 @@ pub fn check_settings(step: &StepPlan) -> Result<()> {
 pub fn check_api(workload: &Workload, endpoint: &Endpoint) -> Result<Vec<String>> {
     type Needed = fn(Accepts) -> bool;
     let (target, holds) = (&endpoint.plan, contents(workload));
+    if workload.task != target.api.task() {
+        return Err(Failure::usage(format!(
+            "this command is for servers that generate text; measure --api {} with sweep or search",
+            target.api
+        )));
+    }
     let accepts = |api: Api| api.protocol().accepts(&target.dialect);
     let is_constrained_by =
         |flag: &str| workload.constraints.as_ref().is_some_and(|name| name.starts_with(flag));

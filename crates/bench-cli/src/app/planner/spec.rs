@@ -69,6 +69,8 @@ pub struct FileSpec {
     pub rules: RowRules,
     /// A step ends with the file, rather than send a row again.
     pub once: bool,
+    /// It is a trace under a load of the user's, which suits only agents' sessions.
+    pub only_sessions: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]

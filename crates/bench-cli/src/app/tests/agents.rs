@@ -114,7 +114,7 @@ async fn blocks_are_new_for_each_trace_and_each_pass_and_scale_with_the_lengths(
 
 #[tokio::test(start_paused = true)]
 async fn every_user_gets_a_session_and_a_rate_counts_sessions() {
-    let users = replay("-c 3 --max-wait 0s --dataset", &[weka("completed")]).await.step.summary;
+    let users = replay("-c 3 --max-wait 0s --trace", &[weka("completed")]).await.step.summary;
     assert_eq!((users.requests.ok, users.work.sessions.unwrap().finished), (18, 3));
     let rate =
         replay("--rate 1/s --arrivals constant -n 15 --max-wait 0s --dataset", &[weka("completed")]).await;
@@ -165,9 +165,9 @@ async fn a_tracelab_round_shares_the_prefix_that_it_states() {
             "timing_events": [event("tool_result", asked), event("tool_call", answered)], "tools": [{"tool_name": "Bash"}]})
     };
     let replayed =
-        replay("--dataset", &[round(1, 160, [12, 15]), round(0, 300, [0, 10]), round(2, 0, [45, 50])]).await;
+        replay("--dataset", &[round(1, 200, [12, 15]), round(0, 300, [0, 10]), round(2, 0, [45, 50])]).await;
     assert_eq!(replayed.starts(), [0, 2100, 32_200]);
-    assert!((160..163).contains(&replayed.common_words(0, 1)) && replayed.common_words(1, 2) < 4);
+    assert!((192..195).contains(&replayed.common_words(0, 1)) && replayed.common_words(1, 2) < 4);
 
     let row = |index: u32, prefix: u32| json!({"session_id": 1, "round_idx": index, "Prefix Len": prefix, "input_len": 32, "output_len": 1, "tool_wait_after_ms": 700});
     let table = replay("--dataset", &[row(0, 0), row(1, 32)]).await;

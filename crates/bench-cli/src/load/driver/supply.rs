@@ -11,7 +11,7 @@ use crate::load::transport::Request;
 use crate::load::workload::{Conversation, Conversations};
 
 const BATCH: usize = 16;
-/// The most that waits to be sent: a 1080p image for each of 250 users.
+/// The most that waits to be sent: a 1080p image for each of over 200 users.
 const MOST_BYTES_AHEAD: usize = 256 << 20;
 
 /// A conversation whose first request is ready to send.

@@ -15,7 +15,7 @@ const QUALITY: u8 = 85;
 /// The side of the blocks that a JPEG with halved colour resolution is coded in.
 const BLOCK: u16 = 16;
 const MOST_NEW_BLOCKS: u16 = 8;
-/// The grain in brightness that gives about 1.5 bits a pixel, as a photograph has.
+/// The grain in brightness that gives about 1.9 bits a pixel, as a photograph has.
 const GRAIN: f32 = 9.0;
 
 pub struct Pictures {

@@ -115,8 +115,15 @@ impl Prompt {
         }
     }
 
+    /// All that the model reads.
     pub fn text(&self) -> String {
-        Message::joined(&self.messages)
+        match (self.task, &self.messages[..]) {
+            (Task::Rerank, [query, documents @ ..]) => {
+                documents.iter().flat_map(|document| [query.text(), document.text()]).collect()
+            }
+            (Task::Embed, inputs) => inputs.iter().map(Message::text).collect(),
+            (_, messages) => Message::joined(messages),
+        }
     }
 
     /// Roughly, in bytes of memory.

@@ -9,8 +9,8 @@ use crate::load::message::Message;
 
 /// Mooncake's block size, for rows whose own cannot be worked out.
 pub const BLOCK_TOKENS: u32 = 512;
-/// The grain of a prefix that a trace gives as a length.
-pub const PREFIX_BLOCK_TOKENS: u32 = 16;
+/// The grain of a prefix that a trace gives as a length. With a finer one, a long session's ids take 100 MB.
+pub const PREFIX_BLOCK_TOKENS: u32 = 64;
 /// About the smallest block that a server caches.
 const TEXT_BLOCK_BYTES: usize = 16 * BYTES_A_TOKEN;
 
