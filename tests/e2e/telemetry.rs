@@ -118,7 +118,7 @@ fn otlp_gets_every_request_and_the_key_for_it_reaches_no_output() {
     let metrics = body["resourceMetrics"][0]["scopeMetrics"][0]["metrics"].as_array().unwrap();
     let counts: Vec<&Value> =
         metrics.iter().map(|metric| &metric["histogram"]["dataPoints"][0]["count"]).collect();
-    assert_eq!(counts, ["12", "12", "108", "12"]);
+    assert_eq!(counts, [12, 12, 108, 12]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use super::run::Run;
 use super::stats::{Moments, Step};
 use crate::data::plan::{StepPlan, TargetPlan};
+use crate::data::verdict::Verdict;
 
 /// One load in one mode, with its repeats.
 #[derive(Clone)]
@@ -30,6 +31,17 @@ impl<'a> Point<'a> {
 
     pub fn title(&self) -> String {
         StepPlan { repeat: 0, ..self.plan.clone() }.title()
+    }
+
+    /// Users, or requests a second; 0 for a load that is neither.
+    pub fn offered(&self) -> f64 {
+        let pattern = &self.plan.load.pattern;
+        pattern.concurrency().map(f64::from).or(pattern.rate_per_s()).unwrap_or(0.0)
+    }
+
+    /// The worst of the repeats'; absent where no SLO was judged.
+    pub fn slo_verdict(&self) -> Option<Verdict> {
+        self.steps.iter().filter_map(|step| Some(step.summary.slo.as_ref()?.verdict)).max()
     }
 
     /// Whether every answered step counted its output in tokens. Chunks are no measure of length between two sides.

@@ -39,6 +39,16 @@ pub struct Limit {
 serde_as_text!(Limit);
 
 impl GatePlan {
+    /// The default, with `figures` checked too.
+    pub fn following(figures: &[Figure]) -> Self {
+        let limit = |figure: &Figure| Limit {
+            text: format!("{figure}={DEFAULT_LIMIT}"),
+            figure: Some(*figure),
+            share: Some(DEFAULT_LIMIT),
+        };
+        Self { max_regression: figures.iter().map(limit).collect(), ..Self::default() }
+    }
+
     /// Each gated figure of a step in `mode`, with its limit.
     pub fn limits(&self, mode: Mode) -> Vec<(Figure, f64)> {
         self.limits_with(mode, &[])

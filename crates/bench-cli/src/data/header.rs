@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::model::Prediction;
 use crate::data::plan::Plan;
+use crate::data::tuning::{Setting, Tuning};
 use crate::data::verdict::Verdict;
 
 /// The version of the run folder's layout.
@@ -29,6 +30,11 @@ pub struct Header {
     /// Present where the records come from a model and not from a server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prediction: Option<Prediction>,
+    /// After `tune`: the setting that won, if any meets the SLOs, and all that were tried.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best: Option<Setting>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tuning: Option<Tuning>,
 }
 
 /// The answer of a search, as `run.json` holds it.

@@ -24,6 +24,7 @@ pub mod shard;
 pub mod slo;
 pub mod text;
 pub mod timeline;
+pub mod tuning;
 pub mod turns;
 pub mod units;
 pub mod verdict;

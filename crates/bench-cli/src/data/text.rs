@@ -42,6 +42,13 @@ pub fn brief_time(ms: f64) -> String {
     if ms.abs() >= 999.5 { format!("{} s", brief(ms / 1000.0)) } else { format!("{} ms", brief(ms)) }
 }
 
+/// A block for each value, from the lowest at `low` to the highest at `high`.
+pub fn sparkline<'a>(values: impl IntoIterator<Item = &'a Option<f64>>, low: f64, high: f64) -> String {
+    const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let block = |value: f64| BLOCKS[(((value - low) / (high - low) * 7.0).round() as usize).min(7)];
+    values.into_iter().map(|value| value.map_or(' ', block)).collect()
+}
+
 /// A moment in microseconds since 1970, to the minute.
 pub fn date(unix_us: u64) -> String {
     let moment = i64::try_from(unix_us).ok().and_then(|us| jiff::Timestamp::from_microsecond(us).ok());

@@ -1,8 +1,9 @@
 //! What the table, Markdown and HTML reports say about a comparison.
 
-use super::content::{describe, optional};
-use super::document::{Block, Document, Section};
+use super::content::optional;
+use super::document::{Answer, Block, Document, Role, Section};
 use super::grid::Grid;
+use super::{doubts, words};
 use crate::analysis::compare::{Comparison, FigureCheck};
 use crate::analysis::point::Point;
 use crate::data::metric::Figure;
@@ -17,14 +18,58 @@ pub fn document(comparison: &Comparison) -> Document {
         (0..comparison.pairs.len()).map(|pair| changes(comparison, pair)).collect();
     let differences = comparison.differences.iter().map(|difference| Block::Text(format!("{difference}.")));
     sections.push(Section::new("Other settings", differences));
-    sections.push(Section::new("Method", method(comparison).into_iter().map(Block::Text)));
-    let lead = [verdict(comparison), sides(comparison)].concat();
-    Document { title, lead, findings: comparison.findings.clone(), sections }
+    let (findings, lag) = doubts::set_apart(comparison.candidate.run, comparison.findings.clone());
+    let notes = lag.into_iter().chain(method(comparison)).map(Block::Text);
+    sections.push(Section::new("Notes", notes).with_role(Role::Notes));
+    let (mut lines, candidate) = (verdict(comparison), comparison.candidate.run);
+    let headline = lines.remove(0);
+    lines.extend(deciding(comparison));
+    lines.extend(comparison.outdated_baselines.clone());
+    let facts = [words::workloads([candidate]), sides(comparison), words::date(candidate)].concat();
+    let answer = Answer { verdict: comparison.verdict, headline, lines, facts, ..Answer::default() };
+    Document { title, answer, findings, sections }
 }
 
+/// The checks that failed, or without a gate the largest changes.
+fn deciding(comparison: &Comparison) -> Vec<String> {
+    const MOST: usize = 4;
+    let size = |check: &FigureCheck| check.change.map_or(0.0, |change| check.metric.to_scale(change).abs());
+    let mut checks: Vec<&FigureCheck> = comparison
+        .checks
+        .iter()
+        .filter(|check| ["fail", "worse", "better"].contains(&check.outcome()))
+        .collect();
+    checks.sort_by(|a, b| size(b).total_cmp(&size(a)));
+    let line = |check: &&FigureCheck| {
+        let [before, after] = [check.baseline, check.candidate].map(|value| level(check, value));
+        let ratio = check.change.filter(|_| !check.metric.is_share());
+        let size =
+            ratio.map(|ratio| format!(" {}, {}", check.unit, words::change(ratio))).unwrap_or_default();
+        format!("{} at {}: {before} to {after}{size}.", words::figure_name(check.metric), check.point)
+    };
+    checks.iter().take(MOST).map(line).collect()
+}
+
+fn without_a_gate(comparison: &Comparison) -> String {
+    let count = |outcome: &str| comparison.checks.iter().filter(|check| check.outcome() == outcome).count();
+    let (name, all) = (comparison.candidate.name, comparison.checks.len());
+    let ratios = || comparison.checks.iter().filter(|check| !check.metric.is_share());
+    match (count("worse"), count("better")) {
+        (0, 0) if ratios().all(|check| check.outcome() == "unknown") => {
+            "The runs cannot show whether their differences are noise; see the table.".into()
+        }
+        (0, 0) => "No figure differs beyond noise.".into(),
+        (worse, 0) => format!("{name} is worse in {worse} of {all} figures."),
+        (0, better) => format!("{name} is better in {better} of {all} figures."),
+        (worse, better) => format!("{name} is worse in {worse} of {all} figures, and better in {better}."),
+    }
+}
+
+/// The headline, and what qualifies it.
 fn verdict(comparison: &Comparison) -> Vec<String> {
     let Some(verdict) = comparison.verdict else {
-        return comparison.obstacles.iter().map(|obstacle| format!("Warning: {obstacle}.")).collect();
+        let warnings = comparison.obstacles.iter().map(|obstacle| format!("Warning: {obstacle}."));
+        return [without_a_gate(comparison)].into_iter().chain(warnings).collect();
     };
     let checks =
         comparison.checks.iter().map(|check| (check.metric.to_string(), &check.point, check.verdict));
@@ -52,7 +97,7 @@ fn verdict(comparison: &Comparison) -> Vec<String> {
     lines
 }
 
-fn sides(comparison: &Comparison) -> Vec<String> {
+fn sides(comparison: &Comparison) -> Vec<(String, String)> {
     let Some(pair) = comparison.pairs.first() else { return Vec::new() };
     let line = |role: &str, name: &str, point: &Point| {
         let name = if comparison.is_in_turns() { String::new() } else { format!("{name}, ") };
@@ -60,7 +105,10 @@ fn sides(comparison: &Comparison) -> Vec<String> {
             if point.steps.len() == 1 { "1 repeat".into() } else { format!("{} repeats", point.steps.len()) };
         let command = point.target.and_then(|target| target.serve.as_ref());
         let command = command.map(|command| format!(", started by {command}")).unwrap_or_default();
-        format!("{role}: {name}{repeats} of {}{command}", point.target.map(describe).unwrap_or_default())
+        (
+            role.to_owned(),
+            format!("{name}{repeats} of {}{command}", point.target.map(words::server).unwrap_or_default()),
+        )
     };
     let baselines = comparison.baselines.iter().zip(&pair.baselines);
     let baselines = baselines.map(|(baseline, point)| line("Baseline", baseline.name, point));
@@ -100,7 +148,7 @@ fn changes(comparison: &Comparison, pair: usize) -> Section {
     }
     let slos = comparison.slos.iter().filter(|slo| slo.point == *title);
     blocks.extend(slos.map(|slo| Block::Item(format!("{} {}: {}", slo.verdict.name(), slo.slo, slo.detail))));
-    Section { shows_title: true, ..Section::new(format!("At {title}"), blocks) }
+    Section::new(format!("At {title}"), blocks).titled()
 }
 
 fn level(check: &FigureCheck, value: Option<f64>) -> String {

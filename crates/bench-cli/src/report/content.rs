@@ -1,62 +1,79 @@
 //! What the table, Markdown and HTML reports say about a run.
 
-use super::document::{Block, Document, Section};
+use itertools::Itertools;
+
+use super::document::{Block, Document, Role, Section};
 use super::grid::Grid;
-use super::workloads;
+use super::{answer, doubts, gpu, model, slos, tuning, words, workloads};
+use crate::analysis::findings::{ChecklistItem, checklist};
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{self, Step, StepSummary};
-use crate::data::plan::{Mode, TargetPlan, TokenSource};
+use crate::data::plan::TokenSource;
 use crate::data::shard;
 use crate::data::text::{self, figure};
 
-/// The title of the section that ends a search.
-pub const CAPACITY: &str = "Capacity";
-/// The title of the section that ends a diagnosis.
-pub const CHECKLIST: &str = "Checklist";
+/// A longer label is cut in a table, and so is given in full among the notes.
+const LONGEST_LABEL: usize = 16;
 
 pub fn document(run: &Run) -> Document {
-    let mut document = figures(run);
-    // A diagnosis has dozens of small steps, whose figures matter only to its checks.
-    if run.plan().is_diagnosis() {
-        let line = |check: crate::analysis::findings::ChecklistItem| {
-            Block::Text(format!("[{}] {}: {}", check.outcome.name(), check.code, check.detail))
-        };
-        document.sections =
-            vec![Section::new(CHECKLIST, crate::analysis::findings::checklist(run).into_iter().map(line))];
+    if let Some(tuned) = &run.header.tuning {
+        return tuning::document(run, tuned);
     }
-    document
+    let (findings, lag) = doubts::set_apart(run, run.findings());
+    // A diagnosis has dozens of small steps, whose figures matter only to its checks.
+    let (mut sections, notes) =
+        if run.plan().is_diagnosis() { (checks(run), Vec::new()) } else { (figures(run), notes(run)) };
+    sections
+        .push(Section::new("Notes", notes.into_iter().chain(lag.map(Block::Text))).with_role(Role::Notes));
+    for block in sections.iter_mut().flat_map(|section| &mut section.blocks) {
+        if let Block::Table(grid) = block {
+            name_steps(run, grid);
+        }
+    }
+    let title = format!("llmbench: {}", run.plan().model.as_deref().unwrap_or("a run"));
+    Document { title, answer: answer::of(run, warnings(run)), findings, sections }
 }
 
-fn figures(run: &Run) -> Document {
-    let [time, server_model, prediction, cost] = super::model::sections(run);
-    Document {
-        title: format!("llmbench: {}", run.plan().model.as_deref().unwrap_or("a run")),
-        lead: heading(run),
-        findings: run.findings(),
-        sections: vec![
-            Section::new("Throughput", [throughput(run)].into_iter().chain(workloads::throughput(run, load))),
-            Section::new("Latency", [latency(run)]),
-            prediction,
-            time,
-            server_model,
-            cost,
-            Section::new("Sessions", [workloads::sessions(run)]),
-            Section::new("By depth of context", [workloads::by_depth(run)]),
-            Section::new("By turn", [groups(run, "turn", few_turns)]),
-            Section::new("By model", [groups(run, "model", |summary| &summary.by_model)]),
-            Section::new("By replica", [groups(run, "replica", |summary| &summary.by_replica)]),
-            Section::new("By shard", [groups(run, "shard", |summary| &summary.by_shard)]),
-            super::gpu::section(run),
-            Section::new("Streaming", penalties(run)),
-            Section::new("By window", workloads::over_time(run)),
-            Section::new("SLOs", objectives(run)),
-            Section::new("Notes", notes(run)),
-            Section::new(
-                CAPACITY,
-                run.header.capacity.iter().map(|found| Block::Text(found.summary.clone())),
-            ),
-        ],
+fn checks(run: &Run) -> Vec<Section> {
+    let line = |check: ChecklistItem| {
+        Block::Text(format!("[{}] {}: {}", check.outcome.name(), check.code, check.detail))
+    };
+    vec![Section::new("Checklist", checklist(run).into_iter().map(line))]
+}
+
+fn figures(run: &Run) -> Vec<Section> {
+    let detail = |title: &str, block: Block| Section::new(title, [block]).with_role(Role::Detail);
+    let [time, server_model, prediction, cost] = model::sections(run);
+    vec![
+        Section::new("SLOs", slos::blocks(run)),
+        Section::new("By window", workloads::over_time(run)),
+        Section::new("Throughput", [throughput(run)].into_iter().chain(workloads::throughput(run, load))),
+        Section::new("Sessions", [workloads::sessions(run)]),
+        prediction,
+        cost,
+        gpu::section(run),
+        Section::new("Streaming", penalties(run)),
+        time.titled(),
+        detail("Latency", latency(run)),
+        detail("By depth of context", workloads::by_depth(run)),
+        detail("By turn", groups(run, "turn", few_turns)),
+        detail("By model", groups(run, "model", |summary| &summary.by_model)),
+        detail("By replica", groups(run, "replica", |summary| &summary.by_replica)),
+        detail("By shard", groups(run, "shard", |summary| &summary.by_shard)),
+        server_model.with_role(Role::Detail),
+    ]
+}
+
+/// So that no row has to be looked up by its step's number.
+fn name_steps(run: &Run, grid: &mut Grid) {
+    if !run.steps.iter().map(load).all_equal() {
+        grid.name_steps("load", |step| run.steps.get(step).map(load));
+    }
+    if run.steps.iter().any(|step| step.plan.label.is_some()) {
+        grid.name_steps("label", |step| {
+            Some(text::excerpt(run.steps.get(step)?.plan.label.as_ref()?, LONGEST_LABEL))
+        });
     }
 }
 
@@ -64,30 +81,13 @@ pub fn optional(value: Option<f64>) -> String {
     value.map_or("-".into(), figure)
 }
 
-pub fn load(step: &Step) -> String {
-    let load = match step.plan.load.pattern.concurrency() {
-        Some(1) => "1 user".into(),
-        Some(users) => format!("{users} users"),
-        None => step.plan.load.pattern.to_string().replace("rate ", ""),
-    };
-    text::excerpt(if step.plan.load.pattern.shape().is_some() { "shape" } else { &load }, 14)
-        + if step.plan.mode == Mode::NonStream && !step.plan.workload.task.takes_batches() {
-            " non-streaming"
-        } else {
-            ""
-        }
+fn load(step: &Step) -> String {
+    words::load(&step.plan)
 }
 
-pub fn describe(target: &TargetPlan) -> String {
-    let place = if target.bundled { "the bundled engine".into() } else { target.urls().join(", ") };
-    let simulated =
-        if target.simulated { " (simulated: a cost model, not a measurement of hardware)" } else { "" };
-    format!("{} on {place}, {}{simulated}", target.model, target.api)
-}
-
-fn heading(run: &Run) -> Vec<String> {
-    let mut lines = super::model::lead(run);
-    lines.extend(run.plan().targets.iter().filter(|target| !target.url.is_empty()).map(describe));
+/// What qualifies every figure of the run.
+fn warnings(run: &Run) -> Vec<String> {
+    let mut lines = model::lead(run);
     lines.extend(run.plan().shards.as_ref().map(|shards| match &shards.indices[..] {
         [only] if shards.is_partial() => format!(
             "Shard {only} of {}: this is only its share of the load. Run `llmbench merge` on all shards for \
@@ -229,23 +229,6 @@ fn penalties(run: &Run) -> Vec<Block> {
     penalty::streaming_penalties(run).into_iter().map(line).collect()
 }
 
-fn objectives(run: &Run) -> Vec<Block> {
-    let mut blocks = Vec::new();
-    for (step, slo) in run.steps.iter().filter_map(|step| Some((step, step.summary.slo.as_ref()?))) {
-        let attainment = slo.attainment.map_or("-".into(), |share| format!("{:.1}%", share * 100.0));
-        let goodput = optional(slo.goodput_per_s);
-        blocks.push(Block::Text(format!(
-            "#{} SLOs: {}; attainment {attainment}, goodput {goodput} req/s",
-            step.summary.step,
-            slo.verdict.name()
-        )));
-        for check in &slo.checks {
-            blocks.push(Block::Item(format!("{} {}: {}", check.verdict.name(), check.slo, check.detail)));
-        }
-    }
-    blocks
-}
-
 /// Each remark once, with the steps that it holds for.
 fn notes(run: &Run) -> Vec<Block> {
     let mut notes: Vec<(String, Vec<String>)> = Vec::new();
@@ -275,7 +258,8 @@ fn notes(run: &Run) -> Vec<Block> {
 
 fn remarks(step: &Step) -> Vec<String> {
     let summary = &step.summary;
-    let mut remarks: Vec<String> = summary.label.iter().cloned().collect();
+    let mut remarks: Vec<String> =
+        summary.label.iter().filter(|label| label.chars().count() > LONGEST_LABEL).cloned().collect();
     let mut remark = |holds: bool, text: &str| remarks.extend(holds.then(|| text.to_owned()));
     remark(summary.repeat > 0, &format!("repeat {}", summary.repeat));
     match &summary.stopped {

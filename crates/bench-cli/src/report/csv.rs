@@ -51,7 +51,7 @@ pub fn of_comparison(comparison: &Comparison) -> String {
     write(comparison.checks.iter().map(row))
 }
 
-fn write(rows: impl Iterator<Item = Vec<(String, String)>>) -> String {
+pub fn write(rows: impl Iterator<Item = Vec<(String, String)>>) -> String {
     let mut writer = csv::Writer::from_writer(Vec::new());
     for (place, row) in rows.enumerate() {
         let (names, cells): (Vec<String>, Vec<String>) = row.into_iter().unzip();

@@ -8,7 +8,7 @@ use crate::analysis::run::Run;
 use crate::data::text::brief;
 
 pub fn section(run: &Run) -> Section {
-    let mut grid = Grid::new(&["#", "step"], &["watts", "J/token", "busy", "GiB", "°C", "throttled"]);
+    let mut grid = Grid::new(&["#"], &["watts", "J/token", "busy", "GiB", "°C", "throttled"]);
     let steps = || run.steps.iter().filter_map(|step| Some((step, step.summary.energy.gpu.as_ref()?)));
     let or_dash = |value: Option<String>| value.unwrap_or("-".into());
     let percent = |share: f64| format!("{:.0}%", share * 100.0);
@@ -21,7 +21,7 @@ pub fn section(run: &Run) -> Section {
             gpu.max_temperature_c.map(|celsius| format!("{celsius:.0}")),
             gpu.throttled_share.map(percent),
         ];
-        grid.row([step.summary.step.to_string(), step.plan.title()].into_iter().chain(figures.map(or_dash)));
+        grid.row([step.summary.step.to_string()].into_iter().chain(figures.map(or_dash)));
     }
     let withheld =
         steps().filter_map(|(step, gpu)| Some((step.summary.step, gpu.withheld.as_ref()?))).collect_vec();
@@ -29,5 +29,5 @@ pub fn section(run: &Run) -> Section {
         let steps = withheld.iter().map(|(step, _)| format!("#{step}")).join(" ");
         Block::Text(format!("{steps}: joules a token are withheld. In #{first}, {why}."))
     });
-    Section { shows_title: true, ..Section::new("GPUs", [Block::Table(grid)].into_iter().chain(note)) }
+    Section::new("GPUs", [Block::Table(grid)].into_iter().chain(note)).titled()
 }

@@ -4,6 +4,7 @@ use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
 use serde::Serialize;
 
 use crate::data::text;
+use crate::data::verdict::Verdict;
 
 /// The columns of a terminal.
 pub const WIDTH: usize = 80;
@@ -16,16 +17,55 @@ pub struct Grid {
     pub word_columns: usize,
     head: Vec<String>,
     body: Vec<Vec<String>>,
+    /// For each cell, what a page colours it as.
+    verdicts: Vec<Vec<Option<Verdict>>>,
+}
+
+/// What a cell says, if it is a verdict.
+pub fn verdict_of(cell: &str) -> Option<Verdict> {
+    match cell {
+        "pass" | "met" | "better" => Some(Verdict::Pass),
+        "inconclusive" => Some(Verdict::Inconclusive),
+        "fail" | "BROKEN" | "worse" => Some(Verdict::Fail),
+        _ => None,
+    }
+}
+
+fn plain(cell: &str) -> String {
+    text::printable(cell).replace('\n', " ")
 }
 
 impl Grid {
     pub fn new(words: &[&str], numbers: &[&str]) -> Self {
         let head = words.iter().chain(numbers).map(|title| title.to_string()).collect();
-        Self { word_columns: words.len(), head, body: Vec::new() }
+        Self { word_columns: words.len(), head, body: Vec::new(), verdicts: Vec::new() }
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.body.push(cells.into_iter().map(|cell| text::printable(&cell).replace('\n', " ")).collect());
+        let cells: Vec<String> = cells.into_iter().map(|cell| plain(&cell)).collect();
+        self.verdicts.push(cells.iter().map(|cell| verdict_of(cell)).collect());
+        self.body.push(cells);
+    }
+
+    /// Colours a figure of the last row.
+    pub fn judge(&mut self, column: usize, verdict: Option<Verdict>) {
+        if let Some(cell) = self.verdicts.last_mut().and_then(|row| row.get_mut(column)) {
+            *cell = verdict;
+        }
+    }
+
+    /// In a table whose rows begin with a step's number, adds a column after that, unless it has one of that name.
+    pub fn name_steps(&mut self, column: &str, name: impl Fn(usize) -> Option<String>) {
+        if self.head.first().is_none_or(|first| first != "#") || self.head.iter().any(|known| known == column)
+        {
+            return;
+        }
+        self.head.insert(1, column.into());
+        self.word_columns += 1;
+        for (cells, verdicts) in self.body.iter_mut().zip(&mut self.verdicts) {
+            cells.insert(1, plain(&cells[0].parse().ok().and_then(&name).unwrap_or_default()));
+            verdicts.insert(1, None);
+        }
     }
 
     pub fn head(&self) -> &[String] {
@@ -61,16 +101,18 @@ impl Grid {
         table.trim_fmt() + "\n"
     }
 
-    /// Narrows the widest column of words as far as needed, and gives the gap between columns.
+    /// Narrows the widest columns of words as far as needed, and gives the gap between columns.
     fn fit(&self, widths: &mut [u16]) -> u16 {
         let content: usize = widths.iter().copied().map(usize::from).sum();
         let gaps = widths.len().saturating_sub(1);
         if content + 2 * gaps <= WIDTH {
             return 2;
         }
-        let excess = u16::try_from((content + gaps).saturating_sub(WIDTH)).unwrap_or(u16::MAX);
-        if let Some(widest) = widths.iter_mut().take(self.word_columns).max() {
-            *widest -= excess.min(widest.saturating_sub(NARROWEST_WORDS));
+        for _ in WIDTH..content + gaps {
+            match widths.iter_mut().take(self.word_columns).max() {
+                Some(widest) if *widest > NARROWEST_WORDS => *widest -= 1,
+                _ => break,
+            }
         }
         1
     }

@@ -41,12 +41,18 @@ pub fn of_run(run: &Run) -> String {
         verdict: capacity.verdict,
         detail: capacity.summary.clone(),
     });
-    let answers: Vec<Case> = checklist.chain(capacity).collect();
+    let tuning = run.header.tuning.iter().map(|tuning| Case {
+        group: "tune".into(),
+        name: "a setting meets the SLOs".into(),
+        verdict: if run.header.complete { tuning.verdict() } else { Verdict::Inconclusive },
+        detail: tuning.winner().map(|(winner, _)| winner.name()).unwrap_or_default(),
+    });
+    let answers: Vec<Case> = checklist.chain(capacity).chain(tuning).collect();
     let mut cases = if answers.is_empty() { of_steps(run) } else { answers };
     if run.header.prediction.is_some() {
         cases.iter_mut().for_each(|case| case.verdict = case.verdict.max(Verdict::Inconclusive));
     }
-    render(&cases, &super::content::document(run).lead, &run.findings())
+    render(&cases, &super::content::document(run).answer.in_words(), &run.findings())
 }
 
 fn of_steps(run: &Run) -> Vec<Case> {
@@ -98,7 +104,7 @@ pub fn of_comparison(comparison: &Comparison) -> String {
         detail: obstacle.clone(),
     });
     let cases: Vec<Case> = checks.chain(slos).chain(obstacles).collect();
-    render(&cases, &super::comparison::document(comparison).lead, &comparison.findings)
+    render(&cases, &super::comparison::document(comparison).answer.in_words(), &comparison.findings)
 }
 
 fn render(cases: &[Case], lead: &[String], findings: &[Finding]) -> String {

@@ -1,21 +1,29 @@
 //! Reports of a run. Each format is a pure function of the run.
 
+mod answer;
 mod comparison;
 mod content;
 mod csv;
 mod document;
+mod doubts;
 pub mod export;
 mod gpu;
 mod grid;
+mod history;
 mod html;
 mod junit;
 mod markdown;
 mod model;
+mod ranking;
+mod slos;
 mod table;
+mod tuning;
 pub mod vllm;
+mod words;
 mod workloads;
 
-use crate::analysis::compare::{Comparison, Terms};
+use crate::analysis::compare::{Comparison, Ranking, Terms};
+use crate::analysis::history::History;
 use crate::analysis::run::Run;
 pub use grid::Grid;
 pub use table::Colour;
@@ -41,6 +49,16 @@ pub enum ComparisonFormat {
     Json,
 }
 
+/// Of a ranking or a history.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OverviewFormat {
+    Table,
+    Html,
+    Markdown,
+    Csv,
+    Json,
+}
+
 /// A run in which two servers were measured alternately is shown as their comparison.
 pub fn render(run: &Run, format: Format, colour: Colour) -> String {
     let as_comparison = match format {
@@ -53,11 +71,15 @@ pub fn render(run: &Run, format: Format, colour: Colour) -> String {
     if let Some((comparison, format)) = Comparison::within(run, &Terms::of(run)).zip(as_comparison) {
         return render_comparison(&comparison, format, colour);
     }
+    let tuning = run.header.tuning.as_ref();
     match format {
-        Format::Table => table::render(&content::document(run), table::latency_chart(run), colour),
-        Format::Html => html::of_run(run),
+        Format::Table => {
+            let chart = tuning.map_or_else(|| table::latency_chart(run), tuning::chart);
+            table::render(&content::document(run), chart, colour)
+        }
+        Format::Html => html::of_run(run).render(),
         Format::Markdown => markdown::render(&content::document(run)),
-        Format::Csv => csv::render(run),
+        Format::Csv => tuning.map_or_else(|| csv::render(run), tuning::csv),
         Format::Junit => junit::of_run(run),
     }
 }
@@ -65,10 +87,42 @@ pub fn render(run: &Run, format: Format, colour: Colour) -> String {
 pub fn render_comparison(comparison: &Comparison, format: ComparisonFormat, colour: Colour) -> String {
     match format {
         ComparisonFormat::Table => table::render(&comparison::document(comparison), String::new(), colour),
-        ComparisonFormat::Html => html::of_comparison(comparison),
+        ComparisonFormat::Html => html::of_comparison(comparison).render(),
         ComparisonFormat::Markdown => markdown::render(&comparison::document(comparison)),
         ComparisonFormat::Csv => csv::of_comparison(comparison),
         ComparisonFormat::Junit => junit::of_comparison(comparison),
-        ComparisonFormat::Json => serde_json::to_string_pretty(comparison).unwrap_or_default() + "\n",
+        ComparisonFormat::Json => json(comparison),
     }
+}
+
+pub fn render_ranking(ranking: &Ranking, format: OverviewFormat, colour: Colour) -> String {
+    match format {
+        OverviewFormat::Table => table::render(&ranking::document(ranking), String::new(), colour),
+        OverviewFormat::Html => html::of_ranking(ranking).render(),
+        OverviewFormat::Markdown => markdown::render(&ranking::document(ranking)),
+        OverviewFormat::Csv => ranking::csv(ranking),
+        OverviewFormat::Json => json(ranking),
+    }
+}
+
+pub fn render_history(history: &History, format: OverviewFormat, colour: Colour) -> String {
+    match format {
+        OverviewFormat::Table => table::render(&history::document(history), history::chart(history), colour),
+        OverviewFormat::Html => html::of_history(history).render(),
+        OverviewFormat::Markdown => markdown::render(&history::document(history)),
+        OverviewFormat::Csv => history::csv(history),
+        OverviewFormat::Json => json(history),
+    }
+}
+
+/// The charts of a run's HTML report, each as the name and the content of an SVG file.
+pub fn charts(run: &Run) -> Vec<(String, String)> {
+    match Comparison::within(run, &Terms::of(run)) {
+        Some(comparison) => html::of_comparison(&comparison).chart_files(),
+        None => html::of_run(run).chart_files(),
+    }
+}
+
+fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(value).unwrap_or_default() + "\n"
 }

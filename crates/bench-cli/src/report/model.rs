@@ -2,6 +2,7 @@
 
 use super::document::{Block, Section};
 use super::grid::Grid;
+use super::words;
 use crate::analysis::run::Run;
 use crate::analysis::sizing::money;
 use crate::analysis::stats::Step;
@@ -60,7 +61,8 @@ fn time_line(step: &Step, breakdown: Breakdown, model: Option<&ModelFigures>) ->
     let ttft = breakdown.ttft.and_then(|parts| largest("TTFT", &ttft_parts(parts)));
     let tpot = breakdown.tpot.and_then(|parts| largest("TPOT", &tpot_parts(parts)));
     let both: Vec<String> = ttft.into_iter().chain(tpot).collect();
-    (!both.is_empty()).then(|| format!("#{} {}", step.summary.step, both.join("; ")))
+    (!both.is_empty())
+        .then(|| format!("#{} {}: {}", step.summary.step, words::step(&step.plan), both.join("; ")))
 }
 
 fn waiting_for(step: &Step, model: Option<&ModelFigures>) -> &'static str {
@@ -142,7 +144,11 @@ fn prediction(run: &Run) -> Vec<Block> {
 fn costs(run: &Run) -> Vec<Block> {
     let line = |step: &Step| {
         let cost = money(run.cost_per_million_output_tokens(step)?);
-        Some(Block::Text(format!("#{} A million output tokens cost {cost}.", step.summary.step)))
+        Some(Block::Text(format!(
+            "#{} {}: A million output tokens cost {cost}.",
+            step.summary.step,
+            words::step(&step.plan)
+        )))
     };
     run.steps.iter().filter_map(line).collect()
 }

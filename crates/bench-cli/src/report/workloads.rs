@@ -2,10 +2,14 @@
 
 use super::document::Block;
 use super::grid::Grid;
+use super::slos::tail;
+use super::words::figure_name;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{Distribution, Step, Stretch};
 use crate::data::api::Task;
+use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
+use crate::data::slo::Slo;
 use crate::data::text::{self, figure};
 
 /// Of one step. Where there are more, evenly spaced ones are shown, and those at which the SLOs' state changes.
@@ -107,28 +111,41 @@ pub fn by_depth(run: &Run) -> Block {
 pub fn over_time(run: &Run) -> Vec<Block> {
     let mut blocks = Vec::new();
     for step in run.steps.iter().filter(|step| !step.summary.over_time.windows.is_empty()) {
-        blocks.push(windows(step));
-        for breach in &step.summary.over_time.slo_breaches {
-            let end = match breach.to_s {
-                Some(to_s) => {
-                    format!("came back at {} s, after {} s", seconds(to_s), seconds(to_s - breach.from_s))
-                }
-                None => "had not come back when the step ended".into(),
-            };
-            blocks.push(Block::Text(format!(
-                "#{}: the SLOs broke at {} s, and {end}.",
-                step.summary.step,
-                seconds(breach.from_s)
-            )));
-        }
+        blocks.push(windows(step, &run.plan().slos));
+        blocks.extend(breaches(step).into_iter().map(Block::Text));
     }
     blocks
 }
 
-fn windows(step: &Step) -> Block {
+pub fn breaches(step: &Step) -> Vec<String> {
+    let mut lines = Vec::new();
+    for breach in &step.summary.over_time.slo_breaches {
+        let end = match breach.to_s {
+            Some(to_s) => {
+                format!("came back at {} s, after {} s", seconds(to_s), seconds(to_s - breach.from_s))
+            }
+            None => "had not come back when the step ended".into(),
+        };
+        lines.push(format!(
+            "#{}: the SLOs broke at {} s, and {end}.",
+            step.summary.step,
+            seconds(breach.from_s)
+        ));
+    }
+    lines
+}
+
+fn windows(step: &Step, slos: &[Slo]) -> Block {
     let (all, streams) = (&step.summary.over_time.windows, step.plan.mode == Mode::Stream);
-    let latencies =
-        if streams { ["TTFT p50", "TTFT p99", "TPOT p50"] } else { ["E2E p50", "E2E p90", "E2E p99"] };
+    let first = if streams { Metric::Ttft } else { Metric::E2e };
+    let mut figures = vec![(first, Statistic::P50), (first, tail(slos, first))];
+    let has_slo = slos.iter().any(|slo| slo.limit_ms(Metric::Tpot).is_some());
+    figures.extend(
+        streams.then(|| (Metric::Tpot, if has_slo { tail(slos, Metric::Tpot) } else { Statistic::P50 })),
+    );
+    let names: Vec<String> =
+        figures.iter().map(|&(metric, statistic)| figure_name(Figure::Latency(metric, statistic))).collect();
+    let latencies: Vec<&str> = names.iter().map(String::as_str).collect();
     let judged: &[&str] = if all.iter().any(|window| window.slo.is_some()) { &["SLOs"] } else { &[] };
     let mut grid =
         Grid::new(&["#"], &[&["from s", "sent/s", "done/s", "backlog"], &latencies[..], judged].concat());
@@ -143,11 +160,9 @@ fn windows(step: &Step) -> Block {
         {
             continue;
         }
-        let (ttft, e2e) = (window.latencies.ttft_ms, window.latencies.e2e_ms);
-        let times = match streams {
-            true => [median(ttft), optional(ttft.map(|ttft| ttft.p99)), median(window.latencies.tpot_ms)],
-            false => [median(e2e), optional(e2e.map(|e2e| e2e.p90)), optional(e2e.map(|e2e| e2e.p99))],
-        };
+        let times = figures.iter().map(|&(metric, statistic)| {
+            optional(window.latencies.get(metric).and_then(|all| all.get(statistic)))
+        });
         let load = [
             seconds(window.from_s),
             figure(window.sent_per_s),

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::estimate::{BOUND_RISK, Estimate, Evidence, Sample, counting_variance};
 use super::pair::Pair;
 use crate::analysis::point::Point;
-use crate::analysis::stats::{self, Step};
+use crate::analysis::stats::{self, Moments, Step};
 use crate::data::metric::{Figure, Metric};
 use crate::data::verdict::Verdict;
 
@@ -154,6 +154,17 @@ impl Pair<'_> {
                 (failed + more.failed_or_stuck() as f64, sent + more.requests.sent as f64)
             })
         })
+    }
+}
+
+impl Point<'_> {
+    /// The figure in each repeat, on the scale on which figures are compared, and its unit.
+    pub fn repeats(&self, figure: Figure) -> (Moments, &'static str) {
+        let per_token = figure == Figure::Throughput && self.counts_tokens();
+        let values = self.steps.iter().filter_map(|step| Some(figure.to_scale(figure.of(step, per_token)?)));
+        let mut repeats = Moments::default();
+        values.filter(|value| value.is_finite()).for_each(|value| repeats.add(value));
+        (repeats, figure.unit(per_token))
     }
 }
 

@@ -41,6 +41,9 @@ pub struct Comparison<'a> {
     /// What rules out a pass, whatever the figures.
     pub obstacles: Vec<String>,
     pub differences: Vec<String>,
+    /// Which baselines were left out, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outdated_baselines: Option<String>,
     pub findings: Vec<Finding>,
     #[serde(skip)]
     pub pairs: Vec<Pair<'a>>,
@@ -92,31 +95,11 @@ impl<'a> Comparison<'a> {
                 .map_err(|failure| failure.within(format!("{} and {}", baseline.name, candidate.name)))?;
             pairs.iter_mut().zip(matched).for_each(|(pair, point)| pair.baselines.push(point));
         }
-        let mut obstacles = Vec::new();
-        for Named { name, run } in baselines.iter().chain([&candidate]) {
-            let missing =
-                run.steps.iter().fold(0_u64, |sum, step| sum.saturating_add(step.summary.missing_requests));
-            let lost = if missing > 0 {
-                format!(": its requests.jsonl lacks {missing} requests")
-            } else {
-                String::new()
-            };
-            obstacles.extend((!is_whole(run)).then(|| format!("{name} is incomplete{lost}")));
-            obstacles.extend(
-                run.header.prediction.as_ref().map(|_| format!("{name} is a prediction, not a measurement")),
-            );
-            obstacles.extend(run.plan().partial_shards().map(|shards| {
-                format!(
-                    "{name} holds only {} of {}; merge them all first",
-                    crate::data::shard::named(&shards.indices),
-                    shards.count
-                )
-            }));
-            let is_apart = run.steps.iter().any(|step| step.summary.overlaps_poorly());
-            obstacles.extend(is_apart.then(|| format!("the shards of {name} overlap poorly")));
-            obstacles.extend(run.server_down().map(|down| format!("in {name}, {down}")));
-            obstacles.extend(doubts_on_output(name, run, &terms.allowed));
-        }
+        let obstacles = baselines
+            .iter()
+            .chain([&candidate])
+            .flat_map(|named| obstacles_of(named, &terms.allowed))
+            .collect();
         let assumed = if (1..ENOUGH_BASELINES).contains(&baselines.len()) { ASSUMED_NOISE } else { 0.0 };
         let setting = Evidence {
             noise: terms.plan.noise.unwrap_or(assumed),
@@ -191,6 +174,7 @@ impl<'a> Comparison<'a> {
             slos,
             obstacles,
             differences,
+            outdated_baselines: None,
             findings,
             pairs,
             baselines,
@@ -276,6 +260,29 @@ impl<'a> Comparison<'a> {
                 .to_owned(),
         })
     }
+}
+
+/// What keeps a run from passing a gate, whatever its figures.
+pub(super) fn obstacles_of(Named { name, run }: &Named, allowed: &[String]) -> Vec<String> {
+    let mut obstacles = Vec::new();
+    let missing = run.steps.iter().fold(0_u64, |sum, step| sum.saturating_add(step.summary.missing_requests));
+    let lost =
+        if missing > 0 { format!(": its requests.jsonl lacks {missing} requests") } else { String::new() };
+    obstacles.extend((!is_whole(run)).then(|| format!("{name} is incomplete{lost}")));
+    obstacles
+        .extend(run.header.prediction.as_ref().map(|_| format!("{name} is a prediction, not a measurement")));
+    obstacles.extend(run.plan().partial_shards().map(|shards| {
+        format!(
+            "{name} holds only {} of {}; merge them all first",
+            crate::data::shard::named(&shards.indices),
+            shards.count
+        )
+    }));
+    let is_apart = run.steps.iter().any(|step| step.summary.overlaps_poorly());
+    obstacles.extend(is_apart.then(|| format!("the shards of {name} overlap poorly")));
+    obstacles.extend(run.server_down().map(|down| format!("in {name}, {down}")));
+    obstacles.extend(doubts_on_output(name, run, allowed));
+    obstacles
 }
 
 fn is_whole(run: &Run) -> bool {

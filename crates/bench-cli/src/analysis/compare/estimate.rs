@@ -96,6 +96,18 @@ pub fn counting_variance([one, other]: [(f64, f64); 2]) -> Option<f64> {
     Some(rate * (1.0 - rate) * (1.0 / one.1 + 1.0 / other.1)).filter(|variance| variance.is_finite())
 }
 
+/// The ratio of two sides' geometric means, with its 95% interval. `None` unless they show their noise.
+pub fn ratio_of_samples(over: &[f64], under: &[f64]) -> Option<(f64, [f64; 2])> {
+    let samples = |values: &[f64]| -> Option<Vec<Sample>> {
+        values.iter().map(|value| (*value > 0.0).then(|| Sample { value: value.ln(), at: 0.0 })).collect()
+    };
+    let evidence =
+        Evidence { baselines: vec![samples(under)?], candidate: samples(over)?, ..Evidence::default() };
+    let estimate = evidence.estimate()?;
+    let margin = estimate.margin(BOUND_RISK / 2.0)?;
+    Some((estimate.shift.exp(), [-margin, margin].map(|margin| (estimate.shift + margin).exp())))
+}
+
 impl Evidence {
     /// `None` if a side has no sample.
     pub fn estimate(&self) -> Option<Estimate> {

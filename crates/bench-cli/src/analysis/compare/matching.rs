@@ -9,7 +9,7 @@ use crate::data::exit::{Failure, Result};
 
 impl Point<'_> {
     /// All that shapes the requests. Runs that differ here cannot be compared.
-    fn asked(&self) -> Value {
+    pub fn asked(&self) -> Value {
         let mut asked = without(json!(self.plan), &["label", "target", "repeat"]);
         asked["load"] = without(asked["load"].take(), &["window"]);
         asked["temperature"] = json!(self.target.map(|target| target.dialect.temperature));
@@ -72,7 +72,8 @@ pub fn matched<'a>(baseline: &'a Run, candidate: &[Point], allowed: &[String]) -
         if !barred.is_empty() {
             let lines: String = barred.iter().map(|difference| format!("\n  {difference}")).collect();
             return Err(refuse(format!(
-                "they differ at {}.{lines}\nMeasure both alike, or pass --allow SETTING if that difference is the subject.",
+                "they differ at {}.{lines}\nMeasure both alike, or pass --allow SETTING if that difference is the subject. \
+                 `llmbench compare --side-by-side` shows any runs without a verdict.",
                 point.title()
             )));
         }

@@ -5,10 +5,12 @@ mod comparison;
 mod estimate;
 mod matching;
 mod pair;
+mod ranking;
 mod scale;
 #[cfg(test)]
 mod simulation;
 
 pub use check::FigureCheck;
-pub use comparison::{Comparison, Named, Terms};
-pub use estimate::BOUND_RISK;
+pub use comparison::{ASSUMED_NOISE, Comparison, Named, Terms};
+pub use estimate::{BOUND_RISK, ratio_of_samples};
+pub use ranking::{LoadRanking, Ranking, RankingTerms, Standing};

@@ -113,6 +113,17 @@ impl StepSummary {
         self.latencies.get(metric)?.get(statistic).or_else(|| Some(unusual()?.1))
     }
 
+    /// A latency is in milliseconds.
+    pub fn value(&self, figure: Figure) -> Option<f64> {
+        match figure {
+            Figure::Latency(metric, statistic) => self.latency_ms(metric, statistic),
+            Figure::Throughput => self.output_tokens_per_s.or(self.work.input_tokens_per_s),
+            Figure::Requests => self.requests_per_s,
+            Figure::Errors => self.requests.share(self.failed_or_stuck()),
+            Figure::Valid => self.work.valid_share,
+        }
+    }
+
     /// The requests that a verdict counts as errors.
     pub fn failed_or_stuck(&self) -> u64 {
         self.requests.failed + self.stuck_requests

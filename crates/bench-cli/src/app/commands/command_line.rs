@@ -4,7 +4,8 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
 
 use super::{
-    ab, bench, bisect, compare, diagnose, manual, merge, predict, report, run, search, selftest, serve, sweep,
+    ab, bench, bisect, compare, diagnose, history, manual, merge, predict, report, run, search, selftest,
+    serve, sweep, tune,
 };
 use crate::app::cli::{self, arguments};
 use crate::data::exit::{Exit, Failure, Result};
@@ -39,8 +40,12 @@ pub enum Command {
     Predict(predict::Predict),
     /// Run short experiments, and name what is wrong with a server
     Diagnose(Box<diagnose::Diagnose>),
-    /// Show how two saved runs differ, with intervals
+    /// Try a grid of server settings, and name the best
+    Tune(Box<tune::Tune>),
+    /// Show how saved runs differ, ranked and with intervals
     Compare(compare::Compare),
+    /// Chart a series of builds, and find where it changed
+    History(history::History),
     /// Pass or fail a saved run against baselines and SLOs
     Gate(compare::Gate),
     /// Measure two servers in turns, then gate the second against the first
@@ -71,6 +76,8 @@ pub fn execute(command: Command) -> Result<Exit> {
         Command::Bench(bench) => bench.execute(),
         Command::Diagnose(diagnose) => diagnose.execute(),
         Command::Compare(compare) => compare.execute(),
+        Command::Tune(tune) => tune.execute(),
+        Command::History(history) => history.execute(),
         Command::Gate(gate) => gate.execute(),
         Command::Ab(ab) => ab.execute(),
         Command::Bisect(bisect) => bisect.execute(),
@@ -106,7 +113,9 @@ pub fn parse() -> Result<Command> {
         let is_vllms = command == "sweep" && name.is_some_and(cli::is_vllm_flag);
         let meant = unknown.and_then(|unknown| match (command.as_str(), unknown.strip_prefix("--")) {
             ("gate", None) => Some("baseline"),
-            ("sweep" | "run" | "search" | "predict" | "ab" | "bisect", Some(name)) => cli::setting_for(name),
+            ("sweep" | "run" | "search" | "predict" | "ab" | "bisect" | "tune", Some(name)) => {
+                cli::setting_for(name)
+            }
             _ => None,
         });
         if let Some(flag) = meant {

@@ -1,28 +1,36 @@
 //! `llmbench compare` and `llmbench gate`: saved runs against each other.
 
-use std::path::{Path, PathBuf};
-
-use crate::analysis::compare::{Comparison, Named, Terms};
+use super::saved::{RunArgument, Saved, shorten_names};
+use crate::analysis::compare::{Comparison, Ranking, RankingTerms, Terms};
 use crate::analysis::findings::Code;
-use crate::analysis::run::Run;
+use crate::analysis::history;
 use crate::app::cli::GateFlags;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
-use crate::data::folder::SavedRun;
-use crate::data::plan::Plan;
+use crate::data::gate::GatePlan;
+use crate::data::metric::Figure;
 use crate::data::slo::Slo;
-use crate::report::{self, ComparisonFormat};
+use crate::report::{self, ComparisonFormat, OverviewFormat};
+
+/// All are held at once, and a table of more is no help. `history` takes a long series.
+const MOST_RUNS: usize = 200;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   llmbench compare runs/before runs/after
+  llmbench compare vllm=runs/a sglang=runs/b llama.cpp=runs/c --by ttft.p99
   llmbench compare runs/before runs/after --format html > comparison.html")]
 pub struct Compare {
-    /// The run folder to compare with
-    baseline: PathBuf,
-    /// The run folder whose changes are shown
-    candidate: PathBuf,
+    /// Run folders; NAME=RUN gives one a name. Of two, the first is the baseline; more are ranked
+    #[arg(value_name = "RUN", required = true, num_args = 2..)]
+    runs: Vec<RunArgument>,
+    /// The figure to rank by, such as ttft.p99 [default: throughput, or at a set rate e2e.p50]
+    #[arg(long, value_name = "FIGURE", conflicts_with = "side_by_side")]
+    by: Option<Figure>,
+    /// Only show the runs, whatever each measured
+    #[arg(long)]
+    side_by_side: bool,
     /// The standard deviation between whole runs of one server [default: 1%]
     #[arg(long, value_name = "SHARE", value_parser = crate::data::units::share)]
     noise: Option<f64>,
@@ -40,10 +48,10 @@ Examples:
 Exit codes: 0 passed, 1 failed, 2 the runs cannot be compared, 4 inconclusive.")]
 pub struct Gate {
     /// The run folder to judge; one that `ab` wrote holds its own baseline
-    run: PathBuf,
+    run: RunArgument,
     /// Runs of the accepted build; from three on, their spread is the noise
     #[arg(long, value_name = "RUN", num_args = 1..)]
-    baseline: Vec<PathBuf>,
+    baseline: Vec<RunArgument>,
     #[command(flatten)]
     limits: GateFlags,
     /// An objective for every step, such as 'ttft.p99<500ms' [default: those the run was measured with]
@@ -62,39 +70,51 @@ struct Common {
     format: ComparisonFormat,
 }
 
-struct Saved {
-    name: String,
-    run: Run,
-}
-
-impl Saved {
-    /// `ask` may change the plan's SLOs and gate, which decide what is computed from the records.
-    fn open(path: &Path, ask: impl FnOnce(&mut Plan)) -> Result<Self> {
-        let saved = SavedRun::open(path)?;
-        let mut header = saved.header.clone();
-        ask(&mut header.plan);
-        Ok(Self { name: path.display().to_string(), run: Run::replay(header, saved.events()?)? })
-    }
-
-    /// As one side of a comparison.
-    fn side(&self) -> Result<Named<'_>> {
-        if self.run.plan().gate.turns.is_some() {
+impl Compare {
+    pub fn execute(mut self) -> Result<Exit> {
+        if self.runs.len() > MOST_RUNS {
             return Err(Failure::usage(format!(
-                "{0} holds both sides of a comparison already; judge it alone with: llmbench gate {0}",
-                self.name
+                "that is more than the limit of {MOST_RUNS} runs; `llmbench history` takes a long series"
             )));
         }
-        Ok(Named { name: &self.name, run: &self.run })
-    }
-}
-
-impl Compare {
-    pub fn execute(self) -> Result<Exit> {
-        let (baseline, candidate) =
-            (Saved::open(&self.baseline, |_| ())?, Saved::open(&self.candidate, |_| ())?);
+        if self.runs.len() > 2 || self.side_by_side || self.by.is_some() {
+            shorten_names(&mut self.runs);
+            return self.rank(&self.open()?);
+        }
+        let saved = self.open()?;
+        // Searches measure different loads, and are compared by what they found.
+        if saved.iter().all(|saved| saved.run.header.capacity.is_some()) {
+            return self.rank(&saved);
+        }
+        let (baseline, candidate) = (&saved[0], &saved[1]);
         let mut terms = Terms { is_gate: false, allowed: self.common.allow, ..Terms::of(&candidate.run) };
         terms.plan.noise = self.noise.or(terms.plan.noise);
         conclude(&Comparison::of_runs(vec![baseline.side()?], candidate.side()?, &terms)?, self.common.format)
+    }
+
+    fn open(&self) -> Result<Vec<Saved>> {
+        let ranked = GatePlan::following(self.by.as_slice()).max_regression;
+        self.runs
+            .iter()
+            .map(|run| Saved::open(run, |plan| plan.gate.max_regression.extend(ranked.clone())))
+            .collect()
+    }
+
+    fn rank(&self, saved: &[Saved]) -> Result<Exit> {
+        let format = match self.common.format {
+            ComparisonFormat::Table => OverviewFormat::Table,
+            ComparisonFormat::Html => OverviewFormat::Html,
+            ComparisonFormat::Markdown => OverviewFormat::Markdown,
+            ComparisonFormat::Csv => OverviewFormat::Csv,
+            ComparisonFormat::Json => OverviewFormat::Json,
+            ComparisonFormat::Junit => {
+                return Err(Failure::usage("a ranking has no checks for JUnit to list; `llmbench gate` has"));
+            }
+        };
+        let (by, noise, side_by_side) = (self.by, self.noise, self.side_by_side);
+        let terms = RankingTerms { by, noise, side_by_side, allowed: self.common.allow.clone() };
+        let ranking = Ranking::of(saved.iter().map(Saved::side).collect::<Result<_>>()?, &terms);
+        terminal::print(&report::render_ranking(&ranking, format, terminal::colour())).map(|()| Exit::Success)
     }
 }
 
@@ -108,7 +128,7 @@ impl Gate {
             }
         })?;
         let plan = candidate.run.plan();
-        let open = |path: &PathBuf| {
+        let open = |path: &RunArgument| {
             Saved::open(path, |own| own.gate.max_regression.clone_from(&plan.gate.max_regression))
         };
         let baselines: Vec<Saved> = self.baseline.iter().map(open).collect::<Result<_>>()?;
@@ -141,7 +161,10 @@ impl Gate {
             saved.run.header.origin_unix_us == 0 || !origins[..*place].contains(&origins[*place])
         };
         let distinct = baselines.iter().enumerate().filter(is_new).map(|(_, saved)| saved.side());
-        let comparison = Comparison::of_runs(distinct.collect::<Result<_>>()?, candidate.side()?, &terms)?;
+        let mut current: Vec<_> = distinct.collect::<Result<_>>()?;
+        let outdated_baselines = history::drop_outdated(&mut current, &terms.plan);
+        let comparison =
+            Comparison { outdated_baselines, ..Comparison::of_runs(current, candidate.side()?, &terms)? };
         conclude(&comparison, self.common.format)
     }
 }

@@ -1,7 +1,7 @@
 //! `llmbench report`: a saved run in another form.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
@@ -26,6 +26,9 @@ pub struct Report {
     /// What one replica costs, such as 3/h [default: the price that the run was measured with]
     #[arg(long)]
     price: Option<Price>,
+    /// Save each chart as an SVG file in this folder, and list the files
+    #[arg(long, value_name = "DIR", conflicts_with = "format")]
+    charts: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -56,6 +59,9 @@ impl Report {
         header.plan.price_per_hour = self.price.or(header.plan.price_per_hour);
         // A damaged folder is refused here, before any row is written.
         let run = Run::replay(header, saved.events()?)?;
+        if let Some(folder) = &self.charts {
+            return save_charts(&run, folder);
+        }
         let format = match self.format {
             ReportFormat::Table => Format::Table,
             ReportFormat::Html => Format::Html,
@@ -86,4 +92,15 @@ impl Report {
         };
         terminal::print(&report::render(&run, format, terminal::colour())).map(|()| Exit::Success)
     }
+}
+
+fn save_charts(run: &Run, folder: &Path) -> Result<Exit> {
+    for (name, svg) in report::charts(run) {
+        let path = folder.join(name);
+        std::fs::create_dir_all(folder)
+            .and_then(|()| std::fs::write(&path, svg))
+            .map_err(|error| Failure::usage(format!("--charts: cannot write {}: {error}", path.display())))?;
+        terminal::print(&format!("{}\n", path.display()))?;
+    }
+    Ok(Exit::Success)
 }

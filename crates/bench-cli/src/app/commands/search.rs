@@ -5,6 +5,7 @@ use crate::analysis::sizing;
 use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
 use crate::app::experiments::search::{Axis, Search};
 use crate::app::planner::{self, DraftPlan};
+use crate::app::session::Session;
 use crate::app::terminal;
 use crate::data::costs::Costs;
 use crate::data::exit::{Exit, Failure, Result};
@@ -12,6 +13,7 @@ use crate::data::folder::Folder;
 use crate::data::plan::{Load, Plan};
 use crate::data::text;
 use crate::data::units::{self, Rate};
+use crate::load::endpoint::Endpoint;
 
 const MOST_USERS: f64 = 4096.0;
 const HIGHEST_RATE: f64 = 10_000.0;
@@ -48,13 +50,73 @@ enum By {
     Rate,
 }
 
+/// A search before its server is seen.
+struct Prepared {
+    axis: Axis,
+    settings: Settings,
+    highest: f64,
+    /// As it was asked for, before any default.
+    load: Load,
+}
+
 impl SearchCommand {
+    /// With every flag of its own left out.
+    pub fn of(scenario: Option<String>, flags: Flags) -> Self {
+        Self { scenario, by: None, max: None, target_rate: None, flags }
+    }
+
     pub fn execute(self) -> Result<Exit> {
+        let (prepared, mut draft) = self.prepare()?;
+        Folder::check(prepared.settings.out.as_deref())?;
+        if prepared.settings.dry_run {
+            draft.fill_defaults(&[]);
+            return dry_run(&self.search(&prepared, &draft, planner::ASSUMED), draft);
+        }
+        with_context(async |context| {
+            make_room_for(0)?;
+            let endpoints = context.connect(&mut draft).await?;
+            let plan = Plan { scenario: self.scenario.clone(), steps: Vec::new(), ..draft.plan() };
+            let mut session = context.session(plan, endpoints.clone(), prepared.settings.out.as_deref())?;
+            let found = self.find(&prepared, &mut session, &draft, &endpoints[0]).await;
+            let run = context.conclude(session, found).await?;
+            Ok(run.header.capacity.map_or(Exit::Inconclusive, |capacity| capacity.verdict.exit()))
+        })
+    }
+
+    /// Its one step is the template of all.
+    pub fn draft(&self) -> Result<DraftPlan> {
+        self.prepare().map(|(_, draft)| draft)
+    }
+
+    /// For another command, which has connected `draft` and begun the session. The answer goes into its header.
+    pub async fn search_in(
+        &self,
+        session: &mut Session,
+        draft: &DraftPlan,
+        endpoint: &Endpoint,
+    ) -> Result<()> {
+        self.find(&self.prepare()?.0, session, draft, endpoint).await
+    }
+
+    async fn find(
+        &self,
+        prepared: &Prepared,
+        session: &mut Session,
+        draft: &DraftPlan,
+        endpoint: &Endpoint,
+    ) -> Result<()> {
+        let mut capacity = self.search(prepared, draft, endpoint.costs).run(session).await?;
+        sizing::size(&mut capacity, &session.run, self.target_rate, endpoint.replica_count());
+        session.run.header.capacity = Some(capacity);
+        Ok(())
+    }
+
+    fn prepare(&self) -> Result<(Prepared, DraftPlan)> {
         let scenario = self.scenario.as_deref().map(Scenario::load).transpose()?;
         let axis = self.axis(scenario.as_ref())?;
         let settings = self.settings(scenario.as_ref(), axis)?;
         settings.sharding.refuse("search")?;
-        let mut draft = DraftPlan::open_ended(cli::run_spec(std::slice::from_ref(&settings))?)?;
+        let draft = DraftPlan::open_ended(cli::run_spec(std::slice::from_ref(&settings))?)?;
         if draft.slos.is_empty() {
             return Err(Failure::usage("search needs an objective, such as --slo 'ttft.p99<500ms'"));
         }
@@ -63,40 +125,26 @@ impl SearchCommand {
                 "search takes one mode, one input and output length, and one load to start from",
             ));
         }
-        let (highest, load) = (self.highest(axis)?, draft.steps[0].load.clone());
-        let search = |draft: &DraftPlan, costs: Costs| {
-            let template = draft.steps[0].clone();
-            let ((input, output), pattern) = (template.workload.mean_lengths(), &template.load.pattern);
-            let start = pattern.rate_per_s().or(pattern.concurrency().map(f64::from));
-            Search {
-                axis,
-                start: start.filter(|_| self.flags.has(flags_of(axis).0)),
-                highest,
-                load: load.clone(),
-                ramp: settings.load.ramp,
-                burst: settings.load.burst,
-                request_s: costs.seconds_alone(input, output),
-                template,
-            }
-        };
-        Folder::check(settings.out.as_deref())?;
-        if settings.dry_run {
-            draft.fill_defaults(&[]);
-            return dry_run(&search(&draft, planner::ASSUMED), draft);
+        Ok((
+            Prepared { axis, settings, highest: self.highest(axis)?, load: draft.steps[0].load.clone() },
+            draft,
+        ))
+    }
+
+    fn search(&self, prepared: &Prepared, draft: &DraftPlan, costs: Costs) -> Search {
+        let template = draft.steps[0].clone();
+        let ((input, output), pattern) = (template.workload.mean_lengths(), &template.load.pattern);
+        let start = pattern.rate_per_s().or(pattern.concurrency().map(f64::from));
+        Search {
+            axis: prepared.axis,
+            start: start.filter(|_| self.flags.has(flags_of(prepared.axis).0)),
+            highest: prepared.highest,
+            load: prepared.load.clone(),
+            ramp: prepared.settings.load.ramp,
+            burst: prepared.settings.load.burst,
+            request_s: costs.seconds_alone(input, output),
+            template,
         }
-        with_context(async |context| {
-            make_room_for(0)?;
-            let endpoints = context.connect(&mut draft).await?;
-            let (search, replicas) = (search(&draft, endpoints[0].costs), endpoints[0].replica_count());
-            let plan = Plan { scenario: self.scenario.clone(), steps: Vec::new(), ..draft.plan() };
-            let mut session = context.session(plan, endpoints, settings.out.as_deref())?;
-            let found = search.run(&mut session).await.map(|mut capacity| {
-                sizing::size(&mut capacity, &session.run, self.target_rate, replicas);
-                session.run.header.capacity = Some(capacity);
-            });
-            let run = context.conclude(session, found).await?;
-            Ok(run.header.capacity.map_or(Exit::Inconclusive, |capacity| capacity.verdict.exit()))
-        })
     }
 
     fn axis(&self, scenario: Option<&Scenario>) -> Result<Axis> {

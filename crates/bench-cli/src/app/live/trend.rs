@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+use crate::data::text::sparkline;
+
 const POINTS: usize = 24;
 /// One window back, so that the two values share no samples.
 const COMPARED_WITH: usize = 10;
@@ -22,9 +23,7 @@ impl Trend {
     /// From zero to the highest value, and always of one width.
     pub fn chart(&self) -> String {
         let highest = self.0.iter().flatten().copied().fold(f64::MIN_POSITIVE, f64::max);
-        let block = |value: f64| BLOCKS[((value / highest * 7.0).round() as usize).min(7)];
-        let chart: String = self.0.iter().map(|value| value.map_or(' ', block)).collect();
-        format!("{chart:POINTS$}")
+        format!("{:POINTS$}", sparkline(&self.0, 0.0, highest))
     }
 
     /// Empty unless the figure has moved.

@@ -96,6 +96,11 @@ impl Observer for Folder {
 }
 
 impl Documents {
+    /// Of a folder that exists.
+    pub fn of(folder: &Path) -> Self {
+        Self(folder.to_owned())
+    }
+
     pub fn save_run(&self, document: &impl Serialize) -> Result<()> {
         self.replace(RUN, |file| {
             serde_json::to_writer_pretty(&mut *file, document)?;

@@ -131,9 +131,10 @@ impl Metrics {
                         "attributes": attributes(header, key),
                         "startTimeUnixNano": nanos(0),
                         "timeUnixNano": nanos(now),
-                        "count": histogram.counts.iter().sum::<u64>().to_string(),
+                        // Receivers must take numbers or strings here, and some silently drop strings.
+                        "count": histogram.counts.iter().sum::<u64>(),
                         "sum": histogram.sum,
-                        "bucketCounts": histogram.counts.iter().map(u64::to_string).collect::<Vec<_>>(),
+                        "bucketCounts": histogram.counts,
                         "explicitBounds": bounds,
                     })
                 })
@@ -220,7 +221,7 @@ mod tests {
         let points = first_chunk["histogram"]["dataPoints"].as_array().unwrap();
         assert_eq!(
             (points.len(), &points[0]["bucketCounts"][2], &points[0]["sum"]),
-            (16, &json!("1"), &json!(0.04))
+            (16, &json!(1), &json!(0.04))
         );
         let attributes = points[0]["attributes"].as_array().unwrap();
         for wanted in

@@ -32,6 +32,7 @@ pub const PALETTE: [RGBColor; 12] = [
     RGBColor(0xf0, 0x7f, 0x6e),
 ];
 pub const ALARM: RGBColor = RGBColor(0xe5, 0x3e, 0x3e);
+pub const GOOD: RGBColor = RGBColor(0x1f, 0xa8, 0x55);
 pub const NEUTRAL: RGBColor = RGBColor(0x88, 0x90, 0x9c);
 
 #[derive(Default)]
@@ -82,6 +83,8 @@ pub enum Shape {
     Curve,
     DashedCurve,
     Rings,
+    /// Large dots, whose colour is a verdict.
+    Verdicts,
     /// Each two marks are the ends of a bar that takes this part of its row.
     Bars(f64),
     /// Upright strokes.
@@ -192,7 +195,7 @@ impl ValueFormatter<f64> for Axis {
 
 /// plotters escapes what it draws.
 fn label(text: &str) -> String {
-    text::printable(&text::excerpt(text, 24))
+    text::printable(&text::excerpt(text, 28))
 }
 
 /// A drawn chart, for the page's template.
@@ -205,6 +208,18 @@ pub struct Figure<'a> {
     svg: String,
     /// JSON that is safe within a script element.
     tips: String,
+    /// The name for saving it.
+    pub file: String,
+    /// Markup too: an SVG with the title and the legend, whose last element takes the chart.
+    frame: String,
+}
+
+const FRAME_END: &str = "</g></svg>";
+
+impl Figure<'_> {
+    pub fn as_file(&self) -> String {
+        format!("{}{}{FRAME_END}\n", self.frame.trim_end_matches(FRAME_END), self.svg)
+    }
 }
 
 #[derive(Serialize)]
@@ -235,10 +250,29 @@ impl Chart {
 
     pub fn figure(&self) -> Option<Figure<'_>> {
         let mut svg = String::new();
-        let tips = self.draw(&mut svg)?;
+        let (tips, height) = self.draw(&mut svg)?;
         // JSON has `<` only inside strings, where the escape keeps the script element from ending.
         let tips = serde_json::to_string(&tips).ok()?.replace('<', "\\u003c");
-        Some(Figure { title: &self.title, caption: &self.caption, legend: self.legend(), svg, tips })
+        let legend = self.legend();
+        let entries = legend
+            .iter()
+            .map(|LegendEntry { name, kind, colour: [r, g, b] }| (*name, RGBColor(*r, *g, *b), *kind));
+        let (key, top) = super::key::draw(&self.title, entries, WIDTH);
+        let frame = format!(
+            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {}"><rect width="100%" height="100%" fill="white"/>{key}<g transform="translate(0 {top})">{FRAME_END}"#,
+            top + height
+        );
+        let words = self.title.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        let name: String = words.collect::<Vec<_>>().join("-").to_lowercase().chars().take(80).collect();
+        Some(Figure {
+            title: &self.title,
+            caption: &self.caption,
+            legend,
+            svg,
+            tips,
+            file: name + ".svg",
+            frame,
+        })
     }
 
     fn legend(&self) -> Vec<LegendEntry<'_>> {
@@ -250,6 +284,7 @@ impl Chart {
                 let kind = match series.shape {
                     Shape::DashedCurve => "dashed",
                     Shape::Rings => "ring",
+                    Shape::Verdicts | Shape::Dots => "dot",
                     _ => "solid",
                 };
                 legend.push(LegendEntry { name: &series.name, kind, colour: [red, green, blue] });
@@ -258,8 +293,8 @@ impl Chart {
         legend
     }
 
-    /// Drawing into a string has no way to fail, so its errors are dropped.
-    fn draw(&self, svg: &mut String) -> Option<Tips<'_>> {
+    /// Drawing into a string has no way to fail, so its errors are dropped. Gives the height too.
+    fn draw(&self, svg: &mut String) -> Option<(Tips<'_>, u32)> {
         let marks = || self.series.iter().flat_map(|series| &series.marks);
         let x = self.x.fitted(marks().map(|mark| mark.x));
         let y = self.y.fitted(marks().map(|mark| mark.y).chain(self.rules.iter().map(|(_, y)| *y)));
@@ -275,7 +310,7 @@ impl Chart {
             .margin_top(18)
             .margin_right(34)
             .x_label_area_size(90)
-            .y_label_area_size(if rows > 0 { 24 + 15 * name_width as u32 } else { 120 })
+            .y_label_area_size(if rows > 0 { 24 + 17 * name_width as u32 } else { 120 })
             .build_cartesian_2d(x.clone(), y.clone())
             .ok()?;
         (chart.configure_mesh().x_labels(7).y_labels(7).max_light_lines(0).set_all_tick_mark_size(6))
@@ -307,7 +342,7 @@ impl Chart {
             area.draw(&Text::new(label(name), (from.0 + 10, from.1 - 4), style)).ok()?;
         }
         area.present().ok()?;
-        Some(tips)
+        Some((tips, height))
     }
 }
 
@@ -328,7 +363,8 @@ impl Series {
             Shape::DashedCurve => {
                 area.draw(&DashedPathElement::new(places.to_vec(), 10, 10, stroke)).and(dots(5, fill))
             }
-            Shape::Rings => dots(18, stroke),
+            Shape::Rings => dots(20, stroke),
+            Shape::Verdicts => dots(10, fill),
             Shape::Bars(part) => places.chunks_exact(2).try_for_each(|ends| {
                 let half = (row_height.min(60.0) * part / 2.0).max(1.0) as i32;
                 let ((left, y), (right, _)) = (ends[0], ends[1]);

@@ -3,7 +3,7 @@
 use plotters::style::RGBColor;
 
 use super::chart::PALETTE;
-use crate::analysis::compare::Comparison;
+use crate::analysis::compare::{Comparison, Named, Ranking};
 use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 use crate::analysis::stats::Step;
@@ -43,13 +43,25 @@ impl<'a> Group<'a> {
         groups
     }
 
+    /// A run keeps its colour at every load.
+    pub fn of_ranking(ranking: &Ranking<'a>) -> Vec<Self> {
+        let of_run = |(place, named): (usize, &Named<'a>)| {
+            let Named { name, run } = *named;
+            let points = Point::all(run).into_iter().filter(|point| !point.steps.is_empty());
+            points.map(move |point| Self::new(place, Some(name), run, point))
+        };
+        ranking.runs.iter().enumerate().flat_map(of_run).collect()
+    }
+
     fn new(place: usize, side: Option<&str>, run: &'a Run, point: Point<'a>) -> Self {
         let plan = point.plan;
         let target =
             (run.plan().targets.len() > 1 && plan.label.is_none()).then(|| format!("target {}", plan.target));
         let prefix: Vec<&str> = side.into_iter().chain(target.as_deref()).collect();
         let mode = run.plan().steps.iter().any(|step| step.mode != plan.mode).then(|| plan.mode.name());
-        let curve: Vec<&str> = prefix.iter().copied().chain(plan.label.as_deref()).chain(mode).collect();
+        // A search's probes and confirmations lie on one curve.
+        let label = plan.label.as_deref().filter(|_| run.header.capacity.is_none());
+        let curve: Vec<&str> = prefix.iter().copied().chain(label).chain(mode).collect();
         let name = [&prefix[..], &[&point.title()]].concat().join(", ");
         Self { name, curve: curve.join(", "), colour: PALETTE[place % PALETTE.len()], run, point }
     }

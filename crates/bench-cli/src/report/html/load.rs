@@ -1,15 +1,23 @@
 //! Charts of steps: latency against throughput, and streaming against non-streaming.
 
-use super::chart::{Axis, Chart, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
+use super::chart::{ALARM, Axis, Chart, GOOD, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::{Group, spaced};
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
-use crate::analysis::stats::{self, Distribution};
-use crate::data::metric::Metric;
+use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::slo::Slo;
 use crate::data::text::{figure, milliseconds};
+use crate::data::verdict::Verdict;
+use crate::report::answer::value;
 
 const MOST_LOADS: usize = 100;
+
+/// The groups that differ only in load, each from its lowest.
+struct Curves<'a> {
+    curves: Vec<Vec<&'a Group<'a>>>,
+    /// Tokens a second, or else requests.
+    throughput: Figure,
+}
 
 pub fn curves(groups: &[Group], slos: &[Slo]) -> Vec<Chart> {
     let mut curves: Vec<Vec<&Group>> = Vec::new();
@@ -20,79 +28,164 @@ pub fn curves(groups: &[Group], slos: &[Slo]) -> Vec<Chart> {
         }
     }
     curves.truncate(PALETTE.len());
-    let offered = |group: &Group| {
-        let pattern = &group.point.plan.load.pattern;
-        pattern.concurrency().map(f64::from).or(pattern.rate_per_s()).unwrap_or(0.0)
-    };
-    curves.iter_mut().for_each(|curve| curve.sort_by(|a, b| offered(a).total_cmp(&offered(b))));
+    curves.iter_mut().for_each(|curve| curve.sort_by(|a, b| a.point.offered().total_cmp(&b.point.offered())));
     let mut answered = groups.iter().flat_map(Group::steps).filter(|step| step.summary.requests.ok > 0);
     let in_tokens = answered.all(|step| step.summary.output_tokens_per_s.is_some());
-    [Metric::Ttft, Metric::Tpot, Metric::E2e]
-        .map(|metric| against_throughput(metric, &curves, slos, in_tokens))
-        .into()
+    let curves = Curves { curves, throughput: if in_tokens { Figure::Throughput } else { Figure::Requests } };
+    let has_slo = |metric: &Metric| slos.iter().any(|slo| slo.limit_ms(*metric).is_some());
+    let usual = [Metric::Ttft, Metric::Tpot, Metric::E2e].into_iter().filter(|metric| !has_slo(metric));
+    let metrics = Metric::EVERY.into_iter().filter(has_slo).chain(usual);
+    let mut charts: Vec<Chart> = metrics.map(|metric| curves.against_throughput(metric, slos)).collect();
+    charts.insert(1, curves.user_against_all());
+    charts
 }
 
-fn throughput(group: &Group, in_tokens: bool) -> Option<f64> {
-    let summaries = group.steps().map(|step| &step.summary);
-    stats::mean(
-        summaries.filter_map(|step| if in_tokens { step.output_tokens_per_s } else { step.requests_per_s }),
-    )
+fn latency(group: &Group, metric: Metric, statistic: Statistic) -> Option<f64> {
+    value(&group.point, Figure::Latency(metric, statistic))
 }
 
-fn latency(group: &Group, metric: Metric, statistic: fn(Distribution) -> f64) -> Option<f64> {
-    stats::mean(group.steps().filter_map(|step| step.summary.latencies.get(metric).map(statistic)))
+fn is_capacity(group: &Group) -> bool {
+    let found = group.run.header.capacity.as_ref().and_then(|capacity| capacity.passing_step);
+    group.steps().any(|step| Some(step.summary.step) == found)
 }
 
-/// The load with the most throughput for its latency, if a higher load shows that the curve bends there.
-fn knee<'a>(curve: &[&'a Group<'a>], in_tokens: bool) -> Option<&'a Group<'a>> {
-    let power = |group: &Group| {
-        Some(throughput(group, in_tokens)? / latency(group, Metric::E2e, |spread| spread.p50)?)
-    };
-    let powers: Vec<(&Group, f64)> = curve.iter().filter_map(|group| Some((*group, power(group)?))).collect();
-    let (place, (best, _)) = powers.iter().enumerate().max_by(|a, b| a.1.1.total_cmp(&b.1.1))?;
-    (powers.len() > 2 && place + 1 < powers.len()).then_some(best)
-}
+impl<'a> Curves<'a> {
+    fn groups(&self) -> impl Iterator<Item = &'a Group<'a>> + '_ {
+        self.curves.iter().flat_map(|curve| spaced(curve, MOST_LOADS).copied())
+    }
 
-fn against_throughput(metric: Metric, curves: &[Vec<&Group>], slos: &[Slo], in_tokens: bool) -> Chart {
-    let (name, unit) = (metric.name().to_uppercase(), if in_tokens { "output tok/s" } else { "req/s" });
-    let mark = |group: &Group, statistic| {
-        let (x, y) = (throughput(group, in_tokens)?, latency(group, metric, statistic)?);
-        Some(Mark::with_tip(
-            x,
-            y,
-            format!("{}\n{} {unit}, {name} {}", group.point.plan.load.pattern, figure(x), milliseconds(y)),
-        ))
-    };
-    let (mut series, mut knees) = (Vec::new(), Vec::new());
-    for (curve, colour) in curves.iter().zip(PALETTE) {
-        let median: fn(Distribution) -> f64 = |spread| spread.p50;
-        for (statistic, value, shape) in
-            [("p50", median, Shape::Curve), ("p99", |spread| spread.p99, Shape::DashedCurve)]
-        {
-            let marks = spaced(curve, MOST_LOADS).filter_map(|group| mark(group, value));
-            series.push(Series::new(format!("{} {statistic}", curve[0].curve).trim(), colour, shape, marks));
+    /// The load with the most throughput for its latency, if a higher load shows that the curve bends there.
+    fn knee(&self, curve: &[&'a Group<'a>]) -> Option<&'a Group<'a>> {
+        let power = |group: &Group| {
+            Some(value(&group.point, self.throughput)? / latency(group, Metric::E2e, Statistic::P50)?)
+        };
+        let powers: Vec<(&Group, f64)> =
+            curve.iter().filter_map(|group| Some((*group, power(group)?))).collect();
+        let (place, (best, _)) = powers.iter().enumerate().max_by(|a, b| a.1.1.total_cmp(&b.1.1))?;
+        (powers.len() > 2 && place + 1 < powers.len()).then_some(best)
+    }
+
+    /// Each load in the colour of its verdict, and a ring at the capacity or else at the knee. Gives the caption too.
+    fn annotations(
+        &self,
+        mark: impl Fn(&Group) -> Option<Mark>,
+        verdict: impl Fn(&Group) -> Option<Verdict>,
+    ) -> (Vec<Series>, String) {
+        let judged = [("meets the SLO", GOOD, Verdict::Pass), ("misses it", ALARM, Verdict::Fail)];
+        let mut series = Vec::from(judged.map(|(name, colour, wanted)| {
+            Series::new(
+                name,
+                colour,
+                Shape::Verdicts,
+                self.groups().filter(|group| verdict(group) == Some(wanted)).filter_map(&mark),
+            )
+        }));
+        let is_search = self.groups().any(|group| group.run.header.capacity.is_some());
+        let (name, ringed): (&str, Vec<&Group>) = if is_search {
+            ("capacity", self.groups().filter(|group| is_capacity(group)).collect())
+        } else {
+            ("knee", self.curves.iter().filter_map(|curve| self.knee(curve)).collect())
+        };
+        series.push(Series::new(name, NEUTRAL, Shape::Rings, ringed.iter().filter_map(|group| mark(group))));
+        let loads = ringed
+            .iter()
+            .filter(|group| mark(group).is_some())
+            .map(|group| group.name.as_str())
+            .collect::<Vec<_>>()
+            .join("; ");
+        let caption = match (is_search, loads.is_empty()) {
+            (_, true) => String::new(),
+            (true, _) => format!(" The capacity is at {loads}."),
+            (false, _) => format!(" Past the knee, latency grows faster than throughput: {loads}."),
+        };
+        (series, format!("Each dot is one load.{caption}"))
+    }
+
+    fn against_throughput(&self, metric: Metric, slos: &[Slo]) -> Chart {
+        let name = metric.name().to_uppercase();
+        let unit = if self.throughput == Figure::Throughput { "output tok/s" } else { "req/s" };
+        let mark = |group: &Group, statistic| {
+            let (x, y) = (value(&group.point, self.throughput)?, latency(group, metric, statistic)?);
+            let tip = format!(
+                "{}\n{} {unit}, {name} {}",
+                group.point.plan.load.pattern,
+                figure(x),
+                milliseconds(y)
+            );
+            Some(Mark::with_tip(x, y, tip))
+        };
+        let own = slos.iter().find_map(|slo| match slo.figure {
+            Figure::Latency(own, statistic) if own == metric => Some(statistic),
+            _ => None,
+        });
+        let lead = own.unwrap_or(Statistic::P50);
+        let other = if lead == Statistic::P50 { Statistic::P99 } else { Statistic::P50 };
+        // With more curves, a second line for each would hide the first.
+        let lines =
+            &[(lead, Shape::Curve), (other, Shape::DashedCurve)][..if self.curves.len() > 2 { 1 } else { 2 }];
+        let mut series = Vec::new();
+        for (curve, colour) in self.curves.iter().zip(PALETTE) {
+            for (statistic, shape) in lines {
+                let marks = spaced(curve, MOST_LOADS).filter_map(|group| mark(group, *statistic));
+                series.push(Series::new(
+                    format!("{} {statistic}", curve[0].curve).trim(),
+                    colour,
+                    *shape,
+                    marks,
+                ));
+            }
         }
-        if let Some((knee, mark)) = knee(curve, in_tokens).and_then(|knee| Some((knee, mark(knee, median)?)))
-        {
-            knees.push(knee.name.as_str());
-            series.push(Series::new("knee", NEUTRAL, Shape::Rings, [mark]));
+        let verdict = |group: &Group| {
+            let checks = group.steps().flat_map(|step| &step.summary.slo).flat_map(|slo| &slo.checks);
+            checks
+                .filter(|check| check.slo.figure == Figure::Latency(metric, lead))
+                .map(|check| check.verdict)
+                .max()
+        };
+        let (annotations, caption) = self.annotations(|group| mark(group, lead), verdict);
+        series.extend(annotations);
+        Chart {
+            title: format!("{name} against throughput"),
+            caption,
+            x: Axis::new(unit, Scale::FromZero),
+            y: Axis::new(format!("{name}, ms"), Scale::Wide),
+            series,
+            rules: slos
+                .iter()
+                .filter_map(|slo| Some((format!("SLO {slo}"), slo.limit_ms(metric)?)))
+                .collect(),
         }
     }
-    let caption = if knees.is_empty() {
-        "Each dot is one load. These loads show no knee.".to_owned()
-    } else {
-        format!(
-            "Each dot is one load. Throughput over median E2E is highest at the knee: {}.",
-            knees.join("; ")
-        )
-    };
-    Chart {
-        title: format!("{name} against throughput"),
-        caption,
-        x: Axis::new(unit, Scale::FromZero),
-        y: Axis::new(format!("{name}, ms"), Scale::Wide),
-        series,
-        rules: slos.iter().filter_map(|slo| Some((format!("SLO {slo}"), slo.limit_ms(metric)?))).collect(),
+
+    fn user_against_all(&self) -> Chart {
+        let mark = |group: &Group| {
+            let user = 1e3 / latency(group, Metric::Tpot, Statistic::P50)?;
+            let all = value(&group.point, Figure::Throughput)?;
+            let tip = format!(
+                "{}\n{} tok/s for a user, {} in all",
+                group.point.plan.load.pattern,
+                figure(user),
+                figure(all)
+            );
+            Some(Mark::with_tip(user, all, tip))
+        };
+        let line = |(curve, colour): (&Vec<&Group>, _)| {
+            Series::new(
+                &curve[0].curve,
+                colour,
+                Shape::Curve,
+                spaced(curve, MOST_LOADS).filter_map(|group| mark(group)),
+            )
+        };
+        let (annotations, _) = self.annotations(mark, |group| group.point.slo_verdict());
+        Chart {
+            title: "Speed for a user against speed in all".into(),
+            caption: "Up and to the right is better. A user's speed is one over median TPOT, so it leaves out TTFT.".into(),
+            x: Axis::new("tok/s for a user", Scale::FromZero),
+            y: Axis::new("tok/s in all", Scale::FromZero),
+            series: self.curves.iter().zip(PALETTE).map(line).chain(annotations).collect(),
+            ..Chart::default()
+        }
     }
 }
 

@@ -12,7 +12,10 @@ pub fn render(values: Value) -> String {
     environment.set_keep_trailing_newline(true);
     environment.set_formatter(write_value);
     environment.add_global("style", Value::from_safe_string(include_str!("page.css").into()));
-    environment.add_global("script", Value::from_safe_string(include_str!("tooltips.js").into()));
+    environment.add_global(
+        "script",
+        Value::from_safe_string([include_str!("tooltips.js"), include_str!("page.js")].join("\n")),
+    );
     // The extension turns auto-escaping on.
     environment.render_named_str("page.html", include_str!("page.html"), values).unwrap_or_else(|error| {
         format!("This is a bug in llmbench; please report it: {}\n", HtmlEscape(&error.to_string()))

@@ -55,7 +55,8 @@ fn load(step: &Step) -> Chart {
 
 fn latency(step: &Step, metric: Metric, slos: &[Slo]) -> Chart {
     let name = metric.name().to_uppercase();
-    let p99 = |window: &Stretch| Some(window.latencies.get(metric)?.p99);
+    let statistic = crate::report::slos::tail(slos, metric);
+    let tail = |window: &Stretch| window.latencies.get(metric)?.get(statistic);
     let mut series = vec![
         Series::new(
             "p50",
@@ -63,12 +64,12 @@ fn latency(step: &Step, metric: Metric, slos: &[Slo]) -> Chart {
             Shape::Line,
             marks(step, |window| Some(window.latencies.get(metric)?.p50)),
         ),
-        Series::new("p99", PALETTE[1], Shape::Line, marks(step, p99)),
+        Series::new(statistic.to_string(), PALETTE[1], Shape::Line, marks(step, tail)),
         Series::new(
             "SLOs broken",
             ALARM,
             Shape::Rings,
-            marks(step, |window| p99(window).filter(|_| window.breaks_slos())),
+            marks(step, |window| tail(window).filter(|_| window.breaks_slos())),
         ),
     ];
     series.retain(|series| !series.marks.is_empty());

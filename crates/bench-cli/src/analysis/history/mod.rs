@@ -1,0 +1,8 @@
+//! A series of builds, and where it changed. `docs/gating.md` gives the method and its error rates.
+
+mod baselines;
+mod builds;
+mod levels;
+
+pub use baselines::drop_outdated;
+pub use builds::{Build, Change, History, Series};

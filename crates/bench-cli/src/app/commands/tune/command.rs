@@ -1,0 +1,267 @@
+//! The course of a tuning: the grid, then the confirmation, saved after each server.
+
+use std::path::{Path, PathBuf};
+
+use clap::value_parser;
+
+use super::grid::{self, Knob};
+use super::trials::{Bench, Task, without_secrets};
+use crate::analysis::document::RunDocument;
+use crate::analysis::run::Run;
+use crate::app::cli::{self, Flags, ShardFlags};
+use crate::app::commands::measure::{Context, with_context};
+use crate::app::planner::DraftPlan;
+use crate::app::terminal;
+use crate::data::exit::{Exit, Failure, Result};
+use crate::data::folder::{self, Documents, Folder, SavedRun};
+use crate::data::header::{FORMAT, Header};
+use crate::data::plan::Plan;
+use crate::data::secrets;
+use crate::data::tuning::{Goal, Score, Setting, Trial, TrialOutcome, Tuning};
+use crate::data::units::unix_now;
+use crate::report::{self, Colour, Format};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Each {NAME} in --serve or --engine takes the values of its --try, in every combination. The same command with the \
+same --out goes on after an interruption, and with more values tries only the new ones.
+
+Examples:
+  llmbench tune --serve 'vllm serve MODEL --port {port} --max-num-seqs {seqs}' --try seqs=32,64,128 \\
+                --rate 8/s --slo 'ttft.p90<1s' --slo 'tpot.p90<50ms' --out runs/tune
+  llmbench tune --engine '--slots {slots}' --try slots=4,16,64 --model builtin:simulated --slo 'ttft.p90<500ms'
+
+Exit codes: 0 a setting meets the SLOs, 1 none does, 3 none could be measured, 4 the winner did not hold up.")]
+#[command(mut_args(ShardFlags::hidden))]
+#[command(mut_arg("url", |flag| flag.help("Where a command without {port} will listen")))]
+pub struct Tune {
+    /// Take the workload, load and SLOs from this scenario; flags override it
+    scenario: Option<String>,
+    /// The values to try for one {NAME}; repeat for more. A value may be empty, or hold several flags
+    #[arg(long = "try", value_name = "NAME=A,B", required = true, allow_hyphen_values = true)]
+    knobs: Vec<Knob>,
+    /// What to rank by [default: goodput where a load is given, else capacity]
+    #[arg(long, ignore_case = true)]
+    by: Option<Goal>,
+    /// How often the two best settings are each started and measured again; 0 for never
+    #[arg(long, value_name = "TURNS", default_value = "3", value_parser = value_parser!(u8).range(..=100))]
+    confirm: u8,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// A tuning, and where it is saved.
+struct Ledger {
+    header: Header,
+    tuning: Tuning,
+    documents: Documents,
+}
+
+impl Tune {
+    pub fn execute(mut self) -> Result<Exit> {
+        self.flags.settings()?.sharding.refuse("tune")?;
+        let (is_dry_run, out) =
+            (self.flags.take("dry-run").is_some(), self.flags.take("out").map(PathBuf::from));
+        let template =
+            ["serve", "engine"].into_iter().find_map(|flag| Some((flag, self.flags.clone().take(flag)?)));
+        let template = template.ok_or_else(|| {
+            Failure::usage("tune starts the servers itself, so it needs --serve 'COMMAND {port} {NAME}', or --engine '--slots {NAME}'")
+        })?;
+        let settings = grid::settings(&self.knobs, template.0, &template.1)?;
+        let has_load = self.scenario.is_some()
+            || ["concurrency", "rate", "shape", "trace"].iter().any(|flag| self.flags.has(flag));
+        let goal = self.by.unwrap_or(if has_load { Goal::Goodput } else { Goal::Capacity });
+        if goal == Goal::Goodput && !has_load {
+            return Err(Failure::usage("goodput is measured at a load, so give --rate or --concurrency"));
+        }
+        let folder = out.unwrap_or_else(Folder::unused_path);
+        let bench = Bench { goal, scenario: self.scenario, flags: self.flags, template, folder };
+        let first = bench.draft(&settings[0])?;
+        if first.slos.is_empty() {
+            return Err(Failure::usage("tune needs an objective, such as --slo 'ttft.p99<500ms'"));
+        }
+        if is_dry_run {
+            let commands = settings.iter().map(|setting| grid::fill(&bench.template.1, setting) + "\n");
+            let starts = 2 * usize::from(self.confirm);
+            let list = format!(
+                "{} settings, and {starts} more starts to confirm the best:\n{}",
+                settings.len(),
+                commands.collect::<String>()
+            );
+            return terminal::print(&crate::data::text::printable(&secrets::redact(&list)))
+                .map(|()| Exit::Success);
+        }
+        let mut ledger = Ledger::open(&bench, &first, &settings)?;
+        let tuned = with_context(async |context| {
+            try_each(context, &bench, &settings, &mut ledger).await?;
+            confirm(context, &bench, &settings, self.confirm.into(), &mut ledger).await
+        });
+        ledger.header.complete = tuned.is_ok();
+        let run = ledger.save()?;
+        terminal::say("");
+        terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
+        terminal::say(&format!("\nSaved in {}", bench.folder.display()));
+        tuned.map_err(|failure| match failure.exit {
+            Exit::Interrupted => {
+                let message = format!(
+                    "interrupted; the same command goes on from here with --out {}",
+                    bench.folder.display()
+                );
+                Failure { message, ..failure }
+            }
+            _ => failure,
+        })?;
+        if ledger.tuning.trials.iter().all(|trial| trial.outcome != TrialOutcome::Measured) {
+            return Err(Failure::cannot_measure("no setting could be measured; the causes are listed above"));
+        }
+        Ok(ledger.tuning.verdict().exit())
+    }
+}
+
+fn tell(trial: &Trial) {
+    if let Some(note) = &trial.note {
+        terminal::say(&format!("{} {}: {note}", trial.name(), trial.outcome.in_words()));
+    }
+}
+
+/// The two best settings of the grid, with their scores.
+fn finalists(tuning: &Tuning) -> Vec<(Trial, Score)> {
+    tuning.by_grid().into_iter().take(2).map(|(trial, score)| (trial.clone(), score.clone())).collect()
+}
+
+async fn try_each(
+    context: &mut Context,
+    bench: &Bench,
+    settings: &[Setting],
+    ledger: &mut Ledger,
+) -> Result<()> {
+    for (setting, number) in settings.iter().zip(1..) {
+        let named = Trial { setting: without_secrets(setting), ..Trial::default() };
+        if ledger.tuning.trials.iter().any(|trial| trial.setting == named.setting) {
+            continue;
+        }
+        terminal::say(&format!("\nSetting {number} of {}: {}", settings.len(), named.name()));
+        let before = finalists(&ledger.tuning);
+        let trial = bench.run(context, setting, Task::Try(before.first().map(|(_, best)| best))).await?;
+        tell(&trial);
+        ledger.tuning.trials.push(trial);
+        if finalists(&ledger.tuning) != before {
+            ledger.tuning.turns.clear();
+        }
+        ledger.save()?;
+    }
+    Ok(())
+}
+
+async fn confirm(
+    context: &mut Context,
+    bench: &Bench,
+    settings: &[Setting],
+    turns: usize,
+    ledger: &mut Ledger,
+) -> Result<()> {
+    let finalists = finalists(&ledger.tuning);
+    if finalists.len() < 2 || finalists[0].1.missed.is_some() {
+        return Ok(());
+    }
+    for turn in 0..turns {
+        // Who goes first alternates, so that a machine that slows down favours neither.
+        for (finalist, score) in [&finalists[turn % 2], &finalists[1 - turn % 2]] {
+            let setting = settings.iter().find(|setting| without_secrets(setting) == finalist.setting);
+            let Some(setting) = setting.filter(|_| ledger.tuning.turns_of(finalist).count() <= turn) else {
+                continue;
+            };
+            terminal::say(&format!("\nConfirming, turn {} of {turns}: {}", turn + 1, finalist.name()));
+            // The question of capacity is whether the runner-up holds the winner's load too.
+            let load = if bench.goal == Goal::Capacity { &finalists[0].1.load } else { &score.load };
+            let trial = bench.run(context, setting, Task::Confirm(load)).await?;
+            tell(&trial);
+            ledger.tuning.turns.push(trial);
+            ledger.save()?;
+        }
+    }
+    Ok(())
+}
+
+impl Ledger {
+    /// Goes on with the tuning in the bench's folder, or begins one there.
+    fn open(bench: &Bench, first: &DraftPlan, settings: &[Setting]) -> Result<Self> {
+        // These have no bearing on a score.
+        let shared =
+            bench.flags.iter().filter(|(name, _)| !["wait", "otlp", "api-key", "commit"].contains(name));
+        let shared = shared.flat_map(|(name, values)| {
+            values.iter().map(move |value| format!("--{name}={}", value.to_string_lossy()))
+        });
+        let shared_flags = secrets::scrub_arguments(bench.scenario.clone().into_iter().chain(shared));
+        let mut tuning =
+            Tuning { goal: bench.goal, shared_flags, settings: settings.len(), ..Tuning::default() };
+        let plan = Plan {
+            command: secrets::scrub_arguments(cli::arguments()),
+            scenario: bench.scenario.clone(),
+            slos: first.slos.clone(),
+            ..Plan::default()
+        };
+        let llmbench = env!("CARGO_PKG_VERSION").into();
+        let mut header =
+            Header { format: FORMAT, llmbench, origin_unix_us: unix_now(), plan, ..Header::default() };
+        tuning.workload = first.steps[0].workload.clone();
+        let documents = match earlier(&bench.folder, &tuning)? {
+            Some((origin_unix_us, earlier)) => {
+                let grid: Vec<Setting> = settings.iter().map(without_secrets).collect();
+                let count = earlier.trials.len();
+                tuning.trials =
+                    earlier.trials.into_iter().filter(|trial| grid.contains(&trial.setting)).collect();
+                if tuning.trials.len() < count {
+                    return Err(Failure::usage(format!(
+                        "{} holds settings that this grid lacks; keep every value of --try, or choose another --out",
+                        bench.folder.display()
+                    )));
+                }
+                (header.origin_unix_us, tuning.turns) = (origin_unix_us, earlier.turns);
+                // What kept a server from starting may have been put right since.
+                tuning.trials.retain(|trial| trial.outcome != TrialOutcome::DidNotStart);
+                terminal::say(&format!(
+                    "Going on: {} of {} settings are done.",
+                    tuning.trials.len(),
+                    settings.len()
+                ));
+                Documents::of(&bench.folder)
+            }
+            None => Folder::create(Some(&bench.folder))?.documents,
+        };
+        let mut ledger = Self { header, tuning, documents };
+        ledger.save().map(|_| ledger)
+    }
+
+    fn save(&mut self) -> Result<Run> {
+        self.header.best = self.tuning.winner().map(|(trial, _)| trial.setting.clone());
+        let run = Run::new(Header { tuning: Some(self.tuning.clone()), ..self.header.clone() });
+        self.documents.save_run(&RunDocument::new(&run, None))?;
+        self.documents.save_report(&report::render(&run, Format::Html, Colour::Off))?;
+        Ok(run)
+    }
+}
+
+/// The tuning that `folder` holds, and when it began. Fails if it measured something other than `new`.
+fn earlier(folder: &Path, new: &Tuning) -> Result<Option<(u64, Tuning)>> {
+    let saved = folder::holds_a_run(folder).then(|| SavedRun::open(folder)).transpose()?;
+    let Some((began, Some(old))) = saved.map(|saved| (saved.header.origin_unix_us, saved.header.tuning))
+    else {
+        return Ok(None);
+    };
+    let only_in = |one: &Tuning, other: &Tuning| {
+        one.shared_flags.iter().find(|flag| !other.shared_flags.contains(flag)).cloned()
+    };
+    let difference = (only_in(&old, new).map(|flag| format!("with {flag}")))
+        .or(only_in(new, &old).map(|flag| format!("without {flag}")))
+        .or((old.goal != new.goal).then(|| "with another --by".into()))
+        .or((serde_json::json!(old.workload) != serde_json::json!(new.workload))
+            .then(|| "with other prompts".into()));
+    match difference {
+        Some(difference) => Err(Failure::usage(format!(
+            "{} holds a tuning that was measured {difference}; give the same flags to go on with it, or choose another --out",
+            folder.display()
+        ))),
+        None => Ok(Some((began, old))),
+    }
+}

@@ -1,0 +1,7 @@
+//! `llmbench tune`: the best of a grid of server settings.
+
+mod command;
+mod grid;
+mod trials;
+
+pub use command::Tune;

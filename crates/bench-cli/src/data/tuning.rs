@@ -1,0 +1,92 @@
+//! What `tune` has tried so far. It is saved after each setting, and is all that resuming needs.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::plan::{Load, Workload};
+
+/// A value for each name of the grid.
+pub type Setting = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tuning {
+    pub goal: Goal,
+    /// The flags that every trial shares, without secrets. A tuning goes on only with the same.
+    pub shared_flags: Vec<String>,
+    pub workload: Workload,
+    /// How many settings the grid has.
+    pub settings: usize,
+    /// In the order in which they were tried.
+    pub trials: Vec<Trial>,
+    /// The two best settings, measured again in turns.
+    pub turns: Vec<Trial>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Goal {
+    /// Requests a second that meet the SLOs, at the load given
+    #[default]
+    Goodput,
+    /// The highest load that meets the SLOs, by a search for each setting
+    Capacity,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Trial {
+    pub setting: Setting,
+    /// What started the server.
+    pub command: String,
+    pub outcome: TrialOutcome,
+    /// Why it was dropped, or how it failed.
+    pub note: Option<String>,
+    /// Its run folder, within that of the tuning.
+    pub run: Option<String>,
+    /// One for each load that was measured in full; after a search, for the capacity.
+    pub scores: Vec<Score>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TrialOutcome {
+    #[default]
+    Measured,
+    /// A short step showed that it cannot win.
+    Dropped,
+    DidNotStart,
+    /// Its server died, or answered nothing.
+    Failed,
+}
+
+/// One setting at one load, as the mean of its repeats.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Score {
+    pub load: Load,
+    /// The first SLO that a repeat missed, with its figure.
+    pub missed: Option<String>,
+    /// No SLO was missed, but the step could not show that all were met.
+    pub undecided: bool,
+    pub goodput_per_s: f64,
+    /// That of the short step before. Other settings' short steps are held against it.
+    pub scout_goodput_per_s: Option<f64>,
+    pub output_tokens_per_s: Option<f64>,
+    pub ttft_p50_ms: Option<f64>,
+    pub tpot_p50_ms: Option<f64>,
+}
+
+impl TrialOutcome {
+    pub fn in_words(self) -> &'static str {
+        ["was measured", "was dropped", "did not start", "failed"][self as usize]
+    }
+}
+
+impl Trial {
+    /// `slots=4 kv=unified`.
+    pub fn name(&self) -> String {
+        self.setting.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+    }
+}
