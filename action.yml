@@ -30,8 +30,8 @@ inputs:
     default: "true"
   binary:
     description: >-
-      An llmbench binary. Without it, the client is built from this action's source, with the Rust version that
-      llmbench needs where rustup can install it.
+      An llmbench binary. Without it, an action that is named by a version's tag downloads that release's binary. Any
+      other builds the client from its source, with the Rust version that llmbench needs where rustup can install it.
     default: ""
 
 outputs:
@@ -42,10 +42,13 @@ outputs:
 runs:
   using: composite
   steps:
-    - name: Build llmbench
+    - name: Install llmbench
       if: inputs.binary == ''
       shell: bash
-      run: '"$GITHUB_ACTION_PATH/action/build.sh"'
+      run: '"$GITHUB_ACTION_PATH/action/install.sh"'
+      env:
+        ACTION_REPOSITORY: ${{ github.action_repository }}
+        ACTION_REF: ${{ github.action_ref }}
     - name: Measure and gate
       id: gate
       shell: bash

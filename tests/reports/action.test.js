@@ -1,8 +1,9 @@
 "use strict";
 // The GitHub Action's script, given what a runner would give it.
 const assert = require("node:assert/strict");
-const { spawnSync } = require("node:child_process");
+const { execFile, execSync, spawnSync } = require("node:child_process");
 const fs = require("node:fs");
+const http = require("node:http");
 const { test } = require("node:test");
 const { binary, file, folder, read, root } = require("./support");
 
@@ -56,4 +57,33 @@ test("the client is built with llmbench's compiler, not with the caller's", () =
   assert.equal(status, 0);
   assert.ok(install.startsWith(`${start} toolchain install ${version} `), install);
   assert.ok(build.startsWith(`${start} run ${version} cargo install `), build);
+});
+
+test("a version's tag gets its release's binary, and anything else a build", async (context) => {
+  const name = `llmbench-${execSync("uname -m").toString().trim()}-linux`;
+  for (const made of [name, "source/action"]) fs.mkdirSync(file(made), { recursive: true });
+  fs.writeFileSync(file(`${name}/llmbench`), "released");
+  fs.writeFileSync(file("source/action/build.sh"), "#!/bin/sh\necho built\n", { mode: 0o755 });
+  execSync(`tar -czf ${name}.tar.gz ${name} && sha256sum ${name}.tar.gz >${name}.tar.gz.sha256`, { cwd: folder });
+  const forge = http.createServer((request, response) => {
+    const [, asset] = request.url.match(/^\/owner\/name\/releases\/download\/(?:v1\.2\.3|main)\/([^/]+)$/) ?? [];
+    response.writeHead(asset ? 200 : 404).end(asset && fs.readFileSync(file(asset)));
+  });
+  await new Promise((resolve) => forge.listen(0, "127.0.0.1", resolve));
+  context.after(() => forge.close());
+  const install = (ref) => {
+    const temp = fs.mkdtempSync(file("runner-"));
+    const runner = { RUNNER_TEMP: temp, GITHUB_SERVER_URL: `http://127.0.0.1:${forge.address().port}` };
+    const action = { GITHUB_ACTION_PATH: file("source"), ACTION_REPOSITORY: "owner/name", ACTION_REF: ref };
+    return new Promise((resolve) =>
+      execFile(`${root}/action/install.sh`, { env: { PATH: "/usr/bin:/bin", ...runner, ...action } }, (error, out) => {
+        if (error) resolve("refused");
+        else resolve(out.endsWith("built\n") ? "built" : fs.readFileSync(`${temp}/llmbench/bin/llmbench`, "utf8"));
+      }),
+    );
+  };
+  const results = await Promise.all(["v1.2.3", "v9.9.9", "main", ""].map(install));
+  assert.deepEqual(results, ["released", "built", "built", "built"]);
+  fs.appendFileSync(file(`${name}.tar.gz`), "damage");
+  assert.equal(await install("v1.2.3"), "refused");
 });

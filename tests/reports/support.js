@@ -7,7 +7,7 @@ const os = require("node:os");
 const path = require("node:path");
 
 const root = path.join(__dirname, "..", "..");
-const binary = path.join(root, "target", "release", "llmbench");
+const binary = path.resolve(root, process.env.LLMBENCH ?? "target/release/llmbench");
 const folder = fs.mkdtempSync(path.join(os.tmpdir(), "llmbench-reports-"));
 process.on("exit", () => fs.rmSync(folder, { recursive: true, force: true }));
 
