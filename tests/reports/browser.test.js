@@ -40,6 +40,19 @@ function saved(name, text) {
   return name;
 }
 
+const unfold = (page) => page.$$eval("details", (all) => all.forEach((part) => (part.open = true)));
+
+/** What reaches past the edge of the screen, or of a box that hides it. */
+const clipped = (page) =>
+  page.$$eval("h1, p, dd, td, pre, .scroll, .plot text", (all) =>
+    all
+      .filter((element) => {
+        const { left, right } = element.getBoundingClientRect();
+        return left < -1 || right > innerWidth + 1 || (element.matches(".scroll") && element.scrollWidth > element.clientWidth);
+      })
+      .map((element) => element.textContent),
+  );
+
 const texts = (page, selector) => page.$$eval(selector, (all) => all.map((element) => element.textContent));
 
 async function picture(page, name) {
@@ -58,13 +71,17 @@ function contrast() {
   return { ratio: Math.max(ink / paper, paper / ink), isDark: paper < ink };
 }
 
-test("a run's own report shows findings first, then every chart, offline", async () => {
+test("a run's own report shows its answer first, then findings, then every chart, offline", async () => {
   const { page, incidents } = await open("run/report.html");
+  assert.deepEqual(await texts(page, "h1"), ["SLOs met in every step."]);
+  assert.deepEqual(await texts(page, ".facts dt"), ["Workload", "Server", "Date"]);
+  assert.equal((await texts(page, ".key-figures dt"))[0], "TTFT mean");
   assert.equal((await texts(page, "h2"))[0], "Findings");
   assert.match((await texts(page, ".finding")).join(), /short-output/);
   const titles = (await texts(page, "figure h3")).join("\n");
   for (const title of [
     "TTFT against throughput",
+    "Speed for a user against speed in all",
     "Streaming against non-streaming",
     "E2E over time",
     "Requests in the server",
@@ -75,7 +92,8 @@ test("a run's own report shows findings first, then every chart, offline", async
     assert.ok(titles.includes(title), `${title} is not among\n${titles}`);
   }
   assert.ok((await texts(page, "svg text")).some((text) => text.includes("SLO ttft.mean<5s")));
-  assert.ok((await texts(page, ".legend li")).includes("knee"));
+  const legend = await texts(page, ".legend li");
+  assert.ok(["knee", "stream mean", "meets the SLO"].every((name) => legend.includes(name)), legend.join());
   assert.match((await texts(page, "pre"))[0], /^llmbench sweep .* --engine '--slots 4 --cap-output 8'$/);
   assert.deepEqual(incidents, []);
 });
@@ -87,7 +105,7 @@ test("a tooltip gives the figures of run.json", async () => {
   const [, throughput, ttft] = tip.match(/concurrency 2\n([\d.]+) output tok\/s, TTFT ([\d.]+) ms/);
   const [step] = JSON.parse(read("run/run.json")).steps;
   assert.ok(
-    Math.abs(throughput - step.output_tokens_per_s) < 0.51 && Math.abs(ttft - step.ttft_ms.p50) < 0.51,
+    Math.abs(throughput - step.output_tokens_per_s) < 0.51 && Math.abs(ttft - step.ttft_ms.mean) < 0.51,
     tip,
   );
 });
@@ -110,8 +128,10 @@ test("it is readable in light and dark, on a phone and in print", async () => {
   }
   const phone = (await open("run/report.html", 375)).page;
   await picture(phone, "phone");
+  await unfold(phone);
+  assert.deepEqual(await clipped(phone), []);
   assert.equal(await phone.evaluate(() => document.documentElement.scrollWidth), 375);
-  const sizes = await phone.$$eval("svg text", (all) =>
+  const sizes = await phone.$$eval(".plot text", (all) =>
     all.map((text) => parseFloat(getComputedStyle(text).fontSize) * text.ownerSVGElement.getScreenCTM().a),
   );
   assert.ok(Math.min(...sizes) >= 10, `the smallest text is ${Math.min(...sizes)} px`);
@@ -139,6 +159,44 @@ test("a comparison gets its changes and both sides' charts", async () => {
   assert.deepEqual(incidents, []);
 });
 
+test("a ranking, a history and a tuning each open with their answer, and fit a phone", async () => {
+  llmbench(`${SWEEP} --concurrency 4 --requests 8 --repeats 3 --out third`, { more: ["--engine", "--sim-step-ms 30"] });
+  saved("ranking.html", llmbench("compare old new third --format html"));
+  saved("history.html", llmbench("history old old old old third third third --format html"));
+  llmbench(`${SWEEP.replace("sweep", "tune")} -c 2,8 -n 16 --slo e2e.p50<1min --try slots=2,8 --confirm 0 --out tuned`, {
+    more: ["--engine", "--slots {slots}"],
+  });
+  for (const [name, headline, chart] of [
+    ["ranking.html", /^old (is first|and new share first)/, "throughput at concurrency 4"],
+    ["history.html", /^Worse from third/, "TPOT p50 at concurrency 4"],
+    ["tuned/report.html", /^Best: slots=8/, "Speed for a user against speed in all"],
+  ]) {
+    const { page, incidents } = await open(name, 375);
+    await picture(page, name.split(/\W/)[0]);
+    assert.match((await texts(page, "h1"))[0], headline);
+    assert.ok((await texts(page, "figure h3")).includes(chart), name);
+    assert.deepEqual([await clipped(page), incidents], [[], []], name);
+  }
+});
+
+test("a saved chart stands alone, by the button and by the command", async () => {
+  const { page } = await open("run/report.html");
+  const session = await page.createCDPSession();
+  await session.send("Browser.setDownloadBehavior", { behavior: "allow", downloadPath: file("."), eventsEnabled: true });
+  const done = new Promise((resolve) => session.on("Browser.downloadProgress", ({ state }) => state === "completed" && resolve()));
+  await page.click("figure button");
+  await done;
+  const [first] = llmbench("report run --charts charts").split("\n");
+  for (const name of ["ttft-against-throughput.svg", first]) {
+    const chart = (await open(name, 700)).page;
+    await picture(chart, "chart");
+    const words = await texts(chart, "text");
+    assert.deepEqual(await texts(chart, "parsererror"), []);
+    for (const part of ["TTFT against throughput", "stream mean", "output tok/s"])
+      assert.ok(words.some((text) => text.includes(part)), `${name} lacks ${part}`);
+  }
+});
+
 test("foreign text stays text in every format", async () => {
   llmbench(`${SWEEP} --requests 4 --mode both --slo errors<1% --out foreign`, { more: ["--label", HOSTILE] });
   const run = JSON.parse(read("foreign/run.json"));
@@ -156,6 +214,7 @@ test("foreign text stays text in every format", async () => {
     const rendered = `<meta charset="utf-8">${marked.parse(report("markdown"))}`;
     for (const name of [saved("foreign.html", report("html")), saved("markdown.html", rendered)]) {
       const { page, incidents } = await open(name);
+      await unfold(page);
       for (const plot of await page.$$(".plot")) await plot.hover();
       assert.ok((await page.evaluate(() => document.body.innerText)).includes(SHOWN), `${command}: ${name}`);
       assert.deepEqual([await page.$$("img, a"), incidents], [[], []], `${command}: ${name}`);

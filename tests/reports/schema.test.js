@@ -76,6 +76,12 @@ test("comparisons are valid", () => {
   );
 });
 
+test("a tuning is valid", () => {
+  const more = ["--engine", "--slots {slots}"];
+  const run = measured("tuning", `tune ${SMALL} -c 2 -n 4 --slo e2e.p50<1min --try slots=none,1,2 --confirm 1`, { more });
+  assert.equal(run.tuning.turns.length, 2);
+});
+
 test("the schema refuses a wrong run", () => {
   const run = measured("sound", `sweep ${SMALL} --requests 3`);
   for (const spoil of [
