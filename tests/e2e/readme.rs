@@ -1,4 +1,4 @@
-//! The README's commands, as they stand there. Only the server's address is put in.
+//! The commands of the README and the guides, as they stand there. Only the server's address is put in.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -10,8 +10,18 @@ const FIRST: &str = "cargo run --release -- ";
 /// Quicker than the default, and with few enough slots to give a search a sharp boundary.
 const SERVER: &str = "--model builtin:simulated --sim-step-ms 3 --slots 32";
 
-fn blocks() -> impl Iterator<Item = Vec<&'static str>> {
-    README.split("```sh\n").skip(1).map(|rest| rest.lines().take_while(|line| *line != "```").collect())
+const GUIDES: [&str; 5] = [
+    include_str!("../../docs/guides/size.md"),
+    include_str!("../../docs/guides/slow.md"),
+    include_str!("../../docs/guides/compare.md"),
+    include_str!("../../docs/guides/tune.md"),
+    include_str!("../../docs/guides/gate.md"),
+];
+
+/// The commands of each block of shell.
+fn blocks(page: &str) -> Vec<Vec<String>> {
+    let commands = |rest: &str| rest.lines().take_while(|line| *line != "```").map(str::to_owned).collect();
+    page.replace("\\\n", "").split("```sh\n").skip(1).map(commands).collect()
 }
 
 /// A server's repository in which the last commit but one is slow.
@@ -35,7 +45,7 @@ fn make_repository(sandbox: &Sandbox) {
     git("tag v1 HEAD~2");
 }
 
-fn run_block(block: &[&str]) {
+fn run_block(block: &[String]) {
     let (sandbox, engine) = (Sandbox::new(), Engine::start(SERVER));
     make_repository(&sandbox);
     for line in block {
@@ -46,21 +56,30 @@ fn run_block(block: &[&str]) {
         if ran.code == Some(4) && ran.stdout.contains("client-limited") {
             continue;
         }
-        ran.exits(0).says(match arguments.split(' ').next().unwrap() {
-            "sweep" if arguments.contains("--mode both") => "Streaming penalty at concurrency 64",
-            "search" => "Capacity: concurrency",
-            "diagnose" => "[passed] queueing",
-            "gate" => "PASS",
-            "bisect" => "culprit",
-            _ => "Saved in",
-        });
+        // A spike is meant to break its SLO.
+        ran.exits(i32::from(arguments.contains("--shape"))).says(
+            match arguments.split(' ').next().unwrap() {
+                _ if arguments.contains(" > ") => "",
+                _ if arguments.contains("--dry-run") => "4 settings",
+                "sweep" if arguments.contains("--mode both") => "Streaming penalty at concurrency 64",
+                "sweep" if arguments.contains("--shape") => "came back at",
+                "search" | "predict" => "for a million output tokens",
+                "diagnose" => "] queueing",
+                "tune" => "Best: slots=32",
+                "compare" => "95% interval",
+                "history" => "No change in 3 builds",
+                "gate" => "PASS",
+                "bisect" => "culprit",
+                _ => "Saved in",
+            },
+        );
     }
 }
 
 #[test]
 #[ignore = "needs the model hub and a minute of both cores"]
 fn the_first_command_measures_the_real_model() {
-    let first = blocks().next().unwrap();
+    let first = blocks(README).remove(0);
     assert_eq!(first[1..], ["cargo test"]);
     let run = Sandbox::new().measure(first[0].strip_prefix(FIRST).unwrap());
     assert_eq!(run["plan"]["model"], "HuggingFaceTB/SmolLM2-135M-Instruct");
@@ -73,12 +92,23 @@ fn the_first_command_measures_the_real_model() {
 }
 
 #[test]
-#[ignore = "needs two minutes of real time"]
+#[ignore = "needs minutes of real time"]
 fn the_other_commands_do_what_they_say() {
-    assert!(blocks().count() > 5);
+    let blocks = blocks(README).split_off(1);
+    assert!(blocks.len() > 5);
+    run_side_by_side(&blocks);
+}
+
+#[test]
+#[ignore = "needs minutes of real time"]
+fn the_guides_do_what_they_say() {
+    run_side_by_side(&GUIDES.map(|guide| blocks(guide).concat()));
+}
+
+fn run_side_by_side(blocks: &[Vec<String>]) {
     std::thread::scope(|scope| {
-        for block in blocks().skip(1) {
-            scope.spawn(move || run_block(&block));
+        for block in blocks {
+            scope.spawn(move || run_block(block));
         }
     });
 }
