@@ -5,6 +5,7 @@ Needs: pip install gguf
 
 # mypy: disable-error-code="import-not-found, import-untyped"
 import argparse
+from collections.abc import Sequence
 
 import gguf
 import numpy as np
@@ -12,14 +13,14 @@ import numpy as np
 HEAD_SIZE = 64
 
 
-def copy_tokenizer(out: gguf.GGUFWriter, source: str, family: str | None) -> int:
-    """Returns the size of the vocabulary."""
+def copy_tokenizer(out: gguf.GGUFWriter, source: str, family: str | None) -> list[str]:
+    """Returns the vocabulary."""
     fields = gguf.GGUFReader(source).fields
     for key, field in fields.items():
         if key.startswith("tokenizer."):
             value = family if family and key == "tokenizer.ggml.pre" else field.contents()
             out.add_key_value(key, value, *field.types)
-    return len(fields["tokenizer.ggml.tokens"].data)
+    return list(fields["tokenizer.ggml.tokens"].contents())
 
 
 def main() -> None:
@@ -43,11 +44,14 @@ def main() -> None:
     out.add_layer_norm_rms_eps(1e-5)
     vocabulary = copy_tokenizer(out, options.tokenizer, options.pre)
 
-    def add(name: str, rows: int, columns: int) -> None:
+    def add(name: str, rows: int, columns: int, zeroed: Sequence[int] = ()) -> None:
         weights = random.standard_normal((rows, columns), dtype=np.float32) / columns**0.5
+        weights[list(zeroed)] = 0
         out.add_tensor(f"{name}.weight", weights.astype(np.float16))
 
-    add("token_embd", vocabulary, hidden)
+    # llama.cpp fails a stream that is not UTF-8, so only tokens of ASCII may have the largest logit. Ġ is a space.
+    others = [index for index, token in enumerate(vocabulary) if not token.lstrip("Ġ").isascii()]
+    add("token_embd", len(vocabulary), hidden, others)
     out.add_tensor("output_norm.weight", np.ones(hidden, np.float32))
     for layer in range(options.layers):
         for name in ("attn_norm", "ffn_norm"):
