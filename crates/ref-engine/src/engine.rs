@@ -7,6 +7,7 @@ use std::time::Instant;
 use tokio::sync::{oneshot, watch};
 
 use crate::Error;
+use crate::delays::Delays;
 use crate::device::{Device, Step};
 use crate::scheduler::{Request, Scheduler, Stats};
 
@@ -21,13 +22,14 @@ impl Engine {
     pub fn start(
         scheduler: Scheduler,
         device: Box<dyn Device>,
+        delays: Delays,
     ) -> Result<(Self, oneshot::Receiver<Result<(), Error>>), Error> {
         let (requests, inbox) = mpsc::channel();
         let (publish, stats) = watch::channel(Stats::default());
         let (report, result) = oneshot::channel();
         thread::Builder::new()
             .name("engine".into())
-            .spawn(move || report.send(run(scheduler, device, &inbox, &publish)))
+            .spawn(move || report.send(run(scheduler, device, delays, &inbox, &publish)))
             .map_err(Error::while_trying_to("start the engine's thread"))?;
         Ok((Self { requests, stats }, result))
     }
@@ -45,6 +47,7 @@ impl Engine {
 fn run(
     mut scheduler: Scheduler,
     mut device: Box<dyn Device>,
+    mut delays: Delays,
     inbox: &Receiver<Request>,
     stats: &watch::Sender<Stats>,
 ) -> Result<(), Error> {
@@ -60,7 +63,9 @@ fn run(
         scheduler.plan(&mut step, Instant::now());
         stats.send_replace(scheduler.stats());
         if !step.tokens.is_empty() {
+            let began = Instant::now();
             device.execute(&step)?;
+            thread::sleep(delays.after_step(scheduler.running(), began, began.elapsed()));
             scheduler.advance(&*device);
         }
     }

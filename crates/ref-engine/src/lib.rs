@@ -3,6 +3,7 @@
 //! A request passes through `http` (wire formats), `text` (template and tokens), `scheduler` (slots, cache
 //! pages and batches) and `device` (one whole step of the `model`). `engine` is the thread that drives them.
 
+mod delays;
 mod device;
 mod engine;
 mod error;

@@ -145,6 +145,30 @@ pub struct Faults {
     /// Leave Nagle's algorithm on, so that small writes wait for the client's delayed acknowledgement
     #[arg(long)]
     pub nagle: bool,
+
+    /// Take twice as long over a step of more requests than this
+    #[arg(long, value_name = "N", value_parser = count(1..=4096))]
+    pub cliff_above: Option<usize>,
+
+    /// Stand still for 200 ms at this interval
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub pause_every: Option<Duration>,
+
+    /// Run 1.6 times as slowly after this much work, until there has been a rest
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub throttle_after: Option<Duration>,
+
+    /// After this long without work, take two seconds to wake up
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub sleep_after: Option<Duration>,
+
+    /// Make every token "!" while more requests than this are running
+    #[arg(long, value_name = "N", value_parser = count(0..=4096))]
+    pub corrupt_above: Option<usize>,
+
+    /// Hold all streams and new requests up for this long for each thousand tokens of a prompt
+    #[arg(long, value_name = "MS", value_parser = amount)]
+    pub blocking_tokenizer_ms: Option<f64>,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
@@ -232,6 +256,10 @@ fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
 fn amount(text: &str) -> Result<f64, String> {
     let value = text.parse().ok().filter(|value| (0.0..=60_000.0).contains(value));
     value.ok_or_else(|| "expected a number from 0 to 60000".into())
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    amount(text).map(Duration::from_secs_f64)
 }
 
 fn share(text: &str) -> Result<f64, String> {

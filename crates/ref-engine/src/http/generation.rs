@@ -68,6 +68,7 @@ impl Generation {
         let permit = Arc::new(Arc::clone(&app.permits).try_acquire_owned().map_err(|_| queue_full(&app))?);
         let (sampler, stop_strings) = (settings.sampler(frontend, &app)?, settings.take_stop_strings()?);
         let prompt = prompt.tokenize(&app, Arc::clone(&permit)).await?;
+        app.block_frontend(prompt.len()).await;
         let max_tokens = output_limit(&app, frontend, prompt.len(), max_tokens)?;
 
         let failures_among = |requests: u64| (requests as f64 * faults.error_rate + 1e-9) as u64;
@@ -116,7 +117,17 @@ impl Generation {
                 }
                 Some((Event::Token { token, finish }, at)) => {
                     self.count_token(at);
-                    let piece = self.decode(token, finish);
+                    self.app.await_frontend().await;
+                    let mut piece = self.decode(token, finish);
+                    if self
+                        .app
+                        .options
+                        .faults
+                        .corrupt_above
+                        .is_some_and(|most| self.app.engine.stats().running > most)
+                    {
+                        piece.text = "!".into();
+                    }
                     let is_due = piece.end.is_some() || self.progress.output_tokens == FAILING_TOKEN;
                     let Some(kind) = self.planned_failure.filter(|_| is_due) else { return Ok(piece) };
                     self.events.cancel(Cancel::HungUp);

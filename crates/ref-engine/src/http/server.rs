@@ -4,20 +4,23 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Instant;
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
-use axum::response::IntoResponse;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{RwLock, Semaphore, oneshot};
 
 use super::app::App;
 use super::body::UPLOAD_BYTES;
 use super::error::ApiError;
 use super::shared_detokenizer::SharedDetokenizer;
 use super::{connections, llamacpp, openai, tasks, triton};
+use crate::delays::Delays;
 use crate::device;
 use crate::engine::Engine;
 use crate::host::note;
@@ -43,7 +46,8 @@ impl Server {
         options.unused_flags_warning(model.weights.is_none()).into_iter().for_each(note);
         let (device, limits) = device::open(&options, &model)?;
         let scheduler = Scheduler::new(&options, limits, &*device, &model.end_tokens);
-        let (engine, engine_result) = Engine::start(scheduler, device)?;
+        let (engine, engine_result) =
+            Engine::start(scheduler, device, Delays::new(&options.faults, Instant::now()))?;
         let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen(wanted))?;
         let address = listener.local_addr().map_err(cannot_listen(wanted))?;
         let app = App {
@@ -54,6 +58,7 @@ impl Server {
             permits: Arc::new(Semaphore::new(options.slots + options.queue)),
             upload_bytes: Arc::new(Semaphore::new(UPLOAD_BYTES)),
             requests_seen: AtomicU64::new(0),
+            event_loop: RwLock::new(()),
             options,
         };
         Ok(Self { app: Arc::new(app), listener, address, engine_result })
@@ -117,7 +122,13 @@ fn routes(app: Arc<App>) -> Router {
         .merge(llamacpp::routes())
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), await_frontend))
         .with_state(app)
+}
+
+async fn await_frontend(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    app.await_frontend().await;
+    next.run(request).await
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {

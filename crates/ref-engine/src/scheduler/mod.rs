@@ -113,6 +113,10 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
     pub fn stats(&self) -> Stats {
         let mut stats = self.stats;
         (stats.running, stats.waiting, stats.cache_usage) =

@@ -98,3 +98,17 @@ fn silent_limits_and_lost_prefixes_show_only_in_the_usage() {
     assert_eq!(second_usage("--no-prefix-reuse"), [40, 9, 0]);
     assert_eq!(second_usage("--truncate-prompts 20 --cap-output 5"), [20, 5, 16]);
 }
+
+#[test]
+fn answers_are_garbage_only_above_the_given_load() {
+    let text = |flags| Served::simulated(flags).post(COMPLETIONS, openai(200, true)).writes.concat();
+    assert!(text("--corrupt-above 0 --sim-step-ms 1").contains(r#""text":"!""#));
+    assert!(!text("--corrupt-above 1").contains(r#""text":"!""#));
+}
+
+#[test]
+fn a_blocking_tokenizer_takes_its_time_for_each_token() {
+    let (engine, start) = (Served::simulated("--blocking-tokenizer-ms 2000"), Instant::now());
+    assert!(engine.post(COMPLETIONS, openai(1, true)).ended_cleanly);
+    assert!(start.elapsed() >= Duration::from_millis(80));
+}
