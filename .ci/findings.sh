@@ -2,7 +2,7 @@
 # The findings: on the reference engine's faults and scenarios, and on real software.
 set -eu
 export LLMBENCH_SERVERS="$TOOLS"
-for name in llama.cpp ollama; do
+for name in llama.cpp ollama vllm; do
   "tests/servers/$name/install.sh" "$TOOLS/$name"
 done
 PATH="$PATH:/usr/sbin"
@@ -12,8 +12,10 @@ if ! command -v nginx >/dev/null; then
 fi
 
 # The simulated model sleeps, so these can share the cores.
-cargo test --release --test e2e -- --ignored --test-threads 10 \
-  findings::scenarios::simulated findings::engine findings::real::nginx
+cargo test --release --test e2e -- --ignored --test-threads 6 \
+  findings::scenarios::simulated findings::engine findings::gateways
 cargo test --release --test e2e -- --ignored --test-threads 2 findings::scenarios::computed
 cargo test --release --test e2e -- --ignored --test-threads 1 \
   findings::real::llama_cpp findings::real::ollama
+# Its frontend needs a core at the highest loads.
+cargo test --release --test e2e -- --ignored --test-threads 1 findings::vllm

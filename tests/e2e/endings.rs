@@ -60,6 +60,17 @@ fn a_server_that_died_for_good_exits_3() {
 }
 
 #[test]
+fn a_server_that_hangs_for_good_exits_3() {
+    let mock = Mock::after_probes(
+        |request, wire| if request.number < 7 { wire.answer(request) } else { wire.hang() },
+    );
+    Sandbox::new()
+        .run(&format!("sweep --url {} -c 2 --duration 5s", mock.url))
+        .exits(3)
+        .says("gave no output for the last");
+}
+
+#[test]
 fn after_kill_9_the_report_opens_up_to_the_last_whole_record() {
     let sandbox = Sandbox::new();
     drop(stuck_sweep(&sandbox));

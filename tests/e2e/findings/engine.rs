@@ -1,18 +1,19 @@
 //! `diagnose` against each fault of the reference engine, over real sockets.
 
-use super::{assert_outcome, finding};
-use crate::support::{Sandbox, finding_codes};
+use super::{assert_outcome, finding, warnings};
+use crate::support::Sandbox;
 
 fn diagnose(engine: &str, flags: &str) -> serde_json::Value {
     Sandbox::new().measure(&format!("diagnose --model builtin:simulated --engine '{engine}' {flags}"))
 }
 
 #[test]
-#[ignore = "needs a minute of real time"]
+#[ignore = "needs four minutes of real time"]
 fn a_healthy_engine_passes_every_check() {
     let run = diagnose("", "");
-    assert_eq!(finding_codes(&run), [""; 0], "{:#}", run["findings"]);
-    for check in run["checklist"].as_array().unwrap() {
+    assert_eq!(warnings(&run), [""; 0], "{:#}", run["findings"]);
+    // Its 128 slots lie past its knee.
+    for check in run["checklist"].as_array().unwrap().iter().filter(|check| check["code"] != "queueing") {
         assert_eq!(check["outcome"], "passed", "{check:#}");
     }
 }
@@ -20,7 +21,7 @@ fn a_healthy_engine_passes_every_check() {
 macro_rules! faults {
     ($($name:ident: $engine:literal => $code:literal $(, $key:literal = $value:literal)?;)*) => {$(
         #[test]
-        #[ignore = "needs up to a minute of real time"]
+        #[ignore = "needs up to two minutes of real time"]
         fn $name() {
             let run = diagnose($engine, concat!("--only ", $code));
             assert_outcome(&run, $code, "found");
@@ -41,4 +42,11 @@ faults! {
     whole_prefill: "--no-chunked-prefill" => "prefill-stall";
     nagle: "--nagle" => "delayed-ack";
     ignored_disconnects: "--ignore-disconnects --slots 40" => "abandoned-work";
+    small_cache: "--kv-cells 20000 --ctx 8192" => "kv-pressure";
+    cliff: "--cliff-above 48" => "batch-cliff", "batch_size" = 48;
+    pauses: "--pause-every 3" => "periodic-pauses";
+    heat: "--throttle-after 15" => "throttling";
+    sleep: "--sleep-after 20" => "cold-start";
+    garbage: "--corrupt-above 24" => "corrupt-output";
+    blocking_tokenizer: "--blocking-tokenizer-ms 100" => "frontend-blocked";
 }

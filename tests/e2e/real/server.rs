@@ -103,6 +103,14 @@ impl RealServer {
         Self::start("vllm", port, &arguments, ("/v1/models", "smollm2"))
     }
 
+    /// vLLM itself over a stand-in for the card, as `smollm2`, with more flags for `vllm serve`.
+    pub fn python_vllm(flags: &str) -> Self {
+        let port = free_ports();
+        let mut arguments = vec![installed("llama.cpp/model"), port.to_string()];
+        arguments.extend(shlex::split(flags).unwrap());
+        Self::start("vllm", port, &arguments, ("/v1/models", "smollm2"))
+    }
+
     fn start(name: &str, port: u16, arguments: &[String], sign_of_life: (&str, &str)) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || log.as_file().try_clone().unwrap();

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::compare::{Comparison, Terms};
-use super::findings::{ChecklistItem, Finding, checklist};
+use super::findings::{ChecklistItem, Finding, Reach, checklist};
 use super::penalty::{StreamingPenalty, streaming_penalties};
 use super::run::Run;
 use super::stats::StepSummary;
@@ -21,6 +21,8 @@ pub struct RunDocument<'a> {
     findings: Vec<Finding>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     checklist: Vec<ChecklistItem>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reach: Option<Reach>,
     #[serde(skip_serializing_if = "Option::is_none")]
     comparison: Option<Comparison<'a>>,
 }
@@ -70,6 +72,7 @@ impl<'a> RunDocument<'a> {
             streaming_penalties: streaming_penalties(run),
             findings: run.findings(),
             checklist: checklist(run),
+            reach: Reach::of(run),
             comparison: Comparison::within(run, &Terms::of(run)),
         }
     }

@@ -5,6 +5,7 @@ mod difference;
 pub mod document;
 pub mod findings;
 pub mod history;
+mod hang;
 pub mod merge;
 pub mod model;
 pub mod penalty;

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::hang::hang;
 use super::model::{Explanation, Model};
 use super::stats::{Sample, Step, StepAccumulator};
 use crate::data::event::Entry;
@@ -83,8 +84,9 @@ impl Run {
     /// Describes a target that was down at the end of its last step.
     pub fn server_down(&self) -> Option<String> {
         self.plan().targets.iter().enumerate().find_map(|(index, target)| {
-            let last = self.steps.iter().rfind(|step| step.plan.target == index)?;
-            let error = last.ends.iter().find_map(|end| end.server_down.as_ref())?;
+            let steps: Vec<&Step> = self.steps.iter().filter(|step| step.plan.target == index).collect();
+            let error =
+                steps.last()?.ends.iter().find_map(|end| end.server_down.clone()).or_else(|| hang(&steps))?;
             Some(format!(
                 "the server at {} went down and did not come back: {error}",
                 target.urls().join(", ")

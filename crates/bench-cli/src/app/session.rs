@@ -16,6 +16,7 @@ use crate::analysis::run::Run;
 use crate::analysis::stats::{Step, StepAccumulator};
 use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::{Exit, Failure, Result};
+use crate::data::experiment::Experiment;
 use crate::data::folder::Folder;
 use crate::data::header::{FORMAT, Header};
 use crate::data::plan::{Plan, StepPlan};
@@ -27,6 +28,7 @@ use crate::load::driver::{Drive, watched};
 use crate::load::endpoint::Endpoint;
 use crate::load::events::EventSink;
 use crate::load::in_flight::Board;
+use crate::load::markers;
 use crate::load::workload::{self, Datasets, PromptBuilder, ShardCursor};
 
 /// How often events are handed to their observers, and so the most that `kill -9` can lose.
@@ -83,6 +85,7 @@ impl Session {
         let target = endpoint.plan.clone().without_secrets();
         plan.model.get_or_insert_with(|| target.model.clone());
         plan.targets.push(target);
+        self.run.header.servers.push(endpoint.notes.clone());
         self.endpoints.push(Arc::new(endpoint));
         self.endpoints.len() - 1
     }
@@ -267,7 +270,10 @@ impl Session {
             file_was_sent,
             cursor: ShardCursor::new(shard, plan.load.pattern.concurrency()),
         };
-        let conversations = workload::conversations(&plan, builder);
+        let mut conversations = workload::conversations(&plan, builder);
+        if plan.experiment.is_some_and(Experiment::has_markers) {
+            conversations = markers::mark(conversations, step);
+        }
         let own = self.run.plan().share_of(&plan);
         let (in_flight, place, slos) = (Board::default(), (step, self.planned_steps), &self.run.plan().slos);
         let mut progress = StepProgress::new(place, &own, slos, phase, in_flight.clone(), clock.now());

@@ -37,6 +37,11 @@ pub enum Event {
     Request(Box<Record>),
     Client(ClientSample),
     Server(ServerSample),
+    /// The frontend was asked for a page that needs no engine, and answered.
+    HealthCheck {
+        from_us: Micros,
+        at_us: Micros,
+    },
     End(StepEnd),
     Gpu(GpuSample),
     /// The step sent so many more requests than `requests.jsonl` holds. A reader finds that, and `merge` saves it.
@@ -72,6 +77,7 @@ impl Entry {
             Event::Request(record) => record.end_us,
             Event::Client(sample) => sample.from_us,
             Event::Server(sample) => sample.at_us,
+            Event::HealthCheck { at_us, .. } => *at_us,
             Event::End(end) => end.at_us,
             Event::Gpu(sample) => sample.at_us,
             Event::Unknown => 0,
@@ -94,6 +100,7 @@ impl Event {
                 stalls.chain([&mut sample.from_us, &mut sample.at_us]).for_each(later);
             }
             Self::Server(sample) => later(&mut sample.at_us),
+            Self::HealthCheck { from_us, at_us } => [from_us, at_us].into_iter().for_each(later),
             Self::End(end) => {
                 end.began_us.iter_mut().chain(&mut end.cut_at_us).chain([&mut end.at_us]).for_each(later)
             }

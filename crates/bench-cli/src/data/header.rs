@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::model::Prediction;
 use crate::data::plan::Plan;
 use crate::data::tuning::{Setting, Tuning};
+use crate::data::server_notes::ServerNotes;
 use crate::data::verdict::Verdict;
 
 /// The version of the run folder's layout.
@@ -25,6 +26,9 @@ pub struct Header {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
     pub plan: Plan,
+    /// One for each of the plan's targets.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub servers: Vec<ServerNotes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
     /// Present where the records come from a model and not from a server.

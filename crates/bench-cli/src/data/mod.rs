@@ -1,5 +1,6 @@
 //! What is saved: units, metric names, the plan, records and the run folder. It knows no other layer.
 
+pub mod answer;
 pub mod api;
 pub mod costs;
 pub mod data_file;
@@ -19,6 +20,7 @@ pub mod price;
 pub mod ramp;
 pub mod record;
 pub mod secrets;
+pub mod server_notes;
 pub mod shape;
 pub mod shard;
 pub mod slo;

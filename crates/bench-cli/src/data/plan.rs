@@ -42,6 +42,9 @@ pub struct Plan {
     /// The checks whose experiments did not fit into the time limit.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub out_of_time: Vec<String>,
+    /// The checks whose experiments `--gentle` did not send.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
 }
 
 impl Plan {

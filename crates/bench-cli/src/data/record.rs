@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::answer::{Flaw, SavedText};
 use crate::data::plan::TokenSource;
 use crate::data::units::Micros;
 use crate::data::{secrets, text};
@@ -55,6 +56,17 @@ pub struct Record {
     pub cancelled: bool,
     pub error: Option<Fault>,
     pub finish_reason: Option<String>,
+    /// Sent as `x-request-id`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<Box<str>>,
+    /// What the server called its reply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub response_id: Option<Box<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flaw: Option<Flaw>,
+    /// Only with `--save-text`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<Box<SavedText>>,
     pub asked_input_tokens: Option<u32>,
     pub asked_output_tokens: u32,
     /// How much of the prompt repeats an earlier one on purpose.

@@ -9,6 +9,7 @@ use crate::data::api::Api;
 use crate::data::costs::Costs;
 use crate::data::plan::{TargetPlan, TokenSource};
 use crate::data::record::Record;
+use crate::data::server_notes::ServerNotes;
 use crate::data::units::Micros;
 use crate::load::monitors::gpu::Gpus;
 use crate::load::monitors::server_metrics::Source;
@@ -31,6 +32,9 @@ pub struct Endpoint {
     /// The server's speed for one user, as the preflight saw it.
     pub costs: Costs,
     pub metrics: Option<Source>,
+    pub notes: ServerNotes,
+    /// Records keep their prompts and answers.
+    pub saves_text: bool,
     /// The replicas after the first, each as its own preflight found it.
     pub others: Vec<Endpoint>,
 }

@@ -2,21 +2,36 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::answer_check;
 use super::constraints::Constraints;
 use super::endpoint::Endpoint;
 use super::protocol::{AT_LIMIT, Reply};
+use crate::data::answer::SavedText;
 use crate::data::event::{Entry, Event};
 use crate::data::record::Phase;
+use crate::data::secrets;
 use crate::data::units::Micros;
 
 pub struct Finished {
     pub reply: Reply,
-    /// Kept only where the tokenizer has to count it.
+    /// Kept only where the tokenizer has to count it, or it is to be saved.
     pub prompt: Option<String>,
     pub constraints: Option<Arc<Constraints>>,
 }
 
 impl Finished {
+    /// Leaves the prompt only if the tokenizer has to count it.
+    fn read_text(&mut self, endpoint: &Endpoint) {
+        let reply = &mut self.reply;
+        reply.record.flaw = answer_check::flaw(reply);
+        reply.record.text = self.prompt.as_ref().filter(|_| endpoint.saves_text).map(|prompt| {
+            let [prompt, answer, reasoning] =
+                [prompt, &reply.text, &reply.reasoning].map(|text| secrets::redact(text));
+            Box::new(SavedText { prompt, answer, reasoning })
+        });
+        self.prompt.take_if(|_| reply.record.input_tokens.is_some() || !endpoint.counts_prompts_itself());
+    }
+
     /// Holds a whole reply to the request's tools or schema.
     fn judge(&mut self) {
         let reply = &mut self.reply;
@@ -64,6 +79,7 @@ impl EventSink {
             Queued::Event(event) => event,
             Queued::Finished(mut request) => {
                 request.judge();
+                request.read_text(endpoint);
                 Event::Request(Box::new(endpoint.count_tokens(request.reply, request.prompt)))
             }
         };

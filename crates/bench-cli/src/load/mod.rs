@@ -1,6 +1,7 @@
 //! From a plan to records: workloads, schedules, protocols, transports and the driver.
 
 pub mod address;
+mod answer_check;
 pub mod clock;
 pub mod constraints;
 pub mod driver;
@@ -8,6 +9,7 @@ pub mod endpoint;
 pub mod events;
 pub mod in_flight;
 pub mod location;
+pub mod markers;
 pub mod media;
 pub mod message;
 pub mod monitors;

@@ -42,6 +42,7 @@ pub struct TargetSpec {
     pub wait: Option<Span>,
     pub gpus: Option<GpuChoice>,
     pub metrics: MetricsChoice,
+    pub saves_text: bool,
     /// The text that prompts are made of, which the preflight must calibrate on.
     pub corpus: Option<Corpus>,
 }
@@ -112,6 +113,8 @@ impl TargetSpec {
             gpus: None,
             costs: Costs::default(),
             metrics: None,
+            notes: Default::default(),
+            saves_text: self.saves_text,
             others: Vec::new(),
         }
     }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::document::{Block, Document, Role, Section};
 use super::grid::Grid;
 use super::{answer, doubts, gpu, model, slos, tuning, words, workloads};
-use crate::analysis::findings::{ChecklistItem, checklist};
+use crate::analysis::findings::{ChecklistItem, Reach, checklist};
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{self, Step, StepSummary};
@@ -39,7 +39,12 @@ fn checks(run: &Run) -> Vec<Section> {
     let line = |check: ChecklistItem| {
         Block::Text(format!("[{}] {}: {}", check.outcome.name(), check.code, check.detail))
     };
-    vec![Section::new("Checklist", checklist(run).into_iter().map(line))]
+    let reach = Reach::of(run).into_iter().flat_map(|reach| reach.lines());
+    vec![
+        Section::new("SLOs", slos::blocks(run)),
+        Section::new("Checklist", checklist(run).into_iter().map(line)),
+        Section::new("Speed and reach", reach.map(Block::Text)),
+    ]
 }
 
 fn figures(run: &Run) -> Vec<Section> {

@@ -5,6 +5,8 @@ use serde::Serialize;
 use super::judge::outcomes;
 use super::outcome::Outcome;
 use super::registry::Code;
+use super::scope::Scope;
+use super::signals::failures::Failures;
 use crate::analysis::run::Run;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -44,6 +46,12 @@ pub fn checklist(run: &Run) -> Vec<ChecklistItem> {
                 CheckOutcome::CouldNotTell,
                 format!("the time ran out; `--only {code}` gives it all the time"),
             ),
+            _ if code.is_among(&plan.left_out) => {
+                (CheckOutcome::CouldNotTell, "its experiment is beyond what --gentle sends".into())
+            }
+            Outcome::Passed(_) if code != Code::RateLimited && mostly_failed(run, code) => {
+                (CheckOutcome::CouldNotTell, "most requests of its experiment failed".into())
+            }
             Outcome::Passed(seen) => (CheckOutcome::Passed, seen),
             Outcome::Unknown(reason) => (CheckOutcome::CouldNotTell, reason),
             Outcome::Lagged(_) => {
@@ -52,5 +60,13 @@ pub fn checklist(run: &Run) -> Vec<ChecklistItem> {
         };
         ChecklistItem { code, outcome, detail }
     };
-    outcomes(run).into_iter().map(check).collect()
+    outcomes(run).into_iter().filter(|(code, _)| code.is_among(&plan.checks)).map(check).collect()
+}
+
+fn mostly_failed(run: &Run, code: Code) -> bool {
+    Scope::each(run).zip(code.experiment()).any(|(scope, experiment)| {
+        let (failures, steps) = (Failures::new(&scope), scope.of(experiment));
+        let failed: u64 = steps.iter().flat_map(|step| failures.of(step).into_values()).sum();
+        2 * failed > steps.iter().map(|step| step.summary.requests.sent).sum()
+    })
 }

@@ -1,8 +1,9 @@
 //! Small runs for the rules' tests. Times are in milliseconds.
 
 use crate::analysis::run::Run;
+use crate::data::experiment::Experiment;
 use crate::data::plan::{Load, Pattern, StepPlan, TokenSource, Workload};
-use crate::data::record::Record;
+use crate::data::record::{Fault, FaultKind, Outcome, Record};
 use crate::data::units::Lengths;
 
 pub fn closed(users: u32, input: u32, output: u32) -> StepPlan {
@@ -52,4 +53,21 @@ pub fn wording(run: &Run) -> String {
         )
     };
     run.findings().into_iter().map(text).collect()
+}
+
+pub fn failed(start_ms: u64, lasted_ms: u64, kind: FaultKind) -> Record {
+    Record {
+        outcome: Outcome::Failed,
+        error: Some(Fault::new(kind, "it broke")),
+        end_us: 1000 * (start_ms + lasted_ms),
+        ..request(start_ms, 32, [])
+    }
+}
+
+/// A diagnosis that tests for `checks`, which commas divide.
+pub fn diagnosis(checks: &str, steps: Vec<(Experiment, StepPlan, Vec<Record>)>) -> Run {
+    let step = |(experiment, plan, records)| (StepPlan { experiment: Some(experiment), ..plan }, records);
+    let mut run = Run::of(steps.into_iter().map(step).collect());
+    run.header.plan.checks = checks.split(',').map(str::to_owned).collect();
+    run
 }

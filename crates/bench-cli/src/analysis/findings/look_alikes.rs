@@ -1,42 +1,63 @@
 //! Which finding stands when two faults look alike.
 
-use super::outcome::Outcome;
-use super::registry::{Code, Finding};
+use super::outcome::Outcome::{self, *};
+use super::registry::Code::{self, *};
+use super::registry::Finding;
 
 /// `outcome` is that of `code`'s own rule. `shows` tells whether another rule sees its fault in the same target.
+/// No two codes may ask about each other.
 pub fn settle(code: Code, outcome: Outcome, shows: impl Fn(Code) -> bool) -> Outcome {
-    let passed = |seen: &str| Outcome::Passed(seen.to_owned());
+    let passed = |seen: &str| Passed(seen.to_owned());
+    let beside_others = || Outcome::unknown("other traffic could explain what was seen");
     match (code, outcome) {
-        (Code::AbandonedWork, Outcome::Found(_) | Outcome::Lagged(_)) if shows(Code::StreamingPenalty) => {
-            Outcome::unknown(
-                "a request waited after hang-ups, but the slow frontend's backlog could explain that",
-            )
+        (Drift | Throttling | PeriodicPauses, Found(_) | Likely(_)) if shows(OtherTraffic) => beside_others(),
+        (
+            Queueing | KvPressure | SlotPollution | UnevenReplicas | AbandonedWork | ColdStart
+            | StreamingPenalty | CacheBlindRouting,
+            Likely(_),
+        ) if shows(OtherTraffic) => beside_others(),
+        (AbandonedWork, Found(_) | Likely(_) | Lagged(_)) if shows(StreamingPenalty) => Outcome::unknown(
+            "a request was slow after hang-ups, but the slow frontend's backlog could explain that",
+        ),
+        (BufferedStream, Likely(details)) if details.evidence["whole"] == true && shows(OtherTraffic) => {
+            beside_others()
         }
-        (Code::BufferedStream, Outcome::Likely(_)) if shows(Code::DelayedAck) => {
+        (BufferedStream, Likely(_)) if shows(DelayedAck) => {
             passed("tokens were held back only while an acknowledgement was due, which is delayed-ack")
         }
-        (Code::StreamingPenalty, Outcome::Likely(_)) if shows(Code::Drift) || shows(Code::SlotPollution) => {
+        (StreamingPenalty, Likely(_)) if shows(Drift) || shows(SlotPollution) || shows(Throttling) => {
             Outcome::unknown("one pair of steps cannot tell a penalty from a server that slows down anyway")
         }
-        (Code::SlotPollution, Outcome::Likely(_) | Outcome::Passed(_) | Outcome::Unknown(_))
-            if shows(Code::Drift) =>
-        {
+        (Drift, Found(_) | Likely(_)) | (SlotPollution, Likely(_)) if shows(Throttling) => {
+            passed("the slowdown is throttling: a rest undoes it")
+        }
+        (SlotPollution, Likely(_) | Passed(_) | Unknown(_)) if shows(Drift) => {
             passed("the slowdown is drift: short prompts do not undo it")
         }
-        (_, Outcome::Likely(details)) => Outcome::Found(details),
+        (SlotPollution, Likely(_)) if shows(UnevenReplicas) => {
+            Outcome::unknown("serial probes reach replicas of different speeds")
+        }
+        (PrefixCacheMiss, Found(_) | Likely(_)) if shows(CacheBlindRouting) => {
+            passed("each replica's cache works; the misses are cache-blind-routing")
+        }
+        (PrefixCacheMiss, Likely(_)) if shows(FrontendBlocked) => Outcome::unknown(
+            "a known prefix saved little, but the frontend takes much of a long prompt's time",
+        ),
+        (_, Likely(details)) => Found(details),
         (_, outcome) => outcome,
     }
 }
 
 /// Drops the findings that only repeat another.
 pub fn drop_repeats(findings: &mut Vec<Finding>) {
-    // That the shorter of two unequal sides is short says nothing new.
-    let unequal = findings
-        .iter()
-        .find(|finding| finding.code == Code::UnequalOutput)
-        .map(|finding| finding.steps.clone());
-    findings.retain(|finding| {
-        let is_covered = |steps: &Vec<usize>| finding.steps.iter().all(|step| steps.contains(step));
-        finding.code != Code::ShortOutput || !unequal.as_ref().is_some_and(is_covered)
-    });
+    /// The first says nothing new about steps in which the second was found.
+    const REPEATS: [(Code, Code); 3] =
+        [(ShortOutput, UnequalOutput), (ShortOutput, StreamCut), (StuckRequests, KvPressure)];
+    for (repeat, original) in REPEATS {
+        let Some(steps) = findings.iter().find(|one| one.code == original).map(|one| one.steps.clone())
+        else {
+            continue;
+        };
+        findings.retain(|one| one.code != repeat || !one.steps.iter().all(|step| steps.contains(step)));
+    }
 }

@@ -15,6 +15,19 @@ pub struct Details {
     pub steps: Vec<usize>,
 }
 
+impl Details {
+    /// States what the fault costs the user, as a share of a figure. Findings are ordered by it.
+    pub fn costing(mut self, share: f64, of: &str) -> Self {
+        let share = if share.is_finite() { share.clamp(0.0, 1.0) } else { 0.0 };
+        let percent = if share < 0.01 { "under 1".into() } else { format!("{:.0}", 100.0 * share) };
+        self.message += &format!(" Cost: {percent}% of {of}.");
+        if let Some(evidence) = self.evidence.as_object_mut() {
+            evidence.insert("cost".into(), serde_json::json!({"share": share, "of": of}));
+        }
+        self
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {

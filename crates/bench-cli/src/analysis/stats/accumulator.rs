@@ -41,6 +41,7 @@ pub struct StepAccumulator {
     ends: Vec<StepEnd>,
     server: ServerAccumulator,
     gpu: GpuAccumulator,
+    health_checks: Vec<(Micros, Micros)>,
 
     // These take requests as they come.
     tally: Tally,
@@ -112,6 +113,7 @@ impl StepAccumulator {
             Event::Request(record) if record.phase == Phase::Measured => self.add_request(*record),
             Event::Client(sample) => self.client.add_sample(&sample),
             Event::Server(sample) => self.server.add(&sample),
+            Event::HealthCheck { from_us, at_us } => self.health_checks.push((from_us, at_us)),
             Event::End(end) => self.ends.push(end),
             Event::Gpu(sample) => self.gpu.add(&sample),
             Event::Missing { requests, .. } => self.missing = self.missing.saturating_add(requests),
@@ -119,7 +121,10 @@ impl StepAccumulator {
         }
     }
 
-    fn add_request(&mut self, record: Record) {
+    fn add_request(&mut self, mut record: Record) {
+        // No figure needs them, and they would crowd the sample.
+        (record.text, record.response_id) = (None, None);
+        record.request_id = record.request_id.filter(|_| record.flaw.is_some());
         self.in_flight = self.in_flight.saturating_sub(1);
         self.by_turn.add(record.turn, &record, &self.tally);
         self.by_model.add(record.model.clone().unwrap_or_default(), &record, &self.tally);
@@ -168,6 +173,7 @@ impl StepAccumulator {
             curves: Arc::new(Metric::ALL.map(|metric| Curve::of(self.tally.latencies.get(metric)))),
             lengths: self.tally.lengths,
             finishing_s: self.seconds_until(self.totals.last_finished.map(|at| at as f64)),
+            last_output_us: self.totals.last_outputs.max().map(|at| at as Micros),
             active_users: self.steady.active_users(),
             shares_prefixes: self.totals.shares_prefixes,
             plan: self.plan,
@@ -175,6 +181,7 @@ impl StepAccumulator {
             windows: self.windows.finish().into(),
             gpu_samples: self.gpu.kept.into(),
             server_samples: self.server.kept.into(),
+            health_checks: self.health_checks.into(),
             ends: self.ends,
         }
     }
@@ -266,6 +273,7 @@ impl StepAccumulator {
             reasoning_tokens: totals.reasoning_tokens.total(),
             textless_tokens: totals.textless_tokens.total(),
             without_answer: totals.without_answer,
+            flawed_answers: totals.flawed_answers.clone(),
             implausible_counts: self.counts.implausible,
             implausible_example: self.counts.example.clone(),
             cached_tokens: totals.cached_tokens.total(),

@@ -68,7 +68,12 @@ impl Histogram {
     /// The `rank`th smallest sample, counted from 1, from the middle of its bucket.
     pub fn at_rank(&self, rank: u64) -> Option<f64> {
         let buckets = self.buckets.as_ref()?;
-        let bucket = buckets.value_at_quantile((rank as f64 - 0.5) / buckets.len() as f64);
+        // Most percentiles of a small step are its last sample, which needs no walk over the buckets.
+        let bucket = match rank {
+            _ if rank >= buckets.len() => buckets.max(),
+            1 => buckets.min(),
+            _ => buckets.value_at_quantile((rank as f64 - 0.5) / buckets.len() as f64),
+        };
         Some((buckets.median_equivalent(bucket) as f64).clamp(self.moments.min()?, self.moments.max()?))
     }
 

@@ -85,7 +85,9 @@ impl SloAccumulator {
         }
         self.without_answer += u64::from(record.lacks_answer());
         self.inputs += u64::from(record.inputs.unwrap_or(0));
-        let misses = record.is_failed() || self.slos.iter().any(|slo| is_missed_by(slo, record));
+        let is_garbage = record.is_ok() && record.flaw.is_some_and(|flaw| flaw.is_certain());
+        let misses =
+            record.is_failed() || is_garbage || self.slos.iter().any(|slo| is_missed_by(slo, record));
         self.missed += u64::from(misses);
         self.missed_unfinished += u64::from(misses && !record.is_ok() && !record.is_failed());
         self.good += u64::from(record.is_ok() && !misses);

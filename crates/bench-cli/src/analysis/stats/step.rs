@@ -25,12 +25,16 @@ pub struct Step {
     pub lengths: Lengths,
     /// From the first start to the last output of a successful request.
     pub finishing_s: Option<f64>,
+    /// When the last output came, of any request that did not fail.
+    pub last_output_us: Option<Micros>,
     /// How many users of a closed loop sent a request.
     pub active_users: usize,
     pub shares_prefixes: bool,
     /// Evenly spaced readings of the server's metrics.
     pub server_samples: Arc<[ServerSample]>,
     pub gpu_samples: Arc<[GpuSample]>,
+    /// When each began and was answered. Only a diagnosis makes them, for some seconds.
+    pub health_checks: Arc<[(Micros, Micros)]>,
     /// One for each shard, but for those that were killed during the step.
     pub ends: Vec<StepEnd>,
 }

@@ -14,6 +14,7 @@ use super::slo::SloSummary;
 use super::steady::Steady;
 use super::tally::{Group, MeanLengths, Requests};
 use super::work::WorkSummary;
+use crate::data::answer::Flaw;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::{Mode, TokenSource};
 
@@ -51,6 +52,8 @@ pub struct StepSummary {
     pub textless_tokens: Option<u64>,
     /// Successful requests whose output was all reasoning.
     pub without_answer: u64,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub flawed_answers: BTreeMap<Flaw, u64>,
     /// Requests whose counts contradict the limit, the chunks or each other.
     pub implausible_counts: u64,
     #[serde(skip)]

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::histogram::Histogram;
 use super::moments::Moments;
 use super::summary::Connections;
+use crate::data::answer::Flaw;
 use crate::data::data_file::DataFile;
 use crate::data::plan::{StepPlan, TokenSource};
 use crate::data::record::{Record, Reuse};
@@ -18,6 +19,7 @@ pub struct Totals {
     pub reasoning_tokens: Moments,
     pub textless_tokens: Moments,
     pub without_answer: u64,
+    pub flawed_answers: BTreeMap<Flaw, u64>,
     pub cached_tokens: Moments,
     /// The input tokens of the requests that report cached ones.
     pub cacheable_tokens: Moments,
@@ -86,6 +88,7 @@ impl Totals {
                 .as_ref()
                 .is_some_and(|file| record.index.saturating_mul(rows_each(file)) >= file.kept),
         );
+        record.flaw.into_iter().for_each(|flaw| *self.flawed_answers.entry(flaw).or_default() += 1);
         self.starts.add(record.start_us as f64);
         self.ends.add(record.end_us as f64);
         self.time_in_flight.add(record.end_us.saturating_sub(record.start_us) as f64);

@@ -21,6 +21,5 @@ pub use hints::setting_for;
 pub use scenario::Scenario;
 pub use settings::{Settings, run_spec};
 pub use shard::ShardFlags;
-pub use target::TargetFlags;
 pub use usage::{arguments, error_message, words};
 pub use vllm::BENCH_SERVE_ADVICE;

@@ -85,6 +85,9 @@ pub struct TargetFlags {
     /// The server's Prometheus page, or 'none' [default: found by itself]
     #[arg(long, value_name = "URL")]
     pub metrics_url: Option<String>,
+    /// Keep each prompt and answer in requests.jsonl
+    #[arg(long)]
+    pub save_text: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -145,6 +148,7 @@ impl TargetFlags {
             wait: self.wait,
             gpus: self.gpu_metrics.as_deref().map(|flag| GpuChoice::parse(flag, &self.gpus)).transpose()?,
             metrics: MetricsChoice::parse(self.metrics_url.as_deref())?,
+            saves_text: self.save_text,
             location,
             corpus: None,
         })

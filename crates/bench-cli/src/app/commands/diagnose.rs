@@ -1,62 +1,98 @@
 //! `llmbench diagnose`: short experiments that name what is wrong with a server.
 
-use std::path::PathBuf;
-
+use clap::CommandFactory;
 use clap::builder::PossibleValuesParser;
 
 use super::measure::{make_room_for, with_context};
-use crate::app::cli::TargetFlags;
-use crate::app::experiments::diagnose;
+use crate::app::cli::{self, Flags, Settings, ShardFlags};
+use crate::app::experiments::diagnose::{self, Options};
 use crate::app::planner::DraftPlan;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
-use crate::data::plan::{Plan, StepPlan, Workload};
-use crate::data::units::Lengths;
+use crate::data::plan::Plan;
+
+/// More would leave each too little of the time.
+const MOST_GIVEN_STEPS: usize = 4;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Nothing else should use the server meanwhile. Findings do not change the exit code.
+It climbs to the server's knee and tests there, or at the load that is given. Findings do not change the exit code.
 
 Examples:
   llmbench diagnose --url localhost:8000
-  llmbench diagnose --url localhost:11434 --only queueing,truncated-prompt
-  llmbench diagnose --model builtin:simulated --engine '--kv unified --slots 8'")]
+  llmbench diagnose --url localhost:8000 --concurrency 64 --input-tokens 2000 --output-tokens 200
+  llmbench diagnose --url https://llm.example.com --gentle --dry-run
+  llmbench diagnose --url localhost:11434 --only queueing,truncated-prompt")]
+#[command(mut_args(ShardFlags::hidden))]
 pub struct Diagnose {
     /// Run only the experiments for these findings
     #[arg(long, value_name = "CODE", value_delimiter = ',', value_parser = PossibleValuesParser::new(diagnose::codes()))]
     only: Vec<String>,
-    /// The run folder [default: runs/DATE-TIME]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    #[command(flatten, next_help_heading = "Target")]
-    target: TargetFlags,
+    /// For a server in use: two requests at a time, a small budget, and a stop when latency rises
+    #[arg(long)]
+    gentle: bool,
+    #[command(flatten)]
+    flags: Flags,
 }
 
 impl Diagnose {
-    pub fn execute(self) -> Result<Exit> {
+    pub fn execute(mut self) -> Result<Exit> {
         let is_wanted = |code: &&str| self.only.is_empty() || self.only.iter().any(|only| only == code);
-        let checks = diagnose::codes().filter(is_wanted).map(str::to_owned).collect();
-        // The steps are chosen as the answers come; this one only sizes the preflight.
-        let input_tokens = Some(Lengths::Fixed(diagnose::CALIBRATION_TOKENS));
-        let sizing =
-            StepPlan { workload: Workload { input_tokens, ..Workload::default() }, ..StepPlan::default() };
-        let mut draft = DraftPlan::default();
-        let target = self.target.spec()?;
-        if !target.replicas.is_empty() {
+        let checks: Vec<String> = diagnose::codes().filter(is_wanted).map(str::to_owned).collect();
+        let (has_workload, has_load) = (self.has_any_of("Workload"), self.has_any_of("Load"));
+        let is_given = has_workload || has_load;
+        if self.gentle && is_given {
+            return Err(Failure::usage(
+                "--gentle sends only its own small requests, so it takes no workload or load",
+            ));
+        }
+        if !is_given {
+            // The steps are chosen as the answers come; this one only sizes the preflight.
+            self.flags.set("input-tokens", [diagnose::CALIBRATION_TOKENS.to_string()]);
+            self.flags.set("output-tokens", ["2"]);
+        }
+        let settings = self.flags.settings()?;
+        settings.sharding.refuse("diagnose")?;
+        let mut draft = DraftPlan::new(cli::run_spec(std::slice::from_ref(&settings))?)?;
+        if draft.targets.iter().any(|target| !target.replicas.is_empty()) {
             return Err(Failure::usage("diagnose examines one server; run it for each --url in turn"));
         }
-        draft.targets.push(target);
-        draft.steps.push(sizing);
-        Folder::check(self.out.as_deref())?;
-        make_room_for(diagnose::MOST_CONNECTIONS.into())?;
+        if draft.steps.len() > MOST_GIVEN_STEPS {
+            return Err(Failure::usage(format!(
+                "diagnose takes at most {MOST_GIVEN_STEPS} steps of your own; use sweep for more"
+            )));
+        }
+        if !is_given && !draft.slos.is_empty() {
+            return Err(Failure::usage(
+                "--slo is judged at a load of your own; give one, such as --concurrency 32",
+            ));
+        }
+        Folder::check(settings.out.as_deref())?;
+        let options = |draft: &DraftPlan| Options {
+            is_gentle: self.gentle,
+            given: if is_given { draft.steps.clone() } else { Vec::new() },
+            finds_its_load: !has_load,
+        };
+        if settings.dry_run {
+            return terminal::print(&diagnose::describe(&checks, &options(&draft))).map(|()| Exit::Success);
+        }
+        make_room_for(if self.gentle { 0 } else { diagnose::MOST_CONNECTIONS.into() })?;
         with_context(async |context| {
             let endpoints = context.connect(&mut draft).await?;
-            terminal::say("A whole diagnosis takes about a minute, and under five on a slow server.");
-            let mut session =
-                context.session(Plan { checks, ..Plan::default() }, endpoints, self.out.as_deref())?;
-            let measured = diagnose::diagnose(&mut session).await;
+            let (options, slos) = (options(&draft), draft.slos.clone());
+            terminal::say(&diagnose::budget_in_words(&options));
+            let plan = Plan { checks, slos, ..Plan::default() };
+            let mut session = context.session(plan, endpoints, settings.out.as_deref())?;
+            let measured = diagnose::diagnose(&mut session, &options).await;
             context.conclude(session, measured).await.map(|_| Exit::Success)
         })
+    }
+
+    /// Whether a flag under this heading of the help was given.
+    fn has_any_of(&self, heading: &str) -> bool {
+        let command = Settings::command();
+        let mut under = command.get_arguments().filter(|flag| flag.get_help_heading() == Some(heading));
+        under.any(|flag| flag.get_long().is_some_and(|name| self.flags.has(name)))
     }
 }

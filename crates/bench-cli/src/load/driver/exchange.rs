@@ -76,6 +76,7 @@ impl Exchange<'_> {
         let last_seen = record.chunks_us.last().copied().or(record.first_byte_us).unwrap_or(record.start_us);
         let ended = ending.as_ref().map_or_else(|_| self.clock.now(), |(_, at)| *at).max(last_seen);
         record.connection = connection.reuse();
+        record.response_id = decoder.response_id().map(Into::into);
         // Chunks of one read share the time of the last, though the others may have come earlier.
         record.kernel_stamped &= record.chunks_us.windows(2).all(|pair| pair[0] != pair[1]);
         let top_n = || self.endpoint.extra_body.as_ref()?["top_n"].as_u64();

@@ -12,6 +12,9 @@ use crate::load::workload::Prompt;
 /// A prompt of this size is encoded in about the time that handing it to another thread takes.
 const LARGEST_INLINE_BYTES: usize = 32 << 10;
 
+/// vLLM, Envoy and most gateways put its value in their logs.
+pub const REQUEST_ID: &str = "x-request-id";
+
 /// What the requests of one conversation have in common.
 #[derive(Clone, Copy)]
 pub struct Place {
@@ -34,6 +37,11 @@ impl Place {
                 (HeaderName::try_from(name), HeaderValue::try_from(format!("{:016x}", self.session_id)))
         {
             request.headers.insert(name, id);
+        }
+        if !endpoint.plan.headers.iter().any(|name| name == REQUEST_ID)
+            && let Ok(id) = HeaderValue::try_from(format!("{:032x}", rand::random::<u128>()))
+        {
+            request.headers.insert(REQUEST_ID, id);
         }
         request
     }

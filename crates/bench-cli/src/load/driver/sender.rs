@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::backoff::Backoff;
 use super::exchange::Exchange;
+use super::requests::REQUEST_ID;
 use super::requests::{Building, Place};
 use super::step::Step;
 use crate::data::record::{Outcome, Phase, Record};
@@ -154,6 +155,7 @@ impl Sender {
             planned_us: due.planned,
             offset_us: drive.plan.load.window.map(|_| due.planned.saturating_sub(step.origin)),
             queued_us: due.queued,
+            request_id: request.headers.get(REQUEST_ID).and_then(|id| Some(id.to_str().ok()?.into())),
             ..prompt.record(step.streams())
         };
         drive.events.started(record.phase, drive.clock.now());
@@ -193,7 +195,7 @@ impl Sender {
         let needs_counting = reply.record.input_tokens.is_none() && endpoint.counts_prompts_itself();
         Finished {
             reply,
-            prompt: needs_counting.then(|| prompt.text()),
+            prompt: (needs_counting || drive.endpoint.saves_text).then(|| prompt.text()),
             constraints: prompt.constraints.clone(),
         }
     }

@@ -119,15 +119,10 @@ impl Step {
         lock(&self.panic).take()
     }
 
-    pub fn deliver(&self, mut finished: Finished) {
-        let reply = &mut finished.reply;
+    pub fn deliver(&self, finished: Finished) {
+        let reply = &finished.reply;
         self.last_end.fetch_max(reply.record.end_us, Ordering::Relaxed);
         self.batching.iter().for_each(|batching| batching.follow(&reply.record));
-        // From here on the text serves only for counting its tokens and for judging it.
-        let is_counted = reply.record.output_tokens.is_some() || self.drive.endpoint.tokenizer.is_none();
-        if is_counted && finished.constraints.is_none() {
-            (reply.text, reply.reasoning) = Default::default();
-        }
         self.drive.events.finished(finished);
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a phase beside its monitors: the heartbeat, and the reader of the server's metrics.
+//! Runs a phase beside its monitors: the heartbeat, the reader of the server's metrics, and health checks.
 
 use std::sync::Arc;
 
@@ -8,13 +8,15 @@ use super::drive::Drive;
 use super::run::run;
 use super::step::PANICKED;
 use crate::data::event::Event;
+use crate::data::experiment::Experiment;
 use crate::data::record::Phase;
+use crate::data::server_notes::Software;
 use crate::data::text;
 use crate::data::timeline::ClientSample;
 use crate::data::units::{MILLISECOND, Micros, to_ms};
-use crate::load::monitors::lateness;
 use crate::load::monitors::server_metrics::Scraper;
 use crate::load::monitors::stalls::StallLog;
+use crate::load::monitors::{health, lateness};
 use crate::load::workload::Conversations;
 
 /// A busy machine takes less than this off a step now and then.
@@ -48,6 +50,9 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
             events.emit(Event::Client(ClientSample { shard, ..sample }))
         }))
     });
+    if drive.plan.experiment == Some(Experiment::Injection) {
+        check_health(&drive, &done);
+    }
     let (mut end, mut panic) = run(drive, conversations, stalls).await;
     done.cancel();
     drop(gpu_reader);
@@ -69,5 +74,19 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
     events.emit(Event::End(end));
     if let Some(panic) = panic {
         std::panic::resume_unwind(panic);
+    }
+}
+
+/// Until `done`. A gateway may answer one of the two pages itself, so both are asked for.
+fn check_health(drive: &Drive, done: &CancellationToken) {
+    let endpoint = &drive.endpoint;
+    // SGLang's health check generates a token.
+    let own = (endpoint.notes.software != Some(Software::Sglang)).then_some("/health");
+    let routes = own.into_iter().chain([endpoint.plan.dialect.route("/v1/models")]);
+    for route in routes.filter(|_| !endpoint.plan.api.protocol().is_grpc()) {
+        let (connection, events) = (endpoint.transport.connection(), drive.events.clone());
+        let checks =
+            health::check(connection, route.to_owned(), drive.clock, move |event| events.emit(event));
+        tokio::spawn(done.clone().run_until_cancelled_owned(checks));
     }
 }

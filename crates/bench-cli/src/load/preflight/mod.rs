@@ -13,7 +13,7 @@ use std::time::Duration;
 use crate::data::exit::{Failure, Result};
 use crate::data::record::{Fault, FaultKind, Record};
 use crate::data::text;
-use crate::data::units::{Micros, SECOND, Span};
+use crate::data::units::{Micros, SECOND, Span, to_ms};
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::process::Process;
@@ -74,7 +74,11 @@ impl Preflight<'_> {
             let still_starting = give_up_at.saturating_sub(self.clock.now()).min(PROBE_TIMEOUT);
             let timeout = FIRST_OUTPUT_TIMEOUTS[silences].max(still_starting);
             let error = match self.attempt_both_bases(&mut draft, &mut served, timeout).await {
-                Ok(endpoint) => return Ok(endpoint),
+                Ok(mut endpoint) => {
+                    let given_up: Micros = FIRST_OUTPUT_TIMEOUTS[..silences].iter().sum();
+                    endpoint.notes.test_ttft_ms.iter_mut().take(1).for_each(|ms| *ms += to_ms(given_up));
+                    return Ok(endpoint);
+                }
                 Err(error) => error,
             };
             // A command that ends well may have left its server running in the background.
@@ -255,6 +259,7 @@ fn is_unlisted(model: &str, served: &[ServedModel]) -> bool {
 
 /// Takes the first served model unless one was named. Gives the endpoint back as an error if there is none.
 fn with_model(mut endpoint: Endpoint, served: &[ServedModel]) -> Result<Endpoint, Box<Endpoint>> {
+    endpoint.notes.software = served.iter().find_map(|model| model.software);
     let plan = &mut endpoint.plan;
     if let Some(model) = served.iter().find(|model| plan.model.is_empty() || model.answers_to(&plan.model)) {
         (plan.model, plan.context_tokens, plan.simulated) =

@@ -4,7 +4,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::notice;
 use crate::data::record::{Fault, FaultKind, Outcome, Record, Reuse};
-use crate::data::units::{MILLISECOND, Micros, SECOND};
+use crate::data::units::{MILLISECOND, Micros, SECOND, to_ms};
 use crate::load::clock::Clock;
 use crate::load::driver::Exchange;
 use crate::load::endpoint::Endpoint;
@@ -95,6 +95,10 @@ impl Prober {
         self.connected = reply.record.is_ok();
         let prompt = reply.record.input_tokens.is_none().then(|| prompt.text());
         let record = self.endpoint.count_tokens(reply, prompt);
+        self.endpoint
+            .notes
+            .test_ttft_ms
+            .extend(record.chunks_us.first().map(|at| to_ms(at.saturating_sub(record.start_us))));
         match &record.error {
             Some(fault) if fault.kind != FaultKind::Empty => Err(fault.clone()),
             None if record.outcome == Outcome::CutOff && record.chunks_us.is_empty() => Err(Fault::new(

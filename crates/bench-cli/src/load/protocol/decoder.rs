@@ -15,7 +15,7 @@ pub struct Decoder {
     cutter: Cutter,
     parser: Box<dyn Parser>,
     progress: Progress,
-    /// The start of the body, while it has held no output.
+    /// The start of the body, up to its first output.
     opening: Vec<u8>,
 }
 
@@ -71,15 +71,19 @@ impl Decoder {
         self.progress.ended
     }
 
+    pub fn response_id(&self) -> Option<String> {
+        super::response_id::response_id(&self.opening)
+    }
+
     pub fn feed(&mut self, bytes: &[u8], mut on_update: impl FnMut(Update)) -> Result<(), Fault> {
         let Self { cutter, parser, progress, opening } = self;
         match cutter {
             _ if progress.ended => return Ok(()),
             Cutter::Text(framer) => {
-                framer.feed(bytes, &mut |message| progress.note(parser.parse(message)?, &mut on_update))?;
                 if !progress.has_output {
                     opening.extend(bytes.iter().take(LONGEST_OPENING - opening.len()));
                 }
+                framer.feed(bytes, &mut |message| progress.note(parser.parse(message)?, &mut on_update))?;
             }
             Cutter::Binary(frames) => {
                 frames.feed(bytes, |frame| progress.note(parser.parse_frame(frame)?, &mut on_update))?

@@ -5,6 +5,7 @@ use futures_util::future::BoxFuture;
 use serde_json::Value;
 
 use crate::data::record::{Fault, FaultKind};
+use crate::data::server_notes::Software;
 
 /// OpenAI's list of models, whose shape Anthropic's shares, and which most servers have whatever else they speak.
 pub const MODEL_LIST: &str = "/v1/models";
@@ -31,6 +32,7 @@ pub struct ServedModel {
     pub name: String,
     pub context_tokens: Option<u32>,
     pub simulated: bool,
+    pub software: Option<Software>,
 }
 
 impl ServedModel {
@@ -40,7 +42,7 @@ impl ServedModel {
     }
 
     pub(super) fn read(name: &Value, context_tokens: Option<u32>) -> Option<Self> {
-        Some(Self { name: name.as_str()?.to_owned(), context_tokens, simulated: false })
+        Some(Self { name: name.as_str()?.to_owned(), context_tokens, ..Self::default() })
     }
 }
 
@@ -51,7 +53,8 @@ pub async fn openai_models(server: &dyn Server) -> Result<Vec<ServedModel>, Faul
     let model = |entry: &Value| {
         let context_tokens = CONTEXT.iter().find_map(|pointer| tokens(entry.pointer(pointer)?));
         let simulated = entry["owned_by"] == "llmbench-simulated";
-        Some(ServedModel { simulated, ..ServedModel::read(&entry["id"], context_tokens)? })
+        let software = entry["owned_by"].as_str().and_then(Software::from_owner);
+        Some(ServedModel { simulated, software, ..ServedModel::read(&entry["id"], context_tokens)? })
     };
     Ok(entries(&list["data"]).filter_map(model).collect())
 }

@@ -30,6 +30,7 @@ mod registry;
 mod reply;
 #[cfg(test)]
 mod reply_tests;
+mod response_id;
 mod responses;
 mod sglang;
 #[cfg(test)]

@@ -2,15 +2,17 @@
 
 use serde_json::json;
 
+use crate::analysis::findings::advice::settings;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{
-    Scope, finished, first_output_ms, last_output_ms, least, numbers, stall_explains, title,
+    Scope, finished, first_output_ms, last_output_ms, least, most, numbers, stall_explains, title,
 };
 use crate::analysis::findings::signals::clumps::{Clumps, SHORTEST_HOLD_MS, answer_tokens, clumps};
 use crate::analysis::stats::{Step, median};
 use crate::data::experiment::Experiment;
 use crate::data::plan::Mode;
 use crate::data::record::Record;
+use crate::data::server_notes::Software::*;
 use crate::data::text::milliseconds;
 
 /// A hold this short may be a wait for an acknowledgement.
@@ -33,7 +35,8 @@ pub fn judge(scope: &Scope) -> Outcome {
         );
         let evidence = json!({"whole": true, "ttft_ms": [growth.short.first_ms, growth.long.first_ms],
                               "output_tokens": [growth.short.tokens, growth.long.tokens]});
-        return outcome(seen, evidence, &growth.steps, growth.long.first_ms - growth.short.first_ms);
+        return outcome(scope, seen, evidence, &growth.steps, growth.long.first_ms - growth.short.first_ms)
+            .only_likely_if(clumped.is_empty());
     }
     // A whole answer that comes no later for being longer was simply made at once.
     let is_held = |clumps: &Clumps| !(clumps.is_whole && growth.as_ref().is_some_and(Growth::is_instant));
@@ -66,21 +69,38 @@ pub fn judge(scope: &Scope) -> Outcome {
     };
     let evidence =
         json!({"whole": clumps.is_whole, "tokens_per_clump": clumps.tokens, "wait_ms": clumps.wait_ms});
-    outcome(seen, evidence, &clumped.iter().map(|(step, _)| *step).collect::<Vec<_>>(), clumps.wait_ms)
+    outcome(scope, seen, evidence, &clumped.iter().map(|(step, _)| *step).collect::<Vec<_>>(), clumps.wait_ms)
         .only_likely_if(clumps.wait_ms < LONGEST_ACK_WAIT_MS)
 }
 
-fn outcome(seen: String, evidence: serde_json::Value, steps: &[&Step], held_ms: f64) -> Outcome {
+fn outcome(
+    scope: &Scope,
+    seen: String,
+    evidence: serde_json::Value,
+    steps: &[&Step],
+    held_ms: f64,
+) -> Outcome {
     let finding = Details {
         severity: Severity::Warning,
         message: format!("{seen}."),
         evidence,
-        advice: "Measure the server without its proxy. In nginx set `proxy_buffering off` and leave \
-                 text/event-stream out of `gzip_types`. In the server, look for a stream interval (vLLM, SGLang: \
-                 --stream-interval; TensorRT-LLM: stream_interval) or a frontend that collects the answer first."
-            .into(),
+        advice: format!(
+            "Measure the server without its proxy. In nginx set `proxy_buffering off` and leave text/event-stream \
+             out of `gzip_types`. In the server, look for a stream interval{} or a frontend that collects the answer \
+             first.",
+            settings(
+                scope,
+                &[
+                    (Vllm, "--stream-interval"),
+                    (Sglang, "--stream-interval"),
+                    (TensorrtLlm, "stream_interval"),
+                ]
+            )
+        ),
         steps: numbers(steps),
     };
+    let longest_ms = most(steps.iter().flat_map(|step| finished(step)).filter_map(first_output_ms));
+    let finding = finding.costing(held_ms / longest_ms.unwrap_or(held_ms), "TTFT");
     Outcome::found_unless(stall_explains(steps, held_ms), finding)
 }
 
@@ -105,9 +125,14 @@ impl<'a> Growth<'a> {
         let prompts = steps.first()?.plan.workload.input_tokens?;
         steps.retain(|step| step.plan.workload.input_tokens == Some(prompts));
         let mut records: Vec<&Record> = steps.iter().flat_map(|step| finished(step)).collect();
-        records.retain(|record| record.turn == 0 && record.asked_input_tokens == Some(prompts.mean() as u32));
+        // Reasoning that is not streamed also makes a longer answer begin later.
+        records.retain(|record| {
+            !record.hidden_reasoning
+                && record.turn == 0
+                && record.asked_input_tokens == Some(prompts.mean() as u32)
+        });
         let lengths = || records.iter().map(|record| answer_tokens(record));
-        let (shortest, longest) = (least(lengths())?, crate::analysis::findings::scope::most(lengths())?);
+        let (shortest, longest) = (least(lengths())?, most(lengths())?);
         let answers = |from: f64, to: f64| {
             let kind = || records.iter().filter(move |record| (from..=to).contains(&answer_tokens(record)));
             (kind().count() >= 2).then_some(Answers {

@@ -72,6 +72,7 @@ fn finding(output: &str, reused_ms: f64, new_ms: f64, steps: &[&Step]) -> Detail
                 .into(),
         steps: numbers(steps),
     }
+    .costing(1.0 - new_ms / reused_ms, "a tiny request's time")
 }
 
 #[cfg(test)]

@@ -5,23 +5,22 @@ use serde_json::json;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, lateness_explains, least, numbers};
 use crate::analysis::findings::signals::climb::Climb;
+use crate::analysis::findings::signals::probes::Checkpoint;
 use crate::analysis::findings::signals::serial::{Part, Round};
 use crate::analysis::stats::{Step, quantile};
+use crate::data::text::milliseconds;
 
 /// A smaller gain from one round to the next is within what a steady server shows.
 pub const LEAST_GAIN: f64 = 1.03;
 
+/// A probe within this factor of an earlier one is as fast as that was.
+const BACK_TO_SPEED: f64 = 1.08;
+const ADVICE: &str = "Restart the server and see whether the speed returns; watch its memory meanwhile.";
+
 pub fn judge(scope: &Scope) -> Outcome {
     let rounds = Round::all(scope);
     if scope.is_diagnosis() {
-        return match across_rounds(scope) {
-            Some((part, floors)) => outcome(&rounds.iter().collect::<Vec<_>>(), part, &floors, true),
-            None if rounds.len() < 2 => Outcome::unknown("too few serial probes finished"),
-            None if keeps_rising(&floors(&rounds, Part::Prefill)) => Outcome::unknown(
-                "each round of probes was slower than the last, but there were too few to be sure",
-            ),
-            None => Outcome::Passed(format!("no steady loss over {} rounds of probes", rounds.len())),
-        };
+        return in_a_diagnosis(scope, &rounds);
     }
     for (round, part) in rounds.iter().flat_map(|round| Part::BOTH.map(|part| (round, part))) {
         if let Some(floors) = within(&round.whole_series(part))
@@ -31,6 +30,64 @@ pub fn judge(scope: &Scope) -> Outcome {
         }
     }
     Outcome::unknown("no long series of equal serial requests slowed down")
+}
+
+fn in_a_diagnosis(scope: &Scope, rounds: &[Round]) -> Outcome {
+    let checkpoints = Checkpoint::all(scope);
+    if let [first, .., last] = &checkpoints[..]
+        && last.is_rested()
+        && last.pace_ms < BACK_TO_SPEED * first.pace_ms
+        && last.ttft_ms < BACK_TO_SPEED * first.ttft_ms + 2.0
+    {
+        let [first, last] = [first, last].map(|probe| milliseconds(probe.pace_ms));
+        return Outcome::Passed(format!("a step took {first} at the start, and {last} at the end"));
+    }
+    match (across_rounds(scope), over_the_diagnosis(&checkpoints)) {
+        (Some((part, floors)), _) => outcome(&rounds.iter().collect::<Vec<_>>(), part, &floors, true),
+        (None, Some(finding)) => Outcome::Found(finding),
+        _ if checkpoints.last().is_some_and(Checkpoint::is_rested) => {
+            Outcome::unknown("the last probe was slower than the first, but the loss was not steady")
+        }
+        _ if rounds.len() < 2 => Outcome::unknown("too few serial probes finished"),
+        _ if keeps_rising(&floors(rounds, Part::Prefill)) => Outcome::unknown(
+            "each round of probes was slower than the last, but there were too few to be sure",
+        ),
+        _ => Outcome::Passed(format!("no steady loss over {} rounds of probes", rounds.len())),
+    }
+}
+
+/// A loss that comes with load shows only between the experiments. It must grow in stages, and outlast the rest.
+fn over_the_diagnosis(checkpoints: &[Checkpoint]) -> Option<Details> {
+    const LEAST_SLOWDOWN: f64 = 1.2;
+    const FEWEST_STAGES: usize = 3;
+    checkpoints.last().filter(|last| last.is_rested())?;
+    type Figure = fn(&Checkpoint) -> f64;
+    let figures: [(&str, Figure); 2] = [("TPOT", |one| one.pace_ms), ("TTFT", |one| one.ttft_ms)];
+    figures.into_iter().find_map(|(name, figure)| {
+        let times: Vec<f64> = checkpoints.iter().map(figure).collect();
+        let (first, last) = (*times.first()?, *times.last()?);
+        let stages = times.windows(2).filter(|pair| pair[1] >= LEAST_GAIN * pair[0]).count();
+        // One jump, with a little noise around it, is a neighbour that has set in.
+        let largest = times.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
+        let is_gradual = largest <= 0.7 * (last - first);
+        let never_recovers = times.windows(2).all(|pair| BACK_TO_SPEED * pair[1] >= pair[0]);
+        (last >= LEAST_SLOWDOWN * first + 1.0 && stages >= FEWEST_STAGES && is_gradual && never_recovers).then(|| {
+            Details {
+                severity: Severity::Warning,
+                message: format!(
+                    "For one small request, repeated between the experiments, {name} rose in stages from {} to {} \
+                     ({:.1}x). A rest did not undo it, so something in the server grows with use.",
+                    milliseconds(first),
+                    milliseconds(last),
+                    last / first
+                ),
+                evidence: json!({"slowdown": last / first, "times_ms": times}),
+                advice: ADVICE.into(),
+                steps: numbers(checkpoints.iter().map(|one| &one.step)),
+            }
+            .costing(1.0 - first / last, name)
+        })
+    })
 }
 
 /// One rising round among several met a neighbour's load, unless most rise, or they do as a whole.
@@ -98,8 +155,8 @@ fn outcome(rounds: &[&Round], part: Part, floors: &[f64], slots_are_ruled_out: b
         ("Neither idling nor short prompts undid it, so something in the server grows with use", "")
     } else {
         (
-            "Something in the server grows with use, or it has more slots than these requests filled",
-            " `llmbench diagnose --only drift` tells it from slot-pollution.",
+            "Something in the server grows with use, it is heating up, or it has more slots than these requests filled",
+            " `llmbench diagnose` tells drift, throttling and slot-pollution apart.",
         )
     };
     let finding = Details {
@@ -111,12 +168,10 @@ fn outcome(rounds: &[&Round], part: Part, floors: &[f64], slots_are_ruled_out: b
             last / first
         ),
         evidence: json!({"slowdown": last / first, "times_ms": floors}),
-        advice: format!(
-            "Restart the server and see whether the speed returns; watch its memory and its device's temperature \
-             and clock meanwhile.{next}"
-        ),
+        advice: format!("{ADVICE}{next}"),
         steps: numbers(&steps),
-    };
+    }
+    .costing(1.0 - first / last, part.figure());
     Outcome::found_unless(lateness_explains(&steps, last - first), finding)
 }
 

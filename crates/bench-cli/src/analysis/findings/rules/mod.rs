@@ -1,20 +1,33 @@
 //! One file a finding: its rule, its wording and its tests.
 
 pub mod abandoned_work;
+pub mod batch_cliff;
 pub mod buffered_stream;
+pub mod cache_blind_routing;
 pub mod client_limited;
+pub mod cold_start;
+pub mod corrupt_output;
 pub mod delayed_ack;
 pub mod drift;
+pub mod errors;
+pub mod frontend_blocked;
 pub mod implausible_counts;
+pub mod kv_pressure;
+pub mod other_traffic;
 pub mod overloaded;
+pub mod periodic_pauses;
 pub mod poor_overlap;
 pub mod prefill_stall;
 pub mod prefix_cache_hit;
 pub mod prefix_cache_miss;
 pub mod queueing;
+pub mod rate_limited;
 pub mod short_output;
 pub mod slot_pollution;
+pub mod stream_cut;
 pub mod streaming_penalty;
 pub mod stuck_requests;
+pub mod throttling;
 pub mod truncated_prompt;
 pub mod unequal_output;
+pub mod uneven_replicas;

@@ -5,22 +5,27 @@ use serde_json::json;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, lateness_explains, numbers};
 use crate::analysis::findings::signals::backlog::Backlog;
+use crate::data::experiment::Experiment;
 use crate::data::text::{figure, milliseconds};
 
 pub fn judge(scope: &Scope) -> Outcome {
-    let backlogs: Vec<Backlog> = scope.steps.iter().filter_map(|step| Backlog::of(step)).collect();
+    let backlogs: Vec<Backlog> =
+        scope.of(Experiment::GivenLoad).into_iter().filter_map(Backlog::of).collect();
     let Some(first) = backlogs.iter().min_by(|a, b| a.offered_per_s.total_cmp(&b.offered_per_s)) else {
         return Outcome::unknown("no rate left a growing backlog");
     };
-    let Backlog { step, offered_per_s, sustained_per_s, early_ms, late_ms, requests } = *first;
+    let Backlog { step, offered_per_s, sustained_per_s, early_ms, late_ms, requests, by_first_tokens } =
+        *first;
+    let (verb, latency) =
+        if by_first_tokens { ("began only", "the wait for a first token") } else { ("finished", "latency") };
     let cap = step.plan.load.max_concurrency.filter(|cap| step.summary.peak_in_flight >= u64::from(*cap));
     let finisher =
         cap.map_or("the server".into(), |cap| format!("the server, held to --max-concurrency {cap},"));
     let finding = Details {
         severity: Severity::Error,
         message: format!(
-            "At {}, {} requests arrived a second and {finisher} finished {}. The backlog grew to {requests:.0} \
-             requests and latency from {} to {}. The queue keeps growing, so the percentiles depend on how \
+            "At {}, {} requests arrived a second and {finisher} {verb} {}. The backlog grew to {requests:.0} \
+             requests and {latency} from {} to {}. The queue keeps growing, so the percentiles depend on how \
              long the test runs.",
             step.plan.title(),
             figure(offered_per_s),
@@ -32,7 +37,7 @@ pub fn judge(scope: &Scope) -> Outcome {
             "offered_per_s": offered_per_s,
             "sustained_per_s": sustained_per_s,
             "backlog": requests,
-            "e2e_ms": [early_ms, late_ms],
+            (if by_first_tokens { "ttft_ms" } else { "e2e_ms" }): [early_ms, late_ms],
         }),
         advice: format!(
             "Stay below {} requests a second ({:.0} a minute), or add capacity. `llmbench search` finds the \
@@ -41,7 +46,8 @@ pub fn judge(scope: &Scope) -> Outcome {
             sustained_per_s * 60.0
         ),
         steps: numbers(backlogs.iter().map(|backlog| &backlog.step)),
-    };
+    }
+    .costing(1.0 - early_ms / late_ms, latency);
     Outcome::found_unless(lateness_explains(&[step], late_ms - early_ms), finding)
 }
 
@@ -74,6 +80,16 @@ mod tests {
             run.steps[0].plan.load.pattern = pattern;
             assert_eq!(run.findings()[0].evidence["offered_per_s"], 2.0);
         }
+    }
+
+    #[test]
+    fn an_overload_so_heavy_that_every_answer_is_slow_shows_in_the_first_tokens() {
+        let mut plan = closed(1, 100, 2);
+        plan.load.pattern = Pattern::Rate { rate: Rate::each_second(10.0), burstiness: None };
+        let records = (0..100).map(|n| request(100 * n, 100, [400 + 400 * n, 20_000 + 400 * n]));
+        let finding = Run::of(vec![(plan, records.collect())]).findings().remove(0);
+        assert_eq!(finding.code.name(), "overloaded");
+        assert!((2.3..2.6).contains(&finding.evidence["sustained_per_s"].as_f64().unwrap()));
     }
 
     #[test]

@@ -1,151 +1,121 @@
-//! `prefill-stall`: every running stream pauses while a long prompt is read.
+//! `prefill-stall`: running streams pause for long while the engine reads a long prompt.
 
 use serde_json::json;
 
+use crate::analysis::findings::advice::settings;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{
-    Scope, first_output_ms, least, numbers, prompt_tokens, stall_explains,
-};
+use crate::analysis::findings::scope::{Scope, numbers, stall_explains};
 use crate::analysis::findings::signals::clumps::clumps;
-use crate::analysis::stats::{Step, median};
+use crate::analysis::findings::signals::injection::{Injection, Injections, quietest};
+use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
-use crate::data::record::Record;
+use crate::data::server_notes::Software::*;
 use crate::data::text::milliseconds;
-use crate::data::units::{Micros, to_ms};
 
-/// Servers that do split prompts use pieces of up to a few hundred tokens on a CPU, and more where that is quick.
-const SHORTEST_LONG_PROMPT: u32 = 900;
-const SHORTEST_STALL_MS: f64 = 50.0;
-/// How many of a step's longest and shortest prompts are looked at.
-const SAMPLE: usize = 8;
+/// vLLM's default is 2,048 tokens a step. A pause for no more than about that is the price of batching.
+const USUAL_PIECE: f64 = 2800.0;
+/// A reader notices a pause from about here, and sooner if it has no bound, because prompts are read whole.
+const NOTICEABLE_MS: f64 = 400.0;
+const NOTICEABLE_UNBOUNDED_MS: f64 = 200.0;
+/// On a slow device, even a usual piece is too large once it takes this long.
+const INTOLERABLE_MS: f64 = 1500.0;
+/// A prompt whose pause was this share of its wait was read in one piece.
+const WHOLE: f64 = 0.75;
 
-/// A prompt that arrived among running streams, with no other prompt being read.
-#[derive(Clone, Copy)]
-pub struct Injection<'a> {
-    step: &'a Step,
-    tokens: u32,
-    wait_ms: f64,
-    /// The longest silence that every running stream had meanwhile.
-    pause_ms: f64,
-    usual_gap_ms: f64,
+fn piece_tokens(injection: &Injection) -> f64 {
+    f64::from(injection.tokens) * (injection.piece_ms / injection.wait_ms).min(1.0)
 }
 
-impl Injection<'_> {
-    /// Whether the streams stood still for a good part of the prompt's wait.
-    pub fn is_suspect(&self) -> bool {
-        self.pause_ms >= SHORTEST_STALL_MS.max(4.0 * self.usual_gap_ms).max(0.3 * self.wait_ms)
-    }
+/// Whether the pause would be a finding, if it came again.
+pub fn is_suspect(injection: &Injection) -> bool {
+    let pause_ms = injection.engine_pause_ms;
+    let least_ms = match piece_tokens(injection) > USUAL_PIECE {
+        true if pause_ms >= WHOLE * injection.wait_ms => NOTICEABLE_UNBOUNDED_MS,
+        true => NOTICEABLE_MS,
+        false => INTOLERABLE_MS,
+    };
+    pause_ms >= least_ms.max(4.0 * injection.usual_gap_ms)
 }
 
 pub fn judge(scope: &Scope) -> Outcome {
-    let mut steps = scope.of(Experiment::Injection);
+    let mut steps = scope.of_any(&[Experiment::Injection, Experiment::GivenLoad]);
     // A buffer joins many short pauses into one.
     steps.retain(|step| clumps(step).is_none());
-    let all: Vec<Injection> = steps.into_iter().flat_map(injections).collect();
-    let Some(longest) =
-        all.iter().map(|one| one.tokens).max().filter(|tokens| *tokens >= SHORTEST_LONG_PROMPT)
+    let pause_ms = |one: &Injection| one.engine_pause_ms;
+    let Some((all, long)) =
+        Injections::of(&steps).and_then(|all| quietest(&all.long, pause_ms).map(|long| (all, long)))
     else {
         return Outcome::unknown("no long prompt was read while another stream could be seen running");
     };
-    // Noise lengthens pauses, so the shortest of each kind stands for it.
-    let kind = |from: u32, to: u32| all.iter().filter(move |one| (from..=to).contains(&one.tokens));
-    let quietest = |from, to| kind(from, to).min_by(|a, b| a.pause_ms.total_cmp(&b.pause_ms)).copied();
-    let long_from = longest - longest / 8;
-    let Some(long) = quietest(long_from, longest) else { return Outcome::unknown("no long prompt was read") };
-    let passed = Outcome::Passed(format!(
-        "streams paused for {} of the {} that a prompt of {} tokens took",
-        milliseconds(long.pause_ms),
-        milliseconds(long.wait_ms),
-        long.tokens
-    ));
-    if !long.is_suspect() {
-        return passed;
+    let (pause, wait) = (milliseconds(long.engine_pause_ms), milliseconds(long.wait_ms));
+    if !is_suspect(&long) {
+        return Outcome::Passed(format!(
+            "streams paused for {pause} of the {wait} that a prompt of {} tokens took",
+            long.tokens
+        ));
     }
-    let Some(short) = quietest(0, longest / 3).filter(|_| kind(long_from, longest).count() >= 2) else {
-        return Outcome::unknown(
-            "streams paused, but too few prompts were read to see whether that grows with them",
-        );
+    if all.long.len() < 2 {
+        return Outcome::unknown("streams paused, but only one long prompt was read");
+    }
+    let short = quietest(&all.short, pause_ms);
+    let is_whole = long.engine_pause_ms >= WHOLE * long.wait_ms;
+    let how = if is_whole {
+        "in one piece".into()
+    } else {
+        format!("in pieces of about {:.0} tokens", piece_tokens(&long))
     };
-    let wait = |from, to| least(kind(from, to).map(|one| one.wait_ms)).unwrap_or(0.0);
-    // Read in pieces, a longer prompt brings more pauses, and no longer ones.
-    let growth_ms = long.pause_ms - short.pause_ms;
-    if growth_ms < 0.75 * (wait(long_from, longest) - wait(0, longest / 3))
-        || growth_ms < 0.8 * short.pause_ms
-    {
-        return passed;
-    }
-    let steps: Vec<&Step> = kind(long_from, longest).map(|one| one.step).collect();
+    let shorter = short.map_or(String::new(), |short| {
+        format!(", and for {} with one of {}", milliseconds(short.engine_pause_ms), short.tokens)
+    });
+    let steps: Vec<&Step> = all.long.iter().map(|one| one.step).collect();
     let finding = Details {
-        severity: Severity::Warning,
+        severity: if is_whole || piece_tokens(&long) > USUAL_PIECE {
+            Severity::Warning
+        } else {
+            Severity::Info
+        },
         message: format!(
-            "Every running stream paused for {} when a prompt of {} tokens arrived, and for {} with one of {}; \
-             their usual gap is {}. The server reads a prompt in one piece, and decodes nothing meanwhile.",
-            milliseconds(long.pause_ms),
+            "Running streams paused for {pause} when a prompt of {} tokens arrived{shorter}; their usual gap is {}. \
+             The server reads a prompt {how}, and decodes nothing meanwhile.",
             long.tokens,
-            milliseconds(short.pause_ms),
-            short.tokens,
             milliseconds(long.usual_gap_ms)
         ),
-        evidence: json!({"prompt_tokens": [short.tokens, long.tokens], "pause_ms": [short.pause_ms, long.pause_ms]}),
-        advice: "Have prompts read in smaller pieces (vLLM: --enable-chunked-prefill and a lower \
-                 --max-num-batched-tokens; SGLang: --chunked-prefill-size; llama.cpp: a lower --batch-size; \
-                 TensorRT-LLM: enable_chunked_context)."
-            .into(),
+        evidence: json!({
+            "prompt_tokens": [short.map(|short| short.tokens), long.tokens],
+            "pause_ms": [short.map(|short| short.engine_pause_ms), long.engine_pause_ms],
+            "piece_tokens": piece_tokens(&long).round(),
+            "health_check_ms": long.health_check_ms,
+        }),
+        advice: format!(
+            "Have prompts read in smaller pieces{}.",
+            settings(
+                scope,
+                &[
+                    (
+                        Vllm,
+                        if is_whole {
+                            "a lower --max-num-batched-tokens, and no --no-enable-chunked-prefill"
+                        } else {
+                            "a lower --max-num-batched-tokens"
+                        }
+                    ),
+                    (Sglang, "a lower --chunked-prefill-size"),
+                    (LlamaCpp, "a lower --batch-size"),
+                    (TensorrtLlm, if is_whole { "enable_chunked_context" } else { "a lower max_num_tokens" }),
+                    (
+                        Llmbench,
+                        if is_whole { "leave out --no-chunked-prefill" } else { "a lower --prefill-chunk" }
+                    ),
+                ]
+            )
+        ),
         steps: numbers(&steps),
     };
-    Outcome::found_unless(stall_explains(&steps, long.pause_ms), finding)
-}
-
-pub fn injections(step: &Step) -> Vec<Injection<'_>> {
-    let mut streams: Vec<&Record> =
-        step.sample.iter().filter(|r| r.streamed && !r.chunks_us.is_empty()).collect();
-    streams.sort_by_key(|record| record.start_us);
-    // Alone: every earlier request had begun to answer, and no later one had been sent.
-    let (mut alone, mut answered_at) = (Vec::new(), 0);
-    for (place, record) in streams.iter().enumerate() {
-        let first = record.chunks_us[0];
-        if answered_at <= record.start_us && streams.get(place + 1).is_none_or(|next| next.start_us >= first)
-        {
-            alone.push(*record);
-        }
-        answered_at = answered_at.max(first);
-    }
-    // What is left of a mostly cached prompt may fit one piece.
-    alone.retain(|record| record.cached_tokens.unwrap_or(0) <= prompt_tokens(record).unwrap_or(0) / 2);
-    alone.sort_by_key(|record| prompt_tokens(record));
-    if alone.len() > 2 * SAMPLE {
-        alone.drain(SAMPLE..alone.len() - SAMPLE);
-    }
-    alone.into_iter().filter_map(|record| injection(step, record, &streams)).collect()
-}
-
-fn injection<'a>(step: &'a Step, prompt: &Record, streams: &[&Record]) -> Option<Injection<'a>> {
-    let (from, to) = (prompt.start_us, *prompt.chunks_us.first()?);
-    let is_running = |record: &&&Record| {
-        record.chunks_us[0] <= from && record.chunks_us.iter().filter(|at| **at > from).count() > 2
-    };
-    let running: Vec<&&Record> =
-        streams.iter().filter(|record| record.end_us > from).filter(is_running).collect();
-    let gaps = |record: &'_ Record| -> Vec<(Micros, Micros)> {
-        record.chunks_us.windows(2).map(|p| (p[0], p[1])).collect()
-    };
-    let length = |(earlier, later): &(Micros, Micros)| to_ms(later.saturating_sub(*earlier));
-    let pause = |record: &&&Record| {
-        gaps(record)
-            .iter()
-            .filter(|(earlier, later)| *later > from && *earlier < to)
-            .map(length)
-            .fold(0.0, f64::max)
-    };
-    let (wait_ms, pause_ms) = (first_output_ms(prompt)?, least(running.iter().map(pause))?);
-    let usual = gaps(running.first()?).iter().map(length).filter(|gap| *gap > 0.2).collect::<Vec<_>>();
-    Some(Injection {
-        step,
-        tokens: prompt_tokens(prompt)?.saturating_sub(prompt.cached_tokens.unwrap_or(0)),
-        wait_ms,
-        pause_ms,
-        usual_gap_ms: median(usual)?,
-    })
+    let share = 1.0 - long.usual_gap_ms / long.engine_pause_ms;
+    Outcome::found_unless(
+        stall_explains(&steps, long.engine_pause_ms),
+        finding.costing(share, "the longest gap"),
+    )
 }
 
 #[cfg(test)]
@@ -153,20 +123,20 @@ mod tests {
     use crate::analysis::findings::fixtures::{closed, codes, request, wording};
     use crate::analysis::run::Run;
 
-    /// A prompt costs 0.2 ms a token, and is read in pieces of `piece` tokens between a stream's steps of 10 ms.
+    /// A prompt costs 0.1 ms a token, and is read in pieces of `piece` tokens between a stream's steps of 10 ms.
     fn injected(piece: u64) -> Run {
         let step = |tokens: u64| {
-            let (pieces, each_ms) = (tokens.div_ceil(piece), piece.min(tokens) / 5);
+            let (pieces, each_ms) = (tokens.div_ceil(piece), piece.min(tokens) / 10);
             let stream = (1..40_u64).map(|token| 10 * token + token.saturating_sub(10).min(pieces) * each_ms);
             let first = 100 + pieces * (10 + each_ms);
             (closed(2, 32, 2), vec![request(0, 32, stream), request(101, tokens as u32, [first, first + 10])])
         };
-        Run::of([4000, 1000, 4000].map(step).into())
+        Run::of([16_000, 4000, 16_000].map(step).into())
     }
 
     #[test]
-    fn only_a_pause_that_grows_with_the_prompt_is_a_stall() {
-        insta::assert_snapshot!(wording(&injected(8000)));
+    fn a_whole_prompt_or_a_large_piece_is_a_stall_and_the_usual_piece_is_not() {
+        insta::assert_snapshot!(wording(&injected(32_000)) + &wording(&injected(8000)));
         assert_eq!(codes(&injected(2000)), [""; 0]);
     }
 }

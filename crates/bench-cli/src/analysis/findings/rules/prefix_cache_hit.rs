@@ -2,10 +2,12 @@
 
 use serde_json::json;
 
+use crate::analysis::findings::advice::settings;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, title};
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
+use crate::data::server_notes::Software::*;
 
 /// Random prompts now and then begin with the same word or two.
 const CHANCE_TOKENS: f64 = 4.0;
@@ -22,6 +24,11 @@ pub fn judge(scope: &Scope) -> Outcome {
             Outcome::unknown("the server does not count cached tokens")
         };
     };
+    if !may_repeat(scope, step) {
+        return Outcome::unknown(
+            "the server counts prompts as cached that are certainly new, as one with a separate prefill does",
+        );
+    }
     Outcome::Found(Details {
         severity: Severity::Warning,
         message: format!(
@@ -31,11 +38,29 @@ pub fn judge(scope: &Scope) -> Outcome {
             share * 100.0
         ),
         evidence: json!({"unplanned_share": share, "cached_tokens": step.summary.cached_tokens}),
-        advice: "Use more rows or synthetic prompts, restart the server between runs, or turn its cache off (vLLM: \
-                 --no-enable-prefix-caching; llama.cpp: --extra-body '{\"cache_prompt\":false}')."
-            .into(),
+        advice: format!(
+            "Use more rows or synthetic prompts, restart the server between runs, or turn its cache off{}.",
+            settings(
+                scope,
+                &[
+                    (Vllm, "--no-enable-prefix-caching"),
+                    (Sglang, "--disable-radix-cache"),
+                    (LlamaCpp, r#"--extra-body '{"cache_prompt":false}'"#),
+                ]
+            )
+        ),
         steps: hits.iter().map(|(step, _)| step.summary.step).collect(),
     })
+}
+
+/// Random words are never sent twice. Text from a file may be, and `--extra-body` may replace or precede the prompt.
+fn may_repeat(scope: &Scope, step: &Step) -> bool {
+    const PROMPT_FIELDS: [&str; 7] =
+        ["prompt", "messages", "input", "inputs", "text_input", "system", "tools"];
+    let (workload, extra) = (&step.plan.workload, scope.target.extra_body.as_ref());
+    workload.dataset.is_some()
+        || workload.corpus.is_some()
+        || extra.is_some_and(|body| PROMPT_FIELDS.iter().any(|field| body.get(field).is_some()))
 }
 
 fn unplanned_share(template: f64, step: &Step) -> Option<f64> {
@@ -72,6 +97,8 @@ mod tests {
         };
         let mut run = Run::of(vec![(Default::default(), vec![record])]);
         run.header.plan.targets[0].calibration.overhead = 30.0;
+        assert!(find(&run).is_empty(), "random words cannot have been seen");
+        run.header.plan.targets[0].extra_body = Some(json!({"prompt": "always the same"}));
         find(&run)
     }
 

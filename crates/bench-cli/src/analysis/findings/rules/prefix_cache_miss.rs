@@ -2,13 +2,15 @@
 
 use serde_json::json;
 
+use crate::analysis::findings::advice::settings;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, finished, first_output_ms, lateness_explains, least, numbers};
+use crate::analysis::findings::signals::repeats::counts_are_hits;
+use crate::analysis::stats::{Step, known_total, median, quantile};
 use crate::data::experiment::Experiment;
-
-use crate::analysis::stats::{Step, known_total, quantile};
 use crate::data::plan::StepPlan;
 use crate::data::record::Record;
+use crate::data::server_notes::Software::*;
 use crate::data::text::milliseconds;
 use crate::data::units::Lengths;
 
@@ -16,6 +18,10 @@ use crate::data::units::Lengths;
 const SHORTEST_PREFIX: u32 = 200;
 /// A cache that saves less than this share of what it could is not doing its job.
 const LEAST_SAVING: f64 = 0.55;
+/// No noise saves this share, so some cache is at work.
+const SOME_SAVING: f64 = 0.3;
+/// The hit rate in the server's metrics from which a miss is not called. Other traffic may have a part in it.
+const LEAST_PUBLISHED: f64 = 0.5;
 /// By the server's own count, which no noise touches but a busy cache's evictions lower.
 const LEAST_CACHED: f64 = 0.3;
 const FEWEST_REPEATS: usize = 3;
@@ -36,9 +42,10 @@ pub fn judge(scope: &Scope) -> Outcome {
     let repeats: Vec<&Record> = sharing.iter().flat_map(|step| repeats(step)).collect();
     let counted = known_total(repeats.iter().map(|record| record.cached_tokens))
         .zip(known_total(repeats.iter().map(|record| record.cached_tokens.map(|_| record.shared_tokens))))
-        .filter(|_| repeats.len() >= FEWEST_REPEATS)
+        .filter(|_| repeats.len() >= FEWEST_REPEATS && counts_are_hits(scope))
         .map(|(cached, shared)| cached as f64 / shared.max(1) as f64);
     let timed = Timing::of(&steps, &sharing);
+    let published = median(sharing.iter().filter_map(|step| step.summary.server?.prefix_hit_rate));
     let seen = match (&timed, counted) {
         (Some(timed), _) if timed.saving() >= LEAST_SAVING => {
             let [repeat, new] = [timed.repeat_ms, timed.new_ms].map(milliseconds);
@@ -50,6 +57,15 @@ pub fn judge(scope: &Scope) -> Outcome {
             return Outcome::Passed(format!(
                 "the server counted {:.0}% of a known prefix as cached",
                 share * 100.0
+            ));
+        }
+        _ if published >= Some(LEAST_PUBLISHED) && scope.is_diagnosis() && counted.is_none() => {
+            return Outcome::unknown("a known prefix saved little time, but the server's metrics count hits");
+        }
+        (Some(timed), _) if timed.saving() >= SOME_SAVING => {
+            return Outcome::Unknown(format!(
+                "a known prefix saved only {:.0}% of a long prompt's time; tokenizing or a transfer may take the rest",
+                100.0 * timed.saving()
             ));
         }
         (Some(timed), _) => format!(
@@ -74,6 +90,8 @@ pub fn judge(scope: &Scope) -> Outcome {
     let only_identical = Timing::of(&steps, &identical).is_some_and(|timed| timed.saving() >= LEAST_SAVING);
     let cause = if only_identical {
         "Identical prompts were faster, so the server reuses whole prompts only"
+    } else if scope.is_diagnosis() {
+        "No repeat was faster, so prefix reuse is off or broken"
     } else {
         "Prefix reuse is off or broken, or the requests reach different replicas"
     };
@@ -87,14 +105,37 @@ pub fn judge(scope: &Scope) -> Outcome {
             "repeat_ms": timed.as_ref().map(|timed| timed.repeat_ms),
             "only_identical": only_identical,
         }),
-        advice: "Turn it on (vLLM: --enable-prefix-caching; TensorRT-LLM: enable_kv_cache_reuse, in an engine \
-                 built with --use_paged_context_fmha enable; llama.cpp: cache_prompt), and have a router send one \
-                 prefix to one replica."
-            .into(),
+        advice: if published > Some(0.0) || only_identical {
+            "The cache is on, so check that it has room, and that nothing that changes stands before the prefix.".into()
+        } else {
+            format!(
+                "Turn it on{}, and check that no gateway puts a time or an id before the prompt.",
+                settings(
+                    scope,
+                    &[
+                        (Vllm, "--enable-prefix-caching"),
+                        (Sglang, "leave out --disable-radix-cache"),
+                        (
+                            TensorrtLlm,
+                            "enable_kv_cache_reuse, in an engine built with --use_paged_context_fmha enable"
+                        ),
+                        (LlamaCpp, "cache_prompt"),
+                        (Llmbench, "leave out --no-prefix-reuse"),
+                    ]
+                )
+            )
+        },
         steps: numbers(&sharing),
     };
+    let finding = match &timed {
+        Some(timed) => finding.costing(timed.savable_ms / timed.new_ms, "such a prompt's TTFT"),
+        None => finding,
+    };
+    let is_ambiguous =
+        counted.is_none() && timed.as_ref().is_some_and(|timed| timed.saving() >= SOME_SAVING / 10.0);
     let saving_ms = timed.map(|timed| timed.new_ms - timed.short_ms);
     Outcome::found_unless(saving_ms.is_some_and(|ms| lateness_explains(&sharing, ms)), finding)
+        .only_likely_if(is_ambiguous)
 }
 
 fn prefix(step: &Step) -> Option<u32> {
@@ -159,7 +200,7 @@ impl Timing {
         let (short_ms, new_ms) = (least(short)?, least(new)?);
         // The part of a new prompt's time that a cache could save.
         let savable = (new_ms - short_ms) * (f64::from(prefix.tokens) / f64::from(length)).min(1.0);
-        let repeat_ms = quantile(repeat, 0.25)?;
+        let repeat_ms = quantile(repeat, 0.15)?;
         (savable >= (0.25 * new_ms).max(10.0) && 2 * prefix.tokens >= length).then_some(Self {
             savable_ms: savable,
             short_ms,

@@ -2,11 +2,13 @@
 
 use serde_json::json;
 
+use crate::analysis::findings::advice::settings;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, lateness_explains, least, numbers};
 use crate::analysis::findings::signals::climb::Climb;
 use crate::analysis::findings::signals::serial::{Part, Round};
 use crate::analysis::stats::{Step, median};
+use crate::data::server_notes::Software::*;
 
 pub fn judge(scope: &Scope) -> Outcome {
     let rounds = Round::all(scope);
@@ -14,7 +16,7 @@ pub fn judge(scope: &Scope) -> Outcome {
         repeated_rounds(scope, &rounds).iter().flat_map(|same| Part::BOTH.map(|part| (same, part)))
     {
         if let Some(climb) = after_every_fill(repeated, part) {
-            return outcome(&repeated.iter().collect::<Vec<_>>(), part, climb, true);
+            return outcome(scope, &repeated.iter().collect::<Vec<_>>(), part, climb, true);
         }
     }
     for (round, part) in rounds.iter().flat_map(|round| Part::BOTH.map(|part| (round, part))) {
@@ -25,7 +27,7 @@ pub fn judge(scope: &Scope) -> Outcome {
                 all_end_slower(round, &rounds, part, climb)
             }
         {
-            return outcome(&[round], part, climb, false).only_likely_if(scope.is_diagnosis());
+            return outcome(scope, &[round], part, climb, false).only_likely_if(scope.is_diagnosis());
         }
     }
     let probes: usize = rounds.iter().map(|round| round.series(Part::Prefill).len()).sum();
@@ -138,7 +140,7 @@ fn outlasts_idling(rounds: &[Round], part: Part, climb: Climb) -> bool {
     rounds.iter().filter_map(|round| round.after_idling(part)).any(|time| time > climb.midpoint())
 }
 
-fn outcome(rounds: &[&Round], part: Part, climb: Climb, is_undone_by_fills: bool) -> Outcome {
+fn outcome(scope: &Scope, rounds: &[&Round], part: Part, climb: Climb, is_undone_by_fills: bool) -> Outcome {
     let steps: Vec<&Step> = rounds.iter().flat_map(|round| round.steps.iter().copied()).collect();
     let (round, slots) = (rounds[0], climb.levels_off_at());
     let course = match slots {
@@ -165,12 +167,14 @@ fn outcome(rounds: &[&Round], part: Part, climb: Climb, is_undone_by_fills: bool
             "level_ms": climb.level,
             "undone_by_short_prompts": is_undone_by_fills,
         }),
-        advice:
-            "Give each slot its own cache (llama.cpp: --no-kv-unified; llmbench serve: --kv isolated), have \
-                 idle slots cleared (llama.cpp: --cache-ram above 0), or run fewer slots."
-                .into(),
+        advice: format!(
+            "Give each slot its own cache{}, have idle slots cleared{}, or run fewer slots.",
+            settings(scope, &[(LlamaCpp, "--no-kv-unified"), (Llmbench, "--kv isolated")]),
+            settings(scope, &[(LlamaCpp, "--cache-ram above 0")])
+        ),
         steps: numbers(&steps),
-    };
+    }
+    .costing(1.0 - climb.start / climb.level, part.figure());
     Outcome::found_unless(lateness_explains(&steps, climb.level - climb.start), finding)
 }
 
@@ -251,7 +255,11 @@ mod tests {
             [200, 200, 205, 200, 400, 410, 400, 390, 400, 400],
             [200, 260, 330, 400, 400, 400, 200, 200, 400, 400],
         ] {
-            assert_eq!(codes(&serial(times)), [""; 0], "{times:?}");
+            let codes = codes(&serial(times));
+            assert!(
+                codes.iter().all(|code| ["cold-start", "unexplained"].contains(code)),
+                "{times:?}: {codes:?}"
+            );
         }
     }
 }

@@ -2,18 +2,23 @@
 
 use serde_json::json;
 
+use crate::analysis::findings::advice::settings;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, least, most, numbers, title};
 use crate::analysis::penalty::{StreamingPenalty, finished_per_second, streaming_penalties};
 use crate::analysis::stats::{Step, quantile};
 use crate::data::experiment::Experiment;
 use crate::data::metric::Metric;
+use crate::data::server_notes::Software::*;
 use crate::data::text::figure;
 
 /// One pair of steps cannot show its own noise, so it must show more.
 const LEAST_LOSS_ONCE: f64 = 0.2;
 const LEAST_LOSS_REPEATED: f64 = 0.12;
 const BEYOND_NOISE: f64 = 0.33;
+/// A server whose threads wait for each other loses as much time as llmbench takes from one of them, and some more
+/// to the switching.
+const MOST_LOSS_PER_BUSY: f64 = 1.5;
 /// A shorter step is decided by one hiccup.
 const SHORTEST_STEP_S: f64 = 0.5;
 
@@ -39,12 +44,10 @@ pub fn judge(scope: &Scope) -> Outcome {
     };
     let streamed = steps(scope, &worst.stream_steps);
     // Reading a stream takes processor time, which a server on the same machine then lacks.
-    let is_local = !scope.target.simulated && scope.target.is_on_this_machine();
-    if is_local
-        && streamed
-            .iter()
-            .all(|step| step.summary.client.busy.is_some_and(|busy| 3.5 * busy >= worst.penalty))
-    {
+    let took_its_cores = |step: &&Step| {
+        step.summary.client.busy.is_some_and(|busy| MOST_LOSS_PER_BUSY * busy >= worst.penalty)
+    };
+    if scope.target.is_on_this_machine() && streamed.iter().all(took_its_cores) {
         return Outcome::unknown(
             "streaming was slower, but llmbench's own use of the cores could explain that",
         );
@@ -63,12 +66,18 @@ pub fn judge(scope: &Scope) -> Outcome {
         ),
         evidence: json!({"penalty": worst.penalty, "stream": worst.stream, "non_stream": worst.non_stream,
                          "unit": worst.unit, "output_ratio": worst.output_ratio, "api": scope.target.api}),
-        advice: "Add frontend workers (Triton: postprocessing_instance_count; vLLM: --api-server-count; \
-                 trtllm-serve: --num_postprocess_workers), send a few tokens an event (--stream-interval), or try \
-                 the server's other frontend."
-            .into(),
+        advice: format!(
+            "Add frontend workers{}, send a few tokens an event{}, or try the server's other frontend.",
+            settings(scope, &[
+                (Vllm, "--api-server-count"),
+                (Sglang, "--tokenizer-worker-num"),
+                (TensorrtLlm, "--num_postprocess_workers, or Triton's postprocessing_instance_count"),
+            ]),
+            settings(scope, &[(Vllm, "--stream-interval"), (Sglang, "--stream-interval")])
+        ),
         steps: points.iter().flat_map(|point| [&point.stream_steps[..], &point.non_stream_steps].concat()).collect(),
-    };
+    }
+    .costing(worst.penalty, "throughput");
     // A late read costs a closed loop's user that much of each request's time.
     let has_lagged = |step: &&Step| {
         let client = &step.summary.client;

@@ -2,12 +2,14 @@
 
 use serde_json::json;
 
+use crate::analysis::findings::advice::settings;
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, finished, numbers};
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
 use crate::data::plan::TokenSource;
 use crate::data::record::FaultKind;
+use crate::data::server_notes::Software::*;
 
 /// A count below this is a placeholder, not a context.
 const SMALLEST_CONTEXT: u32 = 64;
@@ -71,8 +73,15 @@ pub fn judge(scope: &Scope) -> Outcome {
         ),
         evidence: json!({"sent_tokens": longest.sent, "counted_tokens": longest.counted}),
         advice: format!(
-            "Raise the context (Ollama: OLLAMA_CONTEXT_LENGTH or num_ctx; TGI: --max-input-tokens; vLLM: leave \
-             out truncate_prompt_tokens), or keep prompts below {} tokens.",
+            "Raise the context{}, or keep prompts below {} tokens.",
+            settings(
+                scope,
+                &[
+                    (Ollama, "OLLAMA_CONTEXT_LENGTH or num_ctx"),
+                    (Tgi, "--max-input-tokens"),
+                    (Vllm, "leave out truncate_prompt_tokens"),
+                ]
+            ),
             longest.counted
         ),
         steps: numbers(cut.iter().map(|count| &count.step)),

@@ -3,7 +3,8 @@
 use crate::analysis::findings::scope::most;
 use crate::analysis::stats::{Moments, Step, Window, mean, median};
 use crate::data::plan::Pattern;
-use crate::data::units::SECOND;
+use crate::data::record::Record;
+use crate::data::units::{Micros, SECOND, to_ms, to_seconds};
 
 /// Fewer show no trend.
 const FEWEST_REQUESTS: u64 = 12;
@@ -13,6 +14,11 @@ const KEEPING_UP: f64 = 0.93;
 const LEAST_SLOWDOWN: f64 = 1.5;
 /// A server that batches slows down as its batch fills, and may take this many of its quickest answers to settle.
 const SETTLING_ANSWERS: f64 = 20.0;
+/// Arrivals over a shorter time are a burst, however long they then wait.
+const SHORTEST_HEAVY_SPAN: Micros = 4 * SECOND;
+/// No chance run of arrivals leaves this share of them without a first token, and waiting so many times as long.
+const HEAVY_BACKLOG: f64 = 0.3;
+const HEAVY_SLOWDOWN: f64 = 4.0;
 /// The most arrivals whose latency is looked at, evenly spaced.
 const MOST_AGES: u64 = 512;
 
@@ -23,13 +29,51 @@ pub struct Backlog<'a> {
     pub early_ms: f64,
     pub late_ms: f64,
     pub requests: f64,
+    /// The latencies are waits for the first token, and the rate is that at which answers began: at most the true one.
+    pub by_first_tokens: bool,
 }
 
 impl<'a> Backlog<'a> {
-    /// Absent unless the backlog grows for as long as requests arrive. Times are in microseconds.
+    /// Absent unless the backlog grows for as long as requests arrive.
     pub fn of(step: &'a Step) -> Option<Self> {
         matches!(step.plan.load.pattern, Pattern::Rate { .. } | Pattern::Ramp(_) | Pattern::Trace { .. })
             .then_some(())?;
+        Self::by_answers(step).or_else(|| Self::by_first_tokens(step))
+    }
+
+    /// Under a heavy overload hardly an answer ends in time to be counted, but the queue shows before the first token.
+    fn by_first_tokens(step: &'a Step) -> Option<Self> {
+        let requests: Vec<&Record> =
+            step.sample.iter().filter(|one| one.streamed && one.turn == 0 && !one.is_failed()).collect();
+        let (began, ended) = (requests.first()?.planned_us, requests.last()?.planned_us);
+        let (span, count) = (ended - began, requests.len());
+        (count as u64 >= FEWEST_REQUESTS && span >= SHORTEST_HEAVY_SPAN).then_some(())?;
+        let begun_at = |record: &Record| record.chunks_us.first().copied().unwrap_or(record.end_us);
+        let waiting = |at: Micros| {
+            let waits = |one: &Record| one.chunks_us.first().is_none_or(|first| *first > at);
+            requests.iter().filter(|one| one.planned_us <= at && waits(one)).count() as f64
+        };
+        let [first, half, third, last] = [1, 2, 3, 4].map(|quarters| waiting(began + span * quarters / 4));
+        let waits_ms = || requests.iter().map(|one| to_ms(begun_at(one).saturating_sub(one.planned_us)));
+        let (early_ms, late_ms) = (median(waits_ms().take(3))?, most(waits_ms())?);
+        let seconds = to_seconds(span);
+        (last >= HEAVY_BACKLOG * count as f64
+            && last > third.max(1.3 * half)
+            && third > first
+            && late_ms >= (HEAVY_SLOWDOWN * early_ms).max(HEAVY_BACKLOG * to_ms(span)))
+        .then_some(Self {
+            step,
+            offered_per_s: (count - 1) as f64 / seconds,
+            sustained_per_s: (count as f64 - last) / seconds,
+            early_ms,
+            late_ms,
+            requests: last,
+            by_first_tokens: true,
+        })
+    }
+
+    /// Times are in microseconds.
+    fn by_answers(step: &'a Step) -> Option<Self> {
         let windows = &step.windows[..];
         let arrivals: Moments = windows.iter().map(|window| &window.arrivals).sum();
         let completions: Moments = windows.iter().map(|window| &window.completions).sum();
@@ -74,6 +118,7 @@ impl<'a> Backlog<'a> {
                 early_ms,
                 late_ms,
                 requests: due(ended) - done(ended),
+                by_first_tokens: false,
             },
         )
     }

@@ -1,6 +1,7 @@
 //! Equal requests that were sent one at a time: the material of `slot-pollution` and `drift`.
 
 use super::climb::Climb;
+use super::stream::{ALWAYS, Stream};
 use crate::analysis::findings::scope::{
     Scope, finished, first_output_ms, last_output_ms, least, prompt_tokens,
 };
@@ -8,7 +9,7 @@ use crate::analysis::stats::{Step, Window, median};
 use crate::data::experiment::Experiment;
 use crate::data::record::Record;
 use crate::data::text::milliseconds;
-use crate::data::units::{Lengths, Micros, to_ms};
+use crate::data::units::{Lengths, to_ms};
 
 /// The two halves of a request slow down apart: with flash attention, only the second does.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +21,10 @@ pub enum Part {
 impl Part {
     pub const BOTH: [Self; 2] = [Self::Prefill, Self::Decode];
 
+    pub fn figure(self) -> &'static str {
+        if self == Self::Prefill { "TTFT" } else { "TPOT" }
+    }
+
     /// Decoding is scaled to the length asked for, since an answer may end early.
     fn ms(self, record: &Record) -> Option<f64> {
         match self {
@@ -29,13 +34,10 @@ impl Part {
     }
 }
 
-/// TPOT with the longest gap cut to the next longest, since one pause of the server can double a short answer's.
+/// The typical time for a token, since one pause of the server can double a short answer's TPOT.
 fn steady_tpot(record: &Record) -> Option<f64> {
-    let tpot = record.tpot()?;
-    let mut gaps: Vec<Micros> = record.gaps().filter(|gap| *gap > 0).collect();
-    gaps.sort_unstable();
-    let [_, .., next, longest] = gaps[..] else { return Some(tpot) };
-    Some(tpot - (longest - next) as f64 / f64::from(record.later_tokens()?))
+    let whole = record.tpot()?;
+    Some(Stream::of(record)?.tpot_ms(ALWAYS).map_or(whole, |ms| 1e3 * ms))
 }
 
 /// Neighbouring steps of one workload. In a diagnosis, short fills come between one round and the next.

@@ -1,10 +1,13 @@
 //! The experiments of one user.
 
-use super::diagnosis::{Diagnosis, FEW_TOKENS, Stop, is_refused, one_by_one, span};
+use super::diagnosis::{Diagnosis, Stop};
+use super::gentle;
+use super::steps::{FEW_TOKENS, is_refused, one_by_one, span};
 use crate::analysis::findings::rules::delayed_ack::FLOOR_MS;
+use crate::analysis::findings::signals::repeats::Repeats;
 use crate::analysis::findings::{Code, first_output_ms};
 use crate::data::experiment::Experiment;
-use crate::data::plan::SharedPrefix;
+use crate::data::plan::{SharedPrefix, StepPlan};
 
 pub async fn output_lengths(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let longest = diagnosis.output_for(1.5, 48, 256);
@@ -34,25 +37,49 @@ pub async fn connections(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     Ok(())
 }
 
-/// Each step has a prefix of its own: its first prompt is new, and the rest repeat it.
+/// Each step has a prefix of its own: its first prompt is new, and the rest repeat it. Every request has a new
+/// connection, so that a router that deals out connections deals out these too.
 pub async fn prefixes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    const OWN_TOKENS: u32 = 24;
-    let repeating = |length: u32, own: u32, repeat: u32| {
-        let mut step = one_by_one(Experiment::Prefixes, 3, length, FEW_TOKENS);
-        step.workload.shared_prefix =
-            Some(SharedPrefix { tokens: length.saturating_sub(own), share: 1.0, groups: 1 });
-        step.repeat = repeat;
+    const OWN_TOKENS: u32 = 40;
+    /// Enough for hits to begin behind eight replicas.
+    const MOST_REPEATS: f64 = 12.0;
+    const SECONDS_A_PREFIX: f64 = 7.0;
+    const PREFIXES: u32 = 4;
+    // Long enough to show garbage on a cache hit.
+    let output = diagnosis.output_for(0.15, 5, 12);
+    let alone = |requests, length| {
+        let mut step = one_by_one(Experiment::Prefixes, requests, length, output);
+        step.load.new_connections = true;
         step
     };
-    let (mut length, began) = (diagnosis.input_for(0.6).clamp(384, 4096), diagnosis.now_s());
-    for turn in 0..3 {
-        diagnosis.measure(one_by_one(Experiment::Prefixes, 2, diagnosis.short_prompt, FEW_TOKENS)).await?;
-        length = diagnosis.measure_fitting(length, |length| repeating(length, OWN_TOKENS, turn)).await?;
-        if (turn == 2 || diagnosis.now_s() - began > 12.0) && !diagnosis.has_found(Code::PrefixCacheMiss) {
-            return Ok(());
+    let repeating = |requests: u32, length: u32, own: u32, repeat: u32| {
+        let mut step = StepPlan { repeat, ..alone(requests, length) };
+        step.workload.shared_prefix =
+            Some(SharedPrefix { tokens: length.saturating_sub(own), share: 1.0, groups: 1 });
+        step
+    };
+    let longest = diagnosis.budget.as_ref().map_or(4096, |_| gentle::LONGEST_PROMPT);
+    let mut length = diagnosis.input_for(0.4).clamp(384, longest);
+    let requests =
+        (SECONDS_A_PREFIX / diagnosis.speed.seconds(1, length, output)).clamp(4.0, MOST_REPEATS) as u32;
+    for turn in 0..PREFIXES {
+        let began = diagnosis.now_s();
+        diagnosis.measure(alone(2, diagnosis.short_prompt)).await?;
+        length =
+            diagnosis.measure_fitting(length, |length| repeating(requests, length, OWN_TOKENS, turn)).await?;
+        let all = diagnosis.scope().map(|scope| Repeats::all(&scope)).unwrap_or_default();
+        let is_mixed = all.iter().any(|one| (1..one.hits.len()).contains(&one.misses()));
+        let is_settled = turn > 0 && (!is_mixed || diagnosis.has_found(Code::CacheBlindRouting));
+        if is_settled || diagnosis.seconds_left() < 1.5 * (diagnosis.now_s() - began) {
+            break;
         }
     }
-    diagnosis.measure(repeating(length, 0, 0)).await.map(drop)
+    if diagnosis.has_found(Code::PrefixCacheMiss)
+        && diagnosis.seconds_left() > 4.0 * diagnosis.speed.seconds(1, length, 2)
+    {
+        diagnosis.measure(repeating(3, length, 0, 0)).await?;
+    }
+    Ok(())
 }
 
 /// Goes straight to a prompt beyond the usual contexts: a server that cuts it also makes it cheap.
@@ -66,7 +93,7 @@ pub async fn prompt_lengths(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let shortest = diagnosis.short_prompt + 32;
     diagnosis.measure(prompt(shortest)).await?;
     let past_the_context = diagnosis.context.map_or(u32::MAX, |context| context.saturating_add(context / 2));
-    let mut sent = diagnosis.input_for(8.0).clamp(PAST_SMALL_CONTEXTS, 24_000).min(past_the_context);
+    let mut sent = diagnosis.input_for(3.0).clamp(PAST_SMALL_CONTEXTS, 24_000).min(past_the_context);
     let counted = loop {
         let step = diagnosis.measure(prompt(sent)).await?;
         if !is_refused(step, sent) || sent < 4 * shortest {

@@ -1,160 +1,137 @@
-//! The experiments with several requests in flight.
+//! The experiments that disturb a running batch, or compare two.
 
-use super::diagnosis::{Diagnosis, FEW_TOKENS, Stop, one_by_one, quickest, script, span, users};
-use crate::analysis::findings::rules::{prefill_stall, queueing};
-use crate::analysis::findings::{Code, first_output_ms};
+use super::diagnosis::{Diagnosis, Stop};
+use super::steps::{FEW_TOKENS, arrival, burst, script, span};
+use crate::analysis::findings::Code;
+use crate::analysis::findings::rules::abandoned_work::{NOTICED_AFTER, Trial};
+use crate::analysis::findings::rules::{frontend_blocked, prefill_stall};
+use crate::analysis::findings::signals::injection::Injection;
 use crate::analysis::penalty::streaming_penalties;
 use crate::data::experiment::Experiment;
 use crate::data::plan::{Arrival, Mode, StepPlan};
-
-const MOST_USERS: u32 = 32;
-/// A little over the usual slot counts, so that hang-ups can fill a server whose limit the ladder did not reach.
-const HANG_UPS: [u32; 3] = [48, 144, MOST_HANG_UPS];
-pub const MOST_HANG_UPS: u32 = 288;
-
-/// Bursts of short prompts. Where some wait, the same burst with longer answers tells a cap from a want of compute.
-pub async fn ladder(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    let output = diagnosis.output_for((3.0 * diagnosis.speed.first_token).clamp(0.5, 2.0), 24, 256);
-    for crowd in [4, 16, MOST_USERS] {
-        let short = diagnosis.short_prompt;
-        let burst = |output| users(Experiment::Ladder, crowd, crowd, short, output);
-        let step = diagnosis.measure(burst(output)).await?;
-        let (is_limited, tpot_s) =
-            (queueing::limit(step).is_some(), quickest(step, |record| Some(record.tpot()? / 1000.0)));
-        let added_s = (tpot_s.unwrap_or(0.0) - diagnosis.speed.per_output_token) / f64::from(crowd);
-        diagnosis.speed.per_stream = added_s.clamp(0.0, 2.0 * diagnosis.speed.per_input_token);
-        if !is_limited {
-            continue;
-        }
-        let longer = burst((5 * output / 2).min(diagnosis.room(short)));
-        let limit = queueing::limit(diagnosis.measure(longer).await?).map(|limit| limit.admitted as u32);
-        if diagnosis.has_found(Code::Queueing) {
-            diagnosis.admitted = limit;
-            break;
-        }
-    }
-    Ok(())
-}
+use crate::data::units::to_seconds;
 
 /// Which mode goes first alternates, so that a server that tires favours neither.
 pub async fn modes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     const WORTH_ANOTHER_TURN: f64 = 0.08;
-    let (crowd, output) = (diagnosis.admitted.unwrap_or(MOST_USERS), diagnosis.output_for(0.8, 28, 768));
-    let began = diagnosis.now_s();
+    /// Beyond this, any frontend of one process is at its own limit.
+    const MOST_USERS: u32 = 128;
+    let (short, limits) = (diagnosis.short_prompt, diagnosis.limits);
+    let is_given = !diagnosis.steps_of(Experiment::GivenLoad).is_empty();
+    let crowd = limits.at_the_knee(if is_given { u32::MAX } else { MOST_USERS });
+    let output = diagnosis.output_among(crowd, 1.2, 40, 768);
+    let crowd = crowd.min(limits.fitting(short + output));
     for turn in 0..6 {
+        let began = diagnosis.now_s();
         let order =
             if turn % 2 == 0 { [Mode::Stream, Mode::NonStream] } else { [Mode::NonStream, Mode::Stream] };
         for mode in order {
-            let step = users(Experiment::Modes, crowd, crowd, diagnosis.short_prompt, output);
-            diagnosis.measure(StepPlan { mode, repeat: turn, ..step }).await?;
+            diagnosis
+                .measure(StepPlan { mode, repeat: turn, ..burst(Experiment::Modes, crowd, short, output) })
+                .await?;
         }
         let penalty = streaming_penalties(&diagnosis.session.run).last().map_or(0.0, |point| point.penalty);
-        let steps =
-            diagnosis.session.run.steps.iter().filter(|step| step.plan.experiment == Some(Experiment::Modes));
-        let rates: Vec<f64> = steps.filter_map(|step| step.summary.requests_per_s).collect();
-        let is_even = rates.iter().all(|a| rates.iter().all(|b| *a >= (1.0 - WORTH_ANOTHER_TURN) * b));
-        let spent_s = diagnosis.now_s() - began;
         let is_cleared =
-            penalty < WORTH_ANOTHER_TURN && (spent_s > 20.0 || turn >= if is_even { 1 } else { 3 });
+            penalty < WORTH_ANOTHER_TURN && turn >= u32::from(penalty.abs() > WORTH_ANOTHER_TURN / 2.0);
         let is_found =
-            turn > 0 && (penalty > 0.6 || turn >= 4) && diagnosis.has_found(Code::StreamingPenalty);
-        if is_cleared || is_found {
+            turn > 0 && (penalty > 0.4 || turn >= 3) && diagnosis.has_found(Code::StreamingPenalty);
+        if is_cleared || is_found || diagnosis.seconds_left() < diagnosis.now_s() - began {
             break;
         }
     }
     Ok(())
 }
 
-/// A long prompt among running streams; if they pause, a shorter one and the long one again.
+/// A long prompt among running streams; if they pause, the same again, and a shorter one.
 pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    let streams = diagnosis.admitted.map_or(2, |admitted| admitted.saturating_sub(1).min(2));
+    /// Behind four replicas, two of them share the prompt's.
+    const MOST_STREAMS: u32 = 8;
+    /// Well past the usual piece of 2,048 tokens.
+    const TELLING_PROMPT: u32 = 6000;
+    let (streams, short) = ((diagnosis.limits.streams - 1).min(MOST_STREAMS), diagnosis.short_prompt);
     if streams == 0 {
         return Ok(());
     }
-    let lead_s = 2.5 * diagnosis.speed.first_token + 8.0 * diagnosis.speed.per_output_token + 0.05;
-    let stream = Arrival {
-        at: span(0.0),
-        input_tokens: diagnosis.short_prompt,
-        output_tokens: diagnosis.output_for(3.0 * lead_s + 40.0 * diagnosis.speed.per_output_token, 40, 1024),
-        hang_up_after: None,
+    let lead_s = 1.5 * diagnosis.speed.seconds(streams, short, 8) + diagnosis.speed.longest_wait + 0.1;
+    let output =
+        diagnosis.output_among(streams, 1.5 * lead_s + 0.5 + 24.0 * diagnosis.speed.tpot(streams), 40, 1024);
+    let inject = |input| {
+        let running = (0..streams).map(|place| arrival(f64::from(place) * 1e-3, short, output));
+        script(Experiment::Injection, running.chain([arrival(lead_s, input, FEW_TOKENS)]).collect())
     };
-    let inject = |input_tokens| {
-        let prompt = Arrival { at: span(lead_s), input_tokens, output_tokens: FEW_TOKENS, ..stream };
-        script(Experiment::Injection, (0..streams).map(|_| stream).chain([prompt]).collect())
+    let wanted =
+        diagnosis.input_for(2.0).max(diagnosis.input_for(5.0).min(TELLING_PROMPT)).clamp(1280, 24_000);
+    let room = diagnosis.limits.kv_tokens.map_or(u32::MAX, |pool| pool / 4 * 3);
+    let long = diagnosis.measure_fitting(wanted.min(room), inject).await?;
+    let latest = |diagnosis: &Diagnosis| {
+        let all = diagnosis.session.run.steps.last().map(Injection::all).unwrap_or_default();
+        let prompt = all.into_iter().find(|one| 2 * one.tokens > long)?;
+        Some(prefill_stall::is_suspect(&prompt) || frontend_blocked::is_suspect(&prompt))
     };
-    let long = diagnosis.measure_fitting(diagnosis.input_for(2.0).clamp(1280, 12_000), inject).await?;
     // A pause of the server may have kept the streams from starting in time.
-    if diagnosis.session.run.steps.last().is_some_and(|step| prefill_stall::injections(step).is_empty()) {
+    for _ in 0..2 {
+        if latest(diagnosis) == Some(false) {
+            return Ok(());
+        }
         diagnosis.measure(inject(long)).await?;
+        if diagnosis.has_found(Code::PrefillStall) || diagnosis.has_found(Code::FrontendBlocked) {
+            return diagnosis.measure(inject(long / 4)).await.map(drop);
+        }
     }
-    for length in [long / 4, long, long / 4] {
-        let latest = diagnosis.session.run.steps.last().map(prefill_stall::injections).unwrap_or_default();
-        if length < long && !latest.iter().any(|injection| injection.is_suspect()) {
+    Ok(())
+}
+
+/// Probes on the idle server, and the same after a crowd has hung up. If that costs them anything, both again, twice at most.
+pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
+    const SPACING_S: f64 = 0.001;
+    /// How long the abandoned answers would go on.
+    const ABANDONED_S: f64 = 5.0;
+    let (speed, limits, short) = (diagnosis.speed, diagnosis.limits, diagnosis.short_prompt);
+    let crowd = limits.streams;
+    let hang_up_s = (1.5 * speed.seconds(crowd, short, 3) + f64::from(crowd) * SPACING_S).min(5.0);
+    let probe_tokens = diagnosis.probe_tokens.unwrap_or(24);
+    let output = diagnosis.output_among(crowd, hang_up_s + ABANDONED_S, 2 * probe_tokens, 4000);
+    let probes = |from_s: f64| {
+        let spacing_s = speed.seconds(1, short, probe_tokens).min(0.4);
+        (0..3).map(move |place| arrival(from_s + f64::from(place) * spacing_s, short, probe_tokens))
+    };
+    let leaving = (0..crowd).map(|place| f64::from(place) * SPACING_S).map(|at_s| Arrival {
+        hang_up_after: Some(span((hang_up_s - at_s).max(SPACING_S))),
+        ..arrival(at_s, short, output)
+    });
+    let trial: Vec<Arrival> = leaving.chain(probes(hang_up_s + to_seconds(NOTICED_AFTER))).collect();
+    for _ in 0..3 {
+        let control = script(Experiment::HangUps, probes(0.0).collect());
+        diagnosis.measure(control).await?;
+        diagnosis.measure(script(Experiment::HangUps, trial.clone())).await?;
+        let [.., control, trial] = &diagnosis.session.run.steps[..] else { break };
+        if !Trial::of(trial)
+            .zip(Trial::of(control))
+            .is_some_and(|(trial, control)| trial.is_worse_than(&control))
+        {
             break;
         }
-        diagnosis.measure(inject(length)).await?;
-    }
-    Ok(())
-}
-
-/// Fills the slots with requests that hang up, and times one more. If that waits, longer answers are abandoned.
-pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    const NOTABLE_WAIT_S: f64 = 0.3;
-    let idle =
-        diagnosis.measure(one_by_one(Experiment::HangUps, 3, diagnosis.short_prompt, FEW_TOKENS)).await?;
-    let idle_s = quickest(idle, first_output_ms).unwrap_or(0.0);
-    let affordable = (diagnosis.input_for(10.0) / diagnosis.short_prompt).max(HANG_UPS[0]);
-    let crowds = diagnosis
-        .admitted
-        .map_or(HANG_UPS.into_iter().filter(|crowd| *crowd <= affordable).collect(), |all| vec![all]);
-    for crowd in crowds {
-        let short_s = abandon(diagnosis, crowd, 1, 0.0).await?;
-        if short_s - idle_s < NOTABLE_WAIT_S {
-            continue;
-        }
-        let long_s = abandon(diagnosis, crowd, 3, 0.0).await?;
-        if long_s - short_s >= NOTABLE_WAIT_S {
-            // The pause lets the last of the long answers end.
-            abandon(diagnosis, crowd, 1, long_s.min(6.0)).await?;
-            abandon(diagnosis, crowd, 3, 0.0).await?;
-            // Noise can make a wait grow too, and a larger crowd may yet fill the slots.
-            if diagnosis.has_found(Code::AbandonedWork) {
-                break;
-            }
+        diagnosis.borrow_time(3.0 * ABANDONED_S);
+        await_idle(diagnosis, probe_tokens).await?;
+        if diagnosis.has_found(Code::AbandonedWork) {
+            break;
         }
     }
     Ok(())
 }
 
-/// Gives how long the request after the hang-ups waited, in seconds.
-async fn abandon(
-    diagnosis: &mut Diagnosis<'_>,
-    crowd: u32,
-    length_factor: u32,
-    pause_s: f64,
-) -> Result<f64, Stop> {
-    const SPACING_S: f64 = 0.001;
-    let (speed, input_tokens) = (diagnosis.speed, diagnosis.short_prompt);
-    let reading_s = f64::from(crowd) * (f64::from(input_tokens) * speed.per_input_token).max(SPACING_S);
-    let hang_up_s = 1.5 * speed.first_token + reading_s.min(1.0) + 3.0 * speed.per_output_token + 0.05;
-    let crowding = 1.0 + f64::from(crowd) * speed.per_stream / speed.per_output_token;
-    let output_tokens = diagnosis
-        .output_for((hang_up_s + 1.5) / crowding, 12, 1300)
-        .min(diagnosis.room(input_tokens) / 3)
-        .max(1)
-        * length_factor;
-    let leaving = (0..crowd).map(|place| f64::from(place) * SPACING_S).map(|at| Arrival {
-        at: span(at),
-        input_tokens,
-        output_tokens,
-        hang_up_after: Some(span(hang_up_s - at)),
-    });
-    let probe =
-        Arrival { at: span(hang_up_s + 0.1), input_tokens, output_tokens: FEW_TOKENS, hang_up_after: None };
-    let step = script(Experiment::HangUps, leaving.chain([probe]).collect());
-    let step = diagnosis.measure(StepPlan { pause: span(pause_s), ..step }).await?;
-    Ok(step
-        .sample
-        .last()
-        .map_or(0.0, |probe| crate::data::units::to_seconds(probe.end_us.saturating_sub(probe.start_us))))
+/// Probes until they are as quick as they were before the hang-ups.
+async fn await_idle(diagnosis: &mut Diagnosis<'_>, probe_tokens: u32) -> Result<(), Stop> {
+    const MOST_WAITS: usize = 5;
+    let control = diagnosis.session.run.steps.len() - 2;
+    for _ in 0..MOST_WAITS {
+        let probe = burst(Experiment::Sizing, 1, diagnosis.short_prompt, probe_tokens);
+        diagnosis.measure(StepPlan { pause: span(1.5), ..probe }).await?;
+        let steps = &diagnosis.session.run.steps;
+        let trials = Trial::of(&steps[steps.len() - 1]).zip(Trial::of(&steps[control]));
+        if trials.is_some_and(|(latest, control)| !latest.is_worse_than(&control)) {
+            break;
+        }
+    }
+    Ok(())
 }

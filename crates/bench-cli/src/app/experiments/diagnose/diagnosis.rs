@@ -1,66 +1,74 @@
 //! What the experiments share: the run, the time that is left, and what is known of the server.
 
+use super::gentle::Budget;
+use super::sizing::{Limits, Speed};
+use super::steps::{FEW_TOKENS, is_refused, one_by_one, quickest, span};
+use crate::analysis::findings::signals::failures::is_refusal;
+use crate::analysis::findings::signals::stream::{ALWAYS, Stream};
 use crate::analysis::findings::{self, Code, Scope, first_output_ms, last_output_ms};
-use crate::analysis::stats::Step;
+use crate::analysis::stats::{Step, quantile};
 use crate::app::session::Session;
 use crate::data::exit::Failure;
 use crate::data::experiment::Experiment;
-use crate::data::plan::{Arrival, Load, Pattern, StepPlan, Workload};
-use crate::data::record::{FaultKind, Record};
-use crate::data::units::{Lengths, Micros, SECOND, Span, to_seconds};
+use crate::data::plan::StepPlan;
+use crate::data::units::to_seconds;
 
-/// Leaves room for the preflight within five minutes.
-const TIME_LIMIT: Micros = 280 * SECOND;
-const STEP_LIMIT: Span = Span(45 * SECOND);
-/// One token may be empty text.
-pub const FEW_TOKENS: u32 = 2;
+/// Counted from the start of the preflight. It leaves room to end the last step and to write the report within five
+/// minutes.
+const TIME_LIMIT_S: f64 = 280.0;
+const LONGEST_STEP_S: f64 = 60.0;
+/// After refusals, a limiter's allowance needs time to come back.
+const BREATHER_S: f64 = 1.0;
 
 /// Why an experiment ended early.
 pub enum Stop {
     OutOfTime,
+    /// The step would exceed what `--gentle` may send.
+    OverBudget,
+    /// Under `--gentle`, the server has become slower than it was. It says how.
+    LatencyRose(String),
     /// Not even the smallest request succeeded.
     NoAnswer,
     Failed(Failure),
 }
 
-/// One user's times, in seconds.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Speed {
-    pub first_token: f64,
-    pub per_input_token: f64,
-    pub per_output_token: f64,
-    /// What each further stream adds to that, as the ladder saw it.
-    pub per_stream: f64,
-}
-
 pub struct Diagnosis<'a> {
     pub session: &'a mut Session,
     pub speed: Speed,
-    /// The speed is measured again before the next experiment.
-    pub speed_is_stale: bool,
-
-    /// The shortest prompt that still differs from every other.
+    pub limits: Limits,
+    /// Present under `--gentle`.
+    pub budget: Option<Budget>,
+    /// The shortest prompt that holds a marker, and still differs from every other.
     pub short_prompt: u32,
     /// As the server states it, or as its refusals have shown.
     pub context: Option<u32>,
-    /// How many requests the server runs at once, where the ladder has found a limit.
-    pub admitted: Option<u32>,
-    ends_at: Micros,
+    /// The length of a reference probe's answer, once the first has been sent.
+    pub probe_tokens: Option<u32>,
+    ends_at_s: f64,
+    /// What is kept back for the experiments after the current one.
+    reserved_s: f64,
 }
 
 impl<'a> Diagnosis<'a> {
-    pub fn new(session: &'a mut Session) -> Self {
-        const OWN_WORDS: f64 = 12.0;
+    pub fn new(session: &'a mut Session, budget: Option<Budget>) -> Self {
+        const OWN_WORDS: f64 = 20.0;
+        /// A server that llmbench starts may take minutes to load, which are not the diagnosis's.
+        const LONGEST_PREFLIGHT_S: f64 = 60.0;
         let target = session.run.plan().targets.first().cloned().unwrap_or_default();
+        let tests =
+            session.run.header.servers.first().map(|notes| notes.test_ttft_ms.clone()).unwrap_or_default();
+        let first_token = tests.into_iter().reduce(f64::min).map_or(1.0, |ms| ms / 1e3);
         Self {
-            speed: Speed::default(),
-            speed_is_stale: true,
-
+            // Until it is measured, no token is taken to be slower than the first.
+            speed: Speed { first_token, per_output_token: first_token, ..Speed::default() },
+            limits: Limits::default(),
+            budget,
             short_prompt: (target.calibration.overhead + OWN_WORDS * target.calibration.tokens_per_word)
                 as u32,
             context: target.context_tokens,
-            admitted: None,
-            ends_at: session.clock.now() + TIME_LIMIT,
+            probe_tokens: None,
+            ends_at_s: (to_seconds(session.clock.now()) - LONGEST_PREFLIGHT_S).max(0.0) + TIME_LIMIT_S,
+            reserved_s: 0.0,
             session,
         }
     }
@@ -69,23 +77,76 @@ impl<'a> Diagnosis<'a> {
         to_seconds(self.session.clock.now())
     }
 
+    /// For the current experiment.
+    pub fn seconds_left(&self) -> f64 {
+        self.ends_at_s - self.reserved_s - self.now_s()
+    }
+
+    /// The next experiment needs `own_s` and the later ones `later_s`. Where there is less, all get less alike.
+    pub fn share_time(&mut self, own_s: f64, later_s: f64) {
+        self.reserved_s = later_s * ((self.ends_at_s - self.now_s()) / (own_s + later_s)).clamp(0.0, 1.0);
+    }
+
+    pub fn borrow_time(&mut self, seconds: f64) {
+        self.reserved_s = (self.reserved_s - seconds).max(0.0);
+    }
+
+    /// Whether `--only` has left the experiments time to spare.
+    pub fn has_few_checks(&self) -> bool {
+        self.session.run.plan().checks.len() <= 4
+    }
+
+    pub fn wants(&self, code: Code) -> bool {
+        code.is_among(&self.session.run.plan().checks)
+    }
+
     pub fn scope(&self) -> Option<Scope<'_>> {
         Scope::each(&self.session.run).next()
+    }
+
+    pub fn steps_of(&self, experiment: Experiment) -> Vec<&Step> {
+        self.session.run.steps.iter().filter(|step| step.plan.experiment == Some(experiment)).collect()
     }
 
     pub fn has_found(&self, code: Code) -> bool {
         findings::is_found(&self.session.run, code)
     }
 
+    /// Whether the server has answered 429 or 503.
+    pub fn was_refused(&self) -> bool {
+        self.session.run.steps.iter().flat_map(|step| &step.sample).any(is_refusal)
+    }
+
+    pub fn expected_s(&self, step: &StepPlan) -> f64 {
+        self.speed.of_step(step, self.limits.admitted.unwrap_or(u32::MAX))
+    }
+
     pub async fn measure(&mut self, mut step: StepPlan) -> Result<&Step, Stop> {
-        let left = self.ends_at.saturating_sub(self.session.clock.now() + step.pause.0);
-        if left < SECOND {
+        let earlier = &self.session.run.steps;
+        if earlier.last().is_some_and(|last| last.sample.iter().any(is_refusal)) {
+            step.pause = span(to_seconds(step.pause.0).max(BREATHER_S));
+        }
+        // Where requests hang, every step would last until its deadline.
+        let (factor, slack_s) =
+            if earlier.iter().any(|one| one.summary.stuck_requests > 0) { (1.5, 2.0) } else { (4.0, 6.0) };
+        let limit_s = step
+            .load
+            .duration
+            .map_or((factor * self.expected_s(&step) + slack_s).min(LONGEST_STEP_S), |own| to_seconds(own.0));
+        let left_s = self.seconds_left() - to_seconds(step.pause.0);
+        if left_s < 0.5 {
             return Err(Stop::OutOfTime);
         }
-        let limit = step.load.duration.unwrap_or(STEP_LIMIT).0;
-        step.load.duration = Some(Span(limit.min(left)));
+        if self.budget.as_mut().is_some_and(|budget| !budget.spend(&step)) {
+            return Err(Stop::OverBudget);
+        }
+        // A step that has begun may overrun its experiment's time a little, as cutting it short would waste it.
+        // The two modes are compared only if their steps are alike, deadline included.
+        let overrun_s = if step.experiment == Some(Experiment::Modes) { LONGEST_STEP_S } else { 8.0 };
+        let allowed_s = left_s + self.reserved_s.min(overrun_s);
+        step.load.duration = Some(span(limit_s.min(allowed_s)));
         let measured = self.session.measure(step).await.map_err(Stop::Failed)?;
-        if left < limit && measured.cut_at().is_some() { Err(Stop::OutOfTime) } else { Ok(measured) }
+        if allowed_s < limit_s && measured.cut_at().is_some() { Err(Stop::OutOfTime) } else { Ok(measured) }
     }
 
     /// Measures the step that `plan` makes for a prompt of `wanted` tokens, or for as many as the server takes.
@@ -96,11 +157,17 @@ impl<'a> Diagnosis<'a> {
         plan: impl Fn(u32) -> StepPlan,
     ) -> Result<u32, Stop> {
         const ROOM_FOR_OUTPUT: u32 = 32;
+        let mut has_retried = false;
         loop {
             let length = wanted.min(self.room(ROOM_FOR_OUTPUT)).max(self.short_prompt);
             let least = 4 * self.short_prompt;
-            if !is_refused(self.measure(plan(length)).await?, length) || length < least.max(256) {
+            let step = self.measure(plan(length)).await?;
+            if !is_refused(step, length) || length < least.max(256) {
                 return Ok(length);
+            }
+            // A lone 500 may be one of the server's random failures.
+            if step.summary.errors.get("http_500") == Some(&1) && !std::mem::replace(&mut has_retried, true) {
+                continue;
             }
             // Contexts are mostly powers of two.
             self.context = Some(1 << length.ilog2());
@@ -119,83 +186,44 @@ impl<'a> Diagnosis<'a> {
 
     /// The answer that lasts `seconds` for one user, within bounds and the context.
     pub fn output_for(&self, seconds: f64, fewest: u32, most: u32) -> u32 {
-        ((seconds / self.speed.per_output_token) as u32).clamp(fewest, most).min(self.room(self.short_prompt))
+        self.output_among(1, seconds, fewest, most)
     }
 
-    /// Learns the server's speed. The short requests come last, so that they are what stays in the slots.
-    pub async fn size(&mut self) -> Result<(), Stop> {
-        const MORE_INPUT: u32 = 128;
+    /// The same in a batch of so many.
+    pub fn output_among(&self, streams: u32, seconds: f64, fewest: u32, most: u32) -> u32 {
+        ((seconds / self.speed.tpot(streams)) as u32).clamp(fewest, most).min(self.room(self.short_prompt))
+    }
+
+    /// Learns the server's speed, from prompts that are so many tokens longer than a short one. The short requests
+    /// come last, so that they are what stays in the slots.
+    pub async fn size(&mut self, more_input: u32) -> Result<(), Stop> {
         const OUTPUT: u32 = 16;
-        if !std::mem::take(&mut self.speed_is_stale) {
-            return Ok(());
-        }
-        let (short, more) = (self.short_prompt, MORE_INPUT.min(self.room(self.short_prompt + FEW_TOKENS)));
-        let longer = self.measure(one_by_one(Experiment::Sizing, 2, short + more, FEW_TOKENS)).await?;
-        let longer_s = quickest(longer, last_output_ms);
+        let short = self.short_prompt;
+        let longer = |length| one_by_one(Experiment::Sizing, 2, length, FEW_TOKENS);
+        let more = self.measure_fitting(short + more_input, longer).await?.saturating_sub(short).max(1);
+        let longer_s = self.session.run.steps.last().and_then(|step| quickest(step, last_output_ms));
         let tiny = self.measure(one_by_one(Experiment::Sizing, 3, short, FEW_TOKENS)).await?;
-        let (first_token, tiny_s) =
-            quickest(tiny, first_output_ms).zip(quickest(tiny, last_output_ms)).ok_or(Stop::NoAnswer)?;
+        let waits = tiny.sample.iter().filter_map(first_output_ms);
+        let longest_wait = quantile(waits, 1.0).unwrap_or(0.0) / 1e3;
+        let times = quickest(tiny, first_output_ms).zip(quickest(tiny, last_output_ms));
         let answers = self.measure(one_by_one(Experiment::Sizing, 2, short, OUTPUT)).await?;
+        let (whole_s, first_s) = (quickest(answers, last_output_ms), quickest(answers, first_output_ms));
         // Behind a buffer only the whole time tells; behind a delayed acknowledgement, only the gaps.
-        let by_whole_time = quickest(answers, last_output_ms)
-            .map_or(0.0, |whole| (whole - tiny_s) / f64::from(OUTPUT - FEW_TOKENS));
-        let by_gaps = quickest(answers, |record| Some(record.tpot()? / 1000.0)).unwrap_or(0.0);
-        let per_input_token = longer_s.map_or(0.0, |longer| (longer - tiny_s) / f64::from(more));
+        let by_gaps =
+            quickest(answers, |record| Stream::of(record)?.tpot_ms(ALWAYS).or(Some(record.tpot()? / 1e3)));
+        let Some((first_token, tiny_s)) = times.or(first_s.zip(first_s)) else {
+            return if self.speed.per_input_token > 0.0 { Ok(()) } else { Err(Stop::NoAnswer) };
+        };
+        let by_whole_time = whole_s.map_or(0.0, |whole| (whole - tiny_s) / f64::from(OUTPUT - FEW_TOKENS));
         self.speed = Speed {
             first_token,
-            per_input_token: per_input_token.max(self.speed.per_input_token).max(1e-5),
-            per_output_token: by_whole_time.max(by_gaps).max(2e-4),
-            per_stream: 0.0,
+            per_input_token: longer_s
+                .map_or(self.speed.per_input_token, |longer| (longer - tiny_s) / f64::from(more))
+                .max(1e-5),
+            per_output_token: by_gaps.unwrap_or(0.0).max(by_whole_time).max(2e-4),
+            longest_wait: longest_wait.max(self.speed.longest_wait),
+            ..self.speed
         };
         Ok(())
-    }
-}
-
-/// The least of a time over the step's requests, in seconds.
-pub fn quickest(step: &Step, time_ms: fn(&Record) -> Option<f64>) -> Option<f64> {
-    Some(step.sample.iter().filter_map(time_ms).reduce(f64::min)? / 1000.0)
-}
-
-/// Whether the server turned away every prompt of `length`.
-pub fn is_refused(step: &Step, length: u32) -> bool {
-    let is_refusal = |record: &Record| {
-        let kind = record.error.as_ref().map(|fault| fault.kind);
-        matches!(kind, Some(FaultKind::Http(400 | 413 | 422 | 500) | FaultKind::StreamError))
-    };
-    let mut prompts =
-        step.sample.iter().filter(|record| record.asked_input_tokens == Some(length)).peekable();
-    prompts.peek().is_some() && prompts.all(is_refusal)
-}
-
-pub fn span(seconds: f64) -> Span {
-    Span((seconds * SECOND as f64) as Micros)
-}
-
-pub fn users(experiment: Experiment, users: u32, requests: u32, input: u32, output: u32) -> StepPlan {
-    let [input_tokens, output_tokens] = [input, output].map(|tokens| Some(Lengths::Fixed(tokens)));
-    StepPlan {
-        label: Some(experiment.label().into()),
-        experiment: Some(experiment),
-        workload: Workload { input_tokens, output_tokens, ..Workload::default() },
-        load: Load { pattern: Pattern::closed(users), requests: Some(requests.into()), ..Load::default() },
-        ..StepPlan::default()
-    }
-}
-
-pub fn one_by_one(experiment: Experiment, requests: u32, input: u32, output: u32) -> StepPlan {
-    users(experiment, 1, requests, input, output)
-}
-
-pub fn script(experiment: Experiment, arrivals: Vec<Arrival>) -> StepPlan {
-    let load = Load {
-        requests: Some(arrivals.len() as u64),
-        pattern: Pattern::Script { arrivals },
-        ..Load::default()
-    };
-    StepPlan {
-        label: Some(experiment.label().into()),
-        experiment: Some(experiment),
-        load,
-        ..StepPlan::default()
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! Full slots make a sawtooth of that, drift a staircase, and a healthy server a flat line.
 
-use super::diagnosis::{Diagnosis, FEW_TOKENS, Stop, one_by_one, quickest, span, users};
+use super::diagnosis::{Diagnosis, Stop};
+use super::steps::{FEW_TOKENS, one_by_one, span, users};
+use crate::analysis::findings::Code;
 use crate::analysis::findings::rules::drift;
 use crate::analysis::findings::signals::climb::Climb;
 use crate::analysis::findings::signals::serial::{Part, Round};
-use crate::analysis::findings::{Code, first_output_ms};
 use crate::analysis::stats::quantile;
 use crate::data::experiment::Experiment;
 use crate::data::plan::StepPlan;
@@ -16,9 +17,11 @@ const FIRST_BATCH: u32 = 10;
 const MOST_PROBES: usize = 200;
 const MOST_ROUNDS: usize = 10;
 const IDLE_S: f64 = 1.5;
-/// The most that a server under suspicion is given, even if later experiments must then be left out.
-const BUDGET_S: f64 = 200.0;
-const ROUND_BUDGET_S: f64 = 35.0;
+/// What a faint suspicion is given. A strong one gets all the time that there is, and this much of the later
+/// experiments' too.
+const FAINT_SUSPICION_S: f64 = 35.0;
+const BORROWED_S: f64 = 50.0;
+const ROUND_BUDGET_S: f64 = 25.0;
 
 pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     // Attention's share of the work grows with the prompt. Below the least, llama.cpp takes the chat template
@@ -26,32 +29,34 @@ pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let least = (11 * diagnosis.short_prompt.saturating_sub(12)).clamp(256, 512);
     let mut length = diagnosis.input_for(0.3).max(diagnosis.input_for(2.4).min(1536)).clamp(least, 4096);
     let began = diagnosis.now_s();
+    let mut has_borrowed = false;
     for round in 0..MOST_ROUNDS {
+        let round_began = diagnosis.now_s();
         if round > 0 {
             fill(diagnosis).await?;
         }
         length = probe(diagnosis, length).await?;
-        let spent_s = diagnosis.now_s() - began;
+        let (spent_s, is_strong) = (diagnosis.now_s() - began, is_strongly_suspect(diagnosis));
+        if is_strong && !std::mem::replace(&mut has_borrowed, true) {
+            diagnosis.borrow_time(BORROWED_S);
+        }
         let is_settled = diagnosis.has_found(Code::SlotPollution) || diagnosis.has_found(Code::Drift);
-        // A third round is a luxury that a slow server gets only for a reason.
-        let is_called_for = (round == 1 && spent_s < 30.0)
-            || (round < 3 && spent_s < 80.0 && is_unsteady(diagnosis))
-            || is_suspect(diagnosis);
-        if round > 0 && (is_settled || spent_s > budget_s(diagnosis) || !is_called_for) {
+        // A third round is a luxury that a server gets only for a reason.
+        let is_called_for = (round < 3 && is_unsteady(diagnosis)) || is_suspect(diagnosis);
+        let has_time = diagnosis.seconds_left() > diagnosis.now_s() - round_began
+            && (is_strong || spent_s < FAINT_SUSPICION_S || diagnosis.has_few_checks());
+        if round > 0 && (is_settled || !has_time || !is_called_for) {
             break;
         }
     }
-    if let Some(probe_s) = diagnosis.session.run.steps.last().and_then(|step| quickest(step, first_output_ms))
-    {
-        diagnosis.speed.per_input_token = (probe_s - diagnosis.speed.first_token) / f64::from(length);
-    }
-    diagnosis.speed_is_stale = true;
     Ok(())
 }
 
 /// Up to twice as many as 128 slots: a cache is compact only once the first fills have been replaced in turn.
 async fn fill(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let requests = (diagnosis.input_for(4.0) / diagnosis.short_prompt).clamp(32, 272);
+    // A limiter that has begun to refuse would only refuse more.
+    let requests = if diagnosis.was_refused() { 32 } else { requests };
     let mut step = users(Experiment::ShortFills, 32, requests, diagnosis.short_prompt, FEW_TOKENS);
     step.load.duration = Some(span(15.0));
     diagnosis.measure(step).await.map(drop)
@@ -113,15 +118,11 @@ fn rises(climb: &Climb) -> bool {
     climb.rises(1.07, 3.0)
 }
 
-/// A faint suspicion must leave time for the other experiments.
-fn budget_s(diagnosis: &Diagnosis) -> f64 {
+fn is_strongly_suspect(diagnosis: &Diagnosis) -> bool {
     let rounds = all_rounds(diagnosis);
-    let is_strong = |part| {
-        let floors = drift::floors(&rounds, part);
-        Round::pooled(&rounds, part).is_some_and(|climb| climb.rises(1.25, 3.0))
-            || floors.first().zip(floors.last()).is_some_and(|(first, last)| *last >= 1.3 * first)
-    };
-    if Part::BOTH.into_iter().any(is_strong) { BUDGET_S } else { 0.6 * BUDGET_S }
+    let is_strong =
+        |part| Round::pooled(&rounds, part).is_some_and(|climb| climb.is_gradual && climb.rises(1.25, 3.0));
+    Part::BOTH.into_iter().any(is_strong) && !diagnosis.has_found(Code::OtherTraffic)
 }
 
 /// Whether the probes vary enough to hide a climb.

@@ -1,0 +1,91 @@
+//! What a diagnosis measured of the server's speed, and how far it pushed. Beyond that it says nothing.
+
+use serde::Serialize;
+
+use super::scope::{Scope, finished, longest_answer_ms, most, prompt_tokens};
+use super::signals::admission::{most_streams, most_tokens};
+use super::signals::batch::Batch;
+use super::signals::speed::Speed;
+use crate::analysis::run::Run;
+use crate::data::experiment::Experiment;
+use crate::data::text::{figure, milliseconds, roughly};
+use crate::data::units::to_seconds;
+
+/// `reach` in `run.json`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Reach {
+    ttft_ms: Option<f64>,
+    tpot_ms: Option<f64>,
+    prefill_tokens_per_s: Option<f64>,
+    /// With tiny prompts, while the batch was full.
+    peak_tokens_per_s: Option<f64>,
+    peak_at_streams: Option<u32>,
+    in_flight: u64,
+    streams: u64,
+    tokens_at_once: u64,
+    longest_prompt: u32,
+    longest_answer_s: f64,
+    longest_idle_s: f64,
+    requests: u64,
+    input_tokens: u64,
+    output_tokens: u64,
+}
+
+impl Reach {
+    /// Absent unless the run is a diagnosis.
+    pub fn of(run: &Run) -> Option<Self> {
+        let scope = Scope::each(run).next().filter(Scope::is_diagnosis)?;
+        let (steps, speed) = (|| scope.steps.iter().copied(), Speed::alone(&scope));
+        let batches = scope.of(Experiment::Ladder).into_iter().filter_map(Batch::of);
+        let peak = batches.max_by(|a, b| a.tokens_per_s().total_cmp(&b.tokens_per_s()));
+        Some(Self {
+            ttft_ms: speed.map(|speed| speed.ttft_ms),
+            tpot_ms: speed.map(|speed| speed.tpot_ms),
+            prefill_tokens_per_s: speed.and_then(|speed| Some(1e3 / speed.prefill_ms_per_token?)),
+            peak_tokens_per_s: peak.map(|batch| batch.tokens_per_s()),
+            peak_at_streams: peak.map(|batch| batch.streams),
+            in_flight: steps().map(|step| step.summary.peak_in_flight).max()?,
+            streams: steps().map(most_streams).max()?,
+            tokens_at_once: most(steps().map(most_tokens))? as u64,
+            longest_prompt: steps().flat_map(finished).filter_map(prompt_tokens).max().unwrap_or(0),
+            longest_answer_s: longest_answer_ms(&scope).unwrap_or(0.0) / 1e3,
+            longest_idle_s: to_seconds(steps().map(|step| step.plan.pause.0).max()?),
+            requests: steps().map(|step| step.summary.requests.sent).sum(),
+            input_tokens: steps().filter_map(|step| step.summary.input_tokens).sum(),
+            output_tokens: steps().filter_map(|step| step.summary.output_tokens).sum(),
+        })
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        let mut speeds = Vec::new();
+        speeds.extend(self.ttft_ms.zip(self.tpot_ms).map(|(ttft, tpot)| {
+            format!("for one user, TTFT {} and TPOT {}", milliseconds(ttft), milliseconds(tpot))
+        }));
+        speeds.extend(self.prefill_tokens_per_s.map(|rate| format!("prefill {} tok/s", figure(rate))));
+        speeds.extend(self.peak_tokens_per_s.zip(self.peak_at_streams).map(|(rate, streams)| {
+            format!("at most {} tok/s of output, with {streams} streams", figure(rate))
+        }));
+        let idle = if self.longest_idle_s >= 5.0 {
+            format!(", {} of idling", roughly(self.longest_idle_s))
+        } else {
+            String::new()
+        };
+        let reach = format!(
+            "Reach: {} requests in flight, {} tokens held at once, a prompt of {} tokens, an answer of {}{idle}. What \
+             sets in beyond that was not tested.",
+            self.in_flight,
+            self.tokens_at_once,
+            self.longest_prompt,
+            roughly(self.longest_answer_s)
+        );
+        let sent = format!(
+            "Sent: {} requests, with {} tokens in and {} out.",
+            self.requests, self.input_tokens, self.output_tokens
+        );
+        (!speeds.is_empty())
+            .then(|| format!("Speed: {}.", speeds.join("; ")))
+            .into_iter()
+            .chain([reach, sent])
+            .collect()
+    }
+}

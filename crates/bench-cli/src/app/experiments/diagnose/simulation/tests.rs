@@ -1,0 +1,131 @@
+//! Each experiment once, on a server small enough for a debug build. `table` has the whole diagnoses.
+
+use super::case::diagnosis;
+use super::profile::Defect::*;
+use super::profile::Setting;
+use super::{Profile, Server, on_a_paused_clock};
+use crate::analysis::findings::{CheckOutcome, Severity, checklist};
+use crate::analysis::run::Run;
+use crate::app::experiments::diagnose::Options;
+use crate::app::session::Session;
+
+/// Few slots and slow steps make few tokens to parse.
+fn small() -> Profile {
+    Profile {
+        step_ms: 50.0,
+        prefill_ms: 0.4,
+        decode_ms: 0.2,
+        attention_cells: 1e4,
+        chunk: 512,
+        slots: 12,
+        context: 8192,
+        tokens_a_step: 1,
+        jitter: 0.03,
+        pause_every_ms: 1e9,
+        cold_ms: 0.0,
+        counts_all_as_cached: false,
+        ..Profile::draw("healthy", 0)
+    }
+}
+
+fn only(code: &str, profile: &Profile) -> Run {
+    diagnosis(profile, &[code], &Options::default()).0
+}
+
+fn warnings(run: &Run) -> Vec<&'static str> {
+    run.findings().iter().filter(|one| one.severity > Severity::Info).map(|one| one.code.name()).collect()
+}
+
+macro_rules! faults {
+    ($($test:ident: $code:literal, { $($field:ident: $value:expr),* } $(, $key:literal in $range:expr)?;)*) => {$(
+        #[test]
+        fn $test() {
+            let run = only($code, &Profile { $($field: $value,)* ..small() });
+            assert_eq!(warnings(&run), [$code], "{:#?}", checklist(&run));
+            $(
+                let figure = run.findings()[0].evidence[$key].as_f64().unwrap();
+                assert!($range.contains(&figure), "{figure}");
+            )?
+        }
+    )*};
+}
+
+faults! {
+    a_cap: "queueing", { slots: 6 }, "admitted" in 6.0..=6.0;
+    a_small_cache: "kv-pressure", { kv_tokens: 4200, context: 4096, slots: 20 }, "kv_tokens" in 3000.0..=4200.0;
+    a_cliff: "batch-cliff", { defects: vec![Cliff { above: 8, slowdown: 1.6 }] }, "batch_size" in 8.0..=8.0;
+    a_slow_replica: "uneven-replicas", { replicas: 3, slots: 4, defects: vec![SlowReplica { slowdown: 2.0 }] };
+    a_blind_router: "cache-blind-routing", { replicas: 3, defects: vec![BlindRouter { is_random: false }] }, "replicas" in 3.0..=3.0;
+    no_reuse: "prefix-cache-miss", { defects: vec![NoPrefixReuse] };
+    a_blocking_tokenizer: "frontend-blocked", { defects: vec![BlockingTokenizer { token_ms: 0.2 }] };
+    a_whole_prefill: "prefill-stall", { defects: vec![WholePrefill] };
+    collections: "periodic-pauses", { defects: vec![Pauses { every_ms: 3e3, ms: 200.0 }] }, "period_ms" in 2700.0..=3300.0;
+    heat: "throttling", { defects: vec![Throttle { after_ms: 20e3, slowdown: 1.5 }] }, "slowdown" in 1.4..=1.6;
+    sleep: "cold-start", { defects: vec![Sleep { after_ms: 20e3, waking_ms: 5e3 }] };
+    a_leak: "corrupt-output", { defects: vec![Corruption { above: 8, share: 0.5, leaks: true }] };
+    a_limiter_that_says_503: "rate-limited", { defects: vec![RateLimit { per_s: 4.0, burst: 6.0, status: 503 }] }, "passing_per_s" in 3.5..=4.5;
+    a_gateways_timeout: "stream-cut", { defects: vec![Timeout { ms: 15e3 }] }, "after_s" in 14.9..=15.1;
+    ignored_hang_ups: "abandoned-work", { defects: vec![IgnoredHangUps] };
+    a_slow_frontend: "streaming-penalty", { defects: vec![SlowFrontend { token_ms: 12.0 }] };
+    a_unified_cache: "slot-pollution", { slots: 6, attention_cells: 3e3, defects: vec![UnifiedCache { is_used: false, flash: false }] };
+}
+
+#[test]
+fn a_server_with_nothing_but_a_cap_passes_every_other_check_within_five_minutes() {
+    let (run, seconds) = diagnosis(&Profile { counts_cached: true, ..small() }, &[], &Options::default());
+    let others: Vec<_> =
+        checklist(&run).into_iter().filter(|one| one.outcome != CheckOutcome::Passed).collect();
+    assert_eq!(others.iter().map(|one| one.code.name()).collect::<Vec<_>>(), ["queueing"], "{others:#?}");
+    assert_eq!(warnings(&run), ["queueing"]);
+    assert!(seconds < 300.0, "{seconds}");
+}
+
+#[test]
+fn beside_other_traffic_no_cap_is_made_up() {
+    let run = only("queueing", &Profile { slots: 16, ..small() }.set_in(Setting::OtherTraffic));
+    let findings = run.findings();
+    assert!(findings.iter().any(|one| one.code.name() == "other-traffic"), "{findings:#?}");
+    assert!(
+        findings.iter().all(|one| one.evidence.get("admitted").is_none_or(|count| count == 16)),
+        "{findings:#?}"
+    );
+}
+
+#[test]
+fn a_gentle_diagnosis_keeps_to_its_budget_and_stops_when_latency_rises() {
+    let gentle =
+        |profile: &Profile| diagnosis(profile, &[], &Options { is_gentle: true, ..Options::default() }).0;
+    let outcome =
+        |run: &Run, code| checklist(run).iter().find(|one| one.code.name() == code).unwrap().outcome;
+    let sent = |run: &Run| run.steps.iter().map(|step| step.summary.requests.sent).sum::<u64>();
+    let (steady, tiring) = (
+        gentle(&small()),
+        gentle(&Profile { defects: vec![Drift { per_request: 0.0, per_second: 0.1 }], ..small() }),
+    );
+    assert!(steady.steps.iter().all(|step| step.summary.peak_in_flight <= 2) && sent(&steady) <= 200);
+    assert_eq!(outcome(&steady, "stream-cut"), CheckOutcome::Passed);
+    assert_eq!(outcome(&steady, "queueing"), CheckOutcome::CouldNotTell);
+    assert_eq!(outcome(&tiring, "stream-cut"), CheckOutcome::CouldNotTell);
+    assert!(sent(&tiring) < sent(&steady));
+}
+
+#[test]
+fn a_rate_is_overloaded_only_above_what_the_server_sustains() {
+    let codes = |rate: f64, seed: u64| {
+        // Two slots and 0.2 s a request sustain 10 a second.
+        let profile = Profile { seed, slots: 2, jitter: 0.05, prefill_ms: 0.0, decode_ms: 0.0, ..small() };
+        let flags = format!(
+            "--url localhost:1 --rate {rate}/s --duration 20s --input-tokens 8 --output-tokens 4 --seed {seed}"
+        );
+        let run = on_a_paused_clock(async { Session::simulate(&flags, Server::start(profile)).await });
+        let sustained = |evidence: &serde_json::Value| evidence["sustained_per_s"].as_f64().map(f64::round);
+        run.findings()
+            .iter()
+            .map(|finding| (finding.code.name(), sustained(&finding.evidence)))
+            .collect::<Vec<_>>()
+    };
+    for seed in 0..5 {
+        assert_eq!(codes(8.5, seed), [], "seed {seed}");
+        assert_eq!(codes(14.0, seed), [("overloaded", Some(10.0))], "seed {seed}");
+    }
+}
