@@ -41,6 +41,7 @@ pub enum Kind {
     SlowerAtTheEnd,
     WideningGaps,
     LongWaits,
+    BeyondTheModel,
     MissedSlo,
 }
 
@@ -70,6 +71,7 @@ pub fn all(scope: &Scope) -> Vec<Symptom> {
         last_probe_is_slower(scope).or_else(|| each(given(), slower_at_the_end)),
         widening_gaps(scope),
         each(given(), long_waits),
+        worst(given().into_iter().filter_map(|step| beyond_the_model(scope, step))),
         // A search misses its objectives on purpose.
         each(given(), missed_slo).filter(|_| scope.run.header.capacity.is_none()),
     ];
@@ -305,6 +307,32 @@ fn long_waits(step: &Step) -> Option<Symptom> {
         evidence: json!({"ttft_ms": [quickest_ms, long_ms]}),
         steps: vec![summary.step],
         cost: (1.0 - quickest_ms / long_ms, "TTFT p95"),
+    })
+}
+
+/// The part of TPOT that neither the batch nor others' prompts account for, by the model that was fitted to the run.
+fn beyond_the_model(scope: &Scope, step: &Step) -> Option<Symptom> {
+    /// The model's own errors, and a busy machine, stay below this share.
+    const LEAST_SHARE: f64 = 0.3;
+    const SHORTEST_S: f64 = 5.0;
+    let summary = &step.summary;
+    let tpot_ms = summary
+        .latencies
+        .tpot_ms
+        .filter(|_| summary.duration_s >= Some(SHORTEST_S) && !summary.client.is_limited())?
+        .mean;
+    let left_ms = scope.run.explanation().breakdowns.get(summary.step).copied()??.tpot?.pauses;
+    (left_ms >= (LEAST_SHARE * tpot_ms).max(2.0)).then(|| Symptom {
+        kind: Kind::BeyondTheModel,
+        seen: format!(
+            "At {}, {} of a mean TPOT of {} went neither to the batch nor to others' prompts, by the server's fitted costs",
+            title(step),
+            milliseconds(left_ms),
+            milliseconds(tpot_ms)
+        ),
+        evidence: json!({"left_over_ms": left_ms, "tpot_ms": tpot_ms}),
+        steps: vec![summary.step],
+        cost: (left_ms / tpot_ms, "TPOT"),
     })
 }
 

@@ -56,12 +56,12 @@ fn claimants(kind: Kind) -> &'static [Code] {
             StreamingPenalty,
             ColdStart,
         ],
-        Kind::MissedSlo => &[],
+        Kind::BeyondTheModel | Kind::MissedSlo => &[],
     }
 }
 
 pub fn left_over(run: &Run, findings: &[Finding]) -> Vec<Details> {
-    if run.plan().partial_shards().is_some() {
+    if run.plan().partial_shards().is_some() || run.header.prediction.is_some() {
         return Vec::new();
     }
     let mut left: Vec<Symptom> = Vec::new();
@@ -72,12 +72,14 @@ pub fn left_over(run: &Run, findings: &[Finding]) -> Vec<Details> {
         for symptom in symptoms::all(&scope) {
             let shares_a_step = |steps: &[usize]| steps.iter().any(|step| symptom.steps.contains(step));
             let claims = |finding: &Finding| match (symptom.kind, finding.code) {
-                (Kind::MissedSlo, _) | (_, Code::ClientLimited) => shares_a_step(&finding.steps),
+                (Kind::BeyondTheModel | Kind::MissedSlo, _) | (_, Code::ClientLimited) => {
+                    shares_a_step(&finding.steps)
+                }
                 (kind, code) => claimants(kind).contains(&code),
             };
-            // A missed SLO is news only where nothing else was seen.
-            let repeats =
-                symptom.kind == Kind::MissedSlo && left.iter().any(|other| shares_a_step(&other.steps));
+            // These two are news only where nothing else was seen.
+            let repeats = matches!(symptom.kind, Kind::BeyondTheModel | Kind::MissedSlo)
+                && left.iter().any(|other| shares_a_step(&other.steps));
             if !repeats && !findings.iter().filter(is_here).any(claims) {
                 left.push(symptom);
             }
@@ -100,6 +102,7 @@ fn details(run: &Run, symptom: Symptom) -> Details {
         Kind::SlowerAtTheEnd => "heat, something that grows with use, or other traffic that set in",
         Kind::WideningGaps => "a parser or detokenizer that goes over the whole answer for each token",
         Kind::LongWaits => "a queue in a gateway or in the server, or other traffic",
+        Kind::BeyondTheModel => "pauses, preemption, other traffic, or a speed that comes and goes",
         Kind::MissedSlo => "simply more load than the server can carry within that objective",
     };
     let advice = match kind {

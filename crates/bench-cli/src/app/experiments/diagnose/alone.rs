@@ -30,7 +30,7 @@ pub async fn connections(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         }
         let is_suspect =
             (FLOOR_MS..1.3 * FLOOR_MS).contains(&reused_ms) || diagnosis.has_found(Code::DelayedAck);
-        if !is_suspect && (turn > 0 || diagnosis.speed.first_token > 0.15) {
+        if !is_suspect && (turn > 0 || diagnosis.speed.first_token() > 0.15) {
             break;
         }
     }

@@ -36,7 +36,7 @@ pub async fn first_probes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let step = probe_step(diagnosis, Experiment::Probes, (7.0 / each_s).clamp(9.0, 18.0) as u32);
     let waits = diagnosis.measure(step).await?.sample.iter().filter_map(first_output_ms);
     let longest_s = quantile(waits, 0.9).unwrap_or(0.0) / 1e3;
-    diagnosis.speed.longest_wait = longest_s.max(diagnosis.speed.first_token);
+    diagnosis.speed.longest_wait = longest_s.max(diagnosis.speed.first_token());
     Ok(())
 }
 

@@ -58,9 +58,11 @@ impl<'a> Diagnosis<'a> {
         let tests =
             session.run.header.servers.first().map(|notes| notes.test_ttft_ms.clone()).unwrap_or_default();
         let first_token = tests.into_iter().reduce(f64::min).map_or(1.0, |ms| ms / 1e3);
+        let mut speed = Speed::default();
+        // Until it is measured, no token is taken to be slower than the first.
+        speed.learn_alone(first_token, 0.0, first_token);
         Self {
-            // Until it is measured, no token is taken to be slower than the first.
-            speed: Speed { first_token, per_output_token: first_token, ..Speed::default() },
+            speed,
             limits: Limits::default(),
             budget,
             short_prompt: (target.calibration.overhead + OWN_WORDS * target.calibration.tokens_per_word)
@@ -181,7 +183,7 @@ impl<'a> Diagnosis<'a> {
 
     /// The prompt tokens that the server reads in `seconds`.
     pub fn input_for(&self, seconds: f64) -> u32 {
-        (seconds / self.speed.per_input_token) as u32
+        (seconds / self.speed.per_input_token()) as u32
     }
 
     /// The answer that lasts `seconds` for one user, within bounds and the context.
@@ -212,18 +214,14 @@ impl<'a> Diagnosis<'a> {
         let by_gaps =
             quickest(answers, |record| Stream::of(record)?.tpot_ms(ALWAYS).or(Some(record.tpot()? / 1e3)));
         let Some((first_token, tiny_s)) = times.or(first_s.zip(first_s)) else {
-            return if self.speed.per_input_token > 0.0 { Ok(()) } else { Err(Stop::NoAnswer) };
+            return if self.speed.per_input_token() > 0.0 { Ok(()) } else { Err(Stop::NoAnswer) };
         };
         let by_whole_time = whole_s.map_or(0.0, |whole| (whole - tiny_s) / f64::from(OUTPUT - FEW_TOKENS));
-        self.speed = Speed {
-            first_token,
-            per_input_token: longer_s
-                .map_or(self.speed.per_input_token, |longer| (longer - tiny_s) / f64::from(more))
-                .max(1e-5),
-            per_output_token: by_gaps.unwrap_or(0.0).max(by_whole_time).max(2e-4),
-            longest_wait: longest_wait.max(self.speed.longest_wait),
-            ..self.speed
-        };
+        let per_input_token =
+            longer_s.map_or(self.speed.per_input_token(), |longer| (longer - tiny_s) / f64::from(more));
+        let per_output_token = by_gaps.unwrap_or(0.0).max(by_whole_time);
+        self.speed.learn_alone(first_token, per_input_token.max(1e-5), per_output_token.max(2e-4));
+        self.speed.longest_wait = longest_wait.max(self.speed.longest_wait);
         Ok(())
     }
 }

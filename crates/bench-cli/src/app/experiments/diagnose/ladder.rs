@@ -52,7 +52,7 @@ impl Rung {
 pub async fn requests(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let (given, short) = (diagnosis.limits.knee, diagnosis.short_prompt);
     let rungs = RUNGS.into_iter().filter(|users| given.is_none_or(|given| *users < given)).chain(given);
-    let together = diagnosis.output_for((4.0 * diagnosis.speed.first_token).clamp(0.6, 2.5), 40, 200);
+    let together = diagnosis.output_for((4.0 * diagnosis.speed.first_token()).clamp(0.6, 2.5), 40, 200);
     let (mut best_rate, mut without_gain) = (0.0, 0);
     for users in rungs {
         let output = (together + diagnosis.limits.lead_tokens(users)).min(diagnosis.room(short));
@@ -94,10 +94,9 @@ fn note(diagnosis: &mut Diagnosis, users: u32, rung: &Rung) -> bool {
         return true;
     }
     if let Some(batch) = rung.batch {
-        let (tpot, streams) = (batch.tpot_ms / 1e3, f64::from(batch.streams.max(1)));
-        speed.per_stream = ((tpot - speed.per_output_token) / streams).max(0.0);
-        limits.lead_per_request = batch.lead_tokens / streams;
-        limits.knee = limits.knee.or((tpot >= 2.0 * speed.per_output_token).then_some(batch.streams));
+        speed.learn_batch(batch.streams, batch.tpot_ms);
+        limits.lead_per_request = batch.lead_tokens / f64::from(batch.streams.max(1));
+        limits.knee = limits.knee.or((batch.tpot_ms >= 2e3 * speed.tpot(0)).then_some(batch.streams));
     }
     limits.admitted_tokens = rung.limit.map_or(0, |(_, _, tokens)| tokens);
     limits.streams = match limits.admitted {

@@ -1,31 +1,44 @@
 //! What is known of the server's speed and limits. It sizes the experiments, and decides no finding.
 
+use crate::data::costs::{Costs, Term};
 use crate::data::plan::{Pattern, StepPlan};
 use crate::data::units::to_seconds;
 
-/// Times are in seconds.
+/// The server model's costs, as far as the experiments so far have shown them. Times are in seconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Speed {
-    /// For a tiny request, alone.
-    pub first_token: f64,
-    pub per_input_token: f64,
-    pub per_output_token: f64,
-    /// What each further stream adds to that.
-    pub per_stream: f64,
+    costs: Costs,
     /// The longest that a lone request has waited, which beside other traffic is far more than `first_token`.
     pub longest_wait: f64,
 }
 
 impl Speed {
+    /// A tiny request's whole wait for its first token stands for the round trip.
+    pub fn learn_alone(&mut self, first_token: f64, per_input_token: f64, per_output_token: f64) {
+        self.costs = Costs::of_one_user(1e3 * first_token, 1e3 * per_input_token, 1e3 * per_output_token);
+    }
+
+    pub fn learn_batch(&mut self, streams: u32, tpot_ms: f64) {
+        self.costs.each[Term::Request] =
+            ((tpot_ms - self.costs.each[Term::Step]) / f64::from(streams.max(1))).max(0.0);
+    }
+
+    pub fn first_token(&self) -> f64 {
+        self.costs.each[Term::RoundTrip] / 1e3
+    }
+
+    pub fn per_input_token(&self) -> f64 {
+        self.costs.each[Term::PromptToken] / 1e3
+    }
+
     pub fn tpot(&self, streams: u32) -> f64 {
-        self.per_output_token + self.per_stream * f64::from(streams.saturating_sub(1))
+        self.costs.step_ms(streams.into(), 0.0) / 1e3
     }
 
     /// For so many equal requests that run together.
     pub fn seconds(&self, requests: u32, input: u32, output: u32) -> f64 {
-        self.first_token
-            + f64::from(requests) * f64::from(input) * self.per_input_token
-            + f64::from(output) * self.tpot(requests)
+        let reading_s = f64::from(requests) * self.costs.prefill_ms(input.into()) / 1e3;
+        self.first_token() + reading_s + f64::from(output) * self.tpot(requests)
     }
 
     /// How long the step should take on a server that runs `admitted` requests at once.
@@ -34,7 +47,7 @@ impl Speed {
         let waves = |at_once: u32| f64::from(requests.div_ceil(at_once.min(admitted).max(1)));
         match &step.load.pattern {
             Pattern::Script { arrivals } => {
-                let reading_s = size(step).input_tokens as f64 * self.per_input_token;
+                let reading_s = size(step).input_tokens as f64 * self.per_input_token();
                 let ends = arrivals
                     .iter()
                     .map(|one| to_seconds(one.at.0) + f64::from(one.output_tokens) * self.tpot(requests));
