@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::model::Prediction;
 use crate::data::plan::Plan;
-use crate::data::tuning::{Setting, Tuning};
 use crate::data::server_notes::ServerNotes;
+use crate::data::tuning::{Setting, Tuning};
 use crate::data::verdict::Verdict;
 
 /// The version of the run folder's layout.
