@@ -25,8 +25,13 @@ const TPOT_ERROR: f64 = 0.03;
 const TTFT_ERROR: f64 = 0.2;
 /// The rows of one shape were measured together, and share an error of about this size.
 const SHAPE_ERROR: f64 = 0.04;
-/// A table whose rows fit better than that is trusted down to this part of those errors.
-const LEAST_NOISE: f64 = 0.5;
+/// A table's rows are never trusted to better than those errors, however well they fit.
+const LEAST_NOISE: f64 = 1.0;
+/// A table says little about its habits, and wrong ones mislead it about the cost of a prompt. So it is taken for a
+/// usual published result, unless it fits better otherwise: by this much of the loss for another scheduler, and for
+/// a number of requests that differs by a factor of e.
+const UNUSUAL: (f64, f64) = (4.0, 4.0);
+const USUAL_REQUESTS_PER_USER: f64 = 10.0;
 /// What is tried where a row does not say how many requests each user sent: llmbench's default is 4, and 10 is
 /// common in published results. It decides how much the opening burst weighs in the mean TTFT.
 const REQUESTS_PER_USER: [u64; 6] = [2, 4, 6, 8, 10, 16];
@@ -45,7 +50,15 @@ struct Habits {
     requests_per_user: u64,
 }
 
-/// Budgets, and how far lengths vary: benchmarks either fix them or draw them within a tenth.
+impl Habits {
+    fn unusualness(&self) -> f64 {
+        let is_other = (self.token_budget, self.length_spread) != SCHEDULERS[0];
+        UNUSUAL.0 * f64::from(is_other)
+            + UNUSUAL.1 * (self.requests_per_user as f64 / USUAL_REQUESTS_PER_USER).ln().powi(2)
+    }
+}
+
+/// Budgets, and how far lengths vary: benchmarks either fix them or draw them within a tenth. The usual one is first.
 const SCHEDULERS: [(u32, f64); 4] = [(8192, 0.1), (2048, 0.1), (2048, 0.0), (8192, 0.0)];
 
 /// The mean work behind a row's latencies, and what the row asked of the server.
@@ -104,8 +117,8 @@ fn model(rows: &[MeasuredLoad], Fit { server, habits, costs, played, .. }: Fit) 
     }
     Model {
         speed_error: 0.0,
-        ttft_error: fit.ttft_error.unwrap_or(1.0).min(1.0),
-        tpot_error: fit.tpot_error.unwrap_or(1.0).hypot(TPOT_ERROR / 2.0),
+        ttft_error: fit.ttft_error.unwrap_or(1.0).min(1.0).hypot(TTFT_ERROR / 2.0),
+        tpot_error: fit.tpot_error.unwrap_or(1.0).hypot(TPOT_ERROR),
         figures: ModelFigures {
             max_running: server.max_running,
             kv_tokens: server.kv_tokens,
@@ -136,8 +149,9 @@ fn best_fit(rows: &[MeasuredLoad], start: Server) -> Option<Fit> {
     let habits = SCHEDULERS.iter().flat_map(|&(token_budget, length_spread)| {
         counts.iter().map(move |&requests_per_user| Habits { token_budget, length_spread, requests_per_user })
     });
+    let score = |fit: &Fit| fit.loss + fit.habits.unusualness();
     let best =
-        habits.filter_map(|habits| fit(rows, start, habits)).min_by(|a, b| a.loss.total_cmp(&b.loss))?;
+        habits.filter_map(|habits| fit(rows, start, habits)).min_by(|a, b| score(a).total_cmp(&score(b)))?;
     // At a rate the batch does depend on the costs, so the rows are played again with better ones.
     let again = |last: &Fit| fit(rows, last.server, last.habits);
     std::iter::successors(Some(best), again).skip(1).take(3).min_by(|a, b| a.loss.total_cmp(&b.loss))
@@ -179,7 +193,7 @@ fn fit(rows: &[MeasuredLoad], start: Server, habits: Habits) -> Option<Fit> {
     }
     let (step, prefill) = (start.costs.step_ms(1.0, 0.0), start.costs.each[Term::PromptToken].max(1e-6));
     let prior = |term: &Term| match term {
-        Term::KvToken => Some((prefill * KV_SHARE_OF_PREFILL, 2.0 * prefill * KV_SHARE_OF_PREFILL)),
+        Term::KvToken => Some((prefill * KV_SHARE_OF_PREFILL, 1.5 * prefill * KV_SHARE_OF_PREFILL)),
         Term::Request => Some((prefill.min(step / 4.0), 2.0 * prefill + step / 50.0)),
         Term::RootOfBatch => Some((0.0, step / 3.0)),
         Term::RoundTrip => Some((0.0, 5.0 * step)),

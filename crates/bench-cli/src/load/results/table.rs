@@ -43,7 +43,7 @@ pub fn read(text: &str) -> Result<Vec<Measured>, String> {
     for (line, cells) in rows {
         let is_rule = |cell: &String| cell.chars().all(|mark| "-: ".contains(mark));
         if cells.iter().all(is_rule)
-            || cells[0].starts_with('#')
+            || cells[0].starts_with(['#', '`'])
             || cells.iter().map(|cell| plain(cell)).eq(names.iter().cloned())
         {
             continue;

@@ -117,7 +117,7 @@ impl Saved {
                     };
                 };
                 for gap in std::iter::once(ttft).chain(gaps) {
-                    record.end_us += micros(*gap);
+                    record.end_us = record.end_us.saturating_add(micros(*gap));
                     record.chunks_us.push(record.end_us);
                 }
                 // vLLM also times a closing chunk without a token.
