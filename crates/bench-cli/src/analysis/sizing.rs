@@ -20,8 +20,7 @@ pub fn money(amount: f64) -> String {
 impl Run {
     /// At the step's own throughput, with every replica paid for.
     pub fn cost_per_million_output_tokens(&self, step: &Step) -> Option<f64> {
-        let predicted = self.header.prediction.as_ref().map(|prediction| prediction.server_model.replicas);
-        let replicas = predicted.or_else(|| Some(self.target_of(step)?.urls().len()))?;
+        let replicas = self.target_of(step)?.urls().len();
         let is_whole = self.plan().partial_shards().is_none();
         self.plan()
             .price_per_hour
@@ -30,8 +29,8 @@ impl Run {
     }
 }
 
-/// Adds the replicas and the cost to a capacity that was found on so many replicas.
-pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>, measured_replicas: usize) {
+/// Adds the replicas and the cost to a capacity. Each URL counts as a replica, whatever stands behind it.
+pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>) {
     let Some(step) = capacity.passing_step.and_then(|step| run.steps.get(step)) else { return };
     let turns = step.summary.requests.sent as f64
         / step.summary.by_turn.first().map_or(step.summary.requests.sent, |first| first.requests.sent).max(1)
@@ -42,6 +41,7 @@ pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>, measu
     else {
         return;
     };
+    let measured_replicas = run.target_of(step).map_or(1, |target| target.urls().len());
     let (mut replicas, mut served) = (measured_replicas, rate);
     if let Some(target) = target_rate {
         let each = rate / measured_replicas as f64;
@@ -84,15 +84,16 @@ mod tests {
             StepPlan::default(),
             vec![Record::streamed_at(0, (1..=100).map(|token| token * 10))],
         )]);
+        run.header.plan.targets[0].replicas = vec!["a".into(), "b".into()];
         run.header.plan.price_per_hour = "3.6/h".parse().ok();
         let mut capacity = Capacity { rate_per_s: Some(9.0), passing_step: Some(0), ..Capacity::default() };
-        size(&mut capacity, &run, "40/s".parse().ok(), 2);
+        size(&mut capacity, &run, "40/s".parse().ok());
         assert_eq!(capacity.replicas, Some(9));
         assert_eq!(
             capacity.summary,
             " A rate of 40/s needs 9 replicas, with 1% headroom. That costs 32.40 an hour, or 2.25 for a million output tokens."
         );
-        assert!((run.cost_per_million_output_tokens(&run.steps[0]).unwrap() - 10.0).abs() < 1e-9);
+        assert!((run.cost_per_million_output_tokens(&run.steps[0]).unwrap() - 20.0).abs() < 1e-9);
     }
 
     #[test]

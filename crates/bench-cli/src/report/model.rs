@@ -72,7 +72,10 @@ fn waiting_for(step: &Step, model: Option<&ModelFigures>) -> &'static str {
     let context =
         summary.mean_lengths.input.unwrap_or(0.0) + summary.mean_lengths.output.unwrap_or(0.0) / 2.0;
     let slots = model.max_running.map_or(f64::INFINITY, f64::from);
-    let room = model.kv_tokens.map_or(f64::INFINITY, |tokens| tokens as f64 / context.max(1.0));
+    let room = model
+        .kv_tokens
+        .or(model.kv_tokens_by_metrics)
+        .map_or(f64::INFINITY, |tokens| tokens as f64 / context.max(1.0));
     match summary.queued_ms.zip(summary.latencies.ttft_ms) {
         Some((queued, ttft)) if queued.mean > ttft.mean / 2.0 => " at --max-concurrency",
         _ if at_once > room && room < slots => " for KV cache",

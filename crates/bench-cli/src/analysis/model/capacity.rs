@@ -20,9 +20,11 @@ use crate::data::units::{Micros, SECOND};
 const LONG_RUN: Micros = 600 * SECOND;
 /// A run at a high rate ends after so many requests. That is harder to pass reliably, not easier.
 const MOST_CALLS: usize = 12_000;
-/// The safe end lies so many standard deviations below the mean limit. 1.28 would hold nine runs in ten if the model
-/// were exact and the deviation known.
-const SAFE_DEVIATIONS: f64 = 2.0;
+/// So many runs give the middle of the limits, and how they spread.
+const SPREAD_RUNS: u64 = 12;
+/// So many more are played near the safe end, and so many of them may miss. That is one in twenty, which leaves room
+/// for chance. The limits are skewed, since one burst can spoil a run, so their deviation alone would say too little.
+const SAFE_RUNS: (u64, usize) = (58, 2);
 /// The model is not trusted to give the limit better than this share.
 const LEAST_ERROR: f64 = 0.01;
 /// A queue stays bounded only below the most that the server can finish.
@@ -48,27 +50,36 @@ pub struct RateLimit {
 /// Draws the sessions of one run, arriving at one a second.
 pub type Draw<'a> = &'a dyn Fn(u64) -> Box<dyn Iterator<Item = Session>>;
 
-/// Absent if no rate meets the SLOs. Each of `runs` has arrivals and a server of its own.
-pub fn rate_limit(model: &Model, slos: &[Slo], draw: Draw, runs: u64) -> Option<RateLimit> {
+/// Absent if no rate meets the SLOs. Each run has arrivals and a server of its own.
+pub fn rate_limit(model: &Model, slos: &[Slo], draw: Draw) -> Option<RateLimit> {
     let mut rng = ChaCha8Rng::seed_from_u64(0);
     let (mut limits, mut reaches) = (Vec::new(), Vec::<Reach>::new());
-    for run in 0..runs {
-        let server = if runs == 1 { model.server } else { model.draw_any(&mut rng) };
-        let Some((limit, reach)) =
-            server.rate_limit(slos, draw(run), mean(limits.iter().copied()).map(f64::exp))
-        else {
-            continue;
-        };
+    for run in 0..SPREAD_RUNS {
+        let near = mean(limits.iter().copied()).map(f64::exp);
+        let (limit, reach) = model.draw_any(&mut rng).rate_limit(slos, draw(run), near)?;
         limits.push(limit.ln());
         reaches.push(reach);
     }
-    let likely = mean(limits.iter().copied()).filter(|_| limits.len() as u64 * 10 >= runs * 9)?;
-    let spread = deviation(&limits).hypot(model.tpot_error).hypot(LEAST_ERROR);
+    let (likely, spread) = (mean(limits.iter().copied())?, deviation(&limits));
+    let (mut safe, mut missed) = ((likely - spread).exp(), Vec::new());
+    for run in (SPREAD_RUNS..).take(SAFE_RUNS.0 as usize) {
+        let server = model.draw_any(&mut rng);
+        let mut run = LongRun::new(&server, slos, draw(run));
+        if run.meets_slos(safe).is_none() {
+            missed.push(run.limit(Some(safe)).map_or(0.0, |(limit, _)| limit));
+            missed.sort_by(f64::total_cmp);
+            safe = safe.min(missed.get(SAFE_RUNS.1).copied().unwrap_or(safe));
+        }
+        if safe == 0.0 {
+            return None;
+        }
+    }
+    let error = model.tpot_error.hypot(LEAST_ERROR);
     reaches.sort_by(|a, b| a.running.total_cmp(&b.running));
     Some(RateLimit {
-        safe: (likely - SAFE_DEVIATIONS * spread).exp(),
+        safe: safe * (-error).exp(),
         likely: likely.exp(),
-        highest: (likely + SAFE_DEVIATIONS * spread).exp(),
+        highest: (likely + 2.0 * spread.hypot(error)).exp(),
         reach: reaches[reaches.len() / 2],
     })
 }
@@ -115,38 +126,7 @@ impl Server {
         sessions: impl Iterator<Item = Session>,
         near: Option<f64>,
     ) -> Option<(f64, Reach)> {
-        let mut run = LongRun { server: self, slos, drawn: Vec::new(), calls: 0, rest: sessions };
-        run.draw_until(100 * SECOND);
-        let calls = || run.drawn.iter().flat_map(|session| &session.calls);
-        let each = |of: &dyn Fn(&Call) -> f64| mean(calls().map(of));
-        let reused = |call: &Call| f64::from(call.shared_tokens.min(call.input_tokens)) * self.prefix_reuse;
-        let computed = each(&|call| f64::from(call.input_tokens) - reused(call))?;
-        let held = each(&|call| {
-            f64::from(call.input_tokens) - if call.shares_own_history { 0.0 } else { reused(call) }
-        })?;
-        let output = each(&|call| (f64::from(call.output_tokens) * self.mean_length_factor()).max(1.0))?;
-        let most = MOST_USE * self.most_rate(computed, held + output / 2.0, output) * run.drawn.len() as f64
-            / run.calls as f64;
-
-        let (mut low, mut high) = (None::<(f64, Reach)>, None::<f64>);
-        let (mut rate, mut stride) = near.map_or((most, 1.5), |near| (near.min(most), RESOLUTION.powi(2)));
-        loop {
-            match run.meets_slos(rate) {
-                Some(reach) => low = Some((rate, reach)),
-                None => high = Some(rate),
-            }
-            rate = match (low, high) {
-                (Some((low, reach)), Some(high)) if high < low * RESOLUTION * 1.001 => {
-                    return Some(((low * high).sqrt(), reach));
-                }
-                (Some((low, _)), Some(high)) => (low * high).sqrt(),
-                (Some(_), None) if rate >= most => return low,
-                (Some(_), None) => (rate * stride).min(most),
-                (None, _) if rate < most * LEAST_USE && run.requests_hardly_meet(rate) => return None,
-                (None, _) => rate / stride,
-            };
-            stride = (stride * stride).min(4.0);
-        }
+        LongRun::new(self, slos, sessions).limit(near)
     }
 }
 
@@ -158,7 +138,47 @@ struct LongRun<'a, Rest> {
     rest: Rest,
 }
 
-impl<Rest: Iterator<Item = Session>> LongRun<'_, Rest> {
+impl<'a, Rest: Iterator<Item = Session>> LongRun<'a, Rest> {
+    fn new(server: &'a Server, slos: &'a [Slo], sessions: Rest) -> Self {
+        Self { server, slos, drawn: Vec::new(), calls: 0, rest: sessions }
+    }
+
+    fn limit(&mut self, near: Option<f64>) -> Option<(f64, Reach)> {
+        let server = self.server;
+        self.draw_until(100 * SECOND);
+        let calls = || self.drawn.iter().flat_map(|session| &session.calls);
+        let each = |of: &dyn Fn(&Call) -> f64| mean(calls().map(of));
+        let reused = |call: &Call| f64::from(call.shared_tokens.min(call.input_tokens)) * server.prefix_reuse;
+        let computed = each(&|call| f64::from(call.input_tokens) - reused(call))?;
+        let held = each(&|call| {
+            f64::from(call.input_tokens) - if call.shares_own_history { 0.0 } else { reused(call) }
+        })?;
+        let output = each(&|call| (f64::from(call.output_tokens) * server.mean_length_factor()).max(1.0))?;
+        let most =
+            MOST_USE * server.most_rate(computed, held + output / 2.0, output) * self.drawn.len() as f64
+                / self.calls as f64;
+
+        let (mut low, mut high) = (None::<(f64, Reach)>, None::<f64>);
+        let (mut rate, mut stride) = near.map_or((most, 1.5), |near| (near.min(most), RESOLUTION.powi(2)));
+        loop {
+            match self.meets_slos(rate) {
+                Some(reach) => low = Some((rate, reach)),
+                None => high = Some(rate),
+            }
+            rate = match (low, high) {
+                (Some((low, reach)), Some(high)) if high < low * RESOLUTION * 1.001 => {
+                    return Some(((low * high).sqrt(), reach));
+                }
+                (Some((low, _)), Some(high)) => (low * high).sqrt(),
+                (Some(_), None) if rate >= most => return low,
+                (Some(_), None) => (rate * stride).min(most),
+                (None, _) if rate < most * LEAST_USE && self.requests_hardly_meet(rate) => return None,
+                (None, _) => rate / stride,
+            };
+            stride = (stride * stride).min(4.0);
+        }
+    }
+
     fn draw_until(&mut self, at: Micros) {
         while self.calls < MOST_CALLS
             && self.drawn.last().is_none_or(|last| last.at < at)

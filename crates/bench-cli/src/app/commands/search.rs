@@ -106,7 +106,7 @@ impl SearchCommand {
         endpoint: &Endpoint,
     ) -> Result<()> {
         let mut capacity = self.search(prepared, draft, endpoint.costs).run(session).await?;
-        sizing::size(&mut capacity, &session.run, self.target_rate, endpoint.replica_count());
+        sizing::size(&mut capacity, &session.run, self.target_rate);
         session.run.header.capacity = Some(capacity);
         Ok(())
     }

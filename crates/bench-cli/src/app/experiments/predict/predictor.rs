@@ -18,8 +18,6 @@ use crate::data::timeline::StepEnd;
 use crate::data::units::{Micros, Rate, SECOND, Span, unix_now};
 use crate::data::verdict::Verdict;
 
-/// Enough to know how much long runs differ.
-const LONG_RUNS: u64 = 24;
 /// The step that shows a capacity lasts ten minutes, or this many sessions.
 const CAPACITY_STEP: (Span, f64) = (Span(600 * SECOND), 5000.0);
 
@@ -112,7 +110,19 @@ impl<'a> Predictor<'a> {
                 summary.peak_in_flight.min(2 * played.peaks.running as u64 * model.server.replicas as u64),
                 u64::from,
             );
-            self.least_known = Some((doubt, sweep_flags(&plan, users, reach.prompt_tokens)));
+            self.least_known = Some((
+                doubt,
+                sweep_flags(
+                    &plan,
+                    users,
+                    reach.prompt_tokens.min(
+                        self.learnt
+                            .target
+                            .context_tokens
+                            .map_or(f64::MAX, |context| f64::from(context) * 0.9),
+                    ),
+                ),
+            ));
         }
         if let Some(context) = self.learnt.target.context_tokens.filter(|context| longest > *context) {
             self.prediction.warnings.push(format!("Step {step} has requests of {longest} tokens, which the server's context of {context} would refuse."));
@@ -125,8 +135,7 @@ impl<'a> Predictor<'a> {
     /// Finds the highest rate at which `template`'s workload meets the plan's SLOs, and adds a step at that rate.
     pub fn find_capacity(&mut self, template: &StepPlan, target_rate: Option<Rate>) -> Result<()> {
         let (model, slos) = (&self.learnt.model, self.run.plan().slos.clone());
-        let Some(limit) = rate_limit(model, &slos, &|run| self.source.at_unit_rate(template, run), LONG_RUNS)
-        else {
+        let Some(limit) = rate_limit(model, &slos, &|run| self.source.at_unit_rate(template, run)) else {
             if self.run.steps.is_empty() {
                 self.predict(StepPlan {
                     load: Load { requests: Some(20), ..Load::default() },
@@ -139,13 +148,18 @@ impl<'a> Predictor<'a> {
             return Ok(());
         };
         let range = [limit.safe, limit.highest].map(three_figures);
-        let duration = CAPACITY_STEP.0.min(Span((CAPACITY_STEP.1 / range[0]).ceil() as Micros * SECOND));
+        let duration =
+            CAPACITY_STEP.0.min(Span(((CAPACITY_STEP.1 / range[0]).ceil() as Micros).saturating_mul(SECOND)));
         let load = Load {
             pattern: at_rate(&template.load.pattern, range[0]),
             duration: Some(duration),
             ..Load::default()
         };
-        self.predict(StepPlan { load, label: Some("capacity".into()), ..template.clone() })?;
+        self.predict(self.typical_draw(&StepPlan {
+            load,
+            label: Some("capacity".into()),
+            ..template.clone()
+        }))?;
 
         let is_sure = model.figures.fit.explains_run;
         let beyond = limit.reach.beyond(&model.reach, &model.server);
@@ -182,9 +196,23 @@ impl<'a> Predictor<'a> {
             capacity.summary +=
                 &format!(" But its throughput misses {}, so no load meets all SLOs.", floor.slo);
         }
-        sizing::size(&mut capacity, &self.run, target_rate, model.server.replicas);
+        sizing::size(&mut capacity, &self.run, target_rate);
         self.run.header.capacity = Some(capacity);
         Ok(())
+    }
+
+    /// The step with arrivals that are neither lucky nor unlucky.
+    fn typical_draw(&self, step: &StepPlan) -> StepPlan {
+        const DRAWS: u64 = 5;
+        let draw = |draw| {
+            let mut step = step.clone();
+            step.workload.seed = step.workload.seed.wrapping_add(draw);
+            let strain = self.learnt.model.server.strain(&self.run.plan().slos, self.source.traffic(&step));
+            (strain.map_or(f64::INFINITY, |(strain, _)| strain), step)
+        };
+        let mut draws: Vec<(f64, StepPlan)> = (0..DRAWS).map(draw).collect();
+        draws.sort_by(|a, b| a.0.total_cmp(&b.0));
+        draws.swap_remove(draws.len() / 2).1
     }
 
     pub fn finish(mut self) -> Run {
@@ -235,7 +263,7 @@ fn sweep_flags(plan: &StepPlan, users: u64, longest_prompt: f64) -> String {
         "--concurrency {} --requests {} --input-tokens {shortest:.0}..{:.0} --output-tokens {:.0}..{:.0}{}",
         users.max(1),
         (2 * users).max(20),
-        longest_prompt.max(input * 1.5),
+        longest_prompt.max(shortest),
         (output / 2.0).max(1.0),
         (output * 1.5).max(1.0),
         prefix.map(|tokens| format!(" --shared-prefix {tokens}")).unwrap_or_default()

@@ -22,8 +22,6 @@ const FIRST_IN_FLIGHT: f64 = 16.0;
 const GROWTH: (f64, f64) = (1.25, 4.0);
 const MOST_PROBES: usize = 8;
 const MOST_CONFIRMATIONS: usize = 3;
-/// Enough to know how much long runs differ.
-const LONG_RUNS: u64 = 20;
 /// A model whose safe rate is under this share of its likely one knows less than measuring would tell.
 const LEAST_SAFE_SHARE: f64 = 0.7;
 /// A confirmation is the hardest of so many draws that the model expects to stay within this share of every limit.
@@ -58,14 +56,14 @@ impl Search {
             return Ok(None);
         }
         let mut ceiling = self.highest;
-        let mut limit = self.limit(&session.run, &source, LONG_RUNS);
+        let mut limit = self.limit(&session.run, &source);
         for left in (0..MOST_CONFIRMATIONS).rev() {
             let Some((model, safe)) = trusted(&session.run).zip(limit.map(|limit| limit.safe)) else { break };
             let trial = Trial { load: three_figures(safe.min(ceiling)), confirming: true };
             let step = self.hard_step(trial, model, &session.run, &source);
             let passed = measure(session, step, false).await?.is_none() && holds_when_steady(&session.run);
             bracket.record(trial, passed);
-            limit = self.limit(&session.run, &source, LONG_RUNS);
+            limit = self.limit(&session.run, &source);
             match limit {
                 _ if !passed => ceiling = trial.load / CORRECTION,
                 Some(limit) if limit.safe.min(ceiling) > trial.load * CORRECTION && left > 0 => {}
@@ -92,35 +90,39 @@ impl Search {
             bracket.record(trial, passed);
             has_failed |= !passed;
             // One short probe may be too little for a model, and a second one settles that.
-            let Some((model, limit)) = trusted(&session.run).zip(self.limit(&session.run, &source, 1)) else {
+            let one_run = |model: &Model| {
+                model.server.rate_limit(
+                    &session.run.plan().slos,
+                    source.at_unit_rate(&self.template, 0),
+                    None,
+                )
+            };
+            let Some((model, (limit, reach))) =
+                trusted(&session.run).and_then(|model| Some((model, one_run(model)?)))
+            else {
                 if probes > 1 || session.run.model().is_none() {
                     break;
                 }
                 rate = if passed { rate * 2.0 } else { rate / 2.0 };
                 continue;
             };
-            let has_gone_far_enough =
-                has_failed && limit.reach.beyond(&model.reach, &model.server).is_empty();
+            let has_gone_far_enough = has_failed && reach.beyond(&model.reach, &model.server).is_empty();
             if rate >= self.highest || (has_gone_far_enough && probes > 1) {
                 return Ok(true);
             }
             // A probe far past the limit shows a queue and little else, so the next is near it.
             rate = if has_gone_far_enough {
-                limit.likely
+                limit
             } else {
-                (limit.likely * GROWTH.0).clamp(rate * GROWTH.0, rate * GROWTH.1)
+                (limit * GROWTH.0).clamp(rate * GROWTH.0, rate * GROWTH.1)
             };
         }
         Ok(false)
     }
 
-    fn limit(&self, run: &Run, source: &Source, long_runs: u64) -> Option<RateLimit> {
-        let limit = rate_limit(
-            trusted(run)?,
-            &run.plan().slos,
-            &|run| source.at_unit_rate(&self.template, run),
-            long_runs,
-        );
+    fn limit(&self, run: &Run, source: &Source) -> Option<RateLimit> {
+        let limit =
+            rate_limit(trusted(run)?, &run.plan().slos, &|run| source.at_unit_rate(&self.template, run));
         limit.filter(|limit| limit.safe >= limit.likely * LEAST_SAFE_SHARE)
     }
 
