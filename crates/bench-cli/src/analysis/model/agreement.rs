@@ -93,7 +93,9 @@ fn session(chain: &[&Record], replicas: &[Option<&str>]) -> Session {
     let call = |(turn, record): (usize, &&Record)| {
         // A sub-agent runs beside its user's other requests, and keeps its own time.
         let before = turn.checked_sub(1).filter(|before| chain[*before].end_us <= record.start_us);
-        let output = if record.is_ok() { record.output_tokens } else { None };
+        // A count far past the limit is wrong, and could take minutes to play.
+        let output =
+            record.output_tokens.filter(|tokens| record.is_ok() && tokens / 4 <= record.asked_output_tokens);
         Call {
             shared_tokens: record.shared_tokens,
             shares_own_history: record.turn > 0,

@@ -8,6 +8,9 @@ use crate::data::costs::{Term, Work};
 /// So that time moves on, whatever the costs.
 const SHORTEST_STEP_MS: f64 = 1e-3;
 
+/// The most steps of one advance, so that its caller can stop an absurdly long answer.
+const LONGEST_STRIDE: usize = 1 << 16;
+
 /// A request in the engine. Times are in milliseconds.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
@@ -114,10 +117,11 @@ impl<'a> Engine<'a> {
 
     pub fn submit(&mut self, mut job: Job, at_ms: f64) {
         let (began_ms, step) = self.last_step;
-        let still_to_do =
-            ((self.now_ms - at_ms) / (self.now_ms - began_ms).max(SHORTEST_STEP_MS)).clamp(0.0, 1.0);
+        let ends_ms = self.step_ends_ms.last().copied().unwrap_or(0.0);
+        let still_to_do = ((ends_ms - at_ms) / (ends_ms - began_ms).max(SHORTEST_STEP_MS)).clamp(0.0, 1.0);
         job.work_at_arrival = self.work - step * still_to_do;
-        self.now_ms = self.now_ms.max(at_ms);
+        let waking_ms = if self.has_work() || at_ms < self.now_ms { 0.0 } else { self.server.waking_ms };
+        self.now_ms = self.now_ms.max(at_ms + waking_ms);
         (job.arrived_ms, job.seen_ms, job.computed) = (at_ms, self.now_ms, job.cached);
         self.waiting.push_back(job);
     }
@@ -253,7 +257,9 @@ impl<'a> Engine<'a> {
         let slower_by = self.server.costs.each[Term::KvToken] * jobs as f64 * self.server.slowdown;
         let (first, mut began_ms) = (self.step_ends_ms.len(), self.now_ms);
         while self.step_ends_ms.len() == first
-            || (self.now_ms < until_ms && self.step_ends_ms.len() < self.next_end && self.fits(growth))
+            || (self.now_ms < until_ms
+                && self.step_ends_ms.len() < self.next_end.min(first + LONGEST_STRIDE)
+                && self.fits(growth))
         {
             began_ms = self.now_ms;
             self.now_ms += ms.max(SHORTEST_STEP_MS);

@@ -1,31 +1,46 @@
 //! Finds what the rounds cannot show: how requests reach the scheduler. It decides which step each one catches, and
 //! so, among users who move in lockstep, much of their TTFT.
 
+use itertools::Itertools;
+
 use super::agreement::replay;
 use super::observed::Observed;
 use super::server::Server;
-use crate::analysis::stats::mean;
+use crate::analysis::stats::{mean, quantile};
 use crate::data::costs::Term;
 use crate::data::record::Record;
-use crate::data::units::to_ms;
+use crate::data::units::{MILLISECOND, to_ms};
 
 /// So many requests must have queued at the frontend.
 const FEWEST_QUEUED: usize = 6;
 /// Another guess has to lower the replay's error by this share.
-const CLEAR_GAIN: f64 = 0.03;
+const CLEAR_GAIN: f64 = 0.1;
+/// Users that start or end together send their requests within this time.
+const LONGEST_WAKING_MS: f64 = 12.0;
 /// The guesses are tried on the first requests of a few steps, to bound the time.
 const MOST_STEPS: usize = 8;
 const MOST_REQUESTS: usize = 300;
 
+fn has_early_header(record: &&Record) -> bool {
+    record
+        .first_byte_us
+        .zip(record.chunks_us.first())
+        .is_some_and(|(header, first)| header.saturating_add(MILLISECOND) < *first)
+}
+
+/// How long a header takes that no burst holds up. A server that tokenizes first sends it as the request reaches
+/// the scheduler, and then this is about the round trip.
+pub fn header_ms(observed: &[Observed]) -> Option<f64> {
+    let early = observed.iter().flat_map(|stretch| stretch.records).filter(has_early_header);
+    quantile(
+        early.filter_map(|record| Some(to_ms(record.first_byte_us?.saturating_sub(record.start_us)))),
+        0.25,
+    )
+}
+
 /// The time for which each request keeps the frontend from the next. It shows in how the replies' headers follow
 /// each other after a burst, where those are sent before the first token.
 pub fn intake_ms(observed: &[Observed]) -> f64 {
-    let has_early_header = |record: &&Record| {
-        record
-            .first_byte_us
-            .zip(record.chunks_us.first())
-            .is_some_and(|(header, first)| header + 1000 < *first)
-    };
     let header = |record: &Record| record.first_byte_us.map_or(0.0, to_ms);
     let early = || observed.iter().flat_map(|stretch| stretch.records).filter(has_early_header);
     let Some(alone_ms) = early().map(|record| header(record) - to_ms(record.start_us)).reduce(f64::min)
@@ -53,7 +68,35 @@ pub fn intake_ms(observed: &[Observed]) -> f64 {
         .map_or(0.0, |gap| gap.min(alone_ms).max(0.0))
 }
 
-/// What is still open about a server, each with the values to try.
+/// Whether requests that reach an idle engine together mostly share their first step, as in llama.cpp. Elsewhere the
+/// first one starts alone, and stays a step ahead of the others for good.
+fn gathers_bursts(observed: &[Observed]) -> bool {
+    let mut votes = [0, 0];
+    for stretch in observed.iter().filter(|stretch| stretch.replicas().len() == 1) {
+        let mut busy_until = 0;
+        for (place, first) in stretch.records.iter().enumerate() {
+            let is_together =
+                |other: &&Record| to_ms(other.start_us.saturating_sub(first.start_us)) < LONGEST_WAKING_MS;
+            let burst: Vec<&Record> = stretch.records[place..]
+                .iter()
+                .take_while(|other| busy_until <= first.start_us && is_together(other))
+                .collect();
+            let first_tokens: Vec<f64> = burst
+                .iter()
+                .filter_map(|record| record.chunks_us.first().copied().map(to_ms))
+                .sorted_by(f64::total_cmp)
+                .collect();
+            if let [earliest, next, ..] = first_tokens[..] {
+                // Within a twentieth of the wait, which a step of its own would exceed.
+                votes[usize::from((next - earliest) * 20.0 < earliest - to_ms(first.start_us))] += 1;
+            }
+            busy_until = busy_until.max(first.end_us);
+        }
+    }
+    votes[1] > votes[0]
+}
+
+/// What is still open about a server, each with the values to try, the likeliest first.
 #[derive(Default)]
 pub struct Open {
     pub plans_ahead: Vec<bool>,
@@ -72,22 +115,33 @@ pub fn settle(server: Server, open: &Open, observed: &[Observed]) -> Server {
                 .map(|misses| misses.ttft + misses.each_ttft),
         )
     };
-    let mut best = (server, error(&server));
-    let mut try_each = |change: &dyn Fn(&mut Server, usize), values: usize| {
-        for value in 0..values {
-            let mut other = best.0;
-            change(&mut other, value);
-            let own = (other != best.0).then(|| error(&other)).flatten();
-            if own.zip(best.1).is_some_and(|(own, best)| own < best * (1.0 - CLEAR_GAIN)) {
-                best = (other, own);
-            }
-        }
+    let with = |(plans_ahead, round_trip_ms): (&bool, &f64)| {
+        let mut other = server;
+        other.plans_ahead = *plans_ahead;
+        other.costs.each[Term::RoundTrip] = *round_trip_ms;
+        other
     };
-    try_each(&|server, value| server.token_budget = open.token_budget[value], open.token_budget.len());
-    try_each(&|server, value| server.plans_ahead = open.plans_ahead[value], open.plans_ahead.len());
-    try_each(
-        &|server, value| server.costs.each[Term::RoundTrip] = open.round_trip_ms[value],
-        open.round_trip_ms.len(),
-    );
-    best.0
+    let best_of = |servers: Vec<Server>| {
+        let tried = servers.into_iter().dedup().map(|server| (server, error(&server)));
+        tried.reduce(|best, own| {
+            if own.1.zip(best.1).is_some_and(|(own, best)| own < best * (1.0 - CLEAR_GAIN)) {
+                own
+            } else {
+                best
+            }
+        })
+    };
+    // A longer round trip and a step that is chosen earlier both delay a request, so they are tried together.
+    let arrivals = open.plans_ahead.iter().cartesian_product(&open.round_trip_ms).map(with);
+    let server = best_of(arrivals.collect()).map_or(server, |best| best.0);
+    let budgets = open
+        .token_budget
+        .iter()
+        .zip(std::iter::repeat(server))
+        .map(|(budget, server)| Server { token_budget: *budget, ..server });
+    let server = best_of(budgets.collect()).map_or(server, |best| best.0);
+    let waking_ms = server.costs.step_ms(1.0, 0.0).min(LONGEST_WAKING_MS);
+    let mut gathering = Server { waking_ms, ..server };
+    gathering.costs.each[Term::RoundTrip] = (server.costs.each[Term::RoundTrip] - waking_ms).max(0.0);
+    if gathers_bursts(observed) && !server.plans_ahead { gathering } else { server }
 }

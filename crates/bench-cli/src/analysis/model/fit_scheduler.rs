@@ -72,7 +72,8 @@ impl Trial {
     }
 }
 
-pub fn scheduling(timelines: &[Timeline]) -> Option<Scheduling> {
+/// `header_ms` is how soon replies begin, where that is before their first tokens.
+pub fn scheduling(timelines: &[Timeline], header_ms: Option<f64>) -> Option<Scheduling> {
     let stints = || timelines.iter().flat_map(|timeline| &timeline.stints).filter(|stint| !stint.is_resumed);
     let sharing =
         || stints().filter(|stint| f64::from(stint.record.shared_tokens) > stint.prompt_tokens / 10.0);
@@ -96,13 +97,21 @@ pub fn scheduling(timelines: &[Timeline]) -> Option<Scheduling> {
         let waits = placements.iter().flat_map(|placement| waits(placement, plans_ahead));
         quantile(waits, share).unwrap_or(f64::INFINITY).clamp(0.0, when_idle)
     };
-    let plans_ahead = plans_ahead(&placements, at_most(false, SHORT_WAITS[0]));
+    let plans_ahead =
+        plans_ahead(&placements, at_most(false, SHORT_WAITS[0]).min(header_ms.unwrap_or(f64::INFINITY)));
     let [usual, shortest] = SHORT_WAITS.map(|share| at_most(plans_ahead.unwrap_or(false), share));
-    let open = Open {
-        plans_ahead: plans_ahead.map_or(vec![true], |_| Vec::new()),
-        round_trip_ms: vec![shortest, usual / 4.0, when_idle],
+    let mut open = Open {
+        // Current servers on GPUs all plan ahead.
+        plans_ahead: plans_ahead.map_or(vec![true, false], |known| vec![known]),
+        round_trip_ms: vec![usual, shortest, when_idle],
         ..Open::default()
     };
+    let idle_starts =
+        placements.iter().flat_map(|placement| &placement.prefills).filter(|round| round.woken_by.is_some());
+    if let Some(header_ms) = header_ms.filter(|header_ms| *header_ms < usual) {
+        let is_likeliest = idle_starts.count() < FEWEST_VOTES;
+        open.round_trip_ms.insert(usize::from(!is_likeliest), header_ms);
+    }
     Some(Scheduling {
         guess: Guess { plans_ahead: plans_ahead.unwrap_or(false), round_trip_ms: usual, ..best.guess },
         prefix_reuse,

@@ -3,10 +3,11 @@
 use super::agreement::{Misses, agreement, replay};
 use super::breakdown::Parts;
 use super::fit_costs::{FittedCosts, Span, spans};
-use super::fit_frontend::{intake_ms, settle};
+use super::fit_frontend::{header_ms, intake_ms, settle};
 use super::fit_limits::{Limits, Occupancy, limits, occupancy, pool_by_metrics, pool_sizes};
 use super::fit_scheduler::{Scheduling, place, scheduling};
 use super::fitted::{Model, cost_figures, rounded};
+use super::hidden_replicas::by_engine;
 use super::observed::Observed;
 use super::placement::{Guess, Placement};
 use super::reach::Reach;
@@ -17,6 +18,8 @@ use crate::data::costs::{Costs, Term};
 use crate::data::model::ModelFigures;
 use crate::data::record::Record;
 
+/// Where one engine leaves this share of the time unexplained, several are tried, and must leave this part of it.
+const WORTH_SPLITTING: (f64, f64) = (0.05, 0.5);
 /// A gauge this high says that the KV cache is what is full.
 const FULL_CACHE: f64 = 0.9;
 /// A run is cut into so many stretches to see how much the server's speed wanders.
@@ -29,13 +32,34 @@ const LEAST_TPOT_ERROR: f64 = 0.005;
 
 /// The model, and the parts of the latencies in each of `observed`.
 pub fn from_records(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
+    let as_recorded = fit(observed)?;
+    let unexplained = |model: &Model| model.figures.fit.unexplained.unwrap_or(0.0);
+    let may_hide_replicas =
+        as_recorded.0.server.replicas == 1 && unexplained(&as_recorded.0) > WORTH_SPLITTING.0;
+    let split = may_hide_replicas.then(|| fit_by_engine(observed)).flatten();
+    let is_better = |(model, _): &(Model, _)| {
+        model.server.replicas > 1 && unexplained(model) < unexplained(&as_recorded.0) * WORTH_SPLITTING.1
+    };
+    Some(split.filter(is_better).unwrap_or(as_recorded))
+}
+
+fn fit_by_engine(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
+    let records = observed.iter().map(|stretch| by_engine(stretch.records)).collect::<Option<Vec<_>>>()?;
+    fit(&observed
+        .iter()
+        .zip(&records)
+        .map(|(stretch, records)| Observed { records, ..stretch.clone() })
+        .collect::<Vec<_>>())
+}
+
+fn fit(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
     let (mut owners, mut timelines) = (Vec::new(), Vec::new());
     for (owner, stretch) in observed.iter().enumerate() {
         timelines.extend(stretch.timelines());
         owners.resize(timelines.len(), owner);
     }
-    let Scheduling { guess, prefix_reuse, mut open } = scheduling(&timelines)?;
-    let mut placements = place(&timelines, guess);
+    let Scheduling { guess, prefix_reuse, mut open } = scheduling(&timelines, header_ms(observed))?;
+    let placements = place(&timelines, guess);
     let mut fitted = FittedCosts::with_all_terms(&placements)?;
     fitted.set_round_trip(guess.round_trip_ms);
     let spans = spans(&placements, fitted.costs.bend);
@@ -68,16 +92,16 @@ pub fn from_records(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
     };
     if token_budget.is_none() {
         // Where a chunk spans several steps, what looked like one step may have been two or more.
-        let factors: &[f64] = if server.tokens_per_chunk > 1 { &[0.5, 0.25, 2.0] } else { &[4.0] };
+        let factors: &[f64] = if server.tokens_per_chunk > 1 { &[1.0, 0.5, 0.25, 2.0] } else { &[1.0, 4.0] };
         open.token_budget =
             factors.iter().map(|factor| (f64::from(server.token_budget) * factor) as u32).collect();
     }
     let server = settle(server, &open, observed);
     let round_trip_ms = server.costs.each[Term::RoundTrip];
     fitted.set_round_trip(round_trip_ms);
-    for placement in &mut placements {
-        placement.guess = Guess { plans_ahead: server.plans_ahead, round_trip_ms, ..guess };
-    }
+    let budget = if server.tokens_per_chunk > 1 { server.token_budget.into() } else { guess.budget };
+    let placements =
+        place(&timelines, Guess { plans_ahead: server.plans_ahead, round_trip_ms, budget, ..guess });
 
     let misses: Vec<Misses> = observed.iter().filter_map(|stretch| replay(&server, stretch)).collect();
     let records = || observed.iter().flat_map(|stretch| stretch.records);

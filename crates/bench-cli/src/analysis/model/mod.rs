@@ -17,6 +17,7 @@ mod fitted;
 mod forecast;
 mod from_records;
 mod from_table;
+mod hidden_replicas;
 mod observed;
 mod placement;
 mod play;

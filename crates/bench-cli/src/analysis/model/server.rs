@@ -11,6 +11,8 @@ pub struct Server {
     pub slowdown: f64,
     /// The part of the round trip for which a request keeps the frontend from the next, on average.
     pub intake_ms: f64,
+    /// How long an idle engine takes to begin a step, so that a burst joins it whole.
+    pub waking_ms: f64,
     /// Decides how each request's intake differs from that.
     pub seed: u64,
     pub token_budget: u32,
@@ -41,6 +43,7 @@ impl Server {
             costs,
             slowdown: 1.0,
             intake_ms: 0.0,
+            waking_ms: 0.0,
             seed: 0,
             token_budget: Self::USUAL_BUDGET,
             max_running: None,
