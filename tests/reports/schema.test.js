@@ -29,6 +29,11 @@ test("sweeps of every shape are valid", () => {
   assert.ok(faulty.findings.length > 0 && faulty.steps[0].requests.failed > 0);
 });
 
+test("a prediction is valid", () => {
+  measured("source", `sweep ${SMALL} --concurrency 1,4 --price 3/h`);
+  measured("predicted", "predict source --concurrency 8 --target-rate 5/s --price 3/h", { exits: [0, 4] });
+});
+
 test("a search, a diagnosis and a trace are valid, and their answers reach the reports", () => {
   const reports = (name) =>
     ["table", "html", "markdown", "junit"].map((format) => llmbench(`report ${name} --format ${format}`));

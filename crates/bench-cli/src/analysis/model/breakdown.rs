@@ -70,10 +70,15 @@ impl Parts {
             // As vLLM counts: the scheduler sees a request when the step under way ends, and it is scheduled when its step is chosen.
             let arrived_ms = stint.arrived_ms + placement.guess.round_trip_ms;
             let under_way = timeline.round_at(arrived_ms).min(*start);
-            let seen_ms = if under_way < *start { timeline.rounds[under_way].end_ms } else { arrived_ms };
-            let is_ahead = placement.guess.plans_ahead && timeline.rounds[*start].streams > 0.0;
-            let scheduled_ms =
-                timeline.rounds[start.saturating_sub(usize::from(is_ahead))].begin_ms.max(seen_ms);
+            // A round may hold several steps, which are taken to be equally long.
+            let step_ms = |round: usize| {
+                placement.duration_ms(round) / (done[round + 1] - done[round])[Term::Step].round().max(1.0)
+            };
+            let still_to_go =
+                (timeline.rounds[under_way].end_ms - arrived_ms).rem_euclid(step_ms(under_way).max(1e-3));
+            let seen_ms = if under_way < *start { arrived_ms + still_to_go } else { arrived_ms };
+            let ahead_ms = start.checked_sub(1).filter(|_| placement.guess.plans_ahead).map_or(0.0, step_ms);
+            let scheduled_ms = (timeline.rounds[*start].begin_ms - ahead_ms).max(seen_ms);
             let first_token_ms = timeline.rounds[stint.first_round].end_ms.min(to_ms(*first));
             let decoding = done[last_round + 1] - done[stint.first_round + 1];
             self.add(record, [scheduled_ms - seen_ms, first_token_ms - scheduled_ms], decoding, costs);
