@@ -1,7 +1,7 @@
 //! A search by measurement alone: it narrows the boundary from both sides, and confirms each.
 
 use super::bracket::{Axis, Bracket, Trial};
-use super::judge::{measure, why_in_doubt, why_too_high};
+use super::judge::{is_narrow, measure, why_too_high};
 use super::steps::Search;
 use crate::analysis::run::Run;
 use crate::analysis::sizing::three_figures;
@@ -16,14 +16,15 @@ use crate::data::verdict::Verdict;
 const MOST_STEPS: usize = 48;
 /// The highest rate that passed was partly lucky, since a minute of random arrivals often has no burst.
 const SAFE_SHARE: f64 = 0.88;
+/// The same for one that passed narrowly.
+const NARROW_SHARE: f64 = 0.8;
 
 impl Search {
     pub(super) async fn by_bracket(&self, session: &mut Session, mut bracket: Bracket) -> Result<Capacity> {
         let mut ceiling = "the limit of the search (--max)";
         while let Some(trial) = bracket.next().filter(|_| session.run.steps.len() < MOST_STEPS) {
             let step = self.step(trial, &session.run.plan().slos, session.run.steps.len());
-            let passed =
-                measure(session, step, trial.confirming && self.has_random_arrivals()).await?.is_none();
+            let passed = measure(session, step).await?.is_none();
             bracket.record(trial, passed);
             if passed && bracket.lowest_failing().is_none() && self.has_levelled_off(&session.run) {
                 bracket.cap(trial.load);
@@ -51,7 +52,7 @@ impl Search {
         let (low, high) =
             (bracket.highest_passing().and_then(step_at), bracket.lowest_failing().and_then(step_at));
         let beyond = high.map(|step| {
-            let why = why_too_high(run, step.summary.step).or_else(|| why_in_doubt(run, step.summary.step));
+            let why = why_too_high(run, step.summary.step);
             format!("{} {}", step.plan.load.pattern, why.unwrap_or_default())
         });
         let verdict_of =
@@ -77,8 +78,9 @@ impl Search {
             None => (Verdict::Fail, ""),
         };
         let passed = low.and_then(load_of);
+        let share = if low.is_some_and(|step| is_narrow(run, step)) { NARROW_SHARE } else { SAFE_SHARE };
         let safe = passed.map(|load| {
-            if self.has_random_arrivals() && high.is_some() { three_figures(load * SAFE_SHARE) } else { load }
+            if self.has_random_arrivals() && high.is_some() { three_figures(load * share) } else { load }
         });
         let summary = match (low, beyond) {
             (Some(low), Some(beyond)) if safe != passed => format!(

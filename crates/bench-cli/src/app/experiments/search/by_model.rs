@@ -61,7 +61,7 @@ impl Search {
             let Some((model, safe)) = trusted(&session.run).zip(limit.map(|limit| limit.safe)) else { break };
             let trial = Trial { load: three_figures(safe.min(ceiling)), confirming: true };
             let step = self.hard_step(trial, model, &session.run, &source);
-            let passed = measure(session, step, false).await?.is_none() && holds_when_steady(&session.run);
+            let passed = measure(session, step).await?.is_none() && holds_when_steady(&session.run);
             bracket.record(trial, passed);
             limit = self.limit(&session.run, &source);
             match limit {
@@ -86,7 +86,7 @@ impl Search {
         for probes in 1..=MOST_PROBES {
             let trial = Trial { load: three_figures(rate.min(self.highest)), confirming: false };
             let step = self.step(trial, &session.run.plan().slos, session.run.steps.len());
-            let passed = measure(session, step, false).await?.is_none();
+            let passed = measure(session, step).await?.is_none();
             bracket.record(trial, passed);
             has_failed |= !passed;
             // One short probe may be too little for a model, and a second one settles that.

@@ -17,10 +17,10 @@ const STRETCHES: usize = 6;
 const SURE: f64 = 1.48;
 
 /// Measures the step, and says why its load is too high, if it is.
-pub async fn measure(session: &mut Session, step: StepPlan, wants_margin: bool) -> Result<Option<String>> {
+pub async fn measure(session: &mut Session, step: StepPlan) -> Result<Option<String>> {
     session.measure(step).await?;
     let (run, index) = (&session.run, session.run.steps.len() - 1);
-    let failure = why_too_high(run, index).or_else(|| why_in_doubt(run, index).filter(|_| wants_margin));
+    let failure = why_too_high(run, index);
     terminal::say(&format!("  {}", failure.as_deref().unwrap_or("meets the SLOs")));
     Ok(failure)
 }
@@ -42,15 +42,10 @@ pub fn why_too_high(run: &Run, index: usize) -> Option<String> {
     (is_overloaded || step.stopped.is_some()).then(|| "overloads the server".into())
 }
 
-/// Names an SLO that the step met, but not clearly enough to expect another to. Requests that arrive together wait
-/// together, so the error comes from how stretches of the step differ, and not from the number of requests.
-pub fn why_in_doubt(run: &Run, index: usize) -> Option<String> {
-    let step = &run.steps[index];
-    run.plan()
-        .slos
-        .iter()
-        .find(|slo| is_in_doubt(slo, step))
-        .map(|slo| format!("meets {slo} too narrowly to rely on"))
+/// Whether the step met an SLO too narrowly to expect another to. Requests that arrive together wait together, so the
+/// error comes from how stretches of the step differ, and not from the number of requests.
+pub fn is_narrow(run: &Run, step: &Step) -> bool {
+    run.plan().slos.iter().any(|slo| is_in_doubt(slo, step))
 }
 
 fn is_in_doubt(slo: &Slo, step: &Step) -> bool {
