@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# usage: prediction.sh prediction|capacity   The figures of docs/prediction.md. GPU_SERVERS names the table of GPU servers, if there is one.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# shellcheck source=.ci/stage.sh
+source .ci/stage.sh
+
+cargo build --release --locked
+tests/servers/llama.cpp/install.sh "$TOOLS/llama.cpp"
+tests/servers/vllm/install.sh "$TOOLS/vllm"
+
+if [[ $1 == capacity ]]; then
+    cargo test --release -p llmbench --lib a_searched_rate_holds -- --ignored --nocapture
+    exec benchmarks/prediction.py search
+fi
+tests/servers/llama.cpp/add-simd.sh "$TOOLS/llama.cpp"
+benchmarks/prediction.py vllm 11 12 13 14
+benchmarks/prediction.py llama.cpp 11
+benchmarks/prediction.py engine 12
+[[ -z ${GPU_SERVERS:-} ]] || benchmarks/prediction.py table "$GPU_SERVERS"
