@@ -63,6 +63,7 @@ fn run_block(block: &[String]) {
                 _ if arguments.contains("--dry-run") => "4 settings",
                 "sweep" if arguments.contains("--mode both") => "Streaming penalty at concurrency 64",
                 "sweep" if arguments.contains("--shape") => "came back at",
+                "predict" if arguments.contains("--url") => "Predicted from",
                 "search" | "predict" => "for a million output tokens",
                 "diagnose" => "] queueing",
                 "tune" => "Best: slots=32",

@@ -4,6 +4,7 @@ mod agents;
 mod compare;
 mod detect;
 mod driver;
+mod model;
 mod preflight;
 mod shapes;
 mod shards;

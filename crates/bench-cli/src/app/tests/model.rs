@@ -1,0 +1,166 @@
+//! The server's model, `predict` and `search` against seeded simulated servers, with which they share no code.
+
+use rand::{Rng, SeedableRng};
+use tokio_util::sync::CancellationToken;
+
+use crate::analysis::run::Run;
+use crate::app::experiments::diagnose::simulation::{Profile, Server, on_a_paused_clock};
+use crate::app::experiments::search::{Axis, Search};
+use crate::app::planner::DraftPlan;
+use crate::app::session::Session;
+use crate::data::plan::Load;
+use crate::data::verdict::Verdict;
+use crate::load::clock::Clock;
+use crate::load::target::TargetSpec;
+
+/// After a real preflight, with the flags' steps planned.
+async fn session(profile: &Profile, flags: &str) -> Session {
+    let (mut draft, clock) =
+        (DraftPlan::from_line(&format!("--url localhost:1 {flags}")), Clock::simulated());
+    draft.fill_defaults(&[]);
+    let endpoint = TargetSpec::connect_for_test(
+        "--url localhost:1",
+        Server::start(profile.clone()),
+        draft.needs(0),
+        clock,
+    );
+    let mut session = Session::new(draft.plan(), None, clock, CancellationToken::new());
+    session.add_target(endpoint.await.unwrap());
+    session
+}
+
+fn sweep(profile: &Profile, flags: &str) -> Run {
+    on_a_paused_clock(async {
+        let mut session = session(profile, flags).await;
+        session.measure_planned().await.unwrap();
+        session.run
+    })
+}
+
+fn plain() -> Profile {
+    let (step_ms, prefill_ms, decode_ms) = (20.0, 0.2, 0.3);
+    let quiet = Profile {
+        jitter: 0.02,
+        pause_every_ms: 1e9,
+        tokens_a_step: 1,
+        counts_all_as_cached: false,
+        ..Profile::healthy(1)
+    };
+    Profile {
+        step_ms,
+        prefill_ms,
+        decode_ms,
+        attention_cells: 1e9,
+        chunk: 512,
+        slots: 256,
+        context: 8192,
+        ..quiet
+    }
+}
+
+const VARIED: &str = "--input-tokens 100..1500 --output-tokens 20..80";
+
+#[test]
+fn a_sweep_shows_the_costs_the_budget_and_a_cap_and_its_queue_is_waiting() {
+    let run = sweep(&Profile { slots: 12, ..plain() }, &format!("-c 2,24 -n 60 {VARIED}"));
+    let model = &run.model().unwrap().figures;
+    for (fitted, truth) in
+        [(model.step_ms, 20.0), (model.prefill_ms_per_token, 0.2), (model.ms_per_request, 0.3)]
+    {
+        assert!((fitted.unwrap() / truth - 1.0_f64).abs() < 0.15, "{model:?}");
+    }
+    assert_eq!(
+        (model.token_budget, model.max_running, model.kv_tokens, model.fit.explains_run),
+        (Some(512), Some(12), None, true)
+    );
+    let waiting = |step: usize| {
+        let parts = run.explanation().breakdowns[step].unwrap().ttft.unwrap();
+        parts.waiting / (parts.waiting + parts.prefill + parts.overhead)
+    };
+    assert!(waiting(0) < 0.2 && waiting(1) > 0.8, "{:?}", run.explanation().breakdowns);
+}
+
+#[test]
+fn a_full_kv_cache_is_not_taken_for_a_cap() {
+    let run = sweep(&Profile { kv_tokens: 9000, ..plain() }, &format!("-c 24 -n 80 {VARIED}"));
+    let model = &run.model().unwrap().figures;
+    assert!(
+        model.max_running.is_none() && model.kv_tokens.is_some_and(|pool| (8100..9900).contains(&pool)),
+        "{model:?}"
+    );
+}
+
+#[test]
+fn one_user_with_one_length_shows_the_step_and_nothing_else() {
+    let model = sweep(&plain(), "-c 1 -n 8 --output-tokens 40").model().unwrap().figures.clone();
+    assert!((model.step_ms.unwrap() - 20.3).abs() < 0.5, "{model:?}");
+    assert_eq!([model.ms_per_request, model.prefill_ms_per_token, model.round_trip_ms], [None; 3]);
+    assert_eq!([model.token_budget, model.max_running], [None; 2]);
+}
+
+#[test]
+fn a_server_that_changes_its_speed_is_not_explained() {
+    let run = sweep(&Profile { neighbour: 3.0, ..plain() }, &format!("-c 4 -n 80 {VARIED}"));
+    assert!(!run.model().unwrap().figures.fit.explains_run);
+}
+
+/// Of a search on a seeded server and workload: how many fresh ten-minute runs at its rate meet the SLO, how many at
+/// that rate over 0.85, and whether the model guided it.
+fn search_and_hold(seed: u64, runs: u64) -> ([u64; 2], bool) {
+    let rng = &mut rand_chacha::ChaCha8Rng::seed_from_u64(seed);
+    let profile = Profile { slots: [4, 16, 256][rng.random_range(0..3)], ..Profile::healthy(seed) };
+    let (prompt, answer) =
+        ((rng.random_range(150.0..400.0) / profile.prefill_ms).min(2500.0) as u32, rng.random_range(12..32));
+    let alone_ms =
+        f64::from(prompt) * profile.prefill_ms * 1.3 + 2.0 * profile.step_ms + profile.round_trip_ms;
+    let slo =
+        format!("ttft.p{}<{:.0}ms", [90, 95][rng.random_range(0..2)], alone_ms * rng.random_range(4.0..9.0));
+    let flags =
+        format!("--input-tokens {}..{} --output-tokens {answer} --slo {slo}", prompt * 3 / 4, prompt * 5 / 4);
+    let (capacity, seconds) = on_a_paused_clock(async {
+        let mut session = session(&profile, &format!("--rate 1/s {flags}")).await;
+        let template = session.run.header.plan.steps.remove(0);
+        let request_s = session.first_guess().costs.seconds_alone(prompt.into(), answer.into());
+        let load = Load { duration: None, ..template.load.clone() };
+        let search = Search {
+            axis: Axis::Rate,
+            start: None,
+            highest: 1e4,
+            load,
+            ramp: None,
+            burst: false,
+            template,
+            request_s,
+        };
+        (search.run(&mut session).await.unwrap(), session.clock.now() / 1_000_000)
+    });
+    let holds = [1.0, 0.85].map(|share| {
+        let rate = capacity.rate_per_s.unwrap() / share;
+        let run = |run: &u64| {
+            sweep(&profile, &format!("--rate {rate}/s --duration 10min --seed {} {flags}", 9000 + run))
+        };
+        (0..runs).filter(|number| run(number).slo_verdict() == Some(Verdict::Pass)).count() as u64
+    });
+    println!(
+        "{seed}: {holds:?} of {runs} after {seconds} s, {} slots, {flags}: {}",
+        profile.slots, capacity.summary
+    );
+    (holds, capacity.summary.contains("ten-minute"))
+}
+
+#[test]
+#[ignore = "hours of simulated load"]
+fn a_searched_rate_holds_and_is_near_the_limit() {
+    let number = |name: &str, usual: u64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
+    let (first, servers, runs) = (number("FIRST_SEED", 100), number("SERVERS", 20), number("RUNS", 6));
+    let results: Vec<_> = (first..first + servers).map(|seed| search_and_hold(seed, runs)).collect();
+    let held = results.iter().map(|([held, _], _)| held).sum::<u64>() as f64 / (servers * runs) as f64;
+    // The limit is the rate at which half of the runs hold.
+    let near = results.iter().filter(|([_, higher], _)| higher * 2 <= runs).count() as u64;
+    let guided = results.iter().filter(|(_, is_guided)| *is_guided).count();
+    println!(
+        "{:.0}% held; {near} of {servers} within 15% of the limit; {guided} guided by the model",
+        held * 100.0
+    );
+    assert!(held >= 0.9 && near * 2 > servers);
+}
