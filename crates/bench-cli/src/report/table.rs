@@ -112,7 +112,9 @@ pub fn latency_chart(run: &Run) -> String {
     let name_width = bars.iter().map(|(name, _)| measure_text_width(name)).max().unwrap_or(0);
     let longest = bars.iter().map(|(_, [.., p99])| *p99).fold(f64::MIN_POSITIVE, f64::max);
     let room = WIDTH.saturating_sub(name_width + " | 1000.0 ms".len() + 1) as f64;
-    let mut chart = "Latency: # to TTFT p50, = to E2E p50, - to E2E p99\n".to_owned();
+    let has_ttft = run.steps.iter().any(|step| step.summary.latencies.ttft_ms.is_some());
+    let mut chart =
+        format!("Latency: {}= to E2E p50, - to E2E p99\n", if has_ttft { "# to TTFT p50, " } else { "" });
     for (name, marks) in &bars {
         let mut bar = String::new();
         for (ms, mark) in marks.iter().zip(["#", "=", "-"]) {

@@ -149,7 +149,7 @@ fn bad_requests_are_refused_with_their_cause() {
             CHAT,
             json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}).to_string(),
             400,
-            "text parts",
+            "not text, an image or audio",
         ),
         (COMPLETIONS, "{}".into(), 400, "prompt is missing"),
         (COMPLETIONS, prompt(json!({"prompt": ""})), 400, "empty"),
