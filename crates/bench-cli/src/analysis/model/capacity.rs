@@ -25,6 +25,8 @@ const SPREAD_RUNS: u64 = 12;
 /// So many more are played near the safe end, and so many of them may miss. That is one in twenty, which leaves room
 /// for chance. The limits are skewed, since one burst can spoil a run, so their deviation alone would say too little.
 const SAFE_RUNS: (u64, usize) = (58, 2);
+/// The third lowest of so few limits is itself off by about this share of their deviation.
+const CHANCE_MARGIN: f64 = 0.4;
 /// The model is not trusted to give the limit better than this share.
 const LEAST_ERROR: f64 = 0.01;
 /// A queue stays bounded only below the most that the server can finish.
@@ -77,7 +79,7 @@ pub fn rate_limit(model: &Model, slos: &[Slo], draw: Draw) -> Option<RateLimit> 
     let error = model.tpot_error.hypot(LEAST_ERROR);
     reaches.sort_by(|a, b| a.running.total_cmp(&b.running));
     Some(RateLimit {
-        safe: safe * (-error).exp(),
+        safe: safe * (-error - CHANCE_MARGIN * spread).exp(),
         likely: likely.exp(),
         highest: (likely + 2.0 * spread.hypot(error)).exp(),
         reach: reaches[reaches.len() / 2],
