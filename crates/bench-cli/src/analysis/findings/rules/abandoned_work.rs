@@ -16,8 +16,8 @@ use crate::data::units::{Micros, SECOND};
 /// An idle server's pace varies by less than this within seconds, and its TTFT by less than this.
 const LEAST_SLOWDOWN: f64 = 1.1;
 const LEAST_WAIT_MS: f64 = 400.0;
-/// A server has had time to notice a hang-up after this long.
-pub const NOTICED_AFTER: Micros = 3 * SECOND / 2;
+/// A frontend that is short of processor time takes seconds to work through hundreds of requests and their hang-ups.
+pub const NOTICED_AFTER: Micros = 4 * SECOND;
 
 /// The probes of one step, which came after hang-ups or, as a control, after none.
 pub struct Trial<'a> {

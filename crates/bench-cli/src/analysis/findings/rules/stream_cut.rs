@@ -26,7 +26,7 @@ pub fn judge(scope: &Scope) -> Outcome {
     let how = requests[0].1.error.as_ref().map_or("no finish reason".into(), |fault| fault.kind.to_string());
     let (state, cause, setting) = if were_silent {
         (
-            "before any output",
+            "while silent",
             "how long it waits for a reply",
             "nginx: `proxy_read_timeout`; a load balancer's idle timeout",
         )
@@ -45,7 +45,7 @@ pub fn judge(scope: &Scope) -> Outcome {
             requests.len(),
             milliseconds(after_ms)
         ),
-        evidence: json!({"after_ms": after_ms, "after_s": after_ms / 1e3, "cut": requests.len(), "before_output": were_silent}),
+        evidence: json!({"after_ms": after_ms, "after_s": after_ms / 1e3, "cut": requests.len(), "were_silent": were_silent}),
         advice: format!("Raise that timeout above your longest request ({setting})."),
         steps,
     };
@@ -54,6 +54,7 @@ pub fn judge(scope: &Scope) -> Outcome {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
     use crate::analysis::findings::fixtures::{closed, codes, failed, request, wording};
     use crate::analysis::run::Run;
     use crate::data::record::{FaultKind, Record};
@@ -74,6 +75,18 @@ mod tests {
     fn one_elapsed_time_is_a_cut_and_one_instant_is_a_crash() {
         insta::assert_snapshot!(wording(&broken(|n| 7500 + n, 40)));
         assert_eq!(codes(&broken(|n| 7700 - 300 * n, 40)), ["errors"]);
+    }
+
+    #[test]
+    fn one_length_of_silence_is_a_read_timeout_whenever_it_began() {
+        let record = |n: u64| Record {
+            chunks_us: vec![2_000_000 * n],
+            ..failed(0, 2000 * n + 5000, FaultKind::Truncated)
+        };
+        let records = (0..4).map(record).chain([request(0, 32, [30, 20_000])]);
+        let records = records.map(|record| Record { first_byte_us: Some(0), ..record });
+        let findings = Run::of(vec![(closed(5, 32, 2), records.collect())]).findings();
+        assert_eq!((findings.len(), &findings[0].evidence["after_s"]), (1, &json!(5.0)));
     }
 
     #[test]

@@ -65,7 +65,7 @@ impl Failures {
 pub struct Cut<'a> {
     pub after_ms: f64,
     pub requests: Vec<(&'a Step, &'a Record)>,
-    /// They had no output yet, so the limit may be on silence and not on the whole.
+    /// The limit is on silence, and not on the whole.
     pub were_silent: bool,
 }
 
@@ -74,21 +74,27 @@ impl<'a> Cut<'a> {
     const SHORTEST_MS: f64 = 900.0;
 
     pub fn of(scope: &Scope<'a>) -> Option<Self> {
-        let records = || scope.steps.iter().flat_map(|step| step.sample.iter().map(move |one| (*step, one)));
-        let mut requests: Vec<(&Step, &Record)> = records()
+        // Where other failures blur the picture, the requests that were sent to be cut still show it.
+        Self::among(scope, &scope.steps, false).or_else(|| Self::among(scope, &scope.steps, true)).or_else(
+            || Self::among(scope, &scope.of(Experiment::LongAnswers), true).filter(|_| scope.is_diagnosis()),
+        )
+    }
+
+    /// With `were_silent` the time counts from a request's last sign of life, and otherwise from its start.
+    fn among(scope: &Scope<'a>, steps: &[&'a Step], were_silent: bool) -> Option<Self> {
+        let elapsed_ms: fn(&Record) -> f64 = if were_silent { last_silence_ms } else { whole_ms };
+        let records = steps.iter().flat_map(|step| step.sample.iter().map(move |one| (*step, one)));
+        let mut requests: Vec<(&Step, &Record)> = records
             .filter(|(_, record)| was_broken_off(record) && elapsed_ms(record) >= Self::SHORTEST_MS)
             .collect();
         let (broken, after_ms) = (requests.len(), median(requests.iter().map(|(_, one)| elapsed_ms(one)))?);
         // A timer may start at the first byte, and may be noticed only with the next token.
         let tolerance_ms = 0.05 * after_ms + 100.0;
         requests.retain(|(_, record)| (elapsed_ms(record) - after_ms).abs() <= tolerance_ms);
-        let were_silent = requests.iter().all(|(_, record)| record.chunks_us.is_empty());
-        let lasted_ms = |record: &Record| match record.first_byte_us.filter(|_| were_silent) {
-            Some(at) => to_ms(at.saturating_sub(record.start_us)),
-            None => elapsed_ms(record),
-        };
-        let is_outlasted = records()
-            .any(|(_, record)| !record.is_failed() && lasted_ms(record) > after_ms + 2.0 * tolerance_ms);
+        let lasted_ms = if were_silent { wait_for_headers_ms } else { whole_ms };
+        let mut all = scope.steps.iter().flat_map(|step| &step.sample);
+        let is_outlasted =
+            all.any(|record| !record.is_failed() && lasted_ms(record) > after_ms + 2.0 * tolerance_ms);
         let range = |of: fn(&Record) -> f64| {
             let values = || requests.iter().map(|(_, record)| of(record));
             most(values()).zip(least(values())).map_or(0.0, |(most, least)| most - least)
@@ -113,8 +119,18 @@ impl<'a> Cut<'a> {
     }
 }
 
-fn elapsed_ms(record: &Record) -> f64 {
+fn whole_ms(record: &Record) -> f64 {
     to_ms(record.end_us.saturating_sub(record.start_us))
+}
+
+fn last_silence_ms(record: &Record) -> f64 {
+    let last_sign = record.chunks_us.last().copied().or(record.first_byte_us).unwrap_or(record.start_us);
+    to_ms(record.end_us.saturating_sub(last_sign))
+}
+
+/// Later silences may have been bridged by comments, which leave no record.
+fn wait_for_headers_ms(record: &Record) -> f64 {
+    to_ms(record.first_byte_us.unwrap_or(record.end_us).saturating_sub(record.start_us))
 }
 
 fn was_broken_off(record: &Record) -> bool {

@@ -90,7 +90,7 @@ pub async fn sustained(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     Ok(())
 }
 
-/// Sends nothing for a while, and then the probes and one wave of the sustained load again.
+/// Sends nothing for a while, and then the probes and one step of the sustained load again.
 pub async fn rest(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     const SHORTEST_IDLE_S: f64 = 10.0;
     let mut probes = probe_step(diagnosis, Experiment::Rest, 4);
@@ -102,7 +102,8 @@ pub async fn rest(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     (probes.pause, probes.load.duration) = (span(idle_s), Some(span(45.0)));
     diagnosis.measure(probes).await?;
     if let Some(mut step) = again.take() {
-        (step.load.requests, step.load.duration) = (step.load.pattern.concurrency().map(u64::from), None);
+        // With fewer waves, fewer of its steps would also read prompts, and it would seem faster for that.
+        step.load.duration = None;
         diagnosis.measure(step).await?;
     }
     Ok(())

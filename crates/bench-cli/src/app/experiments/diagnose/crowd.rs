@@ -84,10 +84,12 @@ pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
 /// Probes on the idle server, and the same after a crowd has hung up. If that costs them anything, both again, twice at most.
 pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     const SPACING_S: f64 = 0.001;
+    /// Where no limit was found to fill, so many are enough to slow a step.
+    const MOST_HANG_UPS: u32 = 192;
     /// How long the abandoned answers would go on.
-    const ABANDONED_S: f64 = 5.0;
+    const ABANDONED_S: f64 = 8.0;
     let (speed, limits, short) = (diagnosis.speed, diagnosis.limits, diagnosis.short_prompt);
-    let crowd = limits.streams;
+    let crowd = limits.admitted.unwrap_or(limits.streams.min(MOST_HANG_UPS));
     let hang_up_s = (1.5 * speed.seconds(crowd, short, 3) + f64::from(crowd) * SPACING_S).min(5.0);
     let probe_tokens = diagnosis.probe_tokens.unwrap_or(24);
     let output = diagnosis.output_among(crowd, hang_up_s + ABANDONED_S, 2 * probe_tokens, 4000);
