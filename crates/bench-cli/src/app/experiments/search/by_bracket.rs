@@ -15,9 +15,9 @@ use crate::data::verdict::Verdict;
 /// Ends a search whose boundary keeps moving.
 const MOST_STEPS: usize = 48;
 /// The highest rate that passed was partly lucky, since a minute of random arrivals often has no burst.
-const SAFE_SHARE: f64 = 0.88;
+const SAFE_SHARE: f64 = 0.75;
 /// The same for one that passed narrowly.
-const NARROW_SHARE: f64 = 0.8;
+const NARROW_SHARE: f64 = 0.68;
 
 impl Search {
     pub(super) async fn by_bracket(&self, session: &mut Session, mut bracket: Bracket) -> Result<Capacity> {
