@@ -58,7 +58,12 @@ fn a23_a_client_that_was_held_up_says_so() {
         move |request, wire| {
             asked.store(true, Ordering::SeqCst);
             wait_until("the client is stopped", || frozen.load(Ordering::SeqCst));
-            wire.answer(request);
+            wire.begin_stream();
+            wire.words(1);
+            // One read takes both parts, with the time of the second, so the first token seems this much later.
+            std::thread::sleep(Duration::from_millis(100));
+            wire.words(request.output_tokens() - 1);
+            wire.end_stream();
         }
     });
     let sandbox = Sandbox::new();
@@ -66,7 +71,7 @@ fn a23_a_client_that_was_held_up_says_so() {
     wait_until("the request arrives", || asked.load(Ordering::SeqCst));
     client.signal(Signal::STOP);
     frozen.store(true, Ordering::SeqCst);
-    // This makes the second request late; a busy machine can only make it longer.
+    // The answer piles up meanwhile; a busy machine can only make this longer.
     std::thread::sleep(Duration::from_millis(600));
     client.signal(Signal::CONT);
     client.finish().exits(0).says("warning[client-limited]");
