@@ -168,7 +168,7 @@ fn bad_requests_are_refused_with_their_cause() {
         (COMPLETIONS, prompt(json!({"stop": vec!["x"; 17]})), 400, "at most 16"),
         (COMPLETIONS, prompt(json!({"n": 2})), 400, "n must be 1"),
         (COMPLETIONS, " ".repeat((8 << 20) + 1), 413, "8 MiB"),
-        ("/v1/embeddings", "{}".into(), 404, "POST /v1/embeddings"),
+        ("/v1/moderations", "{}".into(), 404, "POST /v1/moderations"),
         ("/health", "{}".into(), 405, "POST /health"),
     ] {
         let reply = engine.post(path, body);
