@@ -1,7 +1,7 @@
 //! Times each CPU kernel at SmolLM2-135M's shapes, against this machine's peaks measured in the same run.
 //!
-//! `cargo run --release --example peak [THREADS [bandwidth]]`. With the last word, it prints only the bytes a second
-//! that memory gives.
+//! `cargo run --release --example peak [THREADS [bandwidth | SET]]`. With `bandwidth` it prints only the bytes a
+//! second that memory gives. SET is an instruction set other than the fastest, such as `AVX2`.
 
 use std::error::Error;
 use std::hint::black_box;
@@ -44,11 +44,11 @@ fn on_all(threads: usize, work: impl Fn(usize) + Sync) -> f64 {
 
 /// Operations a second in f32 and in 16-bit integers, from loops that touch no memory.
 #[cfg(target_arch = "x86_64")]
-fn arithmetic_peaks(threads: usize) -> Option<(f64, f64)> {
+fn arithmetic_peaks(isa: Isa, threads: usize) -> Option<(f64, f64)> {
     const ROUNDS: usize = 10_000_000;
     macro_rules! rate {
         ($operations:expr, $($line:literal),*) => {{
-            // SAFETY: AVX2 and FMA were detected, and only registers declared as clobbered are touched.
+            // SAFETY: the set was detected, and only registers declared as clobbered are touched.
             let time = on_all(threads, |_| unsafe {
                 std::arch::asm!("vzeroall", "2:", ".irp r,0,1,2,3,4,5,6,7,8,9,10,11", $($line,)* ".endr", "dec rcx", "jnz 2b",
                     "vzeroupper", inout("rcx") ROUNDS => _, clobber_abi("C"));
@@ -56,16 +56,21 @@ fn arithmetic_peaks(threads: usize) -> Option<(f64, f64)> {
             (threads * ROUNDS * 12 * $operations) as f64 / time
         }};
     }
-    (Isa::detect() != Isa::PORTABLE).then(|| {
-        (
+    match isa.to_string().as_str() {
+        "AVX2" => Some((
             rate!(16, r"vfmadd231ps ymm\r, ymm14, ymm15"),
             rate!(32, "vpmaddwd ymm13, ymm14, ymm15", r"vpaddd ymm\r, ymm\r, ymm13"),
-        )
-    })
+        )),
+        "AVX-512" => Some((
+            rate!(32, r"vfmadd231ps zmm\r, zmm14, zmm15"),
+            rate!(64, "vpmaddwd zmm13, zmm14, zmm15", r"vpaddd zmm\r, zmm\r, zmm13"),
+        )),
+        _ => None,
+    }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn arithmetic_peaks(_threads: usize) -> Option<(f64, f64)> {
+fn arithmetic_peaks(_isa: Isa, _threads: usize) -> Option<(f64, f64)> {
     None
 }
 
@@ -107,9 +112,9 @@ const UNITS: [&str; 3] = ["GFLOP/s", "GOP/s", "GB/s"];
 /// A kernel's name, its time, its operations or bytes, and its bound.
 type Timing = (String, f64, usize, Bound);
 
-fn peaks(threads: usize) -> Result<[f64; 3], Box<dyn Error>> {
-    let (float, integer) =
-        arithmetic_peaks(threads).ok_or("the arithmetic peaks can be measured only with AVX2")?;
+fn peaks(isa: Isa, threads: usize) -> Result<[f64; 3], Box<dyn Error>> {
+    let (float, integer) = arithmetic_peaks(isa, threads)
+        .ok_or("the arithmetic peaks can be measured only with AVX2 or AVX-512")?;
     Ok([float, integer, memory_peak(threads)?])
 }
 
@@ -120,13 +125,19 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("{:.0}", memory_peak(threads)?);
         return Ok(());
     }
-    let mut cpu = Cpu::new(threads, Isa::detect())?;
+    let isa = match std::env::args().nth(2) {
+        Some(name) => {
+            Isa::available().find(|isa| isa.to_string() == name).ok_or("this processor lacks that set")?
+        }
+        None => Isa::detect(),
+    };
+    let mut cpu = Cpu::new(threads, isa)?;
     // A peak that other work has lowered would flatter every kernel, so the best of four counts.
-    let mut best = peaks(threads)?;
+    let mut best = peaks(isa, threads)?;
     let mut timings = Vec::new();
     for time in [time_products, time_attention, time_rows] {
         timings.extend(time(&mut cpu)?);
-        best.iter_mut().zip(peaks(threads)?).for_each(|(best, peak)| *best = best.max(peak));
+        best.iter_mut().zip(peaks(isa, threads)?).for_each(|(best, peak)| *best = best.max(peak));
     }
     let [float, integer, memory] = best.map(|peak| peak / 1e9);
     println!("{cpu}. Peaks: {float:.0} GFLOP/s in f32, {integer:.0} GOP/s in i16, {memory:.0} GB/s.\n");

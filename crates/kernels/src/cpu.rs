@@ -3,53 +3,54 @@
 use std::{fmt, io};
 
 use crate::pool::Pool;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Simd, Vectors, return_with_simd};
 
 /// An instruction set that this processor is known to have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Isa {
-    avx2: bool,
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) vectors: Option<Vectors>,
 }
 
 impl Isa {
     /// Plain Rust, which runs anywhere.
-    pub const PORTABLE: Self = Self { avx2: false };
+    pub const PORTABLE: Self = Self {
+        #[cfg(target_arch = "x86_64")]
+        vectors: None,
+    };
+
+    /// Every set that this processor has, the fastest last.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let sets = std::iter::once(Self::PORTABLE);
+        #[cfg(target_arch = "x86_64")]
+        let sets = sets.chain(Vectors::available().map(|vectors| Self { vectors: Some(vectors) }));
+        sets
+    }
 
     /// The fastest set that this processor has.
     pub fn detect() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-        {
-            return Self { avx2: true };
-        }
-        Self::PORTABLE
-    }
-
-    /// Whether AVX2, FMA and F16C may be used.
-    pub(crate) fn has_avx2(self) -> bool {
-        self.avx2
+        Self::available().last().unwrap_or(Self::PORTABLE)
     }
 
     /// Runs `work`, which the compiler may vectorize for this set if it is marked `#[inline(always)]`.
     #[inline(always)]
     pub(crate) fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
-        if self.avx2 {
-            #[target_feature(enable = "avx2,fma,f16c")]
-            fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
-                work()
-            }
-            // SAFETY: only `detect` sets `avx2`, after finding all three features.
-            return unsafe { with_avx2(work) };
-        }
+        return_with_simd!(self, |simd| simd.run(work));
         work()
     }
 }
 
 impl fmt::Display for Isa {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(if self.has_avx2() { "AVX2" } else { "portable" })
+        #[cfg(target_arch = "x86_64")]
+        match self.vectors {
+            Some(Vectors::Avx512(_)) => return out.write_str("AVX-512"),
+            Some(Vectors::Avx2(_)) => return out.write_str("AVX2"),
+            None => {}
+        }
+        out.write_str("portable")
     }
 }
 

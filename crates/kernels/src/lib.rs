@@ -20,6 +20,8 @@ mod prefetch;
 mod rms_norm;
 mod rope;
 mod sample;
+#[cfg(target_arch = "x86_64")]
+mod simd;
 mod swiglu;
 #[cfg(test)]
 mod testing;

@@ -6,8 +6,12 @@ use rand_chacha::ChaCha8Rng;
 use crate::{Cpu, Format, Isa, Matrix};
 
 /// Every instruction set that runs here, with different thread counts.
-pub fn cpus() -> [Cpu; 2] {
-    [Cpu::new(1, Isa::PORTABLE).unwrap(), Cpu::new(3, Isa::detect()).unwrap()]
+pub fn cpus() -> impl Iterator<Item = Cpu> {
+    Isa::available().map(|isa| Cpu::new(if isa == Isa::PORTABLE { 1 } else { 3 }, isa).unwrap())
+}
+
+pub fn fastest() -> Cpu {
+    Cpu::new(3, Isa::detect()).unwrap()
 }
 
 /// Seeded values between -1 and 1.

@@ -4,11 +4,11 @@
 //! order of their positions, with a running softmax. A masked cell adds exactly zero, so a result is the same
 //! to the bit whichever queries share its tile and however many masked cells are visited.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod cache;
 pub(crate) mod cuda;
 mod plain;
+#[cfg(target_arch = "x86_64")]
+mod simd;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +17,7 @@ pub use cache::KvCache;
 
 use crate::math::exp;
 use crate::pool::{Disjoint, Scratch};
-use crate::{BatchLayout, Cpu, PAGE_CELLS};
+use crate::{BatchLayout, Cpu, Isa, PAGE_CELLS};
 
 const LINE: usize = PAGE_CELLS;
 const TILE_QUERIES: usize = 6;
@@ -59,15 +59,15 @@ trait Lines: Copy {
 
     fn load(self, values: &[f32; LINE]) -> Self::Line;
     fn store(self, line: Self::Line) -> [f32; LINE];
-    /// Adds `factors[q * stride + i] * lines[i]` to `sums[q]`, for each `i` in order. Meanwhile it may ask for
-    /// as many lines from `later` on.
-    fn accumulate<const Q: usize>(
+    /// Adds `factors[q * stride + i] * runs[n][i]` to `sums[q][n]`, for each `i` in order. Meanwhile it may ask for
+    /// as many lines from each of `later` on.
+    fn accumulate<const Q: usize, const N: usize>(
         self,
-        sums: &mut [Self::Line; Q],
+        sums: &mut [[Self::Line; N]; Q],
         factors: &[f32],
         stride: usize,
-        lines: &[HalfLine],
-        later: &HalfLine,
+        runs: [&[HalfLine]; N],
+        later: [&HalfLine; N],
     );
     /// Raises `peak` to the largest score, turns each score into `exp(score - peak)` and returns their sum.
     fn exponentiate(self, scores: &mut [[f32; LINE]], peak: &mut f32) -> f32;
@@ -140,12 +140,7 @@ impl Cpu {
                     is_cold.then(|| next.map_or(&[][..], |next| &layout.pages()[next.pages.clone()]));
                 let tile =
                     Tile { queries: &queries[..count], pages, head: cache.head(layer, head), next_if_cold };
-                let results = match isa.has_avx2() {
-                    // SAFETY: the features were detected.
-                    #[cfg(target_arch = "x86_64")]
-                    true => unsafe { avx2::attend(&tile, scratch) },
-                    _ => tile.attend(plain::Plain, scratch),
-                };
+                let results = tile.attend_on(isa, scratch);
                 for ((row, offset), result) in places.into_iter().zip(results.chunks(heads.size)) {
                     // SAFETY: each head of each row belongs to one tile of one task.
                     unsafe { out.part(row * heads.query_width() + offset, heads.size) }
@@ -158,20 +153,37 @@ impl Cpu {
 
 impl Tile<'_> {
     /// Returns each query's result, one after another.
+    fn attend_on<'s>(&self, _isa: Isa, scratch: &'s mut Scratch) -> &'s [f32] {
+        #[cfg(target_arch = "x86_64")]
+        crate::simd::return_with_simd!(_isa, |simd| simd::attend(simd, self, scratch));
+        self.attend::<1>(plain::Plain, scratch)
+    }
+
+    /// Its keys and then its values, for heads of `size`.
     #[inline(always)]
-    fn attend<'s>(&self, isa: impl Lines, scratch: &'s mut Scratch) -> &'s [f32] {
+    fn page(&self, page: u32, size: usize) -> &[HalfLine] {
+        &self.head[page as usize * 2 * size..][..2 * size]
+    }
+
+    /// Takes `N` pages of keys, or `N` lines of each value, at a time.
+    #[inline(always)]
+    fn attend<'s, const N: usize>(&self, isa: impl Lines, scratch: &'s mut Scratch) -> &'s [f32] {
         match self.queries.len() {
-            1 => self.attend_with::<1>(isa, scratch),
-            2 => self.attend_with::<2>(isa, scratch),
-            3 => self.attend_with::<3>(isa, scratch),
-            4 => self.attend_with::<4>(isa, scratch),
-            5 => self.attend_with::<5>(isa, scratch),
-            _ => self.attend_with::<6>(isa, scratch),
+            1 => self.attend_with::<1, N>(isa, scratch),
+            2 => self.attend_with::<2, N>(isa, scratch),
+            3 => self.attend_with::<3, N>(isa, scratch),
+            4 => self.attend_with::<4, N>(isa, scratch),
+            5 => self.attend_with::<5, N>(isa, scratch),
+            _ => self.attend_with::<6, N>(isa, scratch),
         }
     }
 
     #[inline(always)]
-    fn attend_with<'s, const Q: usize>(&self, isa: impl Lines, scratch: &'s mut Scratch) -> &'s [f32] {
+    fn attend_with<'s, const Q: usize, const N: usize>(
+        &self,
+        isa: impl Lines,
+        scratch: &'s mut Scratch,
+    ) -> &'s [f32] {
         let size = self.queries[0].values.len();
         let (scores, rest) = scratch.take::<f32>(Q * (BLOCK_CELLS + 2 * size)).split_at_mut(Q * BLOCK_CELLS);
         let (queries, results) = rest.split_at_mut(Q * size);
@@ -180,27 +192,29 @@ impl Tile<'_> {
             scaled.iter_mut().zip(query.values).for_each(|(scaled, value)| *scaled = value * scale);
         }
         results.fill(0.0);
-        let page_lines = |page: u32| &self.head[page as usize * 2 * size..][..2 * size];
         let (mut peaks, mut totals) = ([f32::MIN; Q], [0.0; Q]);
-        let zeros = [isa.load(&[0.0; LINE]); Q];
+        let zeros = [[isa.load(&[0.0; LINE]); N]; Q];
 
         for (block, pages) in self.pages.chunks(BLOCK_PAGES).enumerate() {
             // Memory is kept busy throughout: a page's values arrive while its keys are used, and the keys of the
             // next block while its values are.
             let later = self.pages.get((block + 1) * BLOCK_PAGES..).filter(|later| !later.is_empty());
             let later = self.next_if_cold.map_or(&[][..], |next| later.unwrap_or(next));
-            for (index, &page) in pages.iter().enumerate() {
-                if block == 0
-                    && self.next_if_cold.is_some()
-                    && let Some(&next) = pages.get(index + 1)
-                {
-                    isa.prefetch(&page_lines(next)[..size]);
+            for indices in groups::<N>(pages.len()) {
+                if block == 0 && self.next_if_cold.is_some() {
+                    for &next in pages.iter().skip(indices[0] + N).take(N) {
+                        isa.prefetch(&self.page(next, size)[..size]);
+                    }
                 }
-                let (mut sums, (keys, values)) = (zeros, page_lines(page).split_at(size));
-                let wanted = if self.next_if_cold.is_some() { values } else { keys };
-                isa.accumulate(&mut sums, queries, size, keys, &wanted[0]);
-                for (query, sum) in sums.into_iter().enumerate() {
-                    scores.as_chunks_mut().0[query * BLOCK_PAGES + index] = isa.store(sum);
+                let (mut sums, lines) = (zeros, each(indices, |index| self.page(pages[index], size)));
+                let wanted = if self.next_if_cold.is_some() { size } else { 0 };
+                let (keys, wanted) =
+                    (each(lines, |lines| &lines[..size]), each(lines, |lines| &lines[wanted]));
+                isa.accumulate(&mut sums, queries, size, keys, wanted);
+                for (query, sums) in sums.into_iter().enumerate() {
+                    for (index, sum) in indices.into_iter().zip(sums) {
+                        scores.as_chunks_mut().0[query * BLOCK_PAGES + index] = isa.store(sum);
+                    }
                 }
             }
             for query in 0..Q {
@@ -214,19 +228,30 @@ impl Tile<'_> {
                 totals[query] = totals[query] * shrink + total;
                 results[query * size..][..size].iter_mut().for_each(|result| *result *= shrink);
             }
-            let (results, parts) = (results.as_chunks_mut().0, size / LINE);
-            for part in 0..parts {
+            let (results, width) = (results.as_chunks_mut().0, size / LINE);
+            for parts in groups::<N>(width) {
                 let mut sums = zeros;
-                for (query, sum) in sums.iter_mut().enumerate() {
-                    *sum = isa.load(&results[query * parts + part]);
+                for (query, sums) in sums.iter_mut().enumerate() {
+                    for (sum, part) in sums.iter_mut().zip(parts) {
+                        *sum = isa.load(&results[query * width + part]);
+                    }
                 }
                 for (index, &page) in pages.iter().enumerate() {
-                    let values = &page_lines(page)[size + part * PAGE_CELLS..][..PAGE_CELLS];
-                    let wanted = later.get(index).map_or(&values[0], |&page| &page_lines(page)[part * LINE]);
+                    let values = &self.page(page, size)[size..];
+                    let wanted = match later.get(index) {
+                        Some(&page) => self.page(page, size),
+                        None => values,
+                    };
+                    let (values, wanted) = (
+                        each(parts, |part| &values[part * LINE..][..LINE]),
+                        each(parts, |part| &wanted[part * LINE]),
+                    );
                     isa.accumulate(&mut sums, &scores[index * PAGE_CELLS..], BLOCK_CELLS, values, wanted);
                 }
-                for (query, sum) in sums.into_iter().enumerate() {
-                    results[query * parts + part] = isa.store(sum);
+                for (query, sums) in sums.into_iter().enumerate() {
+                    for (sum, part) in sums.into_iter().zip(parts) {
+                        results[query * width + part] = isa.store(sum);
+                    }
                 }
             }
         }
@@ -235,4 +260,20 @@ impl Tile<'_> {
         }
         results
     }
+}
+
+/// The indices below `count`, `N` at a time. The last is repeated to fill its group.
+#[inline(always)]
+fn groups<const N: usize>(count: usize) -> impl Iterator<Item = [usize; N]> {
+    (0..count).step_by(N).map(move |first| std::array::from_fn(|at| (first + at).min(count - 1)))
+}
+
+/// An array's `map`, which the compiler leaves as a call in functions this large.
+#[inline(always)]
+fn each<T: Copy, U: Copy, const N: usize>(items: [T; N], map: impl Fn(T) -> U) -> [U; N] {
+    let mut out = [map(items[0]); N];
+    for at in 1..N {
+        out[at] = map(items[at]);
+    }
+    out
 }

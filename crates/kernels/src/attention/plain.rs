@@ -20,20 +20,22 @@ impl Lines for Plain {
         line
     }
 
-    fn accumulate<const Q: usize>(
+    fn accumulate<const Q: usize, const N: usize>(
         self,
-        sums: &mut [Self::Line; Q],
+        sums: &mut [[Self::Line; N]; Q],
         factors: &[f32],
         stride: usize,
-        lines: &[HalfLine],
-        _later: &HalfLine,
+        runs: [&[HalfLine]; N],
+        _later: [&HalfLine; N],
     ) {
         let mut values = [0.0; LINE];
-        for (index, line) in lines.iter().enumerate() {
-            line.map(f16::from_bits).convert_to_f32_slice(&mut values);
-            for (query, sums) in sums.iter_mut().enumerate() {
-                let factor = factors[query * stride + index];
-                sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+        for (run, lines) in runs.into_iter().enumerate() {
+            for (index, line) in lines.iter().enumerate() {
+                line.map(f16::from_bits).convert_to_f32_slice(&mut values);
+                for (query, sums) in sums.iter_mut().enumerate() {
+                    let factor = factors[query * stride + index];
+                    sums[run].iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+                }
             }
         }
     }

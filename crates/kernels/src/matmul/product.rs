@@ -11,6 +11,8 @@ use super::{low_bit, words};
 use crate::pool::{Disjoint, Pool, Scratch};
 #[cfg(target_arch = "x86_64")]
 use crate::prefetch::{STREAMS, prefetch_far, prefetch_near};
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Simd, return_with_simd};
 use crate::{Cpu, Isa};
 
 /// Activations of up to this size stay in the second-level cache while the weights stream past.
@@ -64,58 +66,26 @@ struct Product<'a> {
 
 impl Product<'_> {
     fn run(&self, pool: &mut Pool) {
-        let (tokens, panels) = (self.input.rows(), self.band.panels());
         #[cfg(target_arch = "x86_64")]
-        if self.isa.has_avx2() && (1..=self.streaming_tokens()).contains(&tokens) {
-            let tasks = panels.div_ceil(STREAMS).next_multiple_of(pool.threads()).min(panels);
-            // SAFETY: the features were detected.
-            return pool.run(tasks, |task, _| unsafe { self.stream(task, tasks) });
-        }
+        return_with_simd!(self.isa, |simd| self.run_with(simd, pool));
+        self.for_each_block(pool, |index, tokens, scratch| self.multiply_plainly(index, tokens, scratch));
+    }
+
+    /// Calls `multiply` for each panel and each block of tokens.
+    fn for_each_block(&self, pool: &mut Pool, multiply: impl Fn(usize, Range<usize>, &mut Scratch) + Sync) {
+        let (tokens, panels) = (self.input.rows(), self.band.panels());
         let blocks = (tokens * self.input.columns() * size_of::<i16>()).div_ceil(TOKEN_BLOCK_BYTES);
         pool.run(blocks * panels, |task, scratch| {
             let block = task / panels;
-            self.multiply(task % panels, tokens * block / blocks..tokens * (block + 1) / blocks, scratch);
+            multiply(task % panels, tokens * block / blocks..tokens * (block + 1) / blocks, scratch);
         });
     }
 
-    #[cfg(target_arch = "x86_64")]
-    fn streaming_tokens(&self) -> usize {
-        self.band.format.low_bit().map_or(words::avx2::STREAMING_TOKENS, |_| low_bit::avx2::STREAMING_TOKENS)
-    }
-
-    /// Takes every panel whose index leaves `task` when divided by `tasks`.
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,fma,f16c")]
-    fn stream(&self, task: usize, tasks: usize) {
-        let count = (self.band.panels() - task).div_ceil(tasks);
-        let indices: [_; STREAMS] = std::array::from_fn(|stream| task + stream.min(count - 1) * tasks);
+    fn multiply_plainly(&self, index: usize, tokens: Range<usize>, scratch: &mut Scratch) {
         if let Some(kind) = self.band.format.low_bit() {
-            let panels = indices.map(|index| self.band.low_bit_panel(kind, index));
-            let finish = |stream: usize, token, values: &_| self.store(indices[stream], token, values);
-            low_bit::avx2::stream(&panels[..count], self.bytes, self.input.rows(), &finish);
-        } else {
-            indices.iter().for_each(|&index| self.prefetch_scales(index));
-            let panels = indices.map(|index| self.band.word_panel(index));
-            let finish = |stream: usize, token, sums: &_| self.scale_and_store(indices[stream], token, sums);
-            words::avx2::stream(&panels[..count], self.input, finish);
-        }
-    }
-
-    fn multiply(&self, index: usize, tokens: Range<usize>, scratch: &mut Scratch) {
-        #[cfg(target_arch = "x86_64")]
-        if self.isa.has_avx2() {
-            // SAFETY: the features were detected.
-            return unsafe { self.multiply_with_avx2(index, tokens, scratch) };
-        }
-        if let Some(kind) = self.band.format.low_bit() {
-            let finish = |token, values: &_| self.store(index, token, values);
-            low_bit::plain::multiply(
-                self.band.low_bit_panel(kind, index),
-                self.bytes,
-                tokens,
-                scratch,
-                &finish,
-            );
+            let (panel, finish) =
+                (self.band.low_bit_panel(kind, index), |token, values: &_| self.store(index, token, values));
+            low_bit::plain::multiply(panel, self.bytes, tokens, scratch, &finish);
         } else {
             let finish = |token, sums: &_| self.scale_and_store(index, token, sums);
             words::plain::multiply(&self.band.word_panel(index), self.input, tokens, scratch, finish);
@@ -123,24 +93,86 @@ impl Product<'_> {
     }
 
     #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,fma,f16c")]
-    fn multiply_with_avx2(&self, index: usize, tokens: Range<usize>, scratch: &mut Scratch) {
+    fn run_with(&self, simd: impl Simd, pool: &mut Pool) {
+        let streaming_tokens = self
+            .band
+            .format
+            .low_bit()
+            .map_or(words::simd::STREAMING_TOKENS, |_| low_bit::simd::STREAMING_TOKENS);
+        if (1..=streaming_tokens).contains(&self.input.rows()) {
+            let panels = self.band.panels();
+            let tasks = panels.div_ceil(STREAMS).next_multiple_of(pool.threads()).min(panels);
+            return pool.run(tasks, |task, _| {
+                simd.run(
+                    #[inline(always)]
+                    || self.stream(simd, task, tasks),
+                )
+            });
+        }
+        self.for_each_block(pool, |index, tokens, scratch| {
+            simd.run(
+                #[inline(always)]
+                || self.multiply(simd, index, tokens, scratch),
+            )
+        });
+    }
+
+    /// Takes every panel whose index leaves `task` when divided by `tasks`.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn stream(&self, simd: impl Simd, task: usize, tasks: usize) {
+        let count = (self.band.panels() - task).div_ceil(tasks);
+        let indices: [_; STREAMS] = std::array::from_fn(|stream| task + stream.min(count - 1) * tasks);
+        if let Some(kind) = self.band.format.low_bit() {
+            let panels = indices.map(|index| self.band.low_bit_panel(kind, index));
+            low_bit::simd::stream(
+                simd,
+                &panels[..count],
+                self.bytes,
+                self.input.rows(),
+                #[inline(always)]
+                |stream, token, values| self.store(indices[stream], token, values),
+            );
+        } else {
+            indices.iter().for_each(|&index| self.prefetch_scales(index));
+            let panels = indices.map(|index| self.band.word_panel(index));
+            words::simd::stream(
+                simd,
+                &panels[..count],
+                self.input,
+                #[inline(always)]
+                |stream, token, sums| self.scale_and_store(indices[stream], token, sums),
+            );
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn multiply(&self, simd: impl Simd, index: usize, tokens: Range<usize>, scratch: &mut Scratch) {
         self.prefetch_scales(index);
         // Each token's result goes to a line of its own, which is seldom still in the cache.
         let first = self.band.first_row + index * PANEL_ROWS;
         tokens.clone().for_each(|token| prefetch_far(self.out.address(token * self.width + first).cast()));
         if let Some(kind) = self.band.format.low_bit() {
-            let finish = |token, values: &_| self.store(index, token, values);
-            low_bit::avx2::multiply(
+            low_bit::simd::multiply(
+                simd,
                 self.band.low_bit_panel(kind, index),
                 self.bytes,
                 tokens,
                 scratch,
-                &finish,
+                #[inline(always)]
+                |token, values| self.store(index, token, values),
             );
         } else {
-            let finish = |token, sums: &_| self.scale_and_store(index, token, sums);
-            words::avx2::multiply(&self.band.word_panel(index), self.input, tokens, scratch, finish);
+            words::simd::multiply(
+                simd,
+                &self.band.word_panel(index),
+                self.input,
+                tokens,
+                scratch,
+                #[inline(always)]
+                |token, sums| self.scale_and_store(index, token, sums),
+            );
         }
     }
 
@@ -170,7 +202,7 @@ impl Product<'_> {
             (token * self.width + self.band.first_row + first, PANEL_ROWS.min(self.band.rows - first));
         // SAFETY: each pair of a panel and a token belongs to one task.
         let out = unsafe { self.out.part(start, len) };
-        // The whole panel is a case of its own, so that it compiles to two vectors.
+        // The whole panel is a case of its own, so that it compiles to vectors.
         match (<&mut [f32; PANEL_ROWS]>::try_from(&mut *out), self.write) {
             (Ok(out), Write::Replace) => *out = *values,
             (Ok(out), Write::Add) => {

@@ -1,7 +1,7 @@
 use half::{bf16, f16};
 use proptest::prelude::*;
 
-use crate::testing::{assert_close, cpus, noise, quantized_noise};
+use crate::testing::{assert_close, cpus, fastest, noise, quantized_noise};
 use crate::{Activations, Arena, Cpu, Format, Matrix, Write};
 
 fn encode(format: Format, columns: usize, values: &[f32]) -> Matrix {
@@ -49,13 +49,14 @@ proptest! {
         let (values, input) = (noise(seed, rows * columns), noise(seed + 1, tokens * columns));
         let matrix = encode(format, columns, &values);
         assert_close(&matrix.to_f32(), &values, 0.005);
-        let [mut portable, mut fastest] = cpus();
-        let batch = product(&mut fastest, &matrix, &input, Write::Replace);
+        let batch = product(&mut fastest(), &matrix, &input, Write::Replace);
         assert_close(&batch, &exact_product(&matrix, &input), 2e-5 * columns as f32);
-        prop_assert_eq!(&batch, &product(&mut portable, &matrix, &input, Write::Replace));
-        prop_assert_eq!(&batch[..rows], product(&mut fastest, &matrix, &input[..columns], Write::Replace));
         let added: Vec<_> = batch.iter().map(|value| value + 1.0).collect();
-        prop_assert_eq!(added, product(&mut fastest, &matrix, &input, Write::Add));
+        for mut cpu in cpus() {
+            prop_assert_eq!(&batch, &product(&mut cpu, &matrix, &input, Write::Replace));
+            prop_assert_eq!(&batch[..rows], product(&mut cpu, &matrix, &input[..columns], Write::Replace));
+            prop_assert_eq!(&added, &product(&mut cpu, &matrix, &input, Write::Add));
+        }
     }
 }
 
@@ -76,17 +77,18 @@ proptest! {
     #[test]
     fn low_bit_variants_are_accurate_and_give_the_same_bits_in_any_batch_and_stack(
         formats in prop::array::uniform2(prop::sample::select(&LOW_BIT_FORMATS)),
-        rows in 1..90usize, blocks in 1..4usize, tokens in 1..14usize, seed in 0..1000u64,
+        rows in 1..90usize, blocks in 1..4usize, tokens in 1..19usize, seed in 0..1000u64,
     ) {
         let columns = blocks * formats[0].block().0.max(formats[1].block().0);
         let [top, bottom] = formats.map(|format| quantized_noise(seed, format, rows, columns));
         let matrix = top.stack(&encode(Format::Q8_0, columns, &noise(seed, 3 * columns))).stack(&bottom);
-        let (input, [mut portable, mut fastest]) = (whole_bytes(seed + 1, tokens * columns), cpus());
-        let batch = product(&mut fastest, &matrix, &input, Write::Replace);
+        let input = whole_bytes(seed + 1, tokens * columns);
+        let batch = product(&mut fastest(), &matrix, &input, Write::Replace);
         assert_close(&batch, &exact_product(&matrix, &input), 2e-5 * columns as f32);
-        prop_assert_eq!(&batch, &product(&mut portable, &matrix, &input, Write::Replace));
-        let alone = product(&mut fastest, &matrix, &input[..columns], Write::Replace);
-        prop_assert_eq!(&batch[..matrix.rows()], alone);
+        for mut cpu in cpus() {
+            prop_assert_eq!(&batch, &product(&mut cpu, &matrix, &input, Write::Replace));
+            prop_assert_eq!(&batch[..matrix.rows()], product(&mut cpu, &matrix, &input[..columns], Write::Replace));
+        }
     }
 }
 
@@ -109,12 +111,12 @@ fn the_extremes_of_low_bit_weights_and_inputs_do_not_overflow() {
 fn low_bit_weights_keep_their_size_and_read_back_exactly() {
     for format in LOW_BIT_FORMATS {
         let matrix = quantized_noise(1, format, 32, 512);
-        let packed = cpus()[1].pack(&matrix, &mut Arena::default()).unwrap();
+        let packed = fastest().pack(&matrix, &mut Arena::default()).unwrap();
         let mut rows = vec![0.0; 32 * 512];
         rows.chunks_mut(512).enumerate().for_each(|(row, out)| packed.decode_row(row, out));
         assert_eq!((Some(packed.bytes()), rows), (format.matrix_bytes(32, 512), matrix.to_f32()));
         let damaged = Matrix::new(format, 1, 256, vec![0xff; format.matrix_bytes(1, 256).unwrap()]).unwrap();
-        assert!(packed.is_finite() && !cpus()[1].pack(&damaged, &mut Arena::default()).unwrap().is_finite());
+        assert!(packed.is_finite() && !fastest().pack(&damaged, &mut Arena::default()).unwrap().is_finite());
     }
 }
 
@@ -124,7 +126,7 @@ fn parallel_rows_and_lone_spikes_do_not_overflow() {
         let spike: Vec<_> = (0..columns).map(|column| if column == 7 { -900.0 } else { 0.0 }).collect();
         let rows = [vec![3.0; columns], vec![-3.0; columns], spike, vec![0.0; columns]].concat();
         for (format, mut cpu) in
-            [Format::F32, Format::Q8_0].into_iter().flat_map(|format| cpus().map(|cpu| (format, cpu)))
+            [Format::F32, Format::Q8_0].into_iter().flat_map(|format| cpus().map(move |cpu| (format, cpu)))
         {
             let matrix = encode(format, columns, &rows);
             for (actual, exact) in
@@ -152,7 +154,7 @@ fn a_batch_larger_than_the_cache_is_split_into_blocks() {
 fn rows_read_back() {
     for format in FORMATS {
         let matrix = encode(format, 64, &noise(3, 19 * 64));
-        let packed = cpus()[1].pack(&matrix, &mut Arena::default()).unwrap();
+        let packed = fastest().pack(&matrix, &mut Arena::default()).unwrap();
         let mut rows = vec![0.0; 19 * 64];
         rows.chunks_mut(64).enumerate().for_each(|(row, out)| packed.decode_row(row, out));
         assert_close(&rows, &matrix.to_f32(), 2e-4);
@@ -161,7 +163,7 @@ fn rows_read_back() {
 
 #[test]
 fn nan_is_not_rounded_away() {
-    let [_, mut cpu] = cpus();
+    let mut cpu = fastest();
     let (clean, tainted) = ([1.0, 2.0], [1.0, f32::NAN]);
     assert!(product(&mut cpu, &Matrix::from_f32(2, &clean), &tainted, Write::Replace)[0].is_nan());
     assert!(!cpu.pack(&Matrix::from_f32(2, &tainted), &mut Arena::default()).unwrap().is_finite());

@@ -52,7 +52,7 @@ fn the_kernels_give_the_references_logits_and_the_same_bits_in_any_chunks() {
         fixtures().map(|(name, model, recorded)| (name, model, recorded.message_tokens)).chain([tiny])
     {
         let expected = reference::logits(model.weights.as_ref().unwrap(), &tokens).unwrap();
-        for isa in [Isa::PORTABLE, Isa::detect()] {
+        for isa in Isa::available() {
             let mut device = cpu_device(&model, isa, 4);
             let one_by_one = logits_by_chunk(&mut device, &tokens, 1);
             // The logits spread over about ten. The f16 cache keeps three digits, and inputs rounded to bytes two.
