@@ -11,6 +11,8 @@ pub struct ModelFigures {
     pub ms_per_request: Option<f64>,
     pub ms_per_kv_token: Option<f64>,
     pub token_budget: Option<u32>,
+    /// The running requests' tokens take none of that budget.
+    pub budget_is_for_prompts: Option<bool>,
     pub max_running: Option<u32>,
     pub kv_tokens: Option<u64>,
     /// The size of the KV cache by the server's own gauge, which needs no load that fills it.

@@ -216,8 +216,8 @@ impl<'a> Engine<'a> {
         let chosen_ms = if is_ahead { self.last_step.0 } else { self.now_ms };
         self.leaving = if is_ahead { self.leaving } else { (0, 0) };
         let has_preempted = self.preempt();
-        let mut budget =
-            u64::from(self.server.token_budget).saturating_sub(self.decoding.len() as u64).max(1);
+        let taken = if self.server.is_prompt_budget { 0 } else { self.decoding.len() as u64 };
+        let mut budget = u64::from(self.server.token_budget).saturating_sub(taken).max(1);
         let (mut prefill, mut prefill_contexts, mut starting) = (Work::default(), 0, Vec::new());
         while budget > 0 && (self.prefilling.is_some() || !has_preempted) {
             let Some(mut job) = self.prefilling.take().or_else(|| self.admit(chosen_ms, starting.len()))

@@ -115,6 +115,7 @@ pub fn settle(server: Server, open: &Open, observed: &[Observed]) -> Server {
                 .map(|misses| misses.ttft + misses.each_ttft),
         )
     };
+    // `Server { .., ..server }` within these closures crashes rustc 1.95.
     let with = |(plans_ahead, round_trip_ms): (&bool, &f64)| {
         let mut other = server;
         other.plans_ahead = *plans_ahead;
@@ -134,14 +135,17 @@ pub fn settle(server: Server, open: &Open, observed: &[Observed]) -> Server {
     // A longer round trip and a step that is chosen earlier both delay a request, so they are tried together.
     let arrivals = open.plans_ahead.iter().cartesian_product(&open.round_trip_ms).map(with);
     let server = best_of(arrivals.collect()).map_or(server, |best| best.0);
-    let budgets = open
-        .token_budget
-        .iter()
-        .zip(std::iter::repeat(server))
-        .map(|(budget, server)| Server { token_budget: *budget, ..server });
+    let budgets = open.token_budget.iter().map(|budget| {
+        let mut other = server;
+        other.token_budget = *budget;
+        other
+    });
     let server = best_of(budgets.collect()).map_or(server, |best| best.0);
+    // Prompts that are as long as the budget fill their steps alike under both kinds, but queue differently.
+    let other_kind = Server { is_prompt_budget: !server.is_prompt_budget, ..server };
+    let server = best_of(vec![server, other_kind]).map_or(server, |best| best.0);
     let waking_ms = server.costs.step_ms(1.0, 0.0).min(LONGEST_WAKING_MS);
     let mut gathering = Server { waking_ms, ..server };
     gathering.costs.each[Term::RoundTrip] = (server.costs.each[Term::RoundTrip] - waking_ms).max(0.0);
-    if gathers_bursts(observed) && !server.plans_ahead { gathering } else { server }
+    if !server.plans_ahead && gathers_bursts(observed) { gathering } else { server }
 }

@@ -4,6 +4,7 @@ use super::fit_costs::{FittedCosts, spans};
 use super::fit_frontend::Open;
 use super::placement::{Guess, Placement};
 use super::regression::cauchy_loss;
+use super::server::Server;
 use super::timeline::Timeline;
 use crate::analysis::stats::{median, quantile};
 use crate::data::costs::{Costs, Term};
@@ -16,6 +17,8 @@ const ROUND_ERROR: (f64, f64) = (0.05, 2.0);
 const CLEAR_GAIN: f64 = 12.0;
 /// So many steps must have been seen to use the whole budget.
 const FEWEST_FULL_STEPS: usize = 3;
+/// A prompt that was placed a round too late does not overfill a step by this factor.
+const OVERFULL: f64 = 1.5;
 /// So many arrivals at a busy engine say when it chooses its steps.
 const FEWEST_VOTES: usize = 8;
 /// The quantiles of the waits for a step that bound the round trip: one that allows for misplaced prompts, and the least.
@@ -34,6 +37,8 @@ struct Trial {
     loss: f64,
     /// The tokens of the steps that left a prompt unfinished, by their times.
     full_steps: Vec<f64>,
+    /// How many steps beside streams got more prompt tokens than the guess allows.
+    overfull_steps: usize,
 }
 
 pub fn place<'a>(timelines: &'a [Timeline<'a>], guess: Guess) -> Vec<Placement<'a>> {
@@ -44,7 +49,7 @@ impl Trial {
     fn new(timelines: &[Timeline], guess: Guess) -> Option<Self> {
         let placements = place(timelines, guess);
         let costs = FittedCosts::with_usual_terms(&spans(&placements, None))?.costs;
-        let (mut loss, mut full_steps) = (0.0, Vec::new());
+        let (mut loss, mut full_steps, mut overfull_steps) = (0.0, Vec::new(), 0);
         for placement in &placements {
             for round in placement.timeline.known.clone() {
                 let (ms, own, prefill) = (
@@ -54,17 +59,19 @@ impl Trial {
                 );
                 let excess = ms - placement.fitted_ms(round, &costs);
                 loss += cauchy_loss(excess / (ROUND_ERROR.0 * ms + ROUND_ERROR.1));
+                let allowed = OVERFULL * guess.budget * own.steps.max(1.0);
+                overfull_steps += usize::from(own.streams > 0.0 && prefill.work[Term::PromptToken] > allowed);
                 if prefill.is_unfinished
                     && prefill.requests > 0.0
                     && !prefill.is_uncertain
                     && own.steps >= 0.5
                 {
                     let tokens = prefill.work[Term::PromptToken] + excess / costs.each[Term::PromptToken];
-                    full_steps.push(tokens / own.steps + own.streams);
+                    full_steps.push(tokens / own.steps + guess.taken_by(own.streams));
                 }
             }
         }
-        Some(Self { guess, costs, loss, full_steps })
+        Some(Self { guess, costs, loss, full_steps, overfull_steps })
     }
 
     fn beats(&self, other: &Self) -> bool {
@@ -81,7 +88,13 @@ pub fn scheduling(timelines: &[Timeline], header_ms: Option<f64>) -> Option<Sche
         Some(f64::from(stint.record.cached_tokens?) / f64::from(stint.record.shared_tokens))
     });
     let mut prefix_reuse = crate::analysis::stats::mean(counted.map(|share| share.min(1.0)));
-    let guess = Guess { budget: f64::INFINITY, prefix_reuse: 1.0, plans_ahead: false, round_trip_ms: 0.0 };
+    let guess = Guess {
+        budget: f64::INFINITY,
+        is_prompt_budget: false,
+        prefix_reuse: 1.0,
+        plans_ahead: false,
+        round_trip_ms: 0.0,
+    };
     let mut best = with_best_budget(timelines, guess)?;
     if prefix_reuse.is_none()
         && sharing().next().is_some()
@@ -121,24 +134,40 @@ pub fn scheduling(timelines: &[Timeline], header_ms: Option<f64>) -> Option<Sche
 
 fn with_best_budget(timelines: &[Timeline], guess: Guess) -> Option<Trial> {
     let unsplit = Trial::new(timelines, guess)?;
-    let rounds = || timelines.iter().flat_map(|timeline| &timeline.rounds);
-    let most_streams = rounds().map(|round| round.streams).fold(0.0, f64::max);
-    let largest = (place(timelines, guess)
+    let largest = beside_streams(&place(timelines, guess)).map(|(_, prompts)| prompts).fold(0.0, f64::max);
+    // vLLM and llama.cpp count the streams' tokens too, so the other kind has to be clearly better.
+    let kinds = [false, true].map(|is_prompt_budget| Guess { is_prompt_budget, ..guess });
+    let split = kinds.into_iter().filter_map(|guess| with_some_budget(timelines, guess, largest));
+    Some(split.fold(unsplit, |best, own| if own.beats(&best) { own } else { best }))
+}
+
+/// The streams and the prompt tokens of each round that has streams.
+fn beside_streams<'a>(placements: &'a [Placement]) -> impl Iterator<Item = (f64, f64)> + 'a {
+    placements
         .iter()
-        .flat_map(|placement| placement.timeline.rounds.iter().zip(&placement.prefills)))
-    .filter(|(round, _)| round.streams > 0.0)
-    .map(|(_, prefill)| prefill.work[Term::PromptToken])
-    .fold(0.0, f64::max);
+        .flat_map(|placement| placement.timeline.rounds.iter().zip(&placement.prefills))
+        .filter(|(round, _)| round.streams > 0.0)
+        .map(|(round, prefill)| (round.streams, prefill.work[Term::PromptToken]))
+}
+
+/// Where no step was seen to be full, the budget holds at least the largest one.
+pub fn least_budget(placements: &[Placement]) -> u32 {
+    let largest = beside_streams(placements).map(|(streams, prompts)| streams + prompts).fold(0.0, f64::max);
+    (largest as u32).checked_next_power_of_two().unwrap_or(u32::MAX).max(Server::USUAL_BUDGET)
+}
+
+/// `largest` is the most prompt tokens that a round would have if none were split.
+fn with_some_budget(timelines: &[Timeline], guess: Guess, largest: f64) -> Option<Trial> {
+    let rounds = timelines.iter().flat_map(|timeline| &timeline.rounds);
+    let most_streams = guess.taken_by(rounds.map(|round| round.streams).fold(0.0, f64::max));
     let with = |budget: f64| {
         Trial::new(timelines, Guess { budget, ..guess })
-            .filter(|trial| trial.full_steps.len() >= FEWEST_FULL_STEPS)
+            .filter(|trial| trial.full_steps.len() >= FEWEST_FULL_STEPS.max(trial.overfull_steps))
     };
     let budgets = BUDGETS
         .map(|power| 2_f64.powi(power))
         .filter(|budget| *budget > most_streams && *budget < 2.0 * largest);
-    let Some(coarse) = budgets.filter_map(with).min_by(|a, b| a.loss.total_cmp(&b.loss)) else {
-        return Some(unsplit);
-    };
+    let coarse = budgets.filter_map(with).min_by(|a, b| a.loss.total_cmp(&b.loss))?;
     // Most budgets are powers of two, and another has to be clearly better.
     let measured = |trial: &Trial| {
         median(trial.full_steps.iter().copied())
@@ -150,7 +179,7 @@ fn with_best_budget(timelines: &[Timeline], guess: Guess) -> Option<Trial> {
             fine.beats(&coarse) && (fine.guess.budget / coarse.guess.budget - 1.0).abs() > ROUND_ERROR.0
         })
         .unwrap_or(coarse);
-    Some(if best.beats(&unsplit) { best } else { unsplit })
+    Some(best)
 }
 
 /// For requests that came to a busy engine, from being sent to the choice of the step that began their prompts.

@@ -5,7 +5,7 @@ use super::breakdown::Parts;
 use super::fit_costs::{FittedCosts, Span, spans};
 use super::fit_frontend::{header_ms, intake_ms, settle};
 use super::fit_limits::{Limits, Occupancy, limits, occupancy, pool_by_metrics, pool_sizes};
-use super::fit_scheduler::{Scheduling, place, scheduling};
+use super::fit_scheduler::{Scheduling, least_budget, place, scheduling};
 use super::fitted::{Model, cost_figures, rounded};
 use super::hidden_replicas::by_engine;
 use super::observed::Observed;
@@ -80,6 +80,7 @@ fn fit(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
         length_factors: length_factors(observed),
         intake_ms: intake_ms(observed),
         token_budget: token_budget.unwrap_or_else(|| least_budget(&placements)),
+        is_prompt_budget: guess.is_prompt_budget,
         max_running: limits.max_running,
         kv_tokens: limits.kv_tokens.or(pool_by_metrics),
         reserves_output: limits.reserves_output,
@@ -100,8 +101,9 @@ fn fit(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
     let round_trip_ms = server.costs.each[Term::RoundTrip];
     fitted.set_round_trip(round_trip_ms);
     let budget = if server.tokens_per_chunk > 1 { server.token_budget.into() } else { guess.budget };
+    let Server { plans_ahead, is_prompt_budget, .. } = server;
     let placements =
-        place(&timelines, Guess { plans_ahead: server.plans_ahead, round_trip_ms, budget, ..guess });
+        place(&timelines, Guess { plans_ahead, round_trip_ms, budget, is_prompt_budget, ..guess });
 
     let misses: Vec<Misses> = observed.iter().filter_map(|stretch| replay(&server, stretch)).collect();
     let records = || observed.iter().flat_map(|stretch| stretch.records);
@@ -109,6 +111,7 @@ fn fit(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
         records().filter(|record| Record::is_failed(record)).count() as f64 / records().count() as f64;
     let figures = ModelFigures {
         token_budget,
+        budget_is_for_prompts: token_budget.map(|_| is_prompt_budget),
         max_running: limits.max_running,
         kv_tokens: limits.kv_tokens,
         kv_tokens_by_metrics: pool_by_metrics,
@@ -137,33 +140,15 @@ fn fit(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
 }
 
 fn length_factors(observed: &[Observed]) -> [f64; LENGTH_FACTORS] {
-    let whole = || {
-        observed
-            .iter()
-            .flat_map(|stretch| stretch.records)
-            .filter(|record| record.is_ok() && record.asked_output_tokens > 0)
-    };
-    let shares = || {
-        whole().filter_map(|record| {
-            Some(f64::from(record.output_tokens?) / f64::from(record.asked_output_tokens))
-        })
-    };
+    let records = observed.iter().flat_map(|stretch| stretch.records);
+    let shares: Vec<f64> = records
+        .filter(|record| record.is_ok() && record.asked_output_tokens > 0)
+        .filter_map(|record| Some(f64::from(record.output_tokens?) / f64::from(record.asked_output_tokens)))
+        .collect();
     std::array::from_fn(|place| {
-        quantile(shares(), (place as f64 + 0.5) / LENGTH_FACTORS as f64).map_or(1.0, |share| share.min(1.0))
+        let middle = (place as f64 + 0.5) / LENGTH_FACTORS as f64;
+        quantile(shares.iter().copied(), middle).map_or(1.0, |share| share.min(1.0))
     })
-}
-
-/// Where no step was seen to be full, the budget holds at least the largest one.
-fn least_budget(placements: &[Placement]) -> u32 {
-    let rounds =
-        placements.iter().flat_map(|placement| placement.timeline.rounds.iter().zip(&placement.prefills));
-    let seen = rounds
-        .filter(|(round, _)| round.streams > 0.0)
-        .map(|(round, prefill)| round.streams + prefill.work[Term::PromptToken]);
-    (seen.fold(0.0, f64::max) as u32)
-        .checked_next_power_of_two()
-        .unwrap_or(u32::MAX)
-        .max(Server::USUAL_BUDGET)
 }
 
 /// The measured time against the fitted one.

@@ -9,11 +9,20 @@ use crate::data::costs::{Costs, Term, Work};
 pub struct Guess {
     /// The most tokens of one step; infinite where prompts are never split.
     pub budget: f64,
+    /// The streams' tokens take none of it.
+    pub is_prompt_budget: bool,
     /// The part of the shared tokens that is reused, where the server does not count them.
     pub prefix_reuse: f64,
     /// Each step is chosen while the one before it runs.
     pub plans_ahead: bool,
     pub round_trip_ms: f64,
+}
+
+impl Guess {
+    /// How much of a step's budget so many streams take.
+    pub fn taken_by(&self, streams: f64) -> f64 {
+        if self.is_prompt_budget { 0.0 } else { streams }
+    }
 }
 
 /// The prompts of one round.
@@ -85,7 +94,7 @@ impl<'a> Placement<'a> {
         } else {
             own.steps.max(f64::from(used > 0.0))
         };
-        (steps * (self.guess.budget - own.streams) - used).max(0.0)
+        (steps * (self.guess.budget - self.guess.taken_by(own.streams)) - used).max(0.0)
     }
 
     /// `last_round` is where the prompt before it ended.
@@ -111,7 +120,8 @@ impl<'a> Placement<'a> {
         }
         let earliest =
             (self.timeline.round_at(stint.arrived_ms) + 1).max(last_round.map_or(0, |last| last + 1));
-        let (mut start, mut room) = (end, (self.guess.budget - rounds[end].streams).max(self.room(end)));
+        let whole_step = self.guess.budget - self.guess.taken_by(rounds[end].streams);
+        let (mut start, mut room) = (end, whole_step.max(self.room(end)));
         while room < tokens && start > earliest {
             start -= 1;
             room += self.room(start);

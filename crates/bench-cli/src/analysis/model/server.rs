@@ -16,6 +16,8 @@ pub struct Server {
     /// Decides how each request's intake differs from that.
     pub seed: u64,
     pub token_budget: u32,
+    /// The running requests' tokens take none of it.
+    pub is_prompt_budget: bool,
     pub max_running: Option<u32>,
     pub kv_tokens: Option<u64>,
     /// A request claims room for its whole answer as it starts, and so is never preempted.
@@ -46,6 +48,7 @@ impl Server {
             waking_ms: 0.0,
             seed: 0,
             token_budget: Self::USUAL_BUDGET,
+            is_prompt_budget: false,
             max_running: None,
             kv_tokens: None,
             reserves_output: false,
@@ -73,8 +76,10 @@ impl Server {
     /// The most requests a second that it can ever finish, if each computes and holds so many tokens.
     pub fn most_rate(&self, computed: f64, context: f64, output: f64) -> f64 {
         let by_kv = self.kv_tokens.map_or(f64::INFINITY, |pool| pool as f64 / context.max(1.0));
-        let batch = f64::from(self.max_running.unwrap_or(self.token_budget)).min(by_kv).max(1.0);
-        let steps = (output / batch).max((computed + output) / f64::from(self.token_budget));
+        let budget = f64::from(self.token_budget);
+        let batch = self.max_running.map_or(f64::INFINITY, f64::from).min(by_kv).max(1.0);
+        let budgeted = if self.is_prompt_budget { computed.max(1.0) } else { computed + output };
+        let steps = (output / batch).max(budgeted / budget);
         let running = (output / steps).max(1.0);
         let each_ms =
             steps * self.costs.step_ms(running, running * context) + self.costs.prefill_ms(computed);

@@ -81,6 +81,17 @@ fn a_sweep_shows_the_costs_the_budget_and_a_cap_and_its_queue_is_waiting() {
 }
 
 #[test]
+fn a_budget_that_the_streams_take_nothing_of_is_found() {
+    let run = sweep(
+        &Profile { chunk: 128, ..plain() },
+        "-c 48 -n 120 --input-tokens 100..500 --output-tokens 60..200",
+    );
+    let model = &run.model().unwrap().figures;
+    assert_eq!((model.token_budget, model.budget_is_for_prompts), (Some(128), Some(true)), "{model:?}");
+    assert!(model.fit.ttft_error < Some(0.1), "{model:?}");
+}
+
+#[test]
 fn a_full_kv_cache_is_not_taken_for_a_cap() {
     let run = sweep(&Profile { kv_tokens: 9000, ..plain() }, &format!("-c 24 -n 80 {VARIED}"));
     let model = &run.model().unwrap().figures;
