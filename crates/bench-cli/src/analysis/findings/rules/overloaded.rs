@@ -21,12 +21,20 @@ pub fn judge(scope: &Scope) -> Outcome {
     let cap = step.plan.load.max_concurrency.filter(|cap| step.summary.peak_in_flight >= u64::from(*cap));
     let finisher =
         cap.map_or("the server".into(), |cap| format!("the server, held to --max-concurrency {cap},"));
+    // Whoever sends a spike expects a backlog, and asks how large it gets.
+    let (severity, during, consequence) = match step.plan.load.pattern.shape() {
+        Some(_) => (Severity::Warning, " during the spike", ""),
+        None => (
+            Severity::Error,
+            "",
+            " The queue keeps growing, so the percentiles depend on how long the test runs.",
+        ),
+    };
     let finding = Details {
-        severity: Severity::Error,
+        severity,
         message: format!(
-            "At {}, {} requests arrived a second and {finisher} {verb} {}. The backlog grew to {requests:.0} \
-             requests and {latency} from {} to {}. The queue keeps growing, so the percentiles depend on how \
-             long the test runs.",
+            "At {}, {} requests arrived a second{during} and {finisher} {verb} {}. The backlog grew to {requests:.0} \
+             requests and {latency} from {} to {}.{consequence}",
             step.plan.title(),
             figure(offered_per_s),
             figure(sustained_per_s),
@@ -90,6 +98,23 @@ mod tests {
         let finding = Run::of(vec![(plan, records.collect())]).findings().remove(0);
         assert_eq!(finding.code.name(), "overloaded");
         assert!((2.3..2.6).contains(&finding.evidence["sustained_per_s"].as_f64().unwrap()));
+    }
+
+    #[test]
+    fn a_spike_that_the_server_cannot_keep_up_with_is_no_riddle() {
+        let mut plan = closed(1, 100, 2);
+        plan.load.pattern =
+            Pattern::Shape { shape: "1/s:10s,20/s:5s,1/s:20s".parse().unwrap(), burstiness: None };
+        let arrivals = (0..10).map(|n| 1000 * n).chain((0..100).map(|n| 10_000 + 50 * n));
+        let arrivals = arrivals.chain((15..35).map(|n| 1000 * n));
+        // It begins five answers a second.
+        let records = arrivals.scan(0, |free_at, at| {
+            *free_at = at.max(*free_at) + 200;
+            Some(request(at, 100, [*free_at, *free_at + 50]))
+        });
+        let run = Run::of(vec![(plan, records.collect())]);
+        assert_eq!(codes(&run), ["overloaded"]);
+        assert!((4.5..6.0).contains(&run.findings()[0].evidence["sustained_per_s"].as_f64().unwrap()));
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Whether requests arrive faster than they finish, from a step's windows.
 
+use itertools::Itertools;
+
 use crate::analysis::findings::scope::most;
 use crate::analysis::stats::{Moments, Step, Window, mean, median};
 use crate::data::plan::Pattern;
@@ -34,21 +36,24 @@ pub struct Backlog<'a> {
 }
 
 impl<'a> Backlog<'a> {
-    /// Absent unless the backlog grows for as long as requests arrive.
+    /// Absent unless the backlog grows for as long as requests arrive, or in a shaped load through its spike.
     pub fn of(step: &'a Step) -> Option<Self> {
-        matches!(step.plan.load.pattern, Pattern::Rate { .. } | Pattern::Ramp(_) | Pattern::Trace { .. })
-            .then_some(())?;
-        Self::by_answers(step).or_else(|| Self::by_first_tokens(step))
+        let requests: Vec<&Record> =
+            step.sample.iter().filter(|one| one.streamed && one.turn == 0 && !one.is_failed()).collect();
+        match step.plan.load.pattern {
+            Pattern::Rate { .. } | Pattern::Ramp(_) | Pattern::Trace { .. } => {
+                Self::by_answers(step).or_else(|| Self::by_first_tokens(step, &requests))
+            }
+            Pattern::Shape { .. } => Self::by_first_tokens(step, spike(&requests)?),
+            _ => None,
+        }
     }
 
     /// Under a heavy overload hardly an answer ends in time to be counted, but the queue shows before the first token.
-    fn by_first_tokens(step: &'a Step) -> Option<Self> {
-        let requests: Vec<&Record> =
-            step.sample.iter().filter(|one| one.streamed && one.turn == 0 && !one.is_failed()).collect();
+    fn by_first_tokens(step: &'a Step, requests: &[&Record]) -> Option<Self> {
         let (began, ended) = (requests.first()?.planned_us, requests.last()?.planned_us);
         let (span, count) = (ended - began, requests.len());
         (count as u64 >= FEWEST_REQUESTS && span >= SHORTEST_HEAVY_SPAN).then_some(())?;
-        let begun_at = |record: &Record| record.chunks_us.first().copied().unwrap_or(record.end_us);
         let waiting = |at: Micros| {
             let waits = |one: &Record| one.chunks_us.first().is_none_or(|first| *first > at);
             requests.iter().filter(|one| one.planned_us <= at && waits(one)).count() as f64
@@ -122,6 +127,21 @@ impl<'a> Backlog<'a> {
             },
         )
     }
+}
+
+fn begun_at(record: &Record) -> Micros {
+    record.chunks_us.first().copied().unwrap_or(record.end_us)
+}
+
+/// The arrivals from the last one that found nobody waiting to the one that waited longest.
+fn spike<'a, 'b>(requests: &'b [&'a Record]) -> Option<&'b [&'a Record]> {
+    let peak = requests.iter().position_max_by_key(|one| begun_at(one).saturating_sub(one.planned_us))?;
+    let (mut start, mut waiting_until) = (0, 0);
+    for (place, request) in requests[..peak].iter().enumerate() {
+        start = if waiting_until <= request.planned_us { place } else { start };
+        waiting_until = waiting_until.max(begun_at(request));
+    }
+    Some(&requests[start..=peak])
 }
 
 /// Whether the wait for a first token grew as fast as it does at a server that is not keeping up.
