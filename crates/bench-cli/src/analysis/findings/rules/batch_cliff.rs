@@ -22,12 +22,20 @@ type Burst<'a> = (&'a Step, Batch);
 pub fn judge(scope: &Scope) -> Outcome {
     let mut steps = scope.of(Experiment::BatchSizes);
     steps.retain(|step| step.plan.experiment.is_some() && preemptions(step) <= Some(0.0));
-    let bursts: Vec<Burst> = steps
+    let (bursts, uneven_bursts): (Vec<Burst>, Vec<Burst>) = steps
         .into_iter()
-        .filter_map(|step| Some((step, Batch::of(step).filter(|batch| batch.is_even)?)))
-        .collect();
+        .filter_map(|step| Some((step, Batch::of(step)?)))
+        .partition(|(_, batch)| batch.is_even);
     let edges = bursts.iter().filter_map(|(_, batch)| Edge::above(batch.streams, &bursts));
     if let Some(edge) = edges.max_by(|a, b| a.jump().total_cmp(&b.jump())) {
+        // A frontend that runs out of processor time slows larger batches too, but not from one size to the next.
+        let [below, above] = edge.sizes;
+        if above > below + 1 && !uneven_bursts.is_empty() {
+            return Outcome::Unknown(format!(
+                "TPOT jumped between {below} and {above} streams, but tokens came as unevenly there as a frontend at \
+                 its limit sends them"
+            ));
+        }
         return Outcome::found_unless(
             edge.slow.iter().all(|(step, _)| is_swamped(step)),
             edge.finding(scope),
@@ -117,14 +125,17 @@ impl<'a> Edge<'a> {
 mod tests {
     use crate::analysis::findings::fixtures::{closed, codes, diagnosis, request, wording};
     use crate::analysis::run::Run;
-    use crate::data::experiment::Experiment::BatchSizes;
+    use crate::data::experiment::Experiment::{self, BatchSizes};
+    use crate::data::plan::StepPlan;
+    use crate::data::record::Record;
+
+    fn burst((users, gap_ms): (u32, u64)) -> (Experiment, StepPlan, Vec<Record>) {
+        let record = request(0, 32, (1..=24).map(|token| gap_ms * token));
+        (BatchSizes, closed(users, 32, 24), vec![record; users as usize])
+    }
 
     fn bursts(sizes_and_gaps: [(u32, u64); 4]) -> Run {
-        let step = |(users, gap_ms): (u32, u64)| {
-            let record = request(0, 32, (1..=24).map(|token| gap_ms * token));
-            (BatchSizes, closed(users, 32, 24), vec![record; users as usize])
-        };
-        diagnosis("batch-cliff", sizes_and_gaps.map(step).into())
+        diagnosis("batch-cliff", sizes_and_gaps.map(burst).into())
     }
 
     #[test]
@@ -132,5 +143,14 @@ mod tests {
         insta::assert_snapshot!(wording(&bursts([(32, 17), (33, 50), (32, 17), (33, 51)])));
         assert_eq!(codes(&bursts([(32, 17), (33, 50), (32, 50), (33, 51)])), [""; 0]);
         assert_eq!(codes(&bursts([(32, 32), (40, 40), (32, 32), (40, 40)])), [""; 0]);
+    }
+
+    #[test]
+    fn a_jump_between_distant_sizes_does_not_count_beside_uneven_tokens() {
+        let mut steps = [(32, 17), (40, 50), (32, 17), (40, 51)].map(burst).to_vec();
+        assert_eq!(codes(&diagnosis("batch-cliff", steps.clone())), ["batch-cliff"]);
+        let ragged = request(0, 32, (1..=24).map(|token| 90 * (token / 3) + [0, 8, 36][token as usize % 3]));
+        steps.push((BatchSizes, closed(36, 32, 24), vec![ragged; 36]));
+        assert_eq!(codes(&diagnosis("batch-cliff", steps)), [""; 0]);
     }
 }

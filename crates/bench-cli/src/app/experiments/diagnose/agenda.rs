@@ -40,7 +40,7 @@ const AGENDA: [Item; 17] = [
     item(Sustained, 22.0, true, "up to 64 users for 22 s"),
     item(Rest, 38.0, false, "nothing for 32 s, and then the first probes again"),
     item(PromptLengths, 4.0, false, "a prompt past the context, or of up to 24,000 tokens"),
-    item(HangUps, 12.0, false, "a full batch that hangs up"),
+    item(HangUps, 12.0, false, "up to 192 requests that hang up"),
     item(
         LongAnswers,
         38.0,

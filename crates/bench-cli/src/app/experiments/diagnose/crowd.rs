@@ -84,12 +84,15 @@ pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
 /// Probes on the idle server, and the same after a crowd has hung up. If that costs them anything, both again, twice at most.
 pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     const SPACING_S: f64 = 0.001;
-    /// Where no limit was found to fill, so many are enough to slow a step.
+    /// Where they do not fill a limit, so many are enough to slow a step.
     const MOST_HANG_UPS: u32 = 192;
+    /// A gauge shows far fewer. A busy frontend takes so long to drop hundreds that it seems to keep them.
+    const COUNTED_HANG_UPS: u32 = 32;
     /// How long the abandoned answers would go on.
     const ABANDONED_S: f64 = 8.0;
+    let most = if has_telling_gauge(diagnosis) { COUNTED_HANG_UPS } else { MOST_HANG_UPS };
     let (speed, limits, short) = (diagnosis.speed, diagnosis.limits, diagnosis.short_prompt);
-    let crowd = limits.admitted.unwrap_or(limits.streams.min(MOST_HANG_UPS));
+    let crowd = limits.admitted.unwrap_or(limits.streams).min(most);
     let hang_up_s = (1.5 * speed.seconds(crowd, short, 3) + f64::from(crowd) * SPACING_S).min(5.0);
     let probe_tokens = diagnosis.probe_tokens.unwrap_or(24);
     let output = diagnosis.output_among(crowd, hang_up_s + ABANDONED_S, 2 * probe_tokens, 4000);
@@ -120,6 +123,16 @@ pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         }
     }
     Ok(())
+}
+
+/// Whether the server's gauge counted nearly all of some burst, which that of one replica among several would not.
+fn has_telling_gauge(diagnosis: &Diagnosis) -> bool {
+    const FEWEST_STREAMS: u64 = 16;
+    const LEAST_SHARE: f64 = 0.9;
+    diagnosis.steps_of(Experiment::Ladder).iter().any(|step| {
+        let (ours, mut counts) = (step.summary.peak_in_flight, step.server_samples.iter());
+        ours >= FEWEST_STREAMS && counts.any(|sample| sample.running >= Some(LEAST_SHARE * ours as f64))
+    })
 }
 
 /// Probes until they are as quick as they were before the hang-ups.
