@@ -32,7 +32,7 @@ with tempfile.TemporaryDirectory() as scratch:
     tmux("new-session", "-d", "-x", "80", "-y", "16", "-c", scratch, "env -u CI PS1='$ ' sh")
     try:
         tmux("send-keys", f"{SWEEP}; echo exit $?", "Enter")
-        screen = screen_with(r"/\d+ ok.*\[2/2\].*TTFT +p50 [2-9]\.\d\d s")
+        screen = screen_with(r"/\d+ ok.*\(2 of 2\).*TTFT +p50 [2-9]\.\d\d s")
         print(screen)
         for part in ["without a first token", "2 running", "MISSED ttft.p90<500ms", "left", "█"]:
             assert part in screen, part

@@ -46,14 +46,18 @@ pub fn of(run: &Run, warnings: Vec<String>) -> Answer {
 }
 
 fn at(run: &Run, point: &Point, verdict: Option<Verdict>, headline: String) -> Answer {
-    let figures_of = format!("At {}", words::load(point.plan));
+    let figures_of = format!("At {}", load(point));
     Answer { verdict, headline, figures_of, figures: key_figures(run, point), ..Answer::default() }
+}
+
+fn load(point: &Point) -> String {
+    if point.plan.load.pattern.shape().is_some() { "the shaped load".into() } else { words::load(point.plan) }
 }
 
 /// A label is named only where it tells points apart.
 fn name(point: &Point, all: &[Point]) -> String {
     let label = point.plan.label.as_ref().filter(|_| !all.iter().map(|other| &other.plan.label).all_equal());
-    words::load(point.plan) + &label.map(|label| format!(" ({label})")).unwrap_or_default()
+    load(point) + &label.map(|label| format!(" ({label})")).unwrap_or_default()
 }
 
 fn of_search(run: &Run, capacity: &Capacity, points: &[Point]) -> Answer {

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::document::{Block, Document, Role, Section};
 use super::grid::Grid;
 use super::{answer, doubts, gpu, model, slos, tuning, words, workloads};
-use crate::analysis::findings::{ChecklistItem, Reach, checklist};
+use crate::analysis::findings::{ChecklistItem, Code, Reach, checklist};
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{self, Step, StepSummary};
@@ -20,7 +20,10 @@ pub fn document(run: &Run) -> Document {
     if let Some(tuned) = &run.header.tuning {
         return tuning::document(run, tuned);
     }
-    let (findings, lag) = doubts::set_apart(run, run.findings());
+    let (mut findings, lag) = doubts::set_apart(run, run.findings());
+    // A search goes past the limit on purpose.
+    let has_capacity = run.header.capacity.as_ref().is_some_and(|found| found.passing_step.is_some());
+    findings.retain(|finding| !(has_capacity && finding.code == Code::Overloaded));
     // A diagnosis has dozens of small steps, whose figures matter only to its checks.
     let (mut sections, notes) =
         if run.plan().is_diagnosis() { (checks(run), Vec::new()) } else { (figures(run), notes(run)) };

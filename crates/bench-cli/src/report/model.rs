@@ -6,6 +6,7 @@ use super::words;
 use crate::analysis::run::Run;
 use crate::analysis::sizing::money;
 use crate::analysis::stats::Step;
+use crate::data::header::Capacity;
 use crate::data::model::{Breakdown, ModelFigures, TpotParts, TtftParts};
 use crate::data::text::{figure, milliseconds};
 
@@ -42,11 +43,18 @@ pub fn sections(run: &Run) -> [Section; 4] {
     let line = |(step, breakdown): (&Step, &Option<Breakdown>)| {
         time_line(step, (*breakdown)?, figures).map(Block::Text)
     };
+    // Of a search's many steps, those on the two sides of the limit tell what sets it.
+    let matters = |(step, _): &(&Step, _)| {
+        let is_at_limit =
+            |found: &Capacity| [found.passing_step, found.failing_step].contains(&Some(step.summary.step));
+        run.header.capacity.as_ref().is_none_or(is_at_limit)
+    };
+    let steps = run.steps.iter().zip(&explanation.breakdowns).filter(matters);
     [
-        Section::new("Where the time goes", run.steps.iter().zip(&explanation.breakdowns).filter_map(line)),
+        Section::new("Where the time goes", steps.filter_map(line)),
         Section::new("Server model", figures.and_then(in_words).map(Block::Text)),
         Section::new("Prediction", prediction(run)),
-        Section::new("Cost", costs(run)),
+        Section::new("Cost", [costs(run)]),
     ]
 }
 
@@ -94,8 +102,10 @@ fn in_words(model: &ModelFigures) -> Option<String> {
     ];
     let costs: Vec<String> =
         costs.into_iter().filter_map(|(ms, what)| Some(format!("{} ms {what}", short(ms?)))).collect();
+    let budget =
+        if model.budget_is_for_prompts == Some(true) { "prompt tokens a step" } else { "tokens a step" };
     let limits = [
-        (model.token_budget.map(u64::from), "tokens a step"),
+        (model.token_budget.map(u64::from), budget),
         (model.max_running.map(u64::from), "requests at once"),
         (model.kv_tokens, "KV tokens"),
     ];
@@ -144,14 +154,12 @@ fn prediction(run: &Run) -> Vec<Block> {
     [Block::Table(grid)].into_iter().chain(notes.into_iter().map(Block::Text)).collect()
 }
 
-fn costs(run: &Run) -> Vec<Block> {
-    let line = |step: &Step| {
-        let cost = money(run.cost_per_million_output_tokens(step)?);
-        Some(Block::Text(format!(
-            "#{} {}: A million output tokens cost {cost}.",
-            step.summary.step,
-            words::step(&step.plan)
-        )))
-    };
-    run.steps.iter().filter_map(line).collect()
+fn costs(run: &Run) -> Block {
+    let mut grid = Grid::new(&["#"], &["cost of a million output tokens"]);
+    for step in &run.steps {
+        if let Some(cost) = run.cost_per_million_output_tokens(step) {
+            grid.row([step.summary.step.to_string(), money(cost)]);
+        }
+    }
+    Block::Table(grid)
 }

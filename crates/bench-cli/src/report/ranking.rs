@@ -69,7 +69,7 @@ fn answer(ranking: &Ranking) -> Answer {
     let headline = match (&highest[..], &always_first[..]) {
         ([only], _) => format!("{only} has the highest capacity."),
         ([_, ..], _) => {
-            format!("{} have the same capacity, as far as the searches tell.", highest.join(" and "))
+            format!("{} have the same capacity, as far as the searches tell.", words::listed(&highest))
         }
         _ if ranked.is_empty() && ranking.differences.is_empty() => {
             "The runs are shown side by side, without a verdict.".into()
@@ -82,7 +82,7 @@ fn answer(ranking: &Ranking) -> Answer {
             format!("{only} is first{everywhere}.")
         }
         (_, [only]) => format!("{only} is first, or within noise of the first, at every load."),
-        (_, several) => format!("{} share first place{everywhere}, within noise.", several.join(" and ")),
+        (_, several) => format!("{} share first place{everywhere}, within noise.", words::listed(several)),
     };
     let line = |load: &&LoadRanking| {
         let (figure, first) = (load.ranked_by?, load.runs.first()?);

@@ -43,8 +43,9 @@ impl StepProgress {
         now: Micros,
     ) -> Self {
         let warming = if phase == Phase::WarmUp { ", warm-up" } else { "" };
-        let of = steps.map(|steps| format!("/{steps}")).unwrap_or_default();
-        terminal::say(&format!("[{}{of}] {}{warming}", index + 1, plan.title()));
+        // The reports number the steps from 0 too.
+        let of = steps.map(|steps| format!(" ({} of {steps})", index + 1)).unwrap_or_default();
+        terminal::say(&format!("#{index} {}{warming}{of}", plan.title()));
         let streams = plan.mode == Mode::Stream;
         let slos = if phase == Phase::Measured { slos.to_vec() } else { Vec::new() };
         Self {

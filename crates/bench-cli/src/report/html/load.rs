@@ -28,7 +28,12 @@ pub fn curves(groups: &[Group], slos: &[Slo]) -> Vec<Chart> {
         }
     }
     curves.truncate(PALETTE.len());
-    curves.iter_mut().for_each(|curve| curve.sort_by(|a, b| a.point.offered().total_cmp(&b.point.offered())));
+    // A search's steps lie so close that their draws differ more than their rates, and would give a zigzag.
+    let load = |group: &Group| match group.run.header.capacity {
+        Some(_) => latency(group, Metric::E2e, Statistic::P50).unwrap_or(f64::INFINITY),
+        None => group.point.offered(),
+    };
+    curves.iter_mut().for_each(|curve| curve.sort_by(|a, b| load(a).total_cmp(&load(b))));
     let mut answered = groups.iter().flat_map(Group::steps).filter(|step| step.summary.requests.ok > 0);
     let in_tokens = answered.all(|step| step.summary.output_tokens_per_s.is_some());
     let curves = Curves { curves, throughput: if in_tokens { Figure::Throughput } else { Figure::Requests } };

@@ -177,7 +177,7 @@ fn server_metrics(groups: &[Group], time: &Axis) -> [Chart; 3] {
         ),
         chart(
             "The server's cache",
-            Axis::new("%", Scale::FromZero),
+            Axis::new("%", Scale::FromZero).spanning(0.0..100.0),
             &[
                 ("KV cache in use", |at| Some(at.kv_use? * 100.0)),
                 ("prefix hit rate", |at| Some(at.prefix_hit_rate? * 100.0)),

@@ -84,7 +84,7 @@ impl Search {
         });
         let summary = match (low, beyond) {
             (Some(low), Some(beyond)) if safe != passed => format!(
-                "Capacity: rate {}/s, with a margin for bursts: {} met the SLOs, and {beyond}.",
+                "Capacity: rate {}/s. That leaves a margin for bursts: {} met the SLOs, and {beyond}.",
                 safe.unwrap_or_default(),
                 low.plan.load.pattern
             ),

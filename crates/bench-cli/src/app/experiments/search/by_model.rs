@@ -63,6 +63,9 @@ impl Search {
             let step = self.hard_step(trial, model, &session.run, &source);
             let passed = measure(session, step).await?.is_none() && holds_when_steady(&session.run);
             bracket.record(trial, passed);
+            if !passed && left == 0 {
+                break;
+            }
             limit = self.limit(&session.run, &source);
             match limit {
                 _ if !passed => ceiling = trial.load / CORRECTION,
@@ -165,7 +168,7 @@ impl Search {
             format!("Capacity: at least rate {rate}/s, the limit of the search (--max).")
         } else {
             format!(
-                "Capacity: rate {rate}/s, which nine ten-minute runs in ten hold; the limit lies between that and {highest}/s."
+                "Capacity: rate {rate}/s. At that rate 90% of ten-minute runs meet the SLOs, and at {highest}/s hardly any."
             )
         };
         let holds = verdict != Verdict::Fail;
