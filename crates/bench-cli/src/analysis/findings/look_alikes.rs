@@ -16,6 +16,17 @@ pub fn settle(code: Code, outcome: Outcome, shows: impl Fn(Code) -> bool) -> Out
             | StreamingPenalty | CacheBlindRouting,
             Likely(_),
         ) if shows(OtherTraffic) => beside_others(),
+        (KvPressure, Found(details))
+            if ["preemptions", "admitted"].iter().all(|key| details.evidence[key].is_null())
+                && shows(UnevenReplicas) =>
+        {
+            Outcome::unknown("streams froze, but a slow replica's do that whenever it reads prompts")
+        }
+        (UnevenReplicas, Likely(details))
+            if details.evidence["figure"] == "ttft" && shows(PeriodicPauses) =>
+        {
+            Outcome::unknown("some lone requests began late, but they may have met the periodic pauses")
+        }
         (AbandonedWork, Found(_) | Likely(_) | Lagged(_)) if shows(StreamingPenalty) => Outcome::unknown(
             "a request was slow after hang-ups, but the slow frontend's backlog could explain that",
         ),

@@ -5,9 +5,11 @@
 use serde_json::json;
 
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, first_output_ms, least, most, numbers, stall_explains};
+use crate::analysis::findings::scope::{
+    Scope, finished, first_output_ms, least, most, numbers, stall_explains,
+};
 use crate::analysis::findings::signals::stream::{length_ms, pace_ms};
-use crate::analysis::stats::{Step, median};
+use crate::analysis::stats::{Step, median, quantile};
 use crate::data::experiment::Experiment;
 use crate::data::record::{self, Record};
 use crate::data::text::milliseconds;
@@ -69,6 +71,14 @@ impl<'a> Trial<'a> {
     }
 }
 
+/// With a margin. A neighbour's load comes and goes, and the reference probes have met it too.
+fn slowest_idle_pace_ms(scope: &Scope) -> Option<f64> {
+    const MARGIN: f64 = 1.05;
+    let probes = scope.of_any(&[Experiment::Probes, Experiment::Rest]);
+    let paces = probes.iter().flat_map(|step| finished(step)).filter_map(pace_ms);
+    Some(MARGIN * quantile(paces, 0.9)?)
+}
+
 pub fn judge(scope: &Scope) -> Outcome {
     let steps = scope.of(Experiment::HangUps).into_iter().filter(|_| scope.is_diagnosis());
     let (mut trials, controls): (Vec<Trial>, Vec<Trial>) =
@@ -94,6 +104,10 @@ pub fn judge(scope: &Scope) -> Outcome {
     let fewest = if is_counted || trial.waited_beside(control) { 2 } else { 3 };
     if trials.len() < fewest {
         return Outcome::unknown("requests were slow after hang-ups, but that was not tried often enough");
+    }
+    let is_by_pace = !is_counted && !trial.waited_beside(control);
+    if is_by_pace && trials.iter().any(|trial| Some(trial.pace_ms) < slowest_idle_pace_ms(scope)) {
+        return Outcome::unknown("requests were slow after hang-ups, but at times as slow without any");
     }
     // A server that is slow for a while after any load would show no such requests.
     if !is_counted
@@ -135,6 +149,12 @@ mod tests {
 
     /// Controls and trials in turn, whose probes have these TTFTs and gaps.
     fn hang_ups<const N: usize>(probes: [(u64, u64); N]) -> Run {
+        after_idle_probes(10, probes)
+    }
+
+    fn after_idle_probes<const N: usize>(idle_gap_ms: u64, probes: [(u64, u64); N]) -> Run {
+        let idle = request(0, 32, (0..20).map(|token| 30 + idle_gap_ms * token));
+        let idle = (Experiment::Probes, closed(1, 32, 20), vec![idle]);
         let gone =
             Record { outcome: record::Outcome::CutOff, asked_output_tokens: 300, ..request(0, 32, [30, 40]) };
         let step = |(place, (wait_ms, gap_ms)): (usize, (u64, u64))| {
@@ -142,7 +162,10 @@ mod tests {
             let records = std::iter::repeat_n(gone.clone(), place % 2 * 8).chain([probe]);
             (Experiment::HangUps, closed(1, 32, 20), records.collect())
         };
-        diagnosis("abandoned-work", probes.into_iter().enumerate().map(step).collect())
+        diagnosis(
+            "abandoned-work",
+            [idle].into_iter().chain(probes.into_iter().enumerate().map(step)).collect(),
+        )
     }
 
     #[test]
@@ -153,5 +176,8 @@ mod tests {
             ["abandoned-work"]
         );
         assert_eq!(codes(&hang_ups([(30, 10), (40, 14), (40, 14), (40, 14), (30, 10), (40, 14)])), [""; 0]);
+        let beside_a_neighbour =
+            after_idle_probes(14, [(30, 10), (40, 14), (30, 10), (40, 14), (30, 10), (40, 14)]);
+        assert_eq!(codes(&beside_a_neighbour), [""; 0]);
     }
 }

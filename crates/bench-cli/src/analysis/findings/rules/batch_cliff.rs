@@ -14,6 +14,9 @@ use crate::data::text::milliseconds;
 
 /// Beyond what the added streams could cost at most. Padding a batch to the next captured size costs less.
 pub const LEAST_JUMP: f64 = 1.15;
+/// Sizes further apart than this factor were not closed in on, and their jump must exceed what a noisy machine adds.
+const NEIGHBOURING: f64 = 1.15;
+const LEAST_DISTANT_JUMP: f64 = 1.45;
 /// Batches within this factor of the edge are compared.
 const NEAR: f64 = 1.35;
 
@@ -87,7 +90,9 @@ impl<'a> Edge<'a> {
         let switches = order.windows(2).filter(|pair| pair[0].1 != pair[1].1).count();
         let are_apart = least(times(&slow, None))? > most(times(&fast, None))?;
         let edge = Self { fast, slow, sizes: [size, next], tpot_ms };
-        (switches >= 3 && are_apart && edge.jump() >= LEAST_JUMP).then_some(edge)
+        let least_jump =
+            if f64::from(next) > NEIGHBOURING * f64::from(size) { LEAST_DISTANT_JUMP } else { LEAST_JUMP };
+        (switches >= 3 && are_apart && edge.jump() >= least_jump).then_some(edge)
     }
 
     fn jump(&self) -> f64 {

@@ -4,9 +4,10 @@ use serde_json::json;
 
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{
-    Scope, first_output_ms, has_equal_requests, least, most, stall_explains,
+    Scope, finished, first_output_ms, has_equal_requests, least, most, stall_explains,
 };
 use crate::analysis::findings::signals::pauses::Pauses;
+use crate::analysis::findings::signals::probes::Checkpoint;
 use crate::analysis::stats::{Step, median};
 use crate::data::experiment::Experiment;
 use crate::data::text::milliseconds;
@@ -35,8 +36,15 @@ pub fn judge(scope: &Scope) -> Outcome {
     for (step, (first_ms, later_ms)) in rests.iter().filter_map(|step| Some((*step, first_and_later(step)?)))
     {
         let idle = milliseconds(to_ms(step.plan.pause.0));
+        // Behind a router, each of the probes may wake a replica of its own.
+        let before =
+            Checkpoint::all(scope).into_iter().rfind(|one| one.step.summary.step < step.summary.step);
+        let (others, later_ms) = match before.filter(|before| is_cold(later_ms, before.ttft_ms)) {
+            Some(before) if is_awake_again(scope, step, later_ms) => ("before it", before.ttft_ms),
+            _ => ("the next", later_ms),
+        };
         let seen = format!(
-            "{idle} of idling, a request took {} to its first token, and the next {}",
+            "{idle} of idling, a request took {} to its first token, and {others} {}",
             milliseconds(first_ms),
             milliseconds(later_ms)
         );
@@ -53,6 +61,12 @@ pub fn judge(scope: &Scope) -> Outcome {
         return Outcome::found_unless(stall_explains(&[step], first_ms), finding).only_likely_if(true);
     }
     at_first_contact(scope).or_else(|| at_first_use(scope)).map_or(outcome, Outcome::Likely)
+}
+
+/// Whether any request after the `rest` was quick again, so that the server has not simply become slow.
+fn is_awake_again(scope: &Scope, rest: &Step, slow_ms: f64) -> bool {
+    let later = scope.steps.iter().filter(|step| step.summary.step > rest.summary.step);
+    later.flat_map(|step| finished(step)).filter_map(first_output_ms).any(|ms| is_cold(slow_ms, ms))
 }
 
 /// The request may just have met one of the server's pauses.
@@ -126,7 +140,7 @@ fn finding(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::findings::fixtures::{closed, diagnosis, one_after_another, serial, wording};
+    use crate::analysis::findings::fixtures::{closed, codes, diagnosis, one_after_another, serial, wording};
     use crate::data::server_notes::ServerNotes;
     use crate::data::units::Span;
 
@@ -141,6 +155,22 @@ mod tests {
         insta::assert_snapshot!(
             wording(&diagnosis("cold-start", steps)) + &wording(&serial([1500, 60, 58, 61]))
         );
+    }
+
+    #[test]
+    fn replicas_that_each_wake_for_a_probe_were_asleep_too() {
+        let probes = |ms: u64| one_after_another(4, 32, move |_| vec![ms]);
+        let found = |afterwards_ms| {
+            let (plan, mut rest) = (closed(1, 32, 1), closed(1, 32, 1));
+            rest.pause = Span(30 * SECOND);
+            let steps = vec![
+                (Experiment::Probes, plan.clone(), probes(30)),
+                (Experiment::Rest, rest, probes(2500)),
+                (Experiment::Sizing, plan, probes(afterwards_ms)),
+            ];
+            codes(&diagnosis("cold-start", steps)).contains(&"cold-start")
+        };
+        assert_eq!([30, 2500].map(found), [true, false]);
     }
 
     #[test]

@@ -13,6 +13,8 @@ use crate::data::units::{Micros, SECOND};
 
 /// The same load varies by less than this from one minute to the next.
 pub const LEAST_SLOWDOWN: f64 = 1.15;
+/// The paces of a throttled device lie within this factor.
+const STEADY: f64 = 1.05;
 /// The slow state must have lasted this long, which a neighbour's passing load seldom does.
 pub const HOT_SPELL: Micros = 14 * SECOND;
 
@@ -50,6 +52,14 @@ pub fn judge(scope: &Scope) -> Outcome {
         || hot_probes.is_some_and(|hot| hot.pace_ms >= LEAST_SLOWDOWN * rested.pace_ms);
     if !has_recovered {
         return Outcome::unknown("the load ran faster after the rest, but the probes were still slow");
+    }
+    // A frontend that is short of processor time slows only a large batch, and unsteadily.
+    let slows_probes = hot_probes.is_some_and(|hot| hot.pace_ms >= LEAST_SLOWDOWN.sqrt() * rested.pace_ms);
+    let [low, high] = [0.15, 0.85].map(|share| quantile(hot.iter().copied(), share).unwrap_or(hot_ms));
+    if !slows_probes && high > STEADY * low {
+        return Outcome::unknown(
+            "the load ran faster after the rest, but its pace was unsteady and lone requests were never slow",
+        );
     }
     // Behind a router the requests differ by replica, so like is compared with like.
     let quick = |paces: Vec<f64>| quantile(paces, 0.15).unwrap_or(0.0);
@@ -102,5 +112,6 @@ mod tests {
         insta::assert_snapshot!(wording(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 10)));
         assert_eq!(codes(&load_and_rest(|second| if second < 15 { 10 } else { 16 }, 10)), [""; 0]);
         assert_eq!(codes(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 16)), [""; 0]);
+        assert_eq!(codes(&load_and_rest(|second| 13 + second % 5, 10)), [""; 0]);
     }
 }
