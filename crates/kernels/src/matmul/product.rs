@@ -41,7 +41,7 @@ impl Cpu {
                 bytes.set(isa, &mut self.pool, input);
             }
             for band in &weights.bands {
-                Product { isa, band, input, bytes, write, out, width }.run(&mut self.pool);
+                Product { band, input, bytes, write, out, width }.run(isa, &mut self.pool);
             }
         });
     }
@@ -54,7 +54,6 @@ impl Cpu {
 
 /// The product of one band.
 struct Product<'a> {
-    isa: Isa,
     band: &'a Band,
     input: &'a Activations,
     /// The same input, if the band is of a low-bit format.
@@ -65,9 +64,9 @@ struct Product<'a> {
 }
 
 impl Product<'_> {
-    fn run(&self, pool: &mut Pool) {
+    fn run(&self, _isa: Isa, pool: &mut Pool) {
         #[cfg(target_arch = "x86_64")]
-        return_with_simd!(self.isa, |simd| self.run_with(simd, pool));
+        return_with_simd!(_isa, |simd| self.run_with(simd, pool));
         self.for_each_block(pool, |index, tokens, scratch| self.multiply_plainly(index, tokens, scratch));
     }
 
