@@ -13,6 +13,8 @@ use crate::data::text::milliseconds;
 /// Without a rhythm, pauses must be this long and this many to be more than a busy machine's hiccups.
 const SHORTEST_IRREGULAR_MS: f64 = 120.0;
 const FEWEST_IRREGULAR: usize = 5;
+/// On a CPU a step is long, and a neighbour can double or triple it.
+const FEWEST_IRREGULAR_GAPS: f64 = 4.0;
 /// Streams must be watched for this long before the absence of pauses says anything.
 const SHORTEST_WATCH_MS: f64 = 8000.0;
 
@@ -42,8 +44,8 @@ pub fn judge(scope: &Scope) -> Outcome {
 }
 
 fn irregular(pauses: &Pauses) -> Option<Rhythm> {
-    let long =
-        Some(pauses.longer_than(SHORTEST_IRREGULAR_MS)).filter(|long| long.len() >= FEWEST_IRREGULAR)?;
+    let shortest_ms = SHORTEST_IRREGULAR_MS.max(FEWEST_IRREGULAR_GAPS * pauses.usual_gap_ms);
+    let long = Some(pauses.longer_than(shortest_ms)).filter(|long| long.len() >= FEWEST_IRREGULAR)?;
     let pause_ms = median(long.iter().map(|pause| pause.ms))?;
     Some(Rhythm { count: long.len(), period_ms: pauses.watched_ms / long.len() as f64, pause_ms })
 }

@@ -87,9 +87,13 @@ pub fn judge(scope: &Scope) -> Outcome {
             );
         }
     };
+    let is_ambiguous =
+        counted.is_none() && timed.as_ref().is_some_and(|timed| timed.saving() >= SOME_SAVING / 10.0);
     let only_identical = Timing::of(&steps, &identical).is_some_and(|timed| timed.saving() >= LEAST_SAVING);
     let cause = if only_identical {
         "Identical prompts were faster, so the server reuses whole prompts only"
+    } else if is_ambiguous && scope.is_diagnosis() {
+        "Repeats saved little, so prefix reuse is off or broken, unless tokenizing takes most of that time"
     } else if scope.is_diagnosis() {
         "No repeat was faster, so prefix reuse is off or broken"
     } else {
@@ -131,8 +135,6 @@ pub fn judge(scope: &Scope) -> Outcome {
         Some(timed) => finding.costing(timed.savable_ms / timed.new_ms, "such a prompt's TTFT"),
         None => finding,
     };
-    let is_ambiguous =
-        counted.is_none() && timed.as_ref().is_some_and(|timed| timed.saving() >= SOME_SAVING / 10.0);
     let saving_ms = timed.map(|timed| timed.new_ms - timed.short_ms);
     Outcome::found_unless(saving_ms.is_some_and(|ms| lateness_explains(&sharing, ms)), finding)
         .only_likely_if(is_ambiguous)

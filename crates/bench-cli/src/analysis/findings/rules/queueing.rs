@@ -111,12 +111,17 @@ fn by_metrics(scope: &Scope) -> Option<Details> {
 }
 
 fn without_cap(steps: &[&Step], at_once: u64) -> Outcome {
+    /// Fewer would not even exceed the four slots that llama.cpp has by default.
+    const FEWEST_TELLING_USERS: u64 = 5;
     let refused = steps.iter().flat_map(|step| &step.sample).filter(|record| is_refusal(record)).count();
     let users = steps.iter().map(|step| step.summary.peak_in_flight).max().unwrap_or(0);
     let answered = |step: &&Step| step.summary.peak_in_flight.min(step.summary.requests.ok);
     match steps.last() {
         _ if refused > 0 => {
             Outcome::Unknown(format!("the server refused {refused} requests, and queued none"))
+        }
+        Some(_) if users < FEWEST_TELLING_USERS && !steps.iter().any(|step| is_users_load(step)) => {
+            Outcome::Unknown(format!("there was time for only {users} requests at once"))
         }
         Some(_) if Some(at_once) >= steps.iter().map(answered).max() && at_once > 1 => {
             Outcome::Passed(format!("{at_once} streams ran at once"))

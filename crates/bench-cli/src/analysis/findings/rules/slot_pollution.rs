@@ -7,7 +7,7 @@ use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, lateness_explains, least, numbers};
 use crate::analysis::findings::signals::climb::Climb;
 use crate::analysis::findings::signals::serial::{Part, Round};
-use crate::analysis::stats::{Step, median};
+use crate::analysis::stats::{Step, median, quantile};
 use crate::data::server_notes::Software::*;
 
 pub fn judge(scope: &Scope) -> Outcome {
@@ -39,8 +39,19 @@ pub fn judge(scope: &Scope) -> Outcome {
             )
         }
         _ if probes < 10 => Outcome::unknown("too few serial probes finished"),
+        _ if is_unsteady(&rounds) => {
+            Outcome::unknown("serial probes varied too much to show a climb; try on a quieter machine")
+        }
         _ => Outcome::Passed(format!("{probes} serial probes did not slow down as slots filled")),
     }
+}
+
+fn is_unsteady(rounds: &[Round]) -> bool {
+    /// Probes that vary by this factor hide the climb of a few slots.
+    const WIDEST: f64 = 1.4;
+    let times: Vec<f64> = rounds.iter().flat_map(|round| round.series(Part::Prefill)).collect();
+    let [quick, slow] = [0.1, 0.8].map(|share| quantile(times.iter().copied(), share).unwrap_or(0.0));
+    slow > WIDEST * quick
 }
 
 /// The rounds of each probe that short prompts came between: in a diagnosis, or in a scenario that does the same.

@@ -5,6 +5,7 @@ use super::steps::{FEW_TOKENS, arrival, burst, script, span};
 use crate::analysis::findings::Code;
 use crate::analysis::findings::rules::abandoned_work::{NOTICED_AFTER, Trial};
 use crate::analysis::findings::rules::{frontend_blocked, prefill_stall};
+use crate::analysis::findings::signals::clumps::clumps;
 use crate::analysis::findings::signals::injection::Injection;
 use crate::analysis::penalty::streaming_penalties;
 use crate::data::experiment::Experiment;
@@ -53,29 +54,37 @@ pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         return Ok(());
     }
     let lead_s = 1.5 * diagnosis.speed.seconds(streams, short, 8) + diagnosis.speed.longest_wait + 0.1;
-    let output =
-        diagnosis.output_among(streams, 1.5 * lead_s + 0.5 + 24.0 * diagnosis.speed.tpot(streams), 40, 1024);
-    let inject = |input| {
+    let lasting_s = 1.5 * lead_s + 0.5 + 24.0 * diagnosis.speed.tpot(streams);
+    let mut output = diagnosis.output_among(streams, lasting_s, 40, 1024);
+    let inject = |input, output| {
         let running = (0..streams).map(|place| arrival(f64::from(place) * 1e-3, short, output));
         script(Experiment::Injection, running.chain([arrival(lead_s, input, FEW_TOKENS)]).collect())
     };
     let wanted =
         diagnosis.input_for(2.0).max(diagnosis.input_for(5.0).min(TELLING_PROMPT)).clamp(1280, 24_000);
     let room = diagnosis.limits.kv_tokens.map_or(u32::MAX, |pool| pool / 4 * 3);
-    let long = diagnosis.measure_fitting(wanted.min(room), inject).await?;
+    let long = diagnosis.measure_fitting(wanted.min(room), |input| inject(input, output)).await?;
     let latest = |diagnosis: &Diagnosis| {
-        let all = diagnosis.session.run.steps.last().map(Injection::all).unwrap_or_default();
+        let all = Injection::all(diagnosis.session.run.steps.last().filter(|step| clumps(step).is_none())?);
         let prompt = all.into_iter().find(|one| 2 * one.tokens > long)?;
         Some(prefill_stall::is_suspect(&prompt) || frontend_blocked::is_suspect(&prompt))
     };
     // A pause of the server may have kept the streams from starting in time.
     for _ in 0..2 {
-        if latest(diagnosis) == Some(false) {
-            return Ok(());
+        match latest(diagnosis) {
+            Some(false) => return Ok(()),
+            Some(true) => {}
+            None if diagnosis.has_found(Code::BufferedStream) => return Ok(()),
+            // Behind a blocked frontend the engine runs on, and short answers end before they are delivered.
+            None => {
+                let reading_s = diagnosis.speed.seconds(1, long, 0);
+                output = diagnosis.output_among(streams, lasting_s + 2.5 * reading_s, 40, 2048);
+                diagnosis.borrow_time(4.0 * reading_s);
+            }
         }
-        diagnosis.measure(inject(long)).await?;
+        diagnosis.measure(inject(long, output)).await?;
         if diagnosis.has_found(Code::PrefillStall) || diagnosis.has_found(Code::FrontendBlocked) {
-            return diagnosis.measure(inject(long / 4)).await.map(drop);
+            return diagnosis.measure(inject(long / 4, output)).await.map(drop);
         }
     }
     Ok(())

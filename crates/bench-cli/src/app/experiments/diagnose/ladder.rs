@@ -14,6 +14,8 @@ use crate::data::units::Rate;
 
 /// From 40 on, each is a quarter above a usual limit, so that enough requests wait to show it.
 const RUNGS: [u32; 6] = [4, 16, 40, 80, 160, MOST_USERS];
+/// Stands in for the second where time is short.
+const SHORT_RUNG: u32 = 8;
 pub const MOST_USERS: u32 = 320;
 /// A rung that adds less than this factor to the throughput has gained nothing.
 const LEAST_GAIN: f64 = 1.1;
@@ -54,11 +56,17 @@ pub async fn requests(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let rungs = RUNGS.into_iter().filter(|users| given.is_none_or(|given| *users < given)).chain(given);
     let together = diagnosis.output_for((4.0 * diagnosis.speed.first_token()).clamp(0.6, 2.5), 40, 200);
     let (mut best_rate, mut without_gain) = (0.0, 0);
-    for users in rungs {
+    for mut users in rungs {
         let output = (together + diagnosis.limits.lead_tokens(users)).min(diagnosis.room(short));
-        let step = burst(Experiment::Ladder, users, short, output);
-        if users > RUNGS[0] && 1.5 * diagnosis.expected_s(&step) > diagnosis.seconds_left() {
-            break;
+        let mut step = burst(Experiment::Ladder, users, short, output);
+        let expected_s = diagnosis.expected_s(&step);
+        if users > RUNGS[0] && 1.5 * expected_s > diagnosis.seconds_left() {
+            if users != RUNGS[1] {
+                break;
+            }
+            // A server this slow runs on a CPU, where a few slots are the commonest trouble of all.
+            (users, step) = (SHORT_RUNG, burst(Experiment::Ladder, SHORT_RUNG, short, output));
+            diagnosis.borrow_time(3.0 * expected_s);
         }
         let mut rung = Rung::of(diagnosis.measure(step).await?);
         if let Some((admitted, is_cap, _)) = rung.limit.filter(|_| !rung.was_preempted && !rung.was_refused) {

@@ -10,7 +10,7 @@ const STRENGTHS: [Strength; 3] = [Strength::Mild, Strength::Moderate, Strength::
 const SETTINGS: [Setting; 5] =
     [Setting::Plain, Setting::Replicas, Setting::SlowLink, Setting::OtherTraffic, Setting::NoisyMachine];
 /// The rules were tuned on rounds below this.
-const FIRST_UNSEEN_ROUND: usize = 2000;
+const FIRST_UNSEEN_ROUND: usize = 3000;
 
 /// Each fault at each strength on its own, and once more in another setting; some pairs; and healthy servers.
 fn round(number: usize) -> Vec<Case> {

@@ -58,6 +58,7 @@ faults! {
     a_blind_router: "cache-blind-routing", { replicas: 3, defects: vec![BlindRouter { is_random: false }] }, "replicas" in 3.0..=3.0;
     no_reuse: "prefix-cache-miss", { defects: vec![NoPrefixReuse] };
     a_blocking_tokenizer: "frontend-blocked", { defects: vec![BlockingTokenizer { token_ms: 0.2 }] };
+    a_tokenizer_that_outlasts_the_streams: "frontend-blocked", { step_ms: 20.0, prefill_ms: 0.08, tokens_a_step: 3, defects: vec![BlockingTokenizer { token_ms: 0.3 }] };
     a_whole_prefill: "prefill-stall", { defects: vec![WholePrefill] };
     collections: "periodic-pauses", { defects: vec![Pauses { every_ms: 3e3, ms: 200.0 }] }, "period_ms" in 2700.0..=3300.0;
     heat: "throttling", { defects: vec![Throttle { after_ms: 20e3, slowdown: 1.5 }] }, "slowdown" in 1.4..=1.6;
@@ -77,6 +78,15 @@ fn a_server_with_nothing_but_a_cap_passes_every_other_check_within_five_minutes(
         checklist(&run).into_iter().filter(|one| one.outcome != CheckOutcome::Passed).collect();
     assert_eq!(others.iter().map(|one| one.code.name()).collect::<Vec<_>>(), ["queueing"], "{others:#?}");
     assert_eq!(warnings(&run), ["queueing"]);
+    assert!(seconds < 300.0, "{seconds}");
+}
+
+#[test]
+fn a_server_too_slow_for_the_ladder_is_still_told_of_its_four_slots() {
+    let slow = Profile { step_ms: 90.0, prefill_ms: 11.0, decode_ms: 8.0, chunk: 256, slots: 4, ..small() };
+    let (run, seconds) = diagnosis(&slow, &[], &Options::default());
+    let cap = run.findings().into_iter().find(|one| one.code.name() == "queueing");
+    assert_eq!(cap.map(|one| one.evidence["admitted"].clone()), Some(4.into()), "{:#?}", checklist(&run));
     assert!(seconds < 300.0, "{seconds}");
 }
 
