@@ -146,6 +146,7 @@ impl Page<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::analysis::findings::{Code, Finding, Severity};
     use crate::data::plan::StepPlan;
     use crate::data::record::Record;
     use crate::report::document::{Block, Section};
@@ -160,6 +161,25 @@ mod tests {
         }
         assert!(page.contains("a/b&lt;/script&gt;&lt;img&gt; ") && page.ends_with("</html>\n"));
         assert!(!page.contains("<img") && !page.contains('\x1b'));
+    }
+
+    #[test]
+    fn advice_shows_its_commands_as_code_and_as_text() {
+        for (advice, shown) in
+            [("Set `<a>` <b>.", "Set <code>&lt;a&gt;</code> &lt;b&gt;."), ("One ` <b>", "One ` &lt;b&gt;")]
+        {
+            let finding = Finding {
+                code: Code::Errors,
+                severity: Severity::Info,
+                message: String::new(),
+                evidence: ().into(),
+                advice: advice.into(),
+                steps: Vec::new(),
+            };
+            let document = Document { findings: vec![finding], ..Document::default() };
+            let page = Page { document, ..Page::default() }.render();
+            assert!(page.contains(&format!("<b>Try:</b> {shown}</p>")), "{page}");
+        }
     }
 
     #[test]
