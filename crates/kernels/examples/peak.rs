@@ -65,6 +65,9 @@ fn arithmetic_peaks(isa: Isa, threads: usize) -> Option<(f64, f64)> {
             rate!(32, r"vfmadd231ps zmm\r, zmm14, zmm15"),
             rate!(64, "vpmaddwd zmm13, zmm14, zmm15", r"vpaddd zmm\r, zmm\r, zmm13"),
         )),
+        "AVX-512 VNNI" => {
+            Some((rate!(32, r"vfmadd231ps zmm\r, zmm14, zmm15"), rate!(64, r"vpdpwssd zmm\r, zmm14, zmm15")))
+        }
         _ => None,
     }
 }

@@ -33,6 +33,14 @@ impl Isa {
         Self::available().last().unwrap_or(Self::PORTABLE)
     }
 
+    pub(crate) fn has_vnni(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(Vectors::Vnni(_)) = self.vectors {
+            return true;
+        }
+        false
+    }
+
     /// Runs `work`, which the compiler may vectorize for this set if it is marked `#[inline(always)]`.
     #[inline(always)]
     pub(crate) fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -46,6 +54,7 @@ impl fmt::Display for Isa {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         #[cfg(target_arch = "x86_64")]
         match self.vectors {
+            Some(Vectors::Vnni(_)) => return out.write_str("AVX-512 VNNI"),
             Some(Vectors::Avx512(_)) => return out.write_str("AVX-512"),
             Some(Vectors::Avx2(_)) => return out.write_str("AVX2"),
             None => {}

@@ -12,7 +12,7 @@ use crate::pool::{Disjoint, Pool, Scratch};
 #[cfg(target_arch = "x86_64")]
 use crate::prefetch::{STREAMS, prefetch_far, prefetch_near};
 #[cfg(target_arch = "x86_64")]
-use crate::simd::{Simd, return_with_simd};
+use crate::simd::{Simd, Vectors, return_with_simd};
 use crate::{Cpu, Isa};
 
 /// Activations of up to this size stay in the second-level cache while the weights stream past.
@@ -65,6 +65,10 @@ struct Product<'a> {
 
 impl Product<'_> {
     fn run(&self, _isa: Isa, pool: &mut Pool) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(Vectors::Vnni(simd)) = _isa.vectors {
+            return self.run_with(simd, pool);
+        }
         #[cfg(target_arch = "x86_64")]
         return_with_simd!(_isa, |simd| self.run_with(simd, pool));
         self.for_each_block(pool, |index, tokens, scratch| self.multiply_plainly(index, tokens, scratch));

@@ -1,4 +1,5 @@
-//! Sixteen lanes as one register of AVX-512, in the set that every server processor with it has.
+//! Sixteen lanes as one register of AVX-512, in the set that every server processor with it has, and with VNNI,
+//! which multiplies and adds in one instruction.
 
 use std::arch::x86_64::*;
 
@@ -7,7 +8,7 @@ use bytemuck::cast;
 use super::{LANES, Simd, instructions};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Avx512(());
+pub struct Avx512<const HAS_VNNI: bool = false>(());
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -17,13 +18,24 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vl"))
         .then_some(Self(()))
     }
+
+    pub fn with_vnni(self) -> Option<Avx512<true>> {
+        is_x86_feature_detected!("avx512vnni").then_some(Avx512(()))
+    }
 }
 
-impl Simd for Avx512 {
+impl Avx512<true> {
+    pub fn without_vnni(self) -> Avx512 {
+        Avx512(())
+    }
+}
+
+impl<const HAS_VNNI: bool> Simd for Avx512<HAS_VNNI> {
     type Integers = __m512i;
     type Floats = __m512;
 
     const IS_WIDE: bool = true;
+    const HAS_VNNI: bool = HAS_VNNI;
 
     #[inline(always)]
     fn run<R>(self, work: impl FnOnce() -> R) -> R {
@@ -32,8 +44,13 @@ impl Simd for Avx512 {
         fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: only `detect` makes a value, after finding the features.
-        unsafe { with_avx512(work) }
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: a value is made only after finding its features.
+        unsafe { if HAS_VNNI { with_vnni(work) } else { with_avx512(work) } }
     }
 
     instructions! {
@@ -56,10 +73,14 @@ impl Simd for Avx512 {
 
         fn dot_words(a: __m512i, b: __m512i) -> __m512i { _mm512_madd_epi16(a, b) }
         fn add_dot_words(sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
-            in_order(_mm512_add_epi32(sums, _mm512_madd_epi16(a, b)))
+            if HAS_VNNI { fused_dot_words(sums, a, b) } else { in_order(_mm512_add_epi32(sums, _mm512_madd_epi16(a, b))) }
         }
         fn add_dot_bytes(sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
-            in_order(_mm512_add_epi16(sums, _mm512_maddubs_epi16(unsigned, signed)))
+            if HAS_VNNI {
+                _mm512_dpbusd_epi32(sums, unsigned, signed)
+            } else {
+                in_order(_mm512_add_epi16(sums, _mm512_maddubs_epi16(unsigned, signed)))
+            }
         }
         fn scale_words(a: __m512i, b: __m512i) -> __m512i { _mm512_mulhrs_epi16(a, b) }
         fn double_words(words: &[i16; LANES]) -> __m512i {
@@ -104,4 +125,18 @@ fn in_order(mut sum: __m512i) -> __m512i {
     // SAFETY: the instruction is empty.
     unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
+}
+
+/// The compiler would split the intrinsic back into a product and a sum, to shorten the chain.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn fused_dot_words(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction is one of this function's features, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }

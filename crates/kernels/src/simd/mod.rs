@@ -18,6 +18,7 @@ pub trait Simd: Copy + Sync {
 
     /// Whether 32 vectors fit the registers, rather than 8.
     const IS_WIDE: bool;
+    const HAS_VNNI: bool = false;
 
     /// Runs `work` as a function of its own that may use the instructions.
     fn run<R>(self, work: impl FnOnce() -> R) -> R;
@@ -36,7 +37,8 @@ pub trait Simd: Copy + Sync {
     fn dot_words(self, a: Self::Integers, b: Self::Integers) -> Self::Integers;
     /// The same, added to `sums`.
     fn add_dot_words(self, sums: Self::Integers, a: Self::Integers, b: Self::Integers) -> Self::Integers;
-    /// Adds the dot product of each word's two bytes to that word of `sums`, which may wrap.
+    /// Adds the dot product of each word's two bytes to that word of `sums`, which may wrap. With VNNI the sums
+    /// are whole lanes, of four bytes each.
     fn add_dot_bytes(
         self,
         sums: Self::Integers,
@@ -64,12 +66,13 @@ pub trait Simd: Copy + Sync {
 }
 
 /// If an [`Isa`](crate::Isa) has vectors, returns the expression's value from the function, with the name bound to them.
+/// It leaves VNNI out, so that what has no use for it is compiled once less.
 macro_rules! return_with_simd {
     ($isa:expr, |$simd:ident| $value:expr) => {
-        match $isa.vectors {
+        match $isa.vectors.map($crate::simd::Vectors::without_vnni) {
             Some($crate::simd::Vectors::Avx512($simd)) => return $value,
             Some($crate::simd::Vectors::Avx2($simd)) => return $value,
-            None => {}
+            _ => {}
         }
     };
 }
@@ -79,12 +82,21 @@ pub(crate) use return_with_simd;
 pub enum Vectors {
     Avx2(Avx2),
     Avx512(Avx512),
+    Vnni(Avx512<true>),
 }
 
 impl Vectors {
     /// Those that this processor has, the fastest last.
     pub fn available() -> impl Iterator<Item = Self> {
-        [Avx2::detect().map(Self::Avx2), Avx512::detect().map(Self::Avx512)].into_iter().flatten()
+        let vnni = Avx512::detect().and_then(Avx512::with_vnni).map(Self::Vnni);
+        [Avx2::detect().map(Self::Avx2), Avx512::detect().map(Self::Avx512), vnni].into_iter().flatten()
+    }
+
+    pub fn without_vnni(self) -> Self {
+        match self {
+            Self::Vnni(simd) => Self::Avx512(simd.without_vnni()),
+            other => other,
+        }
     }
 }
 

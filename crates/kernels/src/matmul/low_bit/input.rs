@@ -17,7 +17,8 @@ pub struct Run {
     /// The sum of the values, which a group's least value multiplies.
     pub total: f32,
     /// What takes each [`centre`] out of a dot product: for 8, for 16, and for 32 in either half of the run.
-    /// The first of a pair is for columns 0 and 1 of every four, the second for columns 2 and 3.
+    /// The first of a pair is for columns 0 and 1 of every four, the second for columns 2 and 3. For VNNI a pair
+    /// holds the bits of their sum instead.
     offsets: [[i16; 2]; 4],
 }
 
@@ -28,7 +29,7 @@ pub const fn centre(kind: LowBit) -> u8 {
 
 impl Run {
     #[inline(always)]
-    fn new(words: &[i16; RUN], row_scale: f32) -> Self {
+    fn new(words: &[i16; RUN], row_scale: f32, is_for_vnni: bool) -> Self {
         let peak = f32::from(words.iter().fold(1, |peak, word| peak.max(word.unsigned_abs())));
         let (gain, scale) = (LARGEST_BYTE / peak, row_scale * peak / LARGEST_BYTE);
         let mut rounded = [0; RUN];
@@ -40,7 +41,13 @@ impl Run {
             *sums = [columns[0] + columns[1], columns[2] + columns[3]];
         }
         let whole = [halves[0][0] + halves[1][0], halves[0][1] + halves[1][1]];
-        let times = |sums: [i16; 2], centre: i16| [-centre * sums[0], -centre * sums[1]];
+        let times = |sums: [i16; 2], centre: i16| {
+            if is_for_vnni {
+                bytemuck::cast(-i32::from(centre) * i32::from(sums[0] + sums[1]))
+            } else {
+                [-centre * sums[0], -centre * sums[1]]
+            }
+        };
         let mut quants = [0; RUN];
         quants.iter_mut().zip(rounded).for_each(|(out, quant)| *out = quant as i8);
         Self {
@@ -51,7 +58,7 @@ impl Run {
         }
     }
 
-    /// Where the 16-bit sums of one of its groups start.
+    /// Where the sums of one of its groups start.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn offset(&self, kind: LowBit, group: usize) -> [i16; 2] {
@@ -82,7 +89,7 @@ impl ByteActivations {
                 #[inline(always)]
                 || {
                     for (run, words) in runs.iter_mut().zip(input.words_from(row).as_chunks().0) {
-                        *run = Run::new(words, input.scale(row));
+                        *run = Run::new(words, input.scale(row), isa.has_vnni());
                     }
                 },
             )

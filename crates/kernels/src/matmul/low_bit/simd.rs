@@ -1,7 +1,7 @@
 //! Products in vectors. A batch unpacks a panel once for all its tiles; a few tokens unpack it in registers.
 //!
 //! A vector holds one step of a panel's rows. Its products add up in 16 bits for a whole group: they may wrap on the
-//! way, but the offset that they start from brings the end within range.
+//! way, but the offset that they start from brings the end within range. With VNNI they add up in 32 bits.
 
 use std::ops::Range;
 
@@ -280,7 +280,9 @@ impl<S: Simd, const BITS: usize, const GROUPS: usize, const HAS_MIN: bool> Kerne
     ) {
         let simd = self.0;
         for (token, run) in runs.iter().enumerate() {
-            let dot = simd.to_floats(simd.dot_words(dots[token], simd.integers(cast([1i16; 2]))));
+            let ones = simd.integers(cast([1i16; 2]));
+            let dot =
+                simd.to_floats(if S::HAS_VNNI { dots[token] } else { simd.dot_words(dots[token], ones) });
             sums[token] = simd.mul_add(dot, simd.mul(*scales, simd.floats(run.scale)), sums[token]);
             if HAS_MIN {
                 sums[token] = simd.mul_add(*mins, simd.floats(run.total), sums[token]);
