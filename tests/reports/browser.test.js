@@ -73,7 +73,7 @@ function contrast() {
 
 test("a run's own report shows its answer first, then findings, then every chart, offline", async () => {
   const { page, incidents } = await open("run/report.html");
-  assert.deepEqual(await texts(page, "h1"), ["SLOs met in every step."]);
+  assert.deepEqual(await texts(page, "h1"), ["SLOs met at every load, up to 16 users."]);
   assert.deepEqual(await texts(page, ".facts dt"), ["Workload", "Server", "Date"]);
   assert.equal((await texts(page, ".key-figures dt"))[0], "TTFT mean");
   assert.equal((await texts(page, "h2"))[0], "Findings");
@@ -245,6 +245,9 @@ test("foreign text stays text in every format", async () => {
 
 test("a million requests make a report under 5 MB that keeps their one spike", async () => {
   fs.cpSync(file("run"), file("million"), { recursive: true });
+  const run = JSON.parse(read("million/run.json"));
+  run.steps.forEach(({ requests }, step) => (requests.sent = requests.ok = Math.min(166_667, 1e6 - step * 166_667)));
+  saved("million/run.json", JSON.stringify(run));
   const out = fs.openSync(file("million/requests.jsonl"), "w");
   for (let thousand = 0; thousand < 1000; thousand++) {
     let text = "";

@@ -313,13 +313,16 @@ impl Chart {
             .y_label_area_size(if rows > 0 { 24 + 17 * name_width as u32 } else { 120 })
             .build_cartesian_2d(x.clone(), y.clone())
             .ok()?;
-        (chart.configure_mesh().x_labels(7).y_labels(7).max_light_lines(0).set_all_tick_mark_size(6))
+        let mut mesh = chart.configure_mesh();
+        if !y.title.is_empty() {
+            mesh.y_desc(&y.title);
+        }
+        (mesh.x_labels(7).y_labels(7).max_light_lines(0).set_all_tick_mark_size(6))
             .light_line_style(TRANSPARENT)
             .bold_line_style(NEUTRAL.mix(0.2).stroke_width(2))
             .axis_style(NEUTRAL.stroke_width(2))
             .label_style(FONT)
             .x_desc(&x.title)
-            .y_desc(&y.title)
             .draw()
             .ok()?;
         let row_height = f64::from(height - 108) / f64::from(rows.max(1));
