@@ -8,6 +8,8 @@ use super::low_bit::input::ByteActivations;
 use super::pack::{Band, PackedMatrix};
 use super::words::layout::PANEL_ROWS;
 use super::{low_bit, words};
+#[cfg(target_arch = "x86_64")]
+use crate::matrix::low_bit::LowBit;
 use crate::pool::{Disjoint, Pool, Scratch};
 #[cfg(target_arch = "x86_64")]
 use crate::prefetch::{STREAMS, prefetch_far, prefetch_near};
@@ -71,16 +73,21 @@ impl Product<'_> {
         }
         #[cfg(target_arch = "x86_64")]
         return_with_simd!(_isa, |simd| self.run_with(simd, pool));
-        self.for_each_block(pool, |index, tokens, scratch| self.multiply_plainly(index, tokens, scratch));
+        self.for_each_block(pool, 1, |index, tokens, scratch| self.multiply_plainly(index, tokens, scratch));
     }
 
-    /// Calls `multiply` for each panel and each block of tokens.
-    fn for_each_block(&self, pool: &mut Pool, multiply: impl Fn(usize, Range<usize>, &mut Scratch) + Sync) {
-        let (tokens, panels) = (self.input.rows(), self.band.panels());
+    /// Calls `multiply` for the first of every `group` panels and each block of tokens.
+    fn for_each_block(
+        &self,
+        pool: &mut Pool,
+        group: usize,
+        multiply: impl Fn(usize, Range<usize>, &mut Scratch) + Sync,
+    ) {
+        let (tokens, groups) = (self.input.rows(), self.band.panels().div_ceil(group));
         let blocks = (tokens * self.input.columns() * size_of::<i16>()).div_ceil(TOKEN_BLOCK_BYTES);
-        pool.run(blocks * panels, |task, scratch| {
-            let block = task / panels;
-            multiply(task % panels, tokens * block / blocks..tokens * (block + 1) / blocks, scratch);
+        pool.run(blocks * groups, |task, scratch| {
+            let block = task / groups;
+            multiply(task % groups * group, tokens * block / blocks..tokens * (block + 1) / blocks, scratch);
         });
     }
 
@@ -96,7 +103,7 @@ impl Product<'_> {
     }
 
     #[cfg(target_arch = "x86_64")]
-    fn run_with(&self, simd: impl Simd, pool: &mut Pool) {
+    fn run_with<S: Simd>(&self, simd: S, pool: &mut Pool) {
         let streaming_tokens = self
             .band
             .format
@@ -112,12 +119,12 @@ impl Product<'_> {
                 )
             });
         }
-        self.for_each_block(pool, |index, tokens, scratch| {
-            simd.run(
-                #[inline(always)]
-                || self.multiply(simd, index, tokens, scratch),
-            )
-        });
+        match self.band.format.low_bit() {
+            Some(kind) => self.multiply_low_bit(simd, kind, pool),
+            // Only AVX-512 has the registers for the sums of two panels.
+            None if S::IS_WIDE => self.multiply_words::<2>(simd, pool),
+            None => self.multiply_words::<1>(simd, pool),
+        }
     }
 
     /// Takes every panel whose index leaves `task` when divided by `tasks`.
@@ -150,33 +157,62 @@ impl Product<'_> {
     }
 
     #[cfg(target_arch = "x86_64")]
+    fn multiply_low_bit(&self, simd: impl Simd, kind: LowBit, pool: &mut Pool) {
+        self.for_each_block(pool, 1, |index, tokens, scratch| {
+            simd.run(
+                #[inline(always)]
+                || {
+                    self.prefetch_results(index, tokens.clone());
+                    low_bit::simd::multiply(
+                        simd,
+                        self.band.low_bit_panel(kind, index),
+                        self.bytes,
+                        tokens,
+                        scratch,
+                        #[inline(always)]
+                        |token, values| self.store(index, token, values),
+                    );
+                },
+            )
+        });
+    }
+
+    /// Takes `P` panels at a time, and repeats the last to fill the group.
+    #[cfg(target_arch = "x86_64")]
+    fn multiply_words<const P: usize>(&self, simd: impl Simd, pool: &mut Pool) {
+        self.for_each_block(pool, P, |first, tokens, scratch| {
+            simd.run(
+                #[inline(always)]
+                || {
+                    let count = P.min(self.band.panels() - first);
+                    for index in first..first + count {
+                        self.prefetch_scales(index);
+                        self.prefetch_results(index, tokens.clone());
+                    }
+                    words::simd::multiply::<_, P>(
+                        simd,
+                        &std::array::from_fn(|panel| self.band.word_panel(first + panel.min(count - 1))),
+                        self.input,
+                        tokens,
+                        scratch,
+                        #[inline(always)]
+                        |panel, token, sums| {
+                            if panel < count {
+                                self.scale_and_store(first + panel, token, sums);
+                            }
+                        },
+                    );
+                },
+            )
+        });
+    }
+
+    /// Each token's result goes to a line of its own, which is seldom still in the cache.
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn multiply(&self, simd: impl Simd, index: usize, tokens: Range<usize>, scratch: &mut Scratch) {
-        self.prefetch_scales(index);
-        // Each token's result goes to a line of its own, which is seldom still in the cache.
-        let first = self.band.first_row + index * PANEL_ROWS;
-        tokens.clone().for_each(|token| prefetch_far(self.out.address(token * self.width + first).cast()));
-        if let Some(kind) = self.band.format.low_bit() {
-            low_bit::simd::multiply(
-                simd,
-                self.band.low_bit_panel(kind, index),
-                self.bytes,
-                tokens,
-                scratch,
-                #[inline(always)]
-                |token, values| self.store(index, token, values),
-            );
-        } else {
-            words::simd::multiply(
-                simd,
-                &self.band.word_panel(index),
-                self.input,
-                tokens,
-                scratch,
-                #[inline(always)]
-                |token, sums| self.scale_and_store(index, token, sums),
-            );
-        }
+    fn prefetch_results(&self, panel: usize, tokens: Range<usize>) {
+        let first = self.band.first_row + panel * PANEL_ROWS;
+        tokens.for_each(|token| prefetch_far(self.out.address(token * self.width + first).cast()));
     }
 
     #[cfg(target_arch = "x86_64")]

@@ -23,70 +23,78 @@ const fn tile_tokens<S: Simd>() -> usize {
     if S::IS_WIDE { 8 } else { 6 }
 }
 
-/// Multiplies one panel by a batch, and calls `finish` with each token's sums.
+/// Multiplies `P` panels that follow each other by a batch, so that each input that is loaded serves them all.
+/// Calls `finish` with each panel's place in `panels`, each token and their sums.
 #[inline(always)]
-pub fn multiply<S: Simd>(
+pub fn multiply<S: Simd, const P: usize>(
     simd: S,
-    panel: &Panel<'_>,
+    panels: &[Panel<'_>; P],
     input: &Activations,
     tokens: Range<usize>,
     scratch: &mut Scratch,
-    finish: impl Fn(usize, &[i32; PANEL_ROWS]),
+    finish: impl Fn(usize, usize, &[i32; PANEL_ROWS]),
 ) {
-    let (columns, tiles) = (input.columns(), tokens.len().div_ceil(tile_tokens::<S>()));
-    let pairs = if panel.is_q8 {
-        widen(simd, panel.words, scratch.take(columns / 2))
-    } else {
-        cast_slice(panel.words)
-    };
-    let ahead = &mut Lookahead::after(panel.words, tiles * pairs.len() / 2);
+    let (len, tiles) = (input.columns() / 2, tokens.len().div_ceil(tile_tokens::<S>()));
+    let mut pairs = [&[][..]; P];
+    for ((pairs, panel), wide) in pairs.iter_mut().zip(panels).zip(scratch.take(P * len).chunks_mut(len)) {
+        *pairs = if panel.is_q8 { widen(simd, panel.words, wide) } else { cast_slice(panel.words) };
+    }
+    let ahead = &mut Lookahead::after(panels[P - 1].words, tiles * len / 2);
     let mut first = tokens.start;
     for tiles_left in (1..=tiles).rev() {
         let (count, inputs) = ((tokens.end - first).div_ceil(tiles_left), input.words_from(first));
-        let sums: &[S::Integers] = match count {
-            1 => &tile::<S, 1>(simd, pairs, inputs, ahead),
-            2 => &tile::<S, 2>(simd, pairs, inputs, ahead),
-            3 => &tile::<S, 3>(simd, pairs, inputs, ahead),
-            4 => &tile::<S, 4>(simd, pairs, inputs, ahead),
-            5 => &tile::<S, 5>(simd, pairs, inputs, ahead),
-            7 if S::IS_WIDE => &tile::<S, 7>(simd, pairs, inputs, ahead),
-            8 if S::IS_WIDE => &tile::<S, 8>(simd, pairs, inputs, ahead),
-            _ => &tile::<S, 6>(simd, pairs, inputs, ahead),
+        let sums: &[[S::Integers; P]] = match count {
+            1 => &tile::<S, P, 1>(simd, pairs, inputs, ahead),
+            2 => &tile::<S, P, 2>(simd, pairs, inputs, ahead),
+            3 => &tile::<S, P, 3>(simd, pairs, inputs, ahead),
+            4 => &tile::<S, P, 4>(simd, pairs, inputs, ahead),
+            5 => &tile::<S, P, 5>(simd, pairs, inputs, ahead),
+            7 if S::IS_WIDE => &tile::<S, P, 7>(simd, pairs, inputs, ahead),
+            8 if S::IS_WIDE => &tile::<S, P, 8>(simd, pairs, inputs, ahead),
+            _ => &tile::<S, P, 6>(simd, pairs, inputs, ahead),
         };
-        for (token, &sums) in (first..).zip(sums) {
-            finish(token, &cast(sums));
+        for (token, sums) in (first..).zip(sums) {
+            for (panel, &sums) in sums.iter().enumerate() {
+                finish(panel, token, &cast(sums));
+            }
         }
         first += count;
     }
 }
 
 #[inline(always)]
-fn tile<S: Simd, const T: usize>(
+fn tile<S: Simd, const P: usize, const T: usize>(
     simd: S,
-    pairs: &[S::Integers],
+    pairs: [&[S::Integers]; P],
     inputs: &[i16],
     ahead: &mut Lookahead,
-) -> [S::Integers; T] {
+) -> [[S::Integers; P]; T] {
     simd.run(
         #[inline(always)]
         || {
-            let columns = 2 * pairs.len();
-            assert!(inputs.len() >= T * columns);
-            let (mut sums, mut next, mut inputs) = ([simd.integers(0); T], *ahead, inputs.as_ptr());
-            let (turns, rest) = pairs.as_chunks::<TURN_PAIRS>();
-            for turn in turns {
-                for (pair, &weights) in turn.iter().enumerate() {
-                    if pair % 2 == 0 {
-                        next.advance();
+            let (len, columns) = (pairs[0].len(), 2 * pairs[0].len());
+            assert!(inputs.len() >= T * columns && pairs.iter().all(|pairs| pairs.len() == len));
+            let (mut sums, mut next, inputs) = ([[simd.integers(0); P]; T], *ahead, inputs.as_ptr());
+            macro_rules! add_pair {
+                ($pair:expr) => {{
+                    let pair = $pair;
+                    // SAFETY: `pair` is below `len`, and by the assertion there are that many, and `T` rows.
+                    unsafe {
+                        let weights = std::array::from_fn(|panel| *pairs[panel].get_unchecked(pair));
+                        accumulate(simd, &mut sums, weights, inputs.add(2 * pair), columns);
                     }
-                    // SAFETY: `inputs` is at the turn's first column, and by the assertion there are `T` rows.
-                    unsafe { accumulate(simd, &mut sums, weights, inputs.add(2 * pair), columns) };
-                }
-                inputs = inputs.wrapping_add(2 * TURN_PAIRS);
+                }};
             }
-            for (pair, &weights) in rest.iter().enumerate() {
-                // SAFETY: likewise, for the columns after the last turn.
-                unsafe { accumulate(simd, &mut sums, weights, inputs.add(2 * pair), columns) };
+            for turn in 0..len / TURN_PAIRS {
+                for pair in 0..TURN_PAIRS {
+                    if pair % 2 == 0 {
+                        (0..P).for_each(|_| next.advance());
+                    }
+                    add_pair!(turn * TURN_PAIRS + pair);
+                }
+            }
+            for pair in len - len % TURN_PAIRS..len {
+                add_pair!(pair);
             }
             *ahead = next;
             sums
@@ -133,7 +141,7 @@ fn stream_with<S: Simd, const T: usize>(
 ) {
     let (columns, inputs) = (input.columns(), input.words_from(0));
     assert!(inputs.len() == T * columns && panels.len() <= STREAMS);
-    let mut all_sums = [[simd.integers(0); T]; STREAMS];
+    let mut all_sums = [[[simd.integers(0)]; T]; STREAMS];
     for first in (0..columns).step_by(Q8_BLOCK) {
         let (count, inputs) = (Q8_BLOCK.min(columns - first), inputs[first..].as_ptr());
         for (panel, stored) in panels.iter().zip(&mut all_sums) {
@@ -151,7 +159,7 @@ fn stream_with<S: Simd, const T: usize>(
                             prefetch_stream(&block[(pair + 1) * PANEL_ROWS..][..PANEL_ROWS]);
                         }
                         // SAFETY: the pair lies within these `count` columns, and there are `T` rows.
-                        unsafe { accumulate(simd, &mut sums, weights, inputs.add(2 * pair), columns) }
+                        unsafe { accumulate(simd, &mut sums, [weights], inputs.add(2 * pair), columns) }
                     },
                 );
             } else {
@@ -159,14 +167,14 @@ fn stream_with<S: Simd, const T: usize>(
                 for (pair, weights) in words.as_chunks::<{ 2 * PANEL_ROWS }>().0.iter().enumerate() {
                     prefetch_stream(weights);
                     // SAFETY: likewise.
-                    unsafe { accumulate(simd, &mut sums, cast(*weights), inputs.add(2 * pair), columns) };
+                    unsafe { accumulate(simd, &mut sums, [cast(*weights)], inputs.add(2 * pair), columns) };
                 }
             }
             *stored = sums;
         }
     }
     for (stream, sums) in all_sums[..panels.len()].iter().enumerate() {
-        for (token, &sums) in sums.iter().enumerate() {
+        for (token, &[sums]) in sums.iter().enumerate() {
             finish(stream, token, &cast(sums));
         }
     }
@@ -187,21 +195,23 @@ fn for_each_q8_pair<S: Simd>(
     }
 }
 
-/// Adds one pair of columns to the sums of `T` tokens.
+/// Adds one pair of columns of `P` panels to the sums of `T` tokens.
 ///
 /// # Safety
 /// Two words are readable at `inputs + token * columns` for every token below `T`.
 #[inline(always)]
-unsafe fn accumulate<S: Simd, const T: usize>(
+unsafe fn accumulate<S: Simd, const P: usize, const T: usize>(
     simd: S,
-    sums: &mut [S::Integers; T],
-    weights: S::Integers,
+    sums: &mut [[S::Integers; P]; T],
+    weights: [S::Integers; P],
     inputs: *const i16,
     columns: usize,
 ) {
     for (token, sums) in sums.iter_mut().enumerate() {
         // SAFETY: readable by the caller's promise.
         let pair = simd.integers(unsafe { inputs.add(token * columns).cast::<i32>().read_unaligned() });
-        *sums = simd.add_dot_words(*sums, weights, pair);
+        for (sums, weights) in sums.iter_mut().zip(weights) {
+            *sums = simd.add_dot_words(*sums, weights, pair);
+        }
     }
 }
