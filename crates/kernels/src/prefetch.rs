@@ -4,7 +4,7 @@
 pub const STREAMS: usize = 4;
 /// How far ahead of each stream to ask for its weights.
 #[cfg(target_arch = "x86_64")]
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 1536;
 /// How much of each stream an idle worker fetches. All of them together fill half of a second-level cache.
 const HEAD_START_BYTES: usize = 64 << 10;
 const CACHE_LINE: usize = 64;
