@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
@@ -11,6 +12,8 @@ use crate::load::tokenizer::Tokenizer;
 const TOKENIZED_BYTES: usize = 64 << 10;
 /// Without a tokenizer, a longer run of letters is taken for several tokens.
 const LONGEST_PIECE: usize = 10;
+/// Even in indented code most places end cleanly, so this many draws nearly always find one.
+const MOST_DRAWS: usize = 16;
 
 #[derive(Debug, PartialEq)]
 pub struct Passages {
@@ -48,11 +51,26 @@ impl Passages {
     /// Appends `count` pieces from a random place. At the end of the text they go on from another.
     pub fn append(&self, text: &mut String, mut count: usize, rng: &mut impl Rng) {
         while count > 0
-            && let Some(first) = self.starts.choose(rng).map(|first| *first as usize)
+            && let Some(first) = self.draw_start(count, rng)
         {
             let taken = count.min(self.bounds.len() - 1 - first);
             text.push_str(&self.text[self.bounds[first] as usize..self.bounds[first + taken] as usize]);
             count -= taken;
+        }
+    }
+
+    fn draw_start(&self, count: usize, rng: &mut impl Rng) -> Option<usize> {
+        let draws = std::iter::from_fn(|| self.starts.choose(rng)).take(MOST_DRAWS);
+        draws
+            .map(|first| *first as usize)
+            .find_or_last(|first| self.is_clean_end(first.saturating_add(count)))
+    }
+
+    /// A cut after white space, or within a character, gives text that is tokenized otherwise.
+    fn is_clean_end(&self, piece: usize) -> bool {
+        match self.bounds.get(piece..) {
+            Some(&[end, next, ..]) => end < next && !self.text[..end as usize].ends_with(char::is_whitespace),
+            _ => true,
         }
     }
 }
@@ -102,6 +120,18 @@ mod tests {
             let mut passage = String::new();
             Passages::new(text.into(), None).append(&mut passage, 50, &mut rand::rng());
             assert!(passage.chars().count() >= 50, "{passage}");
+        }
+    }
+
+    #[test]
+    fn a_passage_of_code_does_not_end_in_its_indentation() {
+        use rand::SeedableRng;
+        let passages = Passages::new("if a:\n    go on\n  or stop;".repeat(500).into(), None);
+        let rng = &mut rand_chacha::ChaCha8Rng::seed_from_u64(1);
+        for count in 1..100 {
+            let mut passage = String::new();
+            passages.append(&mut passage, count, rng);
+            assert_eq!(passage.trim_end(), passage);
         }
     }
 }
