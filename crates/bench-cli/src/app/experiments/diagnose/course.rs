@@ -116,6 +116,7 @@ pub async fn long_answers(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     /// So that a cut after one elapsed time differs from a crash at one instant.
     const STAGGER_S: f64 = 0.4;
     let (short, is_gentle) = (diagnosis.short_prompt, diagnosis.budget.is_some());
+    diagnosis.add_overtime();
     let spare_s = diagnosis.seconds_left() - 4.0;
     let is_affordable =
         |seconds: &f64| seconds + SILENT_ANSWER_S <= spare_s && !(is_gentle && *seconds > LONG_ANSWERS_S[1]);

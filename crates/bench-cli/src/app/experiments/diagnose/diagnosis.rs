@@ -16,6 +16,8 @@ use crate::data::units::to_seconds;
 /// Counted from the start of the preflight. It leaves room to end the last step and to write the report within five
 /// minutes.
 const TIME_LIMIT_S: f64 = 280.0;
+/// The long answers leave nothing to wait for at their deadline, so they can use half of that room.
+const OVERTIME_S: f64 = 10.0;
 const LONGEST_STEP_S: f64 = 60.0;
 /// After refusals, a limiter's allowance needs time to come back.
 const BREATHER_S: f64 = 1.0;
@@ -91,6 +93,11 @@ impl<'a> Diagnosis<'a> {
 
     pub fn borrow_time(&mut self, seconds: f64) {
         self.reserved_s = (self.reserved_s - seconds).max(0.0);
+    }
+
+    /// For the last experiment alone.
+    pub fn add_overtime(&mut self) {
+        self.ends_at_s += OVERTIME_S;
     }
 
     /// Whether `--only` has left the experiments time to spare.

@@ -10,7 +10,7 @@ const STRENGTHS: [Strength; 3] = [Strength::Mild, Strength::Moderate, Strength::
 const SETTINGS: [Setting; 5] =
     [Setting::Plain, Setting::Replicas, Setting::SlowLink, Setting::OtherTraffic, Setting::NoisyMachine];
 /// The rules were tuned on rounds below this.
-const FIRST_UNSEEN_ROUND: usize = 3000;
+const FIRST_UNSEEN_ROUND: usize = 5000;
 
 /// Each fault at each strength on its own, and once more in another setting; some pairs; and healthy servers.
 fn round(number: usize) -> Vec<Case> {
@@ -92,7 +92,7 @@ fn print_tables(all: &[Marks]) {
 #[ignore = "hundreds of diagnoses take minutes"]
 fn confusion_table() {
     let rounds =
-        std::env::var("LLMBENCH_ROUNDS").map_or(FIRST_UNSEEN_ROUND..FIRST_UNSEEN_ROUND + 2, |text| {
+        std::env::var("LLMBENCH_ROUNDS").map_or(FIRST_UNSEEN_ROUND..FIRST_UNSEEN_ROUND + 4, |text| {
             let (from, to) = text.split_once("..").unwrap();
             from.parse().unwrap()..to.parse().unwrap()
         });

@@ -91,6 +91,23 @@ fn a_server_too_slow_for_the_ladder_is_still_told_of_its_four_slots() {
 }
 
 #[test]
+fn a_slow_server_still_has_time_for_a_timeout_of_thirty_seconds() {
+    let slow = Profile {
+        step_ms: 21.0,
+        prefill_ms: 0.84,
+        decode_ms: 0.75,
+        attention_cells: 4250.0,
+        chunk: 128,
+        slots: 256,
+        defects: vec![Timeout { ms: 30e3 }],
+        ..small()
+    };
+    let (run, seconds) = diagnosis(&slow, &[], &Options::default());
+    assert!(run.findings().iter().any(|one| one.code.name() == "stream-cut"), "{:#?}", checklist(&run));
+    assert!(seconds < 300.0, "{seconds}");
+}
+
+#[test]
 fn beside_other_traffic_no_cap_is_made_up() {
     let run = only("queueing", &Profile { slots: 16, ..small() }.set_in(Setting::OtherTraffic));
     let findings = run.findings();
