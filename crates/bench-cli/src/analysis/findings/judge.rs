@@ -27,6 +27,7 @@ impl<'a> Judge<'a> {
         }
         let shows = |other| matches!(self.outcome(other), Some(Outcome::Found(_) | Outcome::Lagged(_)));
         let outcome = look_alikes::settle(code, rule(&self.scope), shows);
+        let outcome = look_alikes::beyond_noise(code, outcome, &self.scope);
         self.known.borrow_mut().push((code, outcome.clone()));
         Some(outcome)
     }

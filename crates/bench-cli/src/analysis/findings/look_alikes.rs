@@ -3,6 +3,8 @@
 use super::outcome::Outcome::{self, *};
 use super::registry::Code::{self, *};
 use super::registry::Finding;
+use super::scope::Scope;
+use super::signals::wander::wander;
 
 /// `outcome` is that of `code`'s own rule. `shows` tells whether another rule sees its fault in the same target.
 /// No two codes may ask about each other.
@@ -59,6 +61,26 @@ pub fn settle(code: Code, outcome: Outcome, shows: impl Fn(Code) -> bool) -> Out
     }
 }
 
+/// These findings compare the server's speed at two moments, so they must exceed what it changes by on its own.
+pub fn beyond_noise(code: Code, outcome: Outcome, scope: &Scope) -> Outcome {
+    /// The experiment had more chances to meet a large swing than the long answers had.
+    const MARGIN: f64 = 1.4;
+    let (Drift | Throttling | StreamingPenalty | BatchCliff | DelayedAck | UnevenReplicas, Found(details)) =
+        (code, &outcome)
+    else {
+        return outcome;
+    };
+    let evidence = &details.evidence;
+    let slowdown =
+        evidence["slowdown"].as_f64().or(evidence["cost"]["share"].as_f64().map(|share| 1.0 / (1.0 - share)));
+    match slowdown.zip(wander(scope)) {
+        Some((slowdown, wander)) if slowdown < wander.powf(MARGIN) => Unknown(format!(
+            "it differed by {slowdown:.1}x, but under one load its speed varies by {wander:.1}x; try on a quieter machine"
+        )),
+        _ => outcome,
+    }
+}
+
 /// Drops the findings that only repeat another.
 pub fn drop_repeats(findings: &mut Vec<Finding>) {
     /// The first says nothing new about steps in which the second was found.
@@ -70,5 +92,43 @@ pub fn drop_repeats(findings: &mut Vec<Finding>) {
             continue;
         };
         findings.retain(|one| one.code != repeat || !one.steps.iter().all(|step| steps.contains(step)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::findings::fixtures::{closed, diagnosis, request};
+    use crate::analysis::findings::outcome::{Details, Severity};
+    use crate::data::experiment::Experiment;
+
+    /// Whether a penalty of `share` stands beside a long answer whose nth gap takes `gap_ms(n)`.
+    fn stands(share: f64, gap_ms: fn(u64) -> u64) -> bool {
+        let chunks = (0..1500).scan(0, |at, n| Some(*at + gap_ms(n)).inspect(|next| *at = *next));
+        let run = diagnosis(
+            "streaming-penalty",
+            vec![(Experiment::LongAnswers, closed(1, 32, 1500), vec![request(0, 32, chunks)])],
+        );
+        let details = Details {
+            severity: Severity::Warning,
+            message: String::new(),
+            evidence: serde_json::json!({}),
+            advice: String::new(),
+            steps: Vec::new(),
+        };
+        let scope = Scope::each(&run).next().unwrap();
+        matches!(
+            beyond_noise(StreamingPenalty, Found(details.costing(share, "throughput")), &scope),
+            Found(_)
+        )
+    }
+
+    #[test]
+    fn a_difference_must_exceed_the_swings_that_one_load_shows() {
+        let neighbour = |n| if n / 200 % 2 == 0 { 20 } else { 26 };
+        assert!(!stands(0.2, neighbour));
+        assert!(stands(0.5, neighbour));
+        assert!(stands(0.2, |_| 20));
+        assert!(stands(0.2, |n| if n < 700 { 20 } else { 30 }));
     }
 }

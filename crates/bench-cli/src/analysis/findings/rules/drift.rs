@@ -62,8 +62,10 @@ fn over_the_diagnosis(checkpoints: &[Checkpoint]) -> Option<Details> {
     const FEWEST_STAGES: usize = 3;
     checkpoints.last().filter(|last| last.is_rested())?;
     type Figure = fn(&Checkpoint) -> f64;
-    let figures: [(&str, Figure); 2] = [("TPOT", |one| one.pace_ms), ("TTFT", |one| one.ttft_ms)];
-    figures.into_iter().find_map(|(name, figure)| {
+    // A first token is a single step, whose noise nothing averages out, so it must rise by more milliseconds.
+    let figures: [(&str, Figure, f64); 2] =
+        [("TPOT", |one| one.pace_ms, 1.0), ("TTFT", |one| one.ttft_ms, 6.0)];
+    figures.into_iter().find_map(|(name, figure, least_ms)| {
         let times: Vec<f64> = checkpoints.iter().map(figure).collect();
         let (first, last) = (*times.first()?, *times.last()?);
         let stages = times.windows(2).filter(|pair| pair[1] >= LEAST_GAIN * pair[0]).count();
@@ -71,7 +73,7 @@ fn over_the_diagnosis(checkpoints: &[Checkpoint]) -> Option<Details> {
         let largest = times.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
         let is_gradual = largest <= 0.7 * (last - first);
         let never_recovers = times.windows(2).all(|pair| BACK_TO_SPEED * pair[1] >= pair[0]);
-        (last >= LEAST_SLOWDOWN * first + 1.0 && stages >= FEWEST_STAGES && is_gradual && never_recovers).then(|| {
+        (last >= LEAST_SLOWDOWN * first + least_ms && stages >= FEWEST_STAGES && is_gradual && never_recovers).then(|| {
             Details {
                 severity: Severity::Warning,
                 message: format!(

@@ -16,3 +16,4 @@ pub mod repeats;
 pub mod serial;
 pub mod speed;
 pub mod stream;
+pub mod wander;

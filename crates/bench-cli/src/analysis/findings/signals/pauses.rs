@@ -90,6 +90,9 @@ fn rhythm(mut pauses: Vec<Pause>) -> Option<Rhythm> {
     /// Much shorter pauses among the long ones are noise.
     const LEAST_LIKENESS: f64 = 0.35;
     const LEAST_SHARE_ON_TIME: f64 = 0.75;
+    /// A busy machine makes many pauses up to this long, so these must keep time more closely.
+    const LONGEST_HICCUP_MS: f64 = 120.0;
+    const HICCUP_STRICTNESS: f64 = 0.4;
     let long_ms = quantile(pauses.iter().map(|pause| pause.ms), 0.8)?;
     pauses.retain(|pause| pause.ms >= LEAST_LIKENESS * long_ms);
     let intervals: Vec<f64> = pauses.windows(2).map(|pair| length_ms((pair[0].at, pair[1].at))).collect();
@@ -101,10 +104,11 @@ fn rhythm(mut pauses: Vec<Pause>) -> Option<Rhythm> {
         3..6 => 0.12,
         _ => 0.3,
     };
+    let pause_ms = median(pauses.iter().map(|pause| pause.ms))?;
+    let tolerance = if pause_ms < LONGEST_HICCUP_MS { HICCUP_STRICTNESS * tolerance } else { tolerance };
     // A pause that met one of our prompts was left out, which doubles an interval.
     let beats = if intervals.len() >= 6 { &[1.0, 2.0][..] } else { &[1.0] };
     let is_on_time = |ms: &&f64| beats.iter().any(|beats| (**ms / period_ms - beats).abs() <= tolerance);
-    let pause_ms = median(pauses.iter().map(|pause| pause.ms))?;
     // Chance also lines up a few slight hiccups now and then.
     (intervals.len() >= 4 || pause_ms >= 0.015 * period_ms).then_some(())?;
     // Pauses that follow each other at once are the slow steps of one long prefill.
