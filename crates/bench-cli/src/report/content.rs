@@ -224,7 +224,8 @@ fn penalties(run: &Run) -> Vec<Block> {
         Block::Text(format!(
             "Streaming penalty at {}: {:.1}% ({} {} streaming, {} non-streaming); {}{}",
             plan.title(),
-            penalty.penalty * 100.0,
+            // Adding zero turns -0.0 into 0.0.
+            (penalty.penalty * 1000.0).round() / 10.0 + 0.0,
             figure(penalty.stream),
             penalty.unit,
             figure(penalty.non_stream),
