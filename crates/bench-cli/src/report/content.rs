@@ -224,8 +224,7 @@ fn penalties(run: &Run) -> Vec<Block> {
         Block::Text(format!(
             "Streaming penalty at {}: {:.1}% ({} {} streaming, {} non-streaming); {}{}",
             plan.title(),
-            // Adding zero turns -0.0 into 0.0.
-            (penalty.penalty * 1000.0).round() / 10.0 + 0.0,
+            words::percent(penalty.penalty),
             figure(penalty.stream),
             penalty.unit,
             figure(penalty.non_stream),

@@ -62,7 +62,12 @@ pub fn with_unit(figure: Figure, value: f64) -> String {
 
 /// `+12.3%`, or `3.10x` from a doubling on.
 pub fn change(ratio: f64) -> String {
-    if ratio >= 2.0 { format!("{}x", brief(ratio)) } else { format!("{:+.1}%", (ratio - 1.0) * 100.0) }
+    if ratio >= 2.0 { format!("{}x", brief(ratio)) } else { format!("{:+.1}%", percent(ratio - 1.0)) }
+}
+
+/// To one decimal, and never -0.0.
+pub fn percent(share: f64) -> f64 {
+    (share * 1000.0).round() / 10.0 + 0.0
 }
 
 /// A full hash is cut as git cuts it.
