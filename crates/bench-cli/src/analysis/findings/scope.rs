@@ -1,5 +1,6 @@
 //! What a rule looks at: the steps of one target, and in a diagnosis those of one experiment.
 
+use crate::analysis::model::Model;
 use crate::analysis::run::Run;
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
@@ -28,6 +29,10 @@ impl<'a> Scope<'a> {
 
     pub fn is_diagnosis(&self) -> bool {
         self.run.plan().is_diagnosis()
+    }
+
+    pub fn model(&self) -> Option<&'a Model> {
+        self.run.explanation().models.get(self.index)?.as_ref()
     }
 
     pub fn notes(&self) -> Option<&'a ServerNotes> {

@@ -1,5 +1,6 @@
 //! `queueing`: the server runs only so many requests at once, whatever their length, and the rest wait.
 
+use itertools::Itertools;
 use serde_json::json;
 
 use crate::analysis::findings::advice::settings;
@@ -44,7 +45,8 @@ pub fn judge(scope: &Scope) -> Outcome {
             .any(|other| other.admitted == limit.admitted && length(other) >= 1.8 * length(limit).max(1.0))
     };
     let is_confirmed = |limit: &&Limit| {
-        at_once <= limit.admitted + limit.admitted / 8 && (limit.is_cap || holds_when_longer(limit))
+        at_once <= limit.admitted + limit.admitted / 8
+            && (limit.is_cap || holds_when_longer(limit) || is_fitted(scope, limit))
     };
     let Some(confirmed) = limits.iter().filter(is_confirmed).max_by_key(|limit| limit.admitted) else {
         return by_metrics(scope).map_or_else(|| without_cap(&steps, at_once), Outcome::Found);
@@ -67,6 +69,18 @@ pub fn judge(scope: &Scope) -> Outcome {
         Some(finding) => Outcome::Found(finding),
         None => outcome(scope, fullest, &steps, is_in_requests).only_likely_if(!is_exact),
     }
+}
+
+/// Requests of many lengths end so often that none waits long for a place. The model still sees steps that had room
+/// for a prompt and took none. Equal requests are left out, since a token budget keeps their number constant too.
+fn is_fitted(scope: &Scope, limit: &Limit) -> bool {
+    let mut lengths =
+        limit.step.sample.iter().map(|record| (record.asked_input_tokens, record.asked_output_tokens));
+    !scope.is_diagnosis()
+        && !lengths.all_equal()
+        && scope.model().map(|model| &model.figures).is_some_and(|figures| {
+            figures.fit.explains_run && figures.max_running.map(u64::from) == Some(limit.admitted)
+        })
 }
 
 /// Whether a limit in tokens is ruled out; absent if that is what it is.

@@ -156,3 +156,19 @@ fn a_rate_is_overloaded_only_above_what_the_server_sustains() {
         assert_eq!(codes(14.0, seed), [("overloaded", Some(10.0))], "seed {seed}");
     }
 }
+
+#[test]
+fn a_sweep_of_many_lengths_tells_a_cap_from_a_want_of_compute() {
+    let cap = |slots, seed| {
+        let profile = Profile { seed, slots, step_ms: 16.0, prefill_ms: 0.1, chunk: 256, ..small() };
+        let flags = format!(
+            "--url localhost:1 -c 64 -n 128 --input-tokens 200..400 --output-tokens 24..40 --seed {seed}"
+        );
+        let run = on_a_paused_clock(async { Session::simulate(&flags, Server::start(profile)).await });
+        let finding = run.findings().into_iter().find(|one| one.code.name() == "queueing");
+        finding.and_then(|one| one.evidence["admitted"].as_u64())
+    };
+    for seed in 0..3 {
+        assert_eq!([cap(16, seed), cap(256, seed)], [Some(16), None], "seed {seed}");
+    }
+}
