@@ -264,7 +264,9 @@ test("a million requests make a report under 5 MB that keeps their one spike", a
   const html = llmbench("report million --format html");
   console.log(`a million requests: ${Buffer.byteLength(html)} bytes`);
   assert.ok(Buffer.byteLength(html) < 5e6);
-  assert.ok(html.includes("567.891,7654.0]"));
+  // A long run has a dot for the slowest request of each window, at the middle of the window.
+  const spikes = [...html.matchAll(/([\d.]+),7654\.0\]/g)].map((found) => Number(found[1]));
+  assert.ok(spikes.some((at) => Math.abs(at - 567.891) < 2), `the spike is at ${spikes}`);
   const { page, incidents } = await open(saved("million.html", html));
   await picture(page, "million");
   assert.deepEqual(incidents, []);
