@@ -56,7 +56,8 @@ test("a search, a diagnosis and a trace are valid, and their answers reach the r
     measured(name, `sweep --model builtin:simulated --trace ${name}.jsonl`);
   }
   assert.ok(read("here/report.html").includes("here.jsonl"));
-  assert.doesNotMatch(llmbench("compare here there"), /jsonl/);
+  // The same rows under another name are the same workload, and no difference.
+  assert.deepEqual(llmbench("compare here there").match(/.*jsonl.*/g), ["Workload:  there.jsonl"]);
 });
 
 test("the other workloads are valid", () => {
