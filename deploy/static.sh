@@ -4,11 +4,19 @@ set -euo pipefail
 out=$(realpath -m "${1:?name a folder}")
 cd "$(dirname "$0")/.."
 
+# The crates that the release profile leaves unoptimised, to build sooner, would add a third to the size.
+mapfile -t smaller < <(sed -n 's/^\([a-z0-9_-]*\.opt-level\) = 0$/--config=profile.release.package.\1="z"/p' Cargo.toml)
+
+# Packed relocations need glibc 2.36 to build. Only lld, which is Rust's linker on x86-64, folds equal functions.
+target=$(rustc --print host-tuple)
+link=-z,pack-relative-relocs
+[[ $target != x86_64-* ]] || link+=,--icf=all
+
 # Naming the target keeps the flag away from build scripts and macros, which cannot be static. Unless told
 # to use the system call, a static binary reads /dev/urandom.
-target=$(rustc --print host-tuple)
 RUSTFLAGS='-C target-feature=+crt-static --cfg getrandom_backend="linux_getrandom"' CARGO_PROFILE_RELEASE_STRIP=symbols \
-    cargo build --release --locked -p llmbench --no-default-features --target "$target"
+    cargo rustc --release --locked -p llmbench --bin llmbench --no-default-features --target "$target" "${smaller[@]}" \
+    -- -C "link-arg=-Wl,$link"
 install -D "${CARGO_TARGET_DIR:-target}/$target/release/llmbench" "$out/llmbench"
 
 if readelf --program-headers --dynamic "$out/llmbench" | grep -E 'INTERP|NEEDED'; then
