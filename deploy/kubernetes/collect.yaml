@@ -13,7 +13,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: hold
-      image: llmbench:0.1.0
+      image: llmbench:0.2.0
       command: [sleep, "3600"]
       securityContext:
         allowPrivilegeEscalation: false

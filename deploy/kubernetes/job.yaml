@@ -38,7 +38,7 @@ spec:
             matchLabels: {batch.kubernetes.io/job-name: llmbench}
       containers:
         - name: shard
-          image: llmbench:0.1.0
+          image: llmbench:0.2.0
           args:
             - sweep
             - --url=$(URL)

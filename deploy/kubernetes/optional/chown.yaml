@@ -12,7 +12,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: chown
-      image: llmbench:0.1.0
+      image: llmbench:0.2.0
       command: [chown, "1000:1000", /work]
       securityContext:
         allowPrivilegeEscalation: false
