@@ -208,12 +208,12 @@ fn a_timed_trace_keeps_its_clock_in_the_unit_and_under_the_names_given() {
 fn sweep_points_to_the_command_that_has_vllms_defaults() {
     let sandbox = Sandbox::new();
     let pointer = "llmbench bench serve";
-    sandbox
-        .run("sweep --model m --num-prompts 4 --dry-run")
-        .exits(0)
-        .says(pointer)
-        .says("Target: llmbench serve");
-    sandbox.run("sweep --random-input 4 --dry-run").exits(2).says(pointer);
+    for line in
+        ["sweep --num-prompts 4", "sweep --random-input 4", "run chat --base-url h:1", "search --ignore-eos"]
+    {
+        sandbox.run(&format!("{line} --dry-run")).exits(2).says(pointer);
+    }
+    sandbox.run("sweep --max-concurrency 4 --dry-run").exits(2).says("use --concurrency");
     for (line, code) in
         [("sweep --model m --rate 1/s --max-concurrency 2 --dry-run", 0), ("sweep --nonsense", 2)]
     {

@@ -28,8 +28,8 @@ fn replicas_take_conversations_in_turn_and_have_figures_of_their_own() {
 fn a_list_of_engines_is_reported_by_replica_and_all_their_metrics_are_read() {
     let engines = [(); 2].map(|()| Engine::start("--model builtin:simulated --sim-step-ms 1"));
     let (sandbox, urls) = (Sandbox::new(), format!("{},{}", engines[0].url, engines[1].url));
-    let ran = sandbox
-        .run(&format!("sweep --url {urls} --backend openai-chat -c 2 -n 4 --output-tokens 4 --out run"));
+    let ran =
+        sandbox.run(&format!("sweep --url {urls} --api openai-chat -c 2 -n 4 --output-tokens 4 --out run"));
     for engine in &engines {
         let host = engine.url.trim_start_matches("http://");
         ran.exits(0).says(&format!("{host} 2/2")).says(&format!("{}/metrics", engine.url));

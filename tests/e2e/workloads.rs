@@ -213,13 +213,9 @@ fn search_saves_the_capacity() {
 }
 
 #[test]
-fn a_vllm_command_line_gives_a_vllm_result() {
+fn a_sweep_gives_a_vllm_result() {
     let (sandbox, mock) = (Sandbox::new(), Mock::healthy());
-    sandbox.measure(&format!(
-        "sweep --backend openai-chat --base-url {} --endpoint /v1/chat/completions --model mock --max-concurrency 2 \
-         --request-rate inf --num-prompts 6 --dataset-name random --random-input-len 20 --random-output-len 5 --ignore-eos",
-        mock.url
-    ));
+    sandbox.measure(&format!("sweep --url {} -c 2 -n 6 --input-tokens 20 --output-tokens 5", mock.url));
     let result: Value =
         serde_json::from_str(&sandbox.run("report run --format vllm").exits(0).stdout).unwrap();
     let keys = ["completed", "total_input_tokens", "total_output_tokens", "max_concurrency"];

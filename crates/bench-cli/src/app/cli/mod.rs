@@ -11,15 +11,13 @@ mod settings;
 mod shard;
 mod target;
 mod usage;
-mod vllm;
 mod workload;
 
 pub use bench_serve::{BenchServeFlags, is_vllm_flag};
 pub use flags::Flags;
 pub use gate::GateFlags;
-pub use hints::setting_for;
+pub use hints::{BENCH_SERVE_ADVICE, setting_for};
 pub use scenario::Scenario;
 pub use settings::{Settings, run_spec};
 pub use shard::ShardFlags;
 pub use usage::{arguments, error_message, words};
-pub use vllm::BENCH_SERVE_ADVICE;

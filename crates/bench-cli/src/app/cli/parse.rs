@@ -8,16 +8,13 @@ use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
 use super::flags::Flags;
 use super::settings::Settings;
 use super::usage::error_message;
-use super::vllm;
 use crate::data::exit::{Failure, Result};
 
 impl Flags {
     pub fn settings(&self) -> Result<Settings> {
         let command = Settings::command();
         let mut arguments: Vec<OsString> = Vec::new();
-        let mut own = self.clone();
-        vllm::add_defaults(&mut own);
-        for (name, values) in own.iter() {
+        for (name, values) in self.iter() {
             let is_switch = command
                 .get_arguments()
                 .any(|flag| flag.get_long() == Some(name) && !flag.get_action().takes_values());
@@ -40,14 +37,10 @@ impl Flags {
     }
 }
 
-fn all_arguments() -> Vec<clap::Arg> {
-    Settings::command().get_arguments().cloned().chain(vllm::arguments()).collect()
-}
-
 impl FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut flags = Self::default();
-        for flag in all_arguments() {
+        for flag in Settings::command().get_arguments() {
             let id = flag.get_id().as_str();
             if let Some(name) =
                 flag.get_long().filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))
@@ -55,8 +48,6 @@ impl FromArgMatches for Flags {
                 flags.set(name, matches.get_raw(id).into_iter().flatten());
             }
         }
-        vllm::translate(&mut flags)
-            .map_err(|failure| clap::Error::raw(clap::error::ErrorKind::ValueValidation, failure.message))?;
         Ok(flags)
     }
 
@@ -68,7 +59,7 @@ impl FromArgMatches for Flags {
 
 impl Args for Flags {
     fn augment_args(command: clap::Command) -> clap::Command {
-        command.args(all_arguments())
+        command.args(Settings::command().get_arguments())
     }
 
     fn augment_args_for_update(command: clap::Command) -> clap::Command {

@@ -134,11 +134,18 @@ impl Scenario {
         let steps = if self.steps.is_empty() { &only_the_base[..] } else { &self.steps };
         let settings_of = |(step, number): (&Section, usize)| {
             let general = self.base.flags.under(&step.flags).under(flags);
-            let chosen = if ["url", "serve", "backend", "endpoint"].iter().any(|name| general.has(name)) {
+            let mut chosen = if general.has("url") || general.has("serve") {
                 general
             } else {
                 self.base.flags.under(&self.base.bundled).under(&step.flags).under(&step.bundled).under(flags)
             };
+            // In a file of format 1, a cap without a load is a number of users.
+            if !["concurrency", "rate", "shape", "trace"].iter().any(|load| chosen.has(load))
+                && let Some(users) = chosen.take("max-concurrency")
+            {
+                chosen.take("burstiness");
+                chosen.set("concurrency", [users]);
+            }
             let place = if self.steps.is_empty() {
                 self.name.clone()
             } else {
@@ -238,6 +245,12 @@ mod tests {
         let mut flags = Flags::default();
         given.iter().for_each(|(name, value)| flags.set(name, [value]));
         Scenario::parse("s.toml", toml, Path::new(""))?.settings(&flags)
+    }
+
+    #[test]
+    fn a_cap_without_a_load_is_a_number_of_users() {
+        let plan = |toml| DraftPlan::new(run_spec(&settings(toml, &[]).unwrap()).unwrap()).unwrap().steps;
+        assert_eq!(plan("max-concurrency = 3"), plan("concurrency = 3"));
     }
 
     #[test]

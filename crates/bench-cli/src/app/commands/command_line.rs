@@ -110,14 +110,11 @@ pub fn parse() -> Result<Command> {
             .filter(|_| error.kind() == clap::error::ErrorKind::UnknownArgument)
             .map(ToString::to_string);
         let name = unknown.as_ref().and_then(|unknown| unknown.strip_prefix("--"));
-        let is_vllms = command == "sweep" && name.is_some_and(cli::is_vllm_flag);
-        let meant = unknown.and_then(|unknown| match (command.as_str(), unknown.strip_prefix("--")) {
-            ("gate", None) => Some("baseline"),
-            ("sweep" | "run" | "search" | "predict" | "ab" | "bisect" | "tune", Some(name)) => {
-                cli::setting_for(name)
-            }
-            _ => None,
-        });
+        let measures = ["sweep", "run", "search", "predict", "diagnose", "ab", "bisect", "tune"];
+        let setting = name.filter(|_| measures.contains(&command.as_str()));
+        let is_vllms = setting.is_some_and(cli::is_vllm_flag);
+        let is_stray_run = command == "gate" && unknown.is_some() && name.is_none();
+        let meant = if is_stray_run { Some("baseline") } else { setting.and_then(cli::setting_for) };
         if let Some(flag) = meant {
             error.remove(ContextKind::Suggested);
             error.remove(ContextKind::Usage);

@@ -12,7 +12,6 @@ mod tasks;
 mod tools;
 mod users;
 mod verdicts;
-mod vllm_flags;
 
 use std::sync::Arc;
 
