@@ -42,7 +42,10 @@ fn anthropics_api_gets_its_own_headers_and_key() {
         );
     });
     let line = format!("sweep --url {}/v1/messages {LOAD} --mode non-stream", mock.url);
-    let keys = "export OPENAI_API_KEY=for-openai-1 ANTHROPIC_API_KEY=for-anthropic-2;";
+    let keys = &format!(
+        "export OPENAI_API_KEY=for-openai-1 ANTHROPIC_API_KEY=for-anthropic-2 ANTHROPIC_BASE_URL={};",
+        mock.url
+    );
     crate::support::Ran::from(Sandbox::new().command_after(keys, &line).output().unwrap()).exits(0);
     let head = &mock.load()[0].head;
     assert!(

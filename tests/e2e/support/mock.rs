@@ -103,6 +103,7 @@ impl Wire {
 pub struct Mock {
     pub url: String,
     posts: Arc<Mutex<Vec<Request>>>,
+    heads: Arc<Mutex<Vec<String>>>,
 }
 
 impl Mock {
@@ -122,15 +123,24 @@ impl Mock {
     pub fn start(handle: impl Fn(&Request, &mut Wire) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         rustix::net::listen(&listener, 4096).unwrap();
-        let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), posts: Arc::default() };
-        let (handle, posts) = (Arc::new(handle), mock.posts.clone());
+        let mock = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            posts: Arc::default(),
+            heads: Arc::default(),
+        };
+        let (handle, posts, heads) = (Arc::new(handle), mock.posts.clone(), mock.heads.clone());
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (handle, posts) = (handle.clone(), posts.clone());
-                std::thread::spawn(move || converse(Wire(stream), &*handle, &posts));
+                let (handle, posts, heads) = (handle.clone(), posts.clone(), heads.clone());
+                std::thread::spawn(move || converse(Wire(stream), &*handle, &posts, &heads));
             }
         });
         mock
+    }
+
+    /// Of every request, in lower case.
+    pub fn heads(&self) -> Vec<String> {
+        self.heads.lock().unwrap().clone()
     }
 
     /// The POSTs that were not probes.
@@ -139,7 +149,12 @@ impl Mock {
     }
 }
 
-fn converse(mut wire: Wire, handle: &dyn Fn(&Request, &mut Wire), posts: &Mutex<Vec<Request>>) -> Option<()> {
+fn converse(
+    mut wire: Wire,
+    handle: &dyn Fn(&Request, &mut Wire),
+    posts: &Mutex<Vec<Request>>,
+    heads: &Mutex<Vec<String>>,
+) -> Option<()> {
     wire.0.set_nodelay(true).ok()?;
     let mut on_connection = 0;
     loop {
@@ -149,6 +164,7 @@ fn converse(mut wire: Wire, handle: &dyn Fn(&Request, &mut Wire), posts: &Mutex<
             reader.read_line(&mut head).ok().filter(|read| *read > 0)?;
         }
         let head = head.to_lowercase();
+        heads.lock().unwrap().push(head.clone());
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
         let mut body = vec![0; length.unwrap_or(0)];
         reader.read_exact(&mut body).ok()?;

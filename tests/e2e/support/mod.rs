@@ -54,6 +54,8 @@ impl Sandbox {
             "LLMBENCH_API_KEY",
             "OPENAI_API_KEY",
             "ANTHROPIC_API_KEY",
+            "OPENAI_BASE_URL",
+            "ANTHROPIC_BASE_URL",
             "GITHUB_STEP_SUMMARY",
             "JOB_COMPLETION_INDEX",
         ] {

@@ -8,6 +8,7 @@ pub mod experiments;
 pub mod hub;
 mod live;
 mod otlp;
+mod output;
 mod panel;
 pub mod planner;
 mod saver;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::app::{engine, hub, terminal};
 use crate::data::exit::{Exit, Failure, Result};
+use crate::data::secrets;
 use crate::load::address::Address;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
@@ -117,7 +118,7 @@ async fn launch(location: &Location) -> Result<(Address, Option<Process>)> {
                 )));
             }
             let command = command.replace("{port}", &address.port().to_string());
-            terminal::say(&format!("Starting: {command}"));
+            terminal::say(&format!("Starting: {}", secrets::scrub_command(&command)));
             let mut process = Process::shell(&command, directory.as_deref())?;
             process.port = address.is_loopback().then(|| address.port());
             Ok((address, Some(process)))

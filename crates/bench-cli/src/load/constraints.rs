@@ -2,12 +2,11 @@
 
 use std::io::Read;
 
-use boon::{CompileError, Compiler, SchemaIndex, Schemas, SchemeUrlLoader};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::message::ToolCall;
-use crate::data::text;
+use super::schema::{Misfit, Schema};
 
 /// Ten times the tools of the largest agents.
 const LARGEST_FILE: u64 = 4 << 20;
@@ -35,9 +34,8 @@ pub struct Constraints {
     pub tools: Option<Tools>,
     /// OpenAI's `json_schema` object: `name`, `schema`, and perhaps `strict`.
     pub format: Option<Value>,
-    schemas: Schemas,
     /// One for each tool, or one for the answer. Empty where replies are not judged.
-    compiled: Vec<SchemaIndex>,
+    compiled: Vec<Schema>,
 }
 
 impl From<&str> for ToolChoice {
@@ -143,14 +141,7 @@ impl Constraints {
     }
 
     fn compile(&mut self, schema: Value) -> Result<(), String> {
-        let (mut compiler, name) = (Compiler::new(), format!("urn:schema:{}", self.compiled.len()));
-        // The server gets the schema alone, so it cannot follow a reference to another file either.
-        compiler.use_loader(Box::new(SchemeUrlLoader::new()));
-        let cause = |error: CompileError| {
-            format!("not a valid JSON Schema: {}", text::excerpt(&format!("{error:#}"), 500))
-        };
-        compiler.add_resource(&name, schema).map_err(cause)?;
-        self.compiled.push(compiler.compile(&name, &mut self.schemas).map_err(cause)?);
+        self.compiled.push(Schema::compile(schema)?);
         Ok(())
     }
 
@@ -168,8 +159,8 @@ impl Constraints {
 
     /// `None` where there is nothing to judge. The error quotes nothing of the reply, since records keep it.
     pub fn judge(&self, text: &str, calls: &[ToolCall]) -> Option<Result<(), String>> {
-        let first = *self.compiled.first()?;
-        let Some(tools) = &self.tools else { return Some(self.validate(text, first, "the answer")) };
+        let first = self.compiled.first()?;
+        let Some(tools) = &self.tools else { return Some(validate(text, first, "the answer")) };
         if calls.is_empty() {
             return tools.demand_a_call().then(|| Err("no tool was called".into()));
         }
@@ -184,22 +175,19 @@ impl Constraints {
                 .ok_or("a tool was called that was not offered")?;
             // Servers stream nothing for a call without arguments.
             let arguments = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
-            self.validate(arguments, self.compiled[place], &format!("a call of `{}`", call.name))
+            validate(arguments, &self.compiled[place], &format!("a call of `{}`", call.name))
         }))
     }
+}
 
-    fn validate(&self, text: &str, schema: SchemaIndex, what: &str) -> Result<(), String> {
-        let json: Value = serde_json::from_str(text).map_err(|_| format!("{what} is not JSON"))?;
-        self.schemas.validate(&json, schema).map_err(|mut error| {
-            while !error.causes.is_empty() {
-                error = error.causes.swap_remove(0);
-            }
-            let place = error.schema_url.split_once('#').map_or("", |(_, place)| place);
-            let keyword =
-                error.kind.keyword_path().map(|path| format!("/{}", path.keyword)).unwrap_or_default();
-            format!("{what} breaks #{}{keyword}", text::excerpt(place, 120))
-        })
-    }
+/// A reply that could not be checked does not count as valid.
+fn validate(text: &str, schema: &Schema, what: &str) -> Result<(), String> {
+    let json: Value = serde_json::from_str(text).map_err(|_| format!("{what} is not JSON"))?;
+    schema.check(json).map_err(|misfit| match misfit {
+        Misfit::At(place) => format!("{what} breaks {place}"),
+        Misfit::Somewhere => format!("{what} breaks the schema"),
+        Misfit::Undecided => format!("{what} could not be checked, as the schema takes too many steps"),
+    })
 }
 
 impl PartialEq for Constraints {

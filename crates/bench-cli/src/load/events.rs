@@ -1,6 +1,7 @@
 //! Carries the driver's events to the thread that observes them.
 
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::answer_check;
 use super::constraints::Constraints;
@@ -11,6 +12,10 @@ use crate::data::event::{Entry, Event};
 use crate::data::record::Phase;
 use crate::data::secrets;
 use crate::data::units::Micros;
+
+/// Replies that come faster than they can be checked would hold up saving and signals for ever longer. Those of a
+/// batch that are left after this time are not judged.
+const LONGEST_JUDGING: Duration = Duration::from_millis(500);
 
 pub struct Finished {
     pub reply: Reply,
@@ -75,10 +80,15 @@ impl EventSink {
     /// The events since the last call, in order.
     pub fn take(&self, step: usize, endpoint: &Endpoint) -> Vec<Entry> {
         let queued = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
-        let event = |queued| match queued {
+        let mut judging = Duration::ZERO;
+        let mut event = |queued| match queued {
             Queued::Event(event) => event,
             Queued::Finished(mut request) => {
-                request.judge();
+                if request.constraints.is_some() && judging < LONGEST_JUDGING {
+                    let began = Instant::now();
+                    request.judge();
+                    judging += began.elapsed();
+                }
                 request.read_text(endpoint);
                 Event::Request(Box::new(endpoint.count_tokens(request.reply, request.prompt)))
             }

@@ -20,9 +20,10 @@ impl Location {
     pub fn command(&self) -> Option<String> {
         match self {
             Self::Url(_) => None,
-            Self::Command { command, .. } => Some(secrets::redact(command)),
+            Self::Command { command, .. } => Some(secrets::scrub_command(command)),
             Self::Bundled { .. } => {
-                shlex::try_join(["llmbench"].into_iter().chain(self.serve_arguments())).ok()
+                let command = shlex::try_join(["llmbench"].into_iter().chain(self.serve_arguments()));
+                command.ok().as_deref().map(secrets::scrub_command)
             }
         }
     }

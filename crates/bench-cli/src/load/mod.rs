@@ -2,6 +2,7 @@
 
 pub mod address;
 mod answer_check;
+pub mod api_keys;
 pub mod clock;
 pub mod constraints;
 pub mod driver;
@@ -19,6 +20,7 @@ pub mod protocol;
 pub mod read_batching;
 pub mod results;
 pub mod schedule;
+mod schema;
 pub mod target;
 pub mod tokenizer;
 pub mod transport;

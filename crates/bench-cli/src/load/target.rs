@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use http::header::HeaderValue;
 use serde_json::Value;
 
 use crate::data::api::{Api, Dialect};
@@ -12,6 +11,7 @@ use crate::data::plan::TargetPlan;
 use crate::data::secrets;
 use crate::data::units::{SECOND, Span};
 use crate::load::address::Address;
+use crate::load::api_keys::ApiKeys;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
@@ -33,7 +33,7 @@ pub struct TargetSpec {
     pub api: Option<Api>,
     pub model: Option<String>,
     pub tokenizer: Option<String>,
-    pub api_key: Option<HeaderValue>,
+    pub api_keys: ApiKeys,
     pub http: Options,
     pub extra_body: Option<Value>,
     pub dialect: Dialect,
@@ -59,8 +59,8 @@ impl TargetSpec {
     ) -> Result<Endpoint> {
         const STARTUP_WAIT: Span = Span(600 * SECOND);
         let api = self.api.or(address.api);
-        let http =
-            Http::new(address.clone(), self.http.clone(), self.api_key.clone(), api.unwrap_or_default())?;
+        let key = self.api_keys.for_server(address, api.unwrap_or_default())?;
+        let http = Http::new(address.clone(), self.http.clone(), key.clone(), api.unwrap_or_default())?;
         let proxy = http.proxy().map(str::to_owned);
         if let Some(proxy) = &proxy {
             log::info!("Going through the proxy {proxy}; its delay is part of every figure.");
@@ -77,7 +77,7 @@ impl TargetSpec {
             endpoint.plan.calibration.snap_to_one_token_a_word();
         }
         endpoint.metrics =
-            metrics::locate(&self.metrics, &self.http, self.api_key.as_ref(), address, &endpoint).await?;
+            metrics::locate(&self.metrics, &self.http, key.as_ref(), address, &endpoint).await?;
 
         endpoint.plan.clock_lead_s = endpoint.transport.clock_lead_s();
         endpoint.plan.http2 |= endpoint.plan.api.protocol().is_grpc();

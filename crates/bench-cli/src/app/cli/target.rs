@@ -10,6 +10,7 @@ use crate::data::exit::{Failure, Result};
 use crate::data::secrets;
 use crate::data::units::Span;
 use crate::load::address::Address;
+use crate::load::api_keys::ApiKeys;
 use crate::load::location::Location;
 use crate::load::monitors::gpu::GpuChoice;
 use crate::load::preflight::metrics::MetricsChoice;
@@ -37,7 +38,7 @@ pub struct TargetFlags {
     /// Counts tokens where the server does not: a hub name, a folder or a tokenizer.json
     #[arg(long, value_name = "NAME")]
     pub tokenizer: Option<String>,
-    /// [default: $LLMBENCH_API_KEY, else $OPENAI_API_KEY, or $ANTHROPIC_API_KEY for that API]
+    /// [default: $LLMBENCH_API_KEY; or $OPENAI_API_KEY or $ANTHROPIC_API_KEY, for that vendor's host or base URL alone]
     #[arg(long, value_name = "KEY")]
     pub api_key: Option<String>,
     /// A header for every request, as 'Name: value'; repeat for more
@@ -121,13 +122,14 @@ impl TargetFlags {
             .clone()
             .or(usual)
             .filter(|name| name != "none" && !headers.contains_key(name));
+        let api_keys = ApiKeys::new(self.api_key.as_deref(), |name| std::env::var(name).ok())?;
         Ok(TargetSpec {
             replicas: addresses.collect(),
             api,
             // The bundled engine is told its model, and then asked for the name.
             model: self.model.clone().filter(|_| !is_bundled),
             tokenizer: self.tokenizer.clone(),
-            api_key: self.api_key(&location)?.filter(|_| !is_bundled),
+            api_keys: if is_bundled { ApiKeys::default() } else { api_keys },
             http: Options {
                 headers,
                 ca_cert: self.ca_cert.clone(),
@@ -195,28 +197,13 @@ impl TargetFlags {
             }
             (None, Some(address)) => Ok(Location::Url(address)),
             (None, None) => {
+                self.engine.iter().for_each(|flags| secrets::register_in_command(flags));
                 let arguments = shlex::split(self.engine.as_deref().unwrap_or_default());
                 let arguments =
                     arguments.ok_or_else(|| Failure::usage("--engine: a quotation mark is not closed"))?;
                 Ok(Location::Bundled { model: self.model.clone(), arguments })
             }
         }
-    }
-
-    fn api_key(&self, location: &Location) -> Result<Option<HeaderValue>> {
-        let api = self.api.or(if let Location::Url(address) = location { address.api } else { None });
-        let vendors = api.unwrap_or_default().protocol().key_variable();
-        let from_environment =
-            ["LLMBENCH_API_KEY", vendors].into_iter().filter_map(|name| std::env::var(name).ok());
-        let Some(key) =
-            self.api_key.clone().into_iter().chain(from_environment).find(|key| !key.trim().is_empty())
-        else {
-            return Ok(None);
-        };
-        secrets::register(key.trim());
-        secret_value(key.trim())
-            .map(Some)
-            .ok_or_else(|| Failure::usage("the API key holds a line break or control character"))
     }
 
     fn headers(&self) -> Result<HeaderMap> {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::app::terminal;
+use crate::app::{output, terminal};
 use crate::data::exit::{Exit, Failure, Result};
 
 #[derive(clap::Args)]
@@ -48,14 +48,11 @@ impl Man {
             return terminal::print(&page(command)).map(|()| Exit::Success);
         };
         let visible = || main.get_subcommands().filter(|command| !command.is_hide_set());
-        let mut commands = visible().chain(visible().flat_map(clap::Command::get_subcommands)).chain([&main]);
-        let write = |command: &clap::Command| {
-            std::fs::write(folder.join(clap_mangen::Man::new(command.clone()).get_filename()), page(command))
-        };
-        let written = std::fs::create_dir_all(folder).and_then(|()| commands.try_for_each(write));
-        written
-            .map(|()| Exit::Success)
-            .map_err(|error| Failure::usage(format!("cannot write the pages: {error}; choose another --out")))
+        let commands = visible().chain(visible().flat_map(clap::Command::get_subcommands)).chain([&main]);
+        let file =
+            |command: &clap::Command| (clap_mangen::Man::new(command.clone()).get_filename(), page(command));
+        output::write_all(folder, &commands.map(file).collect::<Vec<_>>(), "\n.TH llmbench", "--out")?;
+        Ok(Exit::Success)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
-use crate::app::terminal;
+use crate::app::{output, terminal};
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::SavedRun;
 use crate::data::price::Price;
@@ -95,12 +95,9 @@ impl Report {
 }
 
 fn save_charts(run: &Run, folder: &Path) -> Result<Exit> {
-    for (name, svg) in report::charts(run) {
-        let path = folder.join(name);
-        std::fs::create_dir_all(folder)
-            .and_then(|()| std::fs::write(&path, svg))
-            .map_err(|error| Failure::usage(format!("--charts: cannot write {}: {error}", path.display())))?;
-        terminal::print(&format!("{}\n", path.display()))?;
-    }
-    Ok(Exit::Success)
+    const MARK: &str = "<!-- Drawn by llmbench, which may replace this file. -->\n";
+    let charts: Vec<_> = report::charts(run).into_iter().map(|(name, svg)| (name, svg + MARK)).collect();
+    output::write_all(folder, &charts, MARK, "--charts")?;
+    let paths: String = charts.iter().map(|(name, _)| format!("{}\n", folder.join(name).display())).collect();
+    terminal::print(&paths).map(|()| Exit::Success)
 }

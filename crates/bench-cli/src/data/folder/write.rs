@@ -25,8 +25,18 @@ impl Folder {
     /// Refuses an `--out` that cannot be used, before time is spent on a server.
     pub fn check(out: Option<&Path>) -> Result<()> {
         match out {
-            Some(path) if [RUN, REQUESTS, TIMELINE].iter().any(|file| path.join(file).exists()) => {
+            Some(path) if [RUN, REQUESTS, TIMELINE].iter().any(|file| is_there(&path.join(file))) => {
                 Err(taken(path))
+            }
+            Some(path)
+                if let Some(name) = [REPORT.into(), draft_of(REPORT), draft_of(RUN)]
+                    .iter()
+                    .find(|name| is_there(&path.join(name))) =>
+            {
+                Err(Failure::usage(format!(
+                    "{} already holds {name}, which the run would replace; move that file, or choose another --out",
+                    path.display()
+                )))
             }
             Some(path) if path.exists() && !path.is_dir() => {
                 Err(Failure::usage(format!("--out {} is a file, not a folder", path.display())))
@@ -40,6 +50,9 @@ impl Folder {
         Self::check(out)?;
         for path in default_paths() {
             let path = out.map_or(path, Path::to_owned);
+            if out.is_none() && Self::check(Some(&path)).is_err() {
+                continue;
+            }
             let unusable = |error| {
                 Failure::usage(format!(
                     "cannot create the run folder {}: {error}; choose another with --out",
@@ -114,7 +127,7 @@ impl Documents {
 
     /// A reader sees the old content or the new, never a part.
     fn replace(&self, name: &str, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<()> {
-        let draft = self.0.join(format!(".{name}.new"));
+        let draft = self.0.join(draft_of(name));
         let written = File::create(&draft).map(BufWriter::new).and_then(|mut file| {
             write(&mut file)?;
             file.flush()?;
@@ -133,6 +146,15 @@ impl Documents {
             self.0.display()
         ))
     }
+}
+
+fn draft_of(name: &str) -> String {
+    format!(".{name}.new")
+}
+
+/// A link counts, even one that leads nowhere.
+fn is_there(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
 }
 
 fn default_paths() -> impl Iterator<Item = PathBuf> {

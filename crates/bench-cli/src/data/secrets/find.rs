@@ -10,7 +10,7 @@ use super::names::{describes_a_secret, names_a_secret};
 use super::registry::{REDACTED, SHORTEST_DISTINCTIVE, register, register_suspected};
 
 /// Commands within commands, or JSON within strings, are followed so far.
-const DEEPEST: usize = 8;
+pub const DEEPEST: usize = 8;
 /// No vocabulary is this large, so a smaller number under a name like `bad_token` is a token's id.
 const SMALLEST_NUMERIC_TOKEN: f64 = 1e6;
 
@@ -64,9 +64,9 @@ fn register_basic(encoded: &str) {
         .for_each(|(_user, password)| register(password));
 }
 
-/// Registers what a shell command passes in flags, variables, headers, URLs and JSON, and the keys that it inherits
-/// from the environment.
-pub fn register_in_command(command: &str) {
+/// Registers what a shell command passes under a secret's name, in flags, variables, headers, URLs and JSON, and the
+/// keys that it inherits from the environment.
+pub fn register_in_named_places(command: &str) {
     register_in_words(&words_of(command), 0);
     for (name, value) in std::env::vars_os() {
         if names_a_secret(&name.to_string_lossy()) && value.len() >= SHORTEST_DISTINCTIVE {

@@ -1,10 +1,10 @@
-//! Tells by the name of a flag, variable, header or JSON key whether it holds a credential.
+//! Tells by the name of a flag, variable, header or JSON key whether it holds a credential, or a setting.
 
 /// Matched at the end of a name, so that `apikey` counts.
 const SECRET_ENDINGS: &str = "key keys token secret secrets password passwords passwd passphrase authorization \
                               credential credentials cookie cookies";
 /// Matched as the last word.
-const SECRET_WORDS: &str = "auth oauth authentication bearer jwt";
+const SECRET_WORDS: &str = "auth oauth authentication bearer jwt pass pat";
 /// `tokens` is a count or a list of a model's tokens, except after these.
 const SECRET_TOKENS: &str = "api access auth bearer hf oauth refresh secret";
 /// Before `token`, these make it a model's token.
@@ -14,6 +14,10 @@ const MODEL_TOKENS: &str = "audio begin bos boi cls code decoder end eog eoi eom
 /// Before `key`, these make it a label or the name of a field.
 const LABEL_KEYS: &str = "affinity cache caching column content dedup extra field group hash idempotency input json \
                           lora message output partition prefix prompt public route routing shard sort text";
+/// As the last word, these name a choice, a file or an amount.
+const SETTINGS: &str = "algorithm alias backend device devices dir dtype engine executor file format home host image \
+                        impl kv len length level m method mode model module name parser path policy quant quantization \
+                        revision routing scheduler size strategy target template tokenizer tokens type";
 
 fn is_among(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|known| known == word)
@@ -42,6 +46,10 @@ pub fn names_a_secret(name: &str) -> bool {
         "key" | "keys" => !is_among(LABEL_KEYS, before),
         _ => is_among(SECRET_WORDS, last) || SECRET_ENDINGS.split_whitespace().any(|end| last.ends_with(end)),
     }
+}
+
+pub fn names_a_setting(name: &str) -> bool {
+    words_of(name).last().is_some_and(|last| is_among(SETTINGS, last))
 }
 
 /// Whether a field within a credential only describes it, as `type` does in `{"type": "bearer", "value": …}`.

@@ -5,6 +5,8 @@ use std::sync::{PoisonError, RwLock};
 
 use regex::Regex;
 
+use super::fragments::Fragments;
+use super::plain::is_name;
 use super::spellings;
 
 pub const REDACTED: &str = "[redacted]";
@@ -13,10 +15,13 @@ pub const REDACTED: &str = "[redacted]";
 const SHORTEST_SECRET: usize = 4;
 /// Placeholder keys such as `ollama`, `test` and `EMPTY` are shorter, and so are most ordinary values.
 pub const SHORTEST_DISTINCTIVE: usize = 8;
+/// A shorter part of a key may be a word, as in the placeholder `sk-no-key-required`.
+const SHORTEST_WORDLIKE_PART: usize = 12;
 
 struct Secret {
     value: String,
     pattern: Option<Regex>,
+    fragments: Fragments,
     /// Not a placeholder, nor a value that is only suspected.
     is_credential: bool,
 }
@@ -42,21 +47,39 @@ fn add(value: &str, is_credential: bool) {
         None => secrets.push(Secret {
             value: value.to_owned(),
             pattern: spellings::pattern(value),
+            fragments: Fragments::of(value),
             is_credential,
         }),
     }
 }
 
 pub fn redact(text: &str) -> String {
-    replace(text, |_| true)
+    let is_word = |part: &str| {
+        part.len() < SHORTEST_WORDLIKE_PART
+            && !part.contains(|c: char| c.is_ascii_digit() || c.is_uppercase())
+    };
+    replace(
+        text,
+        |_| true,
+        |secret, part| if secret.is_credential { !is_word(part) } else { is_random(part) },
+    )
 }
 
 /// For a label, a model's name or a URL, which a placeholder key or a header's value may well be part of.
 pub fn redact_in_name(text: &str) -> String {
-    replace(text, |secret| secret.is_credential)
+    replace(text, |secret| secret.is_credential, |_, part| is_random(part))
 }
 
-fn replace(text: &str, applies: impl Fn(&Secret) -> bool) -> String {
+fn is_random(text: &str) -> bool {
+    !text.split(|c: char| !c.is_ascii_alphanumeric()).all(is_name)
+}
+
+/// `gives_away` tells whether a part of a secret is to go too.
+fn replace(
+    text: &str,
+    applies: impl Fn(&Secret) -> bool,
+    gives_away: impl Fn(&Secret, &str) -> bool,
+) -> String {
     let mut spans: Vec<Range<usize>> = Vec::new();
     for secret in
         SECRETS.read().unwrap_or_else(PoisonError::into_inner).iter().filter(|secret| applies(secret))
@@ -65,6 +88,9 @@ fn replace(text: &str, applies: impl Fn(&Secret) -> bool) -> String {
             Some(pattern) => spans.extend(pattern.find_iter(text).map(|found| found.range())),
             None => spans.extend(text.match_indices(&secret.value).map(|(at, found)| at..at + found.len())),
         }
+        spans.extend(
+            secret.fragments.find(text).into_iter().filter(|part| gives_away(secret, &text[part.clone()])),
+        );
     }
     // All are found before any is replaced, or a secret that overlaps another would be left half readable.
     spans.sort_by_key(|span| span.start);

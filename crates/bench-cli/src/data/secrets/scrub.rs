@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use super::choices::scrub_choices;
+use super::command::scrub_command;
 use super::find::hide_named_values;
 use super::names::names_a_secret;
 use super::registry::{REDACTED, redact, redact_in_name};
@@ -53,6 +55,8 @@ fn may_hide(redacted: &str, text: &str) -> bool {
 
 /// A command line that is safe to save: no key, header value or URL credential, however short.
 pub fn scrub_arguments(arguments: impl IntoIterator<Item = String>) -> Vec<String> {
+    let arguments: Vec<String> = arguments.into_iter().collect();
+    let template = ["--serve", "--engine"].into_iter().find_map(|flag| value_of(flag, &arguments));
     let hide = |flag: &str, value: &str| match flag {
         _ if flag.starts_with("--") && !flag.contains(['=', ' ']) && names_a_secret(flag) => {
             REDACTED.to_owned()
@@ -64,6 +68,13 @@ pub fn scrub_arguments(arguments: impl IntoIterator<Item = String>) -> Vec<Strin
             }
         }
         "--header" | "-H" => format!("{}: {REDACTED}", value.split([':', '=']).next().unwrap_or_default()),
+        "--serve" | "--build" | "--engine" => scrub_command(value),
+        "--baseline" | "--candidate"
+            if value.trim().contains(char::is_whitespace) || value.contains("{port}") =>
+        {
+            scrub_command(value)
+        }
+        "--try" => scrub_choices(template.unwrap_or_default(), value),
         "--url" | "--base-url" | "--metrics-url" | "--baseline" | "--candidate"
             if !value.contains("://") && !value.contains(char::is_whitespace) =>
         {
@@ -71,21 +82,30 @@ pub fn scrub_arguments(arguments: impl IntoIterator<Item = String>) -> Vec<Strin
         }
         _ => redact(&without_credentials(value)),
     };
-    let mut previous = String::new();
+    let is_command = |flag: &str| ["--serve", "--build", "--engine"].contains(&flag);
+    let mut previous = "";
     let mut scrubbed = Vec::new();
-    for argument in arguments {
+    for argument in &arguments {
         scrubbed.push(match argument.split_once('=') {
+            _ if is_command(previous) => hide(previous, argument),
             Some((flag, value)) if flag.starts_with("--") && !flag.contains(' ') => {
                 format!("{flag}={}", hide(flag, value))
             }
             _ if argument.len() > 2 && argument.starts_with("-H") => {
                 format!("-H{}", hide("-H", &argument[2..]))
             }
-            _ => hide(&previous, &argument),
+            _ => hide(previous, argument),
         });
         previous = argument;
     }
     scrubbed
+}
+
+fn value_of<'a>(flag: &str, arguments: &'a [String]) -> Option<&'a str> {
+    arguments.iter().enumerate().find_map(|(at, argument)| match argument.strip_prefix(flag)? {
+        "" => arguments.get(at + 1).map(String::as_str),
+        rest => rest.strip_prefix('='),
+    })
 }
 
 /// Drops the `user:password@` and the query of a URL; other text is returned as it is.

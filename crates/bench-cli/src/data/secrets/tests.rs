@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 use serde_json::json;
 
+use super::choices::scrub_choices;
 use super::names::names_a_secret;
 use super::registry::REDACTED;
 use super::*;
@@ -82,7 +83,7 @@ fn every_way_to_pass_a_key_in_a_command_is_found() {
         ("s --to 'http://auth:8765/?key=zq11-a&b=2'", "s --to 'http://auth:8765/?key=#&b=2'"),
         ("s --to=redis://me:zq12%2Fa@h", "s --to=redis://me:#@h"),
         (r"s --api-key 'zq13'\''a'", "s --api-key '#'"),
-        ("s --stop-token zq14-a --cache-key zq14-b", "s --stop-token zq14-a --cache-key zq14-b"),
+        ("s --stop-token zqeot --cache-key zqteam", "s --stop-token zqeot --cache-key zqteam"),
     ] {
         register_in_command(command);
         assert_eq!(redact(command).replace(REDACTED, "#"), shown);
@@ -157,4 +158,84 @@ fn what_one_run_redacted_may_equal_what_another_kept() {
     assert!(!may_be_equal(&json!("x [redacted] y"), &json!("x k z")));
     assert!(!may_be_equal(&json!(REDACTED), &json!(null)));
     assert!(!may_be_equal(&json!(["a"]), &json!(["b"])));
+}
+
+#[test]
+fn an_echo_of_a_part_of_a_key_is_recognised() {
+    let key = "sk-zq60-Tf83kLm29QpXw7Zr4Vb6Nh1Yc5";
+    register(key);
+    for part in [&key[..24], &key[..8], &key[10..20], &key[key.len() - 9..]] {
+        assert_eq!(redact(&format!("bad é{part}… key")), "bad é[redacted]… key", "{part}");
+    }
+    assert_eq!(redact_in_name(&format!("model-of-{}", &key[..24])), "model-of-[redacted]");
+    register("zq61-no-key-required");
+    assert_eq!(redact("a model is required"), "a model is required");
+}
+
+#[test]
+fn a_commands_value_is_hidden_whatever_its_name() {
+    for (command, shown) in [
+        ("DB_LOGIN=swordfish X=hunter2 N=123456 s --port {port}", "DB_LOGIN=# X=# N=# s --port {port}"),
+        ("A='one two --three' s --b 'open the door' --c=p@ss --d hunter2", "A=# s --b # --c=# --d #"),
+        ("s --login swordfish --pin 4929123456781234 -phunter2", "s --login # --pin # #"),
+        ("s --db-pass abc --license '#abc1234' dGVzdA==", "s --db-pass # --license # #"),
+        ("s --model 'https://b.example/m.gguf?se=1&sig=abc'", "s --model https://b.example/m.gguf?#"),
+        ("s --model ghp_16C7e42F292c6912E7710c8 --to=redis://me:a@h:1/0", "s --model # --to=redis://#@h:1/0"),
+        ("s https://h/hooks/T0aB1cD2eF3g wJalrXUtnFEMI/K7MDENG/bPxRfiCY", "s https://h# #"),
+        ("docker run -e X=abc --env=Y=abc i/j:v1 --u ann:secret", "docker run -e X=# --env=Y=# i/j:v1 --u #"),
+        ("ssh h 'X=abc s --port {port} --y hunter2'", "ssh h 'X=# s --port {port} --y #'"),
+        (r#"s --c '{"n": {port}, "u": ["hunter2", 3]}'"#, r##"s --c '{"n": {port}, "u": ["#", 3]}'"##),
+        (
+            "echo hunter2 | login && s \\\n --x \\\n hunter2 'unclosed9",
+            "echo # | login && s \\\n --x \\\n # '#",
+        ),
+    ] {
+        assert_eq!(scrub_command(command).replace(REDACTED, "#"), shown);
+    }
+}
+
+#[test]
+fn ordinary_settings_stay_in_a_command() {
+    for command in [
+        "vllm serve Qwen/Qwen3-30B-A3B-Instruct-2507 --port {port} --max-num-seqs 64 --kv-cache-dtype fp8_e4m3",
+        "CUDA_VISIBLE_DEVICES=0,1 VLLM_ATTENTION_BACKEND=FLASHINFER HF_TOKEN=$HF_TOKEN exec my-server -tp 2",
+        "python3 -m sglang.launch_server --model-path meta-llama/Llama-3.1-8B --host 0.0.0.0 --mem-fraction=0.85",
+        "build/bin/llama-server -m /models/m-Q4_K_M.gguf -ctk q8_0 -fa off -no-kvu --cache-ram -1 >log.txt 2>&1",
+        "cmake -B build -DGGML_CUDA=ON && cmake --build build -j8",
+        r#"s --speculative-config '{"method": "ngram", "num_speculative_tokens": {n}}' --bytes 21474836480"#,
+        "docker run --gpus all -p {port}:8000 -v ~/.cache:/root/.cache --shm-size 16g vllm/vllm-openai:v0.6.0",
+        "s --scheduling-policy round-robin --error-rate 25% --rate 2/s --eps 1e-5 --to http://localhost:{port}/v1",
+    ] {
+        assert_eq!(scrub_command(command), command);
+    }
+}
+
+#[test]
+fn what_a_command_hides_is_sought_in_echoes_unless_it_is_a_word() {
+    register_in_command("LOGIN=zq70hunter MOOD=cheerful s --model 'https://h/m?sig=zq71Xk29LmQp83Tf&se=1'");
+    assert_eq!(redact("zq70hunter, zq71Xk29LmQp83Tf, cheerful"), "[redacted], [redacted], cheerful");
+}
+
+#[test]
+fn each_value_to_try_is_judged_by_where_it_goes() {
+    for (template, list, shown) in [
+        ("s --api-key {k}", "k=abc,1234,", "k=#,#,"),
+        ("LOGIN={p} s", "p=swordfish,hunter2,a b", "p=#,#,#"),
+        ("s --model 'https://h/m?sig={s}'", "s=abc,def", "s=#,#"),
+        ("s {more}", "more=--x 1,--api-key abc,--y hunter2,Tf83kLm29QpX", "more=--x 1,--api-key #,--y #,#"),
+        ("s --x {x}", "x=64,0.9,fp8,bfloat16,least-loaded", "x=64,0.9,fp8,bfloat16,least-loaded"),
+        ("ATTENTION={backend} s", "backend=FLASH_ATTN,FLASHINFER", "backend=FLASH_ATTN,FLASHINFER"),
+        ("s --c '{c}'", r#"c={"a":1,"b":"on"},,--no-cache"#, r#"c={"a":1,"b":"on"},,--no-cache"#),
+    ] {
+        let saved = scrub_arguments(["--try", list, &format!("--serve={template}")].map(String::from));
+        assert_eq!(saved[1].replace(REDACTED, "#"), shown);
+    }
+}
+
+proptest::proptest! {
+    #[test]
+    fn any_command_is_safe_to_scrub(command in r#"(s| |--a|-b|=|'|"|\\|\{|\}|\[|:|://|\?|@|é|\$A|#|;|,){0,24}"#) {
+        scrub_command(&command);
+        scrub_choices(&command, &format!("s={command}"));
+    }
 }

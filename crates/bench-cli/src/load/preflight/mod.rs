@@ -14,6 +14,7 @@ use crate::data::exit::{Failure, Result};
 use crate::data::record::{Fault, FaultKind, Record};
 use crate::data::text;
 use crate::data::units::{Micros, SECOND, Span, to_ms};
+use crate::load::api_keys;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
 use crate::load::process::Process;
@@ -314,7 +315,7 @@ fn explain(error: &ProbeError, draft: &Endpoint, served: &[ServedModel]) -> Fail
                            If it does not speak TLS, use http://."
                 .into()
         }
-        FaultKind::Http(401 | 403) => "Pass a valid key with --api-key or LLMBENCH_API_KEY.".into(),
+        FaultKind::Http(401 | 403) => api_keys::advice(draft.plan.api),
         FaultKind::Http(502..=504) => "If it is still loading, add --wait 5min.".into(),
         FaultKind::Http(429) => "It is refusing single requests; try again when it has room.".into(),
         FaultKind::Http(_) if is_unlisted(model, served) => {

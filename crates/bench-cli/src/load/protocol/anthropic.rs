@@ -12,7 +12,7 @@ use super::chat_messages;
 use super::discovery::{ListResult, ServedModel, Server, openai_models};
 use super::finish::finish_reason;
 use super::headers::bearer;
-use super::interface::{Accepts, Parser, Protocol};
+use super::interface::{Accepts, Parser, Protocol, Vendor};
 use super::json::{self, Text, non_empty};
 use super::update::{CallPiece, Update, Usage};
 use crate::data::api::Dialect;
@@ -84,8 +84,8 @@ impl Protocol for Messages {
         Some(HOST)
     }
 
-    fn key_variable(&self) -> &'static str {
-        "ANTHROPIC_API_KEY"
+    fn vendor(&self) -> Vendor {
+        Vendor { host: HOST, key_variable: "ANTHROPIC_API_KEY", base_url_variable: "ANTHROPIC_BASE_URL" }
     }
 
     /// The list is there, but wants the key in this API's header.

@@ -16,6 +16,14 @@ use crate::data::api::{Api, Dialect, LimitField};
 use crate::data::plan::TargetPlan;
 use crate::data::record::{Fault, FaultKind};
 
+/// A hosted service, and the variables in which its clients look for a key and for another server.
+#[derive(Clone, Copy)]
+pub struct Vendor {
+    pub host: &'static str,
+    pub key_variable: &'static str,
+    pub base_url_variable: &'static str,
+}
+
 /// Whether a request names a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ModelField {
@@ -63,9 +71,13 @@ pub trait Protocol: Sync {
         headers::bearer(key)
     }
 
-    /// The environment variable in which the API's own clients look for a key.
-    fn key_variable(&self) -> &'static str {
-        "OPENAI_API_KEY"
+    /// Whose key the API's own clients send.
+    fn vendor(&self) -> Vendor {
+        Vendor {
+            host: "api.openai.com",
+            key_variable: "OPENAI_API_KEY",
+            base_url_variable: "OPENAI_BASE_URL",
+        }
     }
 
     fn model_field(&self) -> ModelField {

@@ -199,7 +199,7 @@ impl Bisection<'_> {
 
     async fn build(&self, context: &Context, worktree: &Worktree) -> Result<()> {
         let Some(command) = &self.command.build else { return Ok(()) };
-        terminal::say(&format!("Building: {command}"));
+        terminal::say(&format!("Building: {}", secrets::scrub_command(command)));
         let mut build = Process::shell(command, Some(&worktree.path))?;
         while !context.interrupt.is_cancelled() {
             match build.exit_status() {

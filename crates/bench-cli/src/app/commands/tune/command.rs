@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::value_parser;
 
 use super::grid::{self, Knob};
-use super::trials::{Bench, Task, without_secrets};
+use super::trials::{Bench, Task};
 use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
 use crate::app::cli::{self, Flags, ShardFlags};
@@ -75,13 +75,16 @@ impl Tune {
             return Err(Failure::usage("goodput is measured at a load, so give --rate or --concurrency"));
         }
         let folder = out.unwrap_or_else(Folder::unused_path);
-        let bench = Bench { goal, scenario: self.scenario, flags: self.flags, template, folder };
+        // Before anything is saved or said, since the command line holds the values of every setting.
+        settings.iter().for_each(|setting| secrets::register_in_command(&grid::fill(&template.1, setting)));
+        let tags = secrets::Tags::of(&folder);
+        let bench = Bench { goal, scenario: self.scenario, flags: self.flags, template, folder, tags };
         let first = bench.draft(&settings[0])?;
         if first.slos.is_empty() {
             return Err(Failure::usage("tune needs an objective, such as --slo 'ttft.p99<500ms'"));
         }
         if is_dry_run {
-            let commands = settings.iter().map(|setting| grid::fill(&bench.template.1, setting) + "\n");
+            let commands = settings.iter().map(|setting| bench.command(setting) + "\n");
             let starts = 2 * usize::from(self.confirm);
             let list = format!(
                 "{} settings, and {starts} more starts to confirm the best:\n{}",
@@ -136,7 +139,7 @@ async fn try_each(
     ledger: &mut Ledger,
 ) -> Result<()> {
     for (setting, number) in settings.iter().zip(1..) {
-        let named = Trial { setting: without_secrets(setting), ..Trial::default() };
+        let named = Trial { setting: bench.saved(setting), ..Trial::default() };
         if ledger.tuning.trials.iter().any(|trial| trial.setting == named.setting) {
             continue;
         }
@@ -167,7 +170,7 @@ async fn confirm(
     for turn in 0..turns {
         // Who goes first alternates, so that a machine that slows down favours neither.
         for (finalist, score) in [&finalists[turn % 2], &finalists[1 - turn % 2]] {
-            let setting = settings.iter().find(|setting| without_secrets(setting) == finalist.setting);
+            let setting = settings.iter().find(|setting| bench.saved(setting) == finalist.setting);
             let Some(setting) = setting.filter(|_| ledger.tuning.turns_of(finalist).count() <= turn) else {
                 continue;
             };
@@ -192,7 +195,12 @@ impl Ledger {
         let shared = shared.flat_map(|(name, values)| {
             values.iter().map(move |value| format!("--{name}={}", value.to_string_lossy()))
         });
-        let shared_flags = secrets::scrub_arguments(bench.scenario.clone().into_iter().chain(shared));
+        let mut shared_flags = secrets::scrub_arguments(bench.scenario.clone().into_iter().chain(shared));
+        let hidden = secrets::hidden_settings(&bench.template.1);
+        if !hidden.is_empty() {
+            let what = format!("the hidden values of --{}", bench.template.0);
+            shared_flags.push(bench.tags.tagged(&what, &hidden.join("\0")));
+        }
         let mut tuning =
             Tuning { goal: bench.goal, shared_flags, settings: settings.len(), ..Tuning::default() };
         let plan = Plan {
@@ -207,7 +215,7 @@ impl Ledger {
         tuning.workload = first.steps[0].workload.clone();
         let documents = match earlier(&bench.folder, &tuning)? {
             Some((origin_unix_us, earlier)) => {
-                let grid: Vec<Setting> = settings.iter().map(without_secrets).collect();
+                let grid: Vec<Setting> = settings.iter().map(|setting| bench.saved(setting)).collect();
                 let count = earlier.trials.len();
                 tuning.trials =
                     earlier.trials.into_iter().filter(|trial| grid.contains(&trial.setting)).collect();
@@ -229,6 +237,9 @@ impl Ledger {
             }
             None => Folder::create(Some(&bench.folder))?.documents,
         };
+        bench.tags.save(&bench.folder).map_err(|error| {
+            Failure::cannot_measure(format!("cannot write in {}: {error}", bench.folder.display()))
+        })?;
         let mut ledger = Self { header, tuning, documents };
         ledger.save().map(|_| ledger)
     }

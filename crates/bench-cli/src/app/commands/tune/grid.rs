@@ -5,6 +5,7 @@ use std::str::FromStr;
 use itertools::Itertools;
 
 use crate::data::exit::{Failure, Result};
+use crate::data::secrets;
 use crate::data::tuning::Setting;
 
 /// At a few minutes a server, more would take days.
@@ -32,29 +33,11 @@ impl FromStr for Knob {
         if !is_name(name.trim()) || name.trim() == PORT {
             return Err("a name is made of letters, digits, - and _, and is not port");
         }
-        let values = split_values(values).ok_or("a quote or a bracket in the values has no partner")?;
+        let values =
+            secrets::split_choices(values).ok_or("a quote or a bracket in the values has no partner")?;
         let values = values.into_iter().map(|value| value.trim().to_owned()).unique().collect();
         Ok(Self { name: name.trim().into(), values })
     }
-}
-
-/// Splits at the commas outside quotes and brackets, since servers take JSON and lists in their flags.
-fn split_values(text: &str) -> Option<Vec<&str>> {
-    let (mut values, mut start, mut depth, mut quote) = (Vec::new(), 0, 0_usize, None);
-    let mut characters = text.char_indices();
-    while let Some((at, character)) = characters.next() {
-        match (quote, character) {
-            (None | Some('"'), '\\') => _ = characters.next(),
-            (Some(open), _) => quote = quote.filter(|_| character != open),
-            (None, '"' | '\'') => quote = Some(character),
-            (None, '{' | '[') => depth += 1,
-            (None, '}' | ']') => depth = depth.checked_sub(1)?,
-            (None, ',') if depth == 0 => values.push(&text[std::mem::replace(&mut start, at + 1)..at]),
-            _ => {}
-        }
-    }
-    values.push(&text[start..]);
-    (depth == 0 && quote.is_none()).then_some(values)
 }
 
 /// `template` in pieces, each with the name that it stands for if it is a `{NAME}`. A shell's `${NAME}` is none.

@@ -32,6 +32,7 @@ pub struct Bench {
     /// The flag that starts the server, and its text with the knobs still open.
     pub template: (&'static str, String),
     pub folder: PathBuf,
+    pub tags: secrets::Tags,
 }
 
 #[derive(Clone, Copy)]
@@ -47,6 +48,26 @@ impl Bench {
         let mut flags = self.flags.clone();
         flags.set(self.template.0, [grid::fill(&self.template.1, setting)]);
         flags
+    }
+
+    fn shown(&self, setting: &Setting) -> Setting {
+        let shown = |name: &String, value| secrets::scrub_choice(&self.template.1, name, value);
+        setting.iter().map(|(name, value)| (name.clone(), shown(name, value))).collect()
+    }
+
+    /// The filled template, as it may be shown and saved.
+    pub fn command(&self, setting: &Setting) -> String {
+        grid::fill(&secrets::scrub_command(&self.template.1), &self.shown(setting))
+    }
+
+    /// The setting without its secrets. A tag tells a hidden value from the others.
+    pub fn saved(&self, setting: &Setting) -> Setting {
+        let mut saved = self.shown(setting);
+        for (shown, value) in saved.values_mut().zip(setting.values()).filter(|(shown, value)| shown != value)
+        {
+            *shown = self.tags.tagged(shown, value);
+        }
+        saved
     }
 
     fn search(&self, setting: &Setting) -> SearchCommand {
@@ -78,8 +99,11 @@ impl Bench {
     /// Fails only if interrupted, or if nothing can be saved. What goes wrong with the server is the trial's outcome.
     pub async fn run(&self, context: &mut Context, setting: &Setting, task: Task<'_>) -> Result<Trial> {
         let mut draft = self.draft(setting)?;
-        let command = draft.targets[0].location.command().unwrap_or_default();
-        let mut trial = Trial { setting: without_secrets(setting), command, ..Trial::default() };
+        let command = match self.template.0 {
+            "serve" => self.command(setting),
+            _ => draft.targets[0].location.command().unwrap_or_default(),
+        };
+        let mut trial = Trial { setting: self.saved(setting), command, ..Trial::default() };
         let measured = self.measure(context, setting, &mut draft, task, &mut trial).await;
         if let Some(death) = context.servers.deaths().await.pop().filter(|_| trial.run.is_some()) {
             (trial.outcome, trial.note) = (TrialOutcome::Failed, Some(death));
@@ -166,10 +190,6 @@ fn at_capacity(run: &Run) -> Option<Score> {
         *rate = Rate::each_second(safe);
     }
     Some(score)
-}
-
-pub fn without_secrets(setting: &Setting) -> Setting {
-    setting.iter().map(|(name, value)| (name.clone(), secrets::redact_in_name(value))).collect()
 }
 
 /// A short form of the step; `None` where that would save too little.
