@@ -5,6 +5,7 @@ export LLMBENCH_SERVERS="$TOOLS"
 for name in llama.cpp ollama vllm; do
   "tests/servers/$name/install.sh" "$TOOLS/$name"
 done
+tests/servers/llama.cpp/add-simd.sh "$TOOLS/llama.cpp"
 PATH="$PATH:/usr/sbin"
 if ! command -v nginx >/dev/null; then
   apt-get update -q

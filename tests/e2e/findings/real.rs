@@ -6,21 +6,36 @@ use super::{assert_outcome, finding, warnings};
 use crate::real::server::RealServer;
 use crate::support::Sandbox;
 
-fn llama_cpp(cache: &str) -> Value {
+fn llama_cpp(cache: &str, flags: &str) -> Value {
     let server = RealServer::llama_cpp(&format!("-c 8192 -np 4 --cache-ram 0 -fa off {cache}"));
-    Sandbox::new().measure(&format!("diagnose --url {} --api llamacpp --only slot-pollution", server.url))
+    Sandbox::new().measure(&format!("diagnose --url {} {flags}", server.url))
 }
+
+const ONLY: &str = "--api llamacpp --only slot-pollution";
 
 #[test]
 #[ignore = "needs llama.cpp"]
 fn llama_cpp_with_a_unified_cache_pollutes_its_slots() {
-    assert_outcome(&llama_cpp("-kvu"), "slot-pollution", "found");
+    assert_outcome(&llama_cpp("-kvu", ONLY), "slot-pollution", "found");
 }
 
 #[test]
 #[ignore = "needs llama.cpp"]
 fn llama_cpp_with_a_cache_for_each_slot_does_not() {
-    assert_outcome(&llama_cpp("-no-kvu"), "slot-pollution", "passed");
+    assert_outcome(&llama_cpp("-no-kvu", ONLY), "slot-pollution", "passed");
+}
+
+#[test]
+#[ignore = "needs llama.cpp"]
+fn llama_cpp_in_a_whole_diagnosis_is_told_of_its_unified_cache() {
+    assert_outcome(&llama_cpp("-kvu", ""), "slot-pollution", "found");
+}
+
+#[test]
+#[ignore = "needs llama.cpp"]
+fn llama_cpp_in_a_whole_diagnosis_is_not_told_of_one_that_it_lacks() {
+    let run = llama_cpp("-no-kvu", "");
+    assert!(!warnings(&run).contains(&"slot-pollution"), "{:#}", run["findings"]);
 }
 
 #[test]

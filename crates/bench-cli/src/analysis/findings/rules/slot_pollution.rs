@@ -22,7 +22,7 @@ pub fn judge(scope: &Scope) -> Outcome {
     for (round, part) in rounds.iter().flat_map(|round| Part::BOTH.map(|part| (round, part))) {
         if let Some(climb) = once(round, part)
             && if scope.is_diagnosis() {
-                stays(&rounds, part, climb)
+                stays(&rounds, part, climb) || is_unrefuted(&rounds, part, climb)
             } else {
                 all_end_slower(round, &rounds, part, climb)
             }
@@ -146,6 +146,17 @@ fn stays(rounds: &[Round], part: Part, climb: Climb) -> bool {
     rounds.len() > 2 && rounds[1..].iter().all(holds) && outlasts_idling(rounds, part, climb)
 }
 
+/// A steep climb stands although the time ended before its tests did, as long as those that ran agree with it.
+fn is_unrefuted(rounds: &[Round], part: Part, climb: Climb) -> bool {
+    let slots = climb.levels_off_at().unwrap_or(usize::MAX);
+    let agrees = |round: &Round| {
+        let (idled, series) = (round.after_idling(part), round.series(part));
+        let full = median(series.into_iter().skip(slots - 1));
+        idled.into_iter().chain(full).all(|time| time > climb.midpoint())
+    };
+    climb.is_steep() && rounds.iter().all(agrees)
+}
+
 /// A backlog would have drained.
 fn outlasts_idling(rounds: &[Round], part: Part, climb: Climb) -> bool {
     rounds.iter().filter_map(|round| round.after_idling(part)).any(|time| time > climb.midpoint())
@@ -191,8 +202,11 @@ fn outcome(scope: &Scope, rounds: &[&Round], part: Part, climb: Climb, is_undone
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, one_after_another, serial, wording};
+    use crate::analysis::findings::fixtures::{
+        closed, codes, diagnosis, one_after_another, request, serial, wording,
+    };
     use crate::analysis::run::Run;
+    use crate::data::experiment::Experiment;
     use crate::data::plan::StepPlan;
     use crate::data::units::{SECOND, Span};
 
@@ -201,6 +215,41 @@ mod tests {
         let run = serial([1100, 1500, 1800, 2200, 2210, 2190, 2200, 2230, 2200, 2180]);
         assert_eq!(run.findings()[0].evidence["slots"], 4);
         insta::assert_snapshot!(wording(&run));
+    }
+
+    /// A diagnosis whose time ran out after these rounds of probes, each of `(pause, times)` steps.
+    fn cut_short(rounds: &[&[(u64, &[u64])]]) -> Vec<&'static str> {
+        let step = |experiment, input, (pause, times): (u64, &[u64])| {
+            let sent = |(place, ms): (usize, &u64)| {
+                request(20_000 * place as u64, input, [20_000 * place as u64 + ms])
+            };
+            let plan = StepPlan { pause: Span(pause), ..closed(1, input, 1) };
+            (experiment, plan, times.iter().enumerate().map(sent).collect())
+        };
+        let steps = rounds.iter().flat_map(|round| {
+            let probes = round.iter().map(|one| step(Experiment::Serial, 1100, *one));
+            [step(Experiment::ShortFills, 16, (0, &[50]))].into_iter().chain(probes)
+        });
+        let mut run = diagnosis("slot-pollution,drift", steps.collect());
+        run.header.plan.out_of_time = run.header.plan.checks.clone();
+        codes(&run)
+    }
+
+    #[test]
+    fn the_probes_in_hand_are_judged_when_the_time_runs_out() {
+        // Measured on llama.cpp with four slots.
+        let climb = (0, &[3300, 5400, 7600, 9200, 10_000, 10_000, 10_100][..]);
+        assert_eq!(cut_short(&[&[climb]]), ["slot-pollution"]);
+        assert_eq!(cut_short(&[&[climb, (SECOND, &[9900])], &[(0, &[3400, 5500])]]), ["slot-pollution"]);
+        for other in [
+            &[&[climb, (SECOND, &[3300])][..]][..],
+            &[&[climb], &[(0, &[3300, 3400, 3300, 3350, 3300, 3400])]],
+            &[&[(0, &[3300, 4400, 5500, 6600, 7700, 8800, 9900])]],
+            &[&[(0, &[3300, 3300, 3400, 10_000, 10_000, 9900, 10_100])]],
+            &[&[(0, &[3500, 3300, 3900, 3600, 4400, 4500, 4400])]],
+        ] {
+            assert!(!cut_short(other).contains(&"slot-pollution"), "{other:?}");
+        }
     }
 
     fn rounds<const N: usize>(times: &[[u64; N]], input_between: u32) -> Run {

@@ -65,7 +65,14 @@ impl Climb {
     pub fn levels_off_at(&self) -> Option<usize> {
         // A request into the last free slot meets a little less than the ones after it.
         let requests = (self.knee + 1.3) as usize;
-        (self.length >= requests + (requests / 4).max(4)).then_some(requests)
+        let fewest = if self.is_steep() { 2 } else { 4 };
+        (self.length >= requests + (requests / 4).max(fewest)).then_some(requests)
+    }
+
+    /// Beyond what a neighbour's load does to a server, so that few requests show it.
+    pub fn is_steep(&self) -> bool {
+        const LEAST_FACTOR: f64 = 1.8;
+        self.level >= LEAST_FACTOR * self.start
     }
 
     /// With the knee that the rounds behind this climb give, if they are enough to give a better one.

@@ -22,12 +22,13 @@ const IDLE_S: f64 = 1.5;
 const FAINT_SUSPICION_S: f64 = 35.0;
 const BORROWED_S: f64 = 50.0;
 const ROUND_BUDGET_S: f64 = 25.0;
+const OPENING: u32 = 4;
+const LONGEST_FILL_S: f64 = 15.0;
+/// A rise by this factor is a strong suspicion.
+const STRONG_RISE: f64 = 1.25;
 
 pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    // Attention's share of the work grows with the prompt. Below the least, llama.cpp takes the chat template
-    // for a match and reuses one slot.
-    let least = (11 * diagnosis.short_prompt.saturating_sub(12)).clamp(256, 512);
-    let mut length = diagnosis.input_for(0.3).max(diagnosis.input_for(2.4).min(1536)).clamp(least, 4096);
+    let mut length = probe_length(diagnosis);
     let began = diagnosis.now_s();
     let mut has_borrowed = false;
     for round in 0..MOST_ROUNDS {
@@ -35,10 +36,10 @@ pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         if round > 0 {
             fill(diagnosis).await?;
         }
-        length = probe(diagnosis, length).await?;
+        length = probe(diagnosis, length, &mut has_borrowed).await?;
         let (spent_s, is_strong) = (diagnosis.now_s() - began, is_strongly_suspect(diagnosis));
-        if is_strong && !std::mem::replace(&mut has_borrowed, true) {
-            diagnosis.borrow_time(BORROWED_S);
+        if is_strong {
+            borrow_once(diagnosis, &mut has_borrowed);
         }
         let is_settled = diagnosis.has_found(Code::SlotPollution) || diagnosis.has_found(Code::Drift);
         // A third round is a luxury that a server gets only for a reason.
@@ -52,22 +53,44 @@ pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     Ok(())
 }
 
+/// Attention's share of the work grows with the prompt, so probes are as long as the time allows.
+fn probe_length(diagnosis: &Diagnosis) -> u32 {
+    const LONGEST_PROBE_S: f64 = 2.4;
+    /// A slow server's first round, and the opening of the next, which confirms it.
+    const PROBES: f64 = 12.0;
+    /// With its slots full, llama.cpp takes this many times as long as a short prompt's speed foretells.
+    const SLOWDOWN: f64 = 4.0;
+    let affordable_s = (diagnosis.seconds_left() + BORROWED_S - LONGEST_FILL_S) / (PROBES * SLOWDOWN);
+    // Below this, llama.cpp takes the chat template for a match and reuses one slot.
+    let least = (11 * diagnosis.short_prompt.saturating_sub(12)).clamp(256, 512);
+    let long = diagnosis.input_for(affordable_s.min(LONGEST_PROBE_S)).min(1536);
+    diagnosis.input_for(0.3).max(long).clamp(least, 4096)
+}
+
+fn borrow_once(diagnosis: &mut Diagnosis, has_borrowed: &mut bool) {
+    if !std::mem::replace(has_borrowed, true) {
+        diagnosis.borrow_time(BORROWED_S);
+    }
+}
+
 /// Up to twice as many as 128 slots: a cache is compact only once the first fills have been replaced in turn.
 async fn fill(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let requests = (diagnosis.input_for(4.0) / diagnosis.short_prompt).clamp(32, 272);
     // A limiter that has begun to refuse would only refuse more.
     let requests = if diagnosis.was_refused() { 32 } else { requests };
     let mut step = users(Experiment::ShortFills, 32, requests, diagnosis.short_prompt, FEW_TOKENS);
-    step.load.duration = Some(span(15.0));
+    step.load.duration = Some(span(LONGEST_FILL_S));
     diagnosis.measure(step).await.map(drop)
 }
 
 /// Probes until the times have levelled off. Gives the prompt length that the server took.
-async fn probe(diagnosis: &mut Diagnosis<'_>, length: u32) -> Result<u32, Stop> {
-    const OPENING: u32 = 4;
-    let batch = |requests, length| one_by_one(Experiment::Serial, requests, length, OUTPUT_TOKENS);
+async fn probe(diagnosis: &mut Diagnosis<'_>, length: u32, has_borrowed: &mut bool) -> Result<u32, Stop> {
     let began = diagnosis.now_s();
     let length = diagnosis.measure_fitting(length, |length| batch(OPENING, length)).await?;
+    // Waiting for the round's end would be too late: it is the slowdown that uses up the time.
+    if slowed_to_s(diagnosis).is_some() {
+        borrow_once(diagnosis, has_borrowed);
+    }
     if has_not_recovered(diagnosis) {
         // No slots are filling, so only time and use can tell more.
         let pause = span((6.0 - (diagnosis.now_s() - began)).max(IDLE_S));
@@ -78,7 +101,7 @@ async fn probe(diagnosis: &mut Diagnosis<'_>, length: u32) -> Result<u32, Stop> 
         return Ok(length);
     }
     let mut sent = if is_slow { FIRST_BATCH - 3 } else { FIRST_BATCH };
-    diagnosis.measure(batch(sent - OPENING, length)).await?;
+    diagnosis.measure(later_batch(diagnosis, sent - OPENING, length)).await?;
     while climbs(diagnosis).iter().any(|climb| climb.levels_off_at().is_none())
         && (sent as usize) < MOST_PROBES
     {
@@ -87,13 +110,35 @@ async fn probe(diagnosis: &mut Diagnosis<'_>, length: u32) -> Result<u32, Stop> 
         if more < 2 {
             break;
         }
-        diagnosis.measure(batch(more, length)).await?;
+        diagnosis.measure(later_batch(diagnosis, more, length)).await?;
         sent += more;
     }
     if !climbs(diagnosis).is_empty() {
-        diagnosis.measure(StepPlan { pause: span(IDLE_S), ..batch(1, length) }).await?;
+        diagnosis.measure(StepPlan { pause: span(IDLE_S), ..later_batch(diagnosis, 1, length) }).await?;
     }
     Ok(length)
+}
+
+fn batch(requests: u32, length: u32) -> StepPlan {
+    one_by_one(Experiment::Serial, requests, length, OUTPUT_TOKENS)
+}
+
+/// Its deadline follows the latest probe, where that is slower than the idle server that sized the others.
+fn later_batch(diagnosis: &Diagnosis, requests: u32, length: u32) -> StepPlan {
+    const MARGIN: f64 = 2.0;
+    const SLACK_S: f64 = 6.0;
+    let mut step = batch(requests, length);
+    let deadline =
+        |each_s| span(MARGIN * (f64::from(requests) * each_s + diagnosis.expected_s(&step)) + SLACK_S);
+    step.load.duration = slowed_to_s(diagnosis).map(deadline);
+    step
+}
+
+/// What the latest probe took, if its round has slowed down strongly.
+fn slowed_to_s(diagnosis: &Diagnosis) -> Option<f64> {
+    let times = all_rounds(diagnosis).pop()?.series(Part::Prefill);
+    let (first, latest) = times.first().zip(times.last())?;
+    (*latest >= STRONG_RISE * first).then_some(latest / 1e3)
 }
 
 fn all_rounds<'a>(diagnosis: &'a Diagnosis) -> Vec<Round<'a>> {
@@ -120,8 +165,9 @@ fn rises(climb: &Climb) -> bool {
 
 fn is_strongly_suspect(diagnosis: &Diagnosis) -> bool {
     let rounds = all_rounds(diagnosis);
-    let is_strong =
-        |part| Round::pooled(&rounds, part).is_some_and(|climb| climb.is_gradual && climb.rises(1.25, 3.0));
+    let is_strong = |part| {
+        Round::pooled(&rounds, part).is_some_and(|climb| climb.is_gradual && climb.rises(STRONG_RISE, 3.0))
+    };
     Part::BOTH.into_iter().any(is_strong) && !diagnosis.has_found(Code::OtherTraffic)
 }
 

@@ -4,7 +4,8 @@ use super::case::diagnosis;
 use super::profile::Defect::*;
 use super::profile::Setting;
 use super::{Profile, Server, on_a_paused_clock};
-use crate::analysis::findings::{CheckOutcome, Severity, checklist};
+use crate::analysis::findings::signals::serial::{Part, Round};
+use crate::analysis::findings::{CheckOutcome, Scope, Severity, checklist};
 use crate::analysis::run::Run;
 use crate::app::experiments::diagnose::Options;
 use crate::app::session::Session;
@@ -88,6 +89,29 @@ fn a_server_too_slow_for_the_ladder_is_still_told_of_its_four_slots() {
     let cap = run.findings().into_iter().find(|one| one.code.name() == "queueing");
     assert_eq!(cap.map(|one| one.evidence["admitted"].clone()), Some(4.into()), "{:#?}", checklist(&run));
     assert!(seconds < 300.0, "{seconds}");
+}
+
+/// llama.cpp on two cores. With one cache, equal probes that take 3.3 s at first take 10 s once its slots are full.
+fn on_two_cores(seed: u64, prefill_ms: f64, is_unified: bool) -> Profile {
+    let defects = Vec::from_iter(is_unified.then_some(UnifiedCache { is_used: false, flash: false }));
+    let attention_cells = 950.0;
+    Profile { seed, step_ms: 25.0, prefill_ms, decode_ms: 3.0, attention_cells, slots: 4, defects, ..small() }
+}
+
+#[test]
+fn a_whole_diagnosis_names_the_pollution_of_a_server_that_it_slows_to_a_crawl() {
+    for (seed, prefill_ms) in [(1, 2.0), (2, 1.2), (4, 8.0)] {
+        for is_unified in [true, false] {
+            let (run, seconds) =
+                diagnosis(&on_two_cores(seed, prefill_ms, is_unified), &[], &Options::default());
+            let rounds = Round::all(&Scope::each(&run).next().unwrap());
+            let probes: Vec<_> = rounds.iter().map(|round| round.series(Part::Prefill)).collect();
+            let others: Vec<_> = warnings(&run).into_iter().filter(|code| *code != "queueing").collect();
+            let expected = Vec::from_iter(is_unified.then_some("slot-pollution"));
+            assert_eq!(others, expected, "{prefill_ms} ms a token: {probes:.0?}\n{:#?}", checklist(&run));
+            assert!(seconds < 300.0, "{seconds}");
+        }
+    }
 }
 
 #[test]
