@@ -52,3 +52,17 @@ fn charts_and_man_pages_replace_only_their_like() {
         assert_eq!(sandbox.read(file), "mine");
     }
 }
+
+#[test]
+fn a_result_file_replaces_only_an_earlier_one() {
+    let (sandbox, mock) = (Sandbox::new(), Mock::healthy());
+    let flags =
+        "--backend openai-chat --num-prompts 2 --input-len 9 --output-len 3 --save-result --result-filename";
+    let run = |file: &str| sandbox.run(&format!("bench serve --base-url {} {flags} {file}", mock.url));
+    sandbox.write("notes.json", "mine");
+    run("notes.json").exits(2).says("notes.json");
+    assert_eq!((sandbox.read("notes.json").as_str(), mock.load().len()), ("mine", 0));
+    for _ in 0..2 {
+        run("result.json").exits(0);
+    }
+}

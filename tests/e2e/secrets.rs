@@ -148,3 +148,14 @@ fn a_tuning_saves_no_secret_and_still_tells_its_settings_apart() {
     resume("hush4pw", "hush2Zq7,hush1Xk2,hush3Kq9,7").exits(0).says("2 of 4 settings are done");
     assert_eq!(sandbox.read("starts"), "hush1Xk2\nhush2Zq7\nhush3Kq9\nhush3Kq9\n7\n");
 }
+
+#[test]
+fn bench_serve_sends_openais_key_anywhere_as_vllm_does_and_says_so() {
+    let (mock, sandbox) = (Mock::healthy(), Sandbox::new());
+    let line =
+        format!("bench serve --base-url {} --backend openai-chat --num-prompts 1 --input-len 9", mock.url);
+    let ran = Ran::from(sandbox.command(&line).env("OPENAI_API_KEY", "hush-openai").output().unwrap());
+    ran.exits(0).says("OPENAI_API_KEY is sent to the server");
+    assert!(mock.load()[0].head.contains("bearer hush-openai\r\n"));
+    assert!(!sandbox.run(&line).exits(0).stderr.contains("OPENAI_API_KEY"));
+}

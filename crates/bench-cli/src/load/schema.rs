@@ -50,9 +50,7 @@ impl Schema {
         compiler.use_loader(Box::new(SchemeUrlLoader::new()));
         compiler.enable_format_assertions();
         compiler.register_format(Format { name: STEP_FORMAT, func: |_| take_a_step() });
-        // From draft 2019 on, a format is only a remark.
-        let asserts_formats = schema["$schema"].as_str().is_some_and(|draft| draft.contains("draft-0"));
-        count_steps_in(&mut schema, asserts_formats);
+        count_steps_in(&mut schema);
         let cause = |error: CompileError| {
             format!("not a valid JSON Schema: {}", text::excerpt(&format!("{error:#}"), 500))
         };
@@ -98,14 +96,15 @@ fn take_a_step() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
-/// Gives `STEP_FORMAT` to each part of the schema from which validation can branch.
-fn count_steps_in(schema: &mut Value, asserts_formats: bool) {
+/// Gives `STEP_FORMAT` to each part of the schema from which validation can branch. It takes the place of the
+/// schema's own formats, which servers treat as remarks.
+fn count_steps_in(schema: &mut Value) {
     const DATA: [&str; 6] = ["const", "default", "dependentRequired", "enum", "examples", "$vocabulary"];
     const BY_NAME: [&str; 6] =
         ["$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"];
     let fields = match schema {
         Value::Object(fields) => fields,
-        Value::Array(list) => return list.iter_mut().for_each(|part| count_steps_in(part, asserts_formats)),
+        Value::Array(list) => return list.iter_mut().for_each(count_steps_in),
         _ => return,
     };
     let mut branches = fields.contains_key("$dynamicRef") || fields.contains_key("$recursiveRef");
@@ -113,22 +112,15 @@ fn count_steps_in(schema: &mut Value, asserts_formats: bool) {
         branches |=
             value.is_object() || value.as_array().is_some_and(|list| list.iter().any(Value::is_object));
         match value.as_object_mut().filter(|_| BY_NAME.contains(&keyword.as_str())) {
-            Some(parts) => parts.values_mut().for_each(|part| count_steps_in(part, asserts_formats)),
-            None => count_steps_in(value, asserts_formats),
+            Some(parts) => parts.values_mut().for_each(count_steps_in),
+            None => count_steps_in(value),
         }
     }
-    if fields.get("format").is_some_and(|format| !format.is_string() || (asserts_formats && !branches)) {
-        return;
+    if fields.get("format").is_some_and(Value::is_string) {
+        fields.shift_remove("format");
     }
-    let own = if branches {
-        fields.insert("format".into(), STEP_FORMAT.into())
-    } else {
-        fields.shift_remove("format")
-    };
-    if let Some(own) = own.filter(|_| asserts_formats)
-        && let Some(all) = fields.entry("allOf").or_insert(json!([])).as_array_mut()
-    {
-        all.push(json!({"format": own}));
+    if branches {
+        fields.entry("format").or_insert(STEP_FORMAT.into());
     }
 }
 
@@ -196,12 +188,14 @@ mod tests {
         let mut schema = json!({"properties": {
             "format": {"const": {"a": {"b": 1}}},
             "day": {"format": "date"},
-            "mail": {"format": "email", "not": {"const": "a@b.example"}},
+            "mail": {"format": "email", "not": {"const": "a"}},
         }, "additionalProperties": false});
-        assert!(fits(&schema, json!({"format": {"a": {"b": 1}}, "day": "soon", "mail": "me"})));
-        assert!(!fits(&schema, json!({"format": 1})));
-        schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
-        assert!(fits(&schema, json!({"day": "2024-02-29", "mail": "me@b.example"})));
-        assert!(!fits(&schema, json!({"day": "soon"})) && !fits(&schema, json!({"mail": "me"})));
+        for draft in
+            ["http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema"]
+        {
+            schema["$schema"] = draft.into();
+            assert!(fits(&schema, json!({"format": {"a": {"b": 1}}, "day": "soon", "mail": "me"})));
+            assert!(!fits(&schema, json!({"format": 1})) && !fits(&schema, json!({"mail": "a"})));
+        }
     }
 }

@@ -8,7 +8,7 @@ use super::sweep;
 use crate::analysis::run::Run;
 use crate::app::cli::BenchServeFlags;
 use crate::app::planner::DraftPlan;
-use crate::app::terminal;
+use crate::app::{output, terminal};
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::SavedRun;
 use crate::report::vllm::{self, Options};
@@ -45,7 +45,9 @@ impl Bench {
         let result = &flags.result;
         let is_saved = result.save_result || result.append_result;
         if is_saved {
-            check_writable(&result_path(&flags, "model", "date"))?;
+            let path = result_path(&flags, "model", "date");
+            check_writable(&path)?;
+            check_not_the_users(&path, result.append_result)?;
         }
         let (run, folder) = sweep::measure(draft, None)?;
         let is_shown =
@@ -62,6 +64,7 @@ impl Bench {
                 let began = jiff::Timestamp::from_microsecond(run.header.origin_unix_us.cast_signed());
                 let date = began.unwrap_or_default().strftime("%Y%m%d-%H%M%S").to_string();
                 let path = result_path(&flags, model, &date);
+                check_not_the_users(&path, result.append_result)?;
                 save(&path, result.append_result, &run, &options, &saved).map_err(|error| {
                     Failure::cannot_measure(format!(
                         "cannot write {}: {error}\nThe figures are in: llmbench report {} --format vllm",
@@ -96,6 +99,15 @@ fn check_writable(path: &Path) -> Result<()> {
             folder.display()
         ))
     })
+}
+
+/// As in vLLM, an earlier result is replaced.
+fn check_not_the_users(path: &Path, append: bool) -> Result<()> {
+    if append {
+        Ok(())
+    } else {
+        output::check_replaceable(path, "\"total_output_tokens\"", "--result-filename")
+    }
 }
 
 fn save(path: &Path, append: bool, run: &Run, options: &Options, saved: &SavedRun) -> io::Result<()> {

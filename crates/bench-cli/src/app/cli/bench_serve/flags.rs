@@ -316,7 +316,7 @@ pub struct OwnFlags {
     /// An objective that decides the exit code, such as 'ttft.p99<500ms'; repeat for more
     #[arg(long, value_delimiter = ',')]
     pub slo: Vec<Slo>,
-    /// [default: $LLMBENCH_API_KEY, else $OPENAI_API_KEY]
+    /// [default: $LLMBENCH_API_KEY, else $OPENAI_API_KEY, which as in vLLM goes to any server]
     #[arg(long, value_name = "KEY")]
     pub api_key: Option<String>,
     /// A PEM file of certificates to trust besides the system's

@@ -15,6 +15,7 @@ use crate::data::plan::{Load, Pattern};
 use crate::data::ramp::Ramp;
 use crate::data::secrets;
 use crate::data::units::Rate;
+use crate::load::api_keys;
 use crate::report::vllm::Options;
 
 /// Each backend with its API and the end of its route. Chat comes first, since its route also ends as completions do.
@@ -24,6 +25,17 @@ const BACKENDS: [(&str, Api, &str); 4] = [
     ("vllm", Api::OpenaiCompletions, "/completions"),
     ("openai-responses", Api::OpenaiResponses, "/responses"),
 ];
+
+/// Other commands send it only to its vendor.
+fn key_as_in_vllm() -> Option<String> {
+    let key = |variable| std::env::var(variable).ok().filter(|key| !key.trim().is_empty());
+    let variable = Api::OpenaiChat.protocol().vendor().key_variable;
+    key(variable).filter(|_| key(api_keys::OWN_VARIABLE).is_none()).inspect(|_| {
+        terminal::say(&format!(
+            "note: as in vLLM's client, {variable} is sent to the server, whichever that is."
+        ));
+    })
+}
 
 impl BenchServeFlags {
     pub fn run_spec(&self) -> Result<RunSpec> {
@@ -208,7 +220,7 @@ impl BenchServeFlags {
         flags.set("label", &self.result.label);
         flags.set("out", &own.out);
         flags.set("slo", own.slo.iter().map(ToString::to_string));
-        flags.set("api-key", &own.api_key);
+        flags.set("api-key", own.api_key.clone().or_else(key_as_in_vllm));
         flags.set("ca-cert", &own.ca_cert);
         flags.set("timeout", [own.timeout.to_string()]);
         flags.set("idle-timeout", own.idle_timeout.map(|limit| limit.to_string()));
