@@ -58,12 +58,16 @@ fn probe_length(diagnosis: &Diagnosis) -> u32 {
     const LONGEST_PROBE_S: f64 = 2.4;
     /// A slow server's first round, and the opening of the next, which confirms it.
     const PROBES: f64 = 12.0;
-    /// With its slots full, llama.cpp takes this many times as long as a short prompt's speed foretells.
-    const SLOWDOWN: f64 = 4.0;
-    let affordable_s = (diagnosis.seconds_left() + BORROWED_S - LONGEST_FILL_S) / (PROBES * SLOWDOWN);
+    /// With its four slots full, llama.cpp adds the time that a short prompt foretells for each so many tokens.
+    const TOKENS_A_SLOWDOWN: f64 = 400.0;
+    let when_full_s = |tokens: u32| {
+        f64::from(tokens) * diagnosis.speed.per_input_token() * (1.0 + f64::from(tokens) / TOKENS_A_SLOWDOWN)
+    };
+    let affordable_s = (diagnosis.seconds_left() + BORROWED_S - LONGEST_FILL_S) / PROBES;
     // Below this, llama.cpp takes the chat template for a match and reuses one slot.
     let least = (11 * diagnosis.short_prompt.saturating_sub(12)).clamp(256, 512);
-    let long = diagnosis.input_for(affordable_s.min(LONGEST_PROBE_S)).min(1536);
+    let wanted = diagnosis.input_for(LONGEST_PROBE_S).min(1536);
+    let long = (0..=wanted).rfind(|tokens| when_full_s(*tokens) <= affordable_s).unwrap_or(0);
     diagnosis.input_for(0.3).max(long).clamp(least, 4096)
 }
 
