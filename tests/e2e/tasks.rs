@@ -120,7 +120,7 @@ fn media_that_a_dataset_names_is_found_beside_it() {
         json!({"prompt": "What?", "images": [PNG]}),
     ];
     sandbox.write("set/rows.jsonl", rows.map(|row| format!("{row}\n")).concat());
-    sandbox.measure(&format!("sweep --url {} --dataset set/rows.jsonl", mock.url));
+    sandbox.measure(&format!("sweep --url {} --dataset set/rows.jsonl --verbatim", mock.url));
     assert_eq!(
         mock.load().iter().map(|request| request.body["messages"][0]["content"].clone()).collect::<Vec<_>>(),
         vec![parts; 3]

@@ -13,7 +13,7 @@ use crate::support::{BINARY, Engine, Ran, Sandbox};
 const SIMULATED: &str = "--model builtin:simulated --sim-step-ms 2";
 const WORKLOAD: &str = "--concurrency 2 --input-tokens 40 --output-tokens 10";
 
-/// Two cards of 250 W and 50 W, of which the first is at its power cap.
+/// Two cards of 250 W and 50 W, of which the first is at its power cap. The driver reserves 1 GiB of the 30 in use.
 const NVML: &str = r#"
 #include <time.h>
 typedef unsigned long long u64;
@@ -30,6 +30,12 @@ int nvmlDeviceGetTotalEnergyConsumption(unsigned *card, u64 *mj) {
 }
 struct memory { u64 total, free, used; };
 int nvmlDeviceGetMemoryInfo(unsigned *card, struct memory *m) { *m = (struct memory){80ULL << 30, 50ULL << 30, 30ULL << 30}; return 0; }
+struct memory_v2 { unsigned version; u64 total, reserved, free, used; };
+int nvmlDeviceGetMemoryInfo_v2(unsigned *card, struct memory_v2 *m) {
+    if (m->version != (sizeof *m | 2 << 24)) return 25;
+    *m = (struct memory_v2){m->version, 80ULL << 30, 1ULL << 30, 50ULL << 30, 29ULL << 30};
+    return 0;
+}
 struct rates { unsigned gpu, memory; };
 int nvmlDeviceGetUtilizationRates(unsigned *card, struct rates *r) { *r = (struct rates){90, 20}; return 0; }
 int nvmlDeviceGetTemperature(unsigned *card, unsigned sensor, unsigned *celsius) { return 3; }
@@ -76,7 +82,7 @@ fn nvml_is_loaded_when_asked_for_and_gives_joules_a_token() {
     assert!((step["joules_per_output_token"].as_f64().unwrap() / true_joules - 1.0).abs() < 0.05, "{step}");
     let gpu =
         ["max_memory_used_mib", "throttled_share", "max_temperature_c"].map(|key| step["gpu"][key].as_f64());
-    assert_eq!(gpu, [Some(30720.0), Some(1.0), None]);
+    assert_eq!(gpu, [Some(29696.0), Some(1.0), None]);
     assert!(sandbox.read("run/report.html").contains("GPU power"));
     let anew: Value = serde_json::from_str(&sandbox.run("report run --format json").exits(0).stdout).unwrap();
     assert_eq!(anew, sandbox.json("run/run.json"));

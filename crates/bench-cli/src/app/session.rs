@@ -29,7 +29,7 @@ use crate::load::endpoint::Endpoint;
 use crate::load::events::EventSink;
 use crate::load::in_flight::Board;
 use crate::load::markers;
-use crate::load::workload::{self, Datasets, PromptBuilder, ShardCursor};
+use crate::load::workload::{self, Datasets, PromptBuilder, SaltedRows, ShardCursor};
 
 /// How often events are handed to their observers, and so the most that `kill -9` can lose.
 const OBSERVE_EVERY: Duration = Duration::from_millis(100);
@@ -267,7 +267,7 @@ impl Session {
             pass_seed,
             salts_are_common: due.is_some(),
             datasets: self.datasets.clone(),
-            file_was_sent,
+            salted_rows: if file_was_sent { SaltedRows::All } else { SaltedRows::Cacheable },
             cursor: ShardCursor::new(shard, plan.load.pattern.concurrency()),
         };
         let mut conversations = workload::conversations(&plan, builder);

@@ -178,11 +178,14 @@ pub struct Calibration {
     pub tokens_per_word: f64,
     /// `None` when nothing could count, and a word is taken for a token.
     pub source: Option<TokenSource>,
+    /// The server's tokens a word, where they cannot be tokens and were set aside.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub implausible_tokens_per_word: Option<f64>,
 }
 
 impl Default for Calibration {
     fn default() -> Self {
-        Self { overhead: 0.0, tokens_per_word: 1.0, source: None }
+        Self { overhead: 0.0, tokens_per_word: 1.0, source: None, implausible_tokens_per_word: None }
     }
 }
 

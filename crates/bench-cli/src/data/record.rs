@@ -71,6 +71,9 @@ pub struct Record {
     pub asked_output_tokens: u32,
     /// How much of the prompt repeats an earlier one on purpose.
     pub shared_tokens: u32,
+    /// The length of the prompt's text. Absent if it has more than text: media, tools or a schema.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_bytes: Option<u32>,
     pub input_tokens: Option<u32>,
     pub input_source: Option<TokenSource>,
     pub cached_tokens: Option<u32>,
@@ -281,6 +284,11 @@ impl Record {
     /// Whether it succeeded with nothing but reasoning.
     pub fn lacks_answer(&self) -> bool {
         self.is_ok() && self.answer_us.is_none() && (self.output_chars > 0 || self.reasoning_tokens > Some(0))
+    }
+
+    /// Whether it succeeded with output that nothing counted.
+    pub fn lacks_output_count(&self) -> bool {
+        self.is_ok() && self.output_tokens.is_none() && self.inputs.is_none() && !self.chunks_us.is_empty()
     }
 
     /// When the last token came, with or without text, in any choice.

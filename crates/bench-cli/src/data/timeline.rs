@@ -30,13 +30,22 @@ pub struct ServerSample {
     pub running: Option<f64>,
     /// The part of the KV cache in use, from 0 to 1.
     pub kv_use: Option<f64>,
+    /// The same for the fullest engine, where there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fullest_kv_use: Option<f64>,
+    /// Since the step began, cached ones too. A prompt that was looked up twice may count twice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_tokens: Option<f64>,
     /// The part of the prompt tokens since the step began that came from the cache, from 0 to 1.
     pub prefix_hit_rate: Option<f64>,
     /// Since the step began.
     pub preemptions: Option<f64>,
-    /// Since the step began, or by a gauge of the last batches.
+    /// Since the step began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speculation: Option<Speculation>,
+    /// A counter has fallen, so the step's readings are not all of one server.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub counters_fell: bool,
 }
 
 /// How well a server's speculative decoding guesses.
@@ -45,7 +54,7 @@ pub struct Speculation {
     /// The share of the drafted tokens that were kept.
     pub acceptance_rate: Option<f64>,
     /// The tokens that a step with a draft gives, the model's own included.
-    pub acceptance_length: f64,
+    pub acceptance_length: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

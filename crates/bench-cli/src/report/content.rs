@@ -312,10 +312,8 @@ fn remarks(step: &Step) -> Vec<String> {
     );
     let resent = summary.connections.resent;
     remark(resent > 0, &format!("{resent} sent again because the server had closed an idle connection"));
-    if let Some(rate) = summary.cache_hit_rate.filter(|_| step.shares_prefixes) {
-        let possible =
-            summary.work.possible_cache_hit_rate.map(|most| format!(", of a possible {:.0}%", most * 100.0));
-        remark(true, &format!("prefix cache hit rate {:.0}%{}", rate * 100.0, possible.unwrap_or_default()));
+    if let Some(hits) = workloads::cache_hits(step) {
+        remark(true, &hits);
     }
     if summary.requests.ok > 0 {
         let lengths = summary.mean_lengths;

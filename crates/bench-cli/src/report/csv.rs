@@ -10,7 +10,7 @@ use crate::data::plan::Mode;
 type Column = (&'static str, fn(&StepSummary) -> Option<f64>);
 
 /// Each is there only where a step has its figure.
-const OF_SOME_WORKLOADS: [Column; 13] = [
+const OF_SOME_WORKLOADS: [Column; 14] = [
     ("cancelled", |step| Some(step.requests.cancelled as f64).filter(|count| *count > 0.0)),
     ("first_answer_p50_ms", |step| Some(step.work.reasoning_share.and(step.latencies.first_answer_ms)?.p50)),
     ("first_answer_p99_ms", |step| Some(step.work.reasoning_share.and(step.latencies.first_answer_ms)?.p99)),
@@ -18,12 +18,13 @@ const OF_SOME_WORKLOADS: [Column; 13] = [
     ("valid_share", |step| step.work.valid_share),
     ("session_p50_ms", |step| Some(step.work.sessions.as_ref()?.duration_ms?.p50)),
     ("session_waiting_share", |step| step.work.sessions.as_ref()?.waiting_share),
+    ("cache_hit_rate", |step| step.cache_hit_rate),
     ("possible_cache_hit_rate", |step| step.work.sessions.as_ref().and(step.work.possible_cache_hit_rate)),
     ("inputs_per_s", |step| step.work.inputs_per_s),
     ("input_tokens_per_s", |step| step.work.input_tokens_per_s),
     ("audio_s_per_s", |step| step.work.audio_s_per_s),
     ("real_time_factor", |step| step.work.real_time_factor),
-    ("acceptance_length", |step| Some(step.server?.speculation?.acceptance_length)),
+    ("acceptance_length", |step| step.server?.speculation?.acceptance_length),
 ];
 
 pub fn render(run: &Run) -> String {

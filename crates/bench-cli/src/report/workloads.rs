@@ -5,7 +5,7 @@ use super::grid::Grid;
 use super::slos::tail;
 use super::words::figure_name;
 use crate::analysis::run::Run;
-use crate::analysis::stats::{Distribution, Step, Stretch};
+use crate::analysis::stats::{Distribution, HitSource, Step, Stretch};
 use crate::data::api::Task;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
@@ -67,14 +67,13 @@ pub fn sessions(run: &Run) -> Block {
         let Some(sessions) = &summary.work.sessions else { continue };
         let time =
             |of: fn(Distribution) -> f64| optional(sessions.duration_ms.map(|spread| of(spread) / 1e3));
-        let hits = summary.cache_hit_rate.or(summary.server.and_then(|server| server.prefix_hit_rate));
         grid.row([
             summary.step.to_string(),
             format!("{}/{}", sessions.finished, sessions.started),
             time(|spread| spread.p50),
             time(|spread| spread.p90),
             percent(sessions.waiting_share),
-            percent(hits),
+            percent(summary.cache_hit_rate),
             percent(summary.work.possible_cache_hit_rate),
         ]);
     }
@@ -210,6 +209,20 @@ pub fn headlines(run: &Run) -> Vec<String> {
     lines.into_iter().flatten().collect()
 }
 
+/// Where prompts repeat on purpose, or enough was cached to show in TTFT.
+pub fn cache_hits(step: &Step) -> Option<String> {
+    const NOTICEABLE: f64 = 0.05;
+    let summary = &step.summary;
+    let rate = summary.cache_hit_rate.filter(|rate| step.shares_prefixes || *rate >= NOTICEABLE)?;
+    // The chat template hits too, and is no part of what the prompts share.
+    let most =
+        summary.work.possible_cache_hit_rate.filter(|most| (100.0 * most).round() >= (100.0 * rate).round());
+    let possible = most.map(|most| format!(", of a possible {}", percent(Some(most)))).unwrap_or_default();
+    let source =
+        if summary.cache_hit_source == Some(HitSource::Metrics) { ", by the server's metrics" } else { "" };
+    Some(format!("prefix cache hit rate {}{possible}{source}", percent(Some(rate))))
+}
+
 pub fn remarks(step: &Step) -> Vec<String> {
     let (summary, work) = (&step.summary, &step.summary.work);
     let mut remarks = Vec::new();
@@ -229,12 +242,14 @@ pub fn remarks(step: &Step) -> Vec<String> {
     }
     remarks.extend(work.invalid.iter().map(|(cause, count)| format!("{count} invalid: {cause}")));
     if let Some(speculation) = summary.server.and_then(|server| server.speculation) {
-        let (rate, length) = (percent(speculation.acceptance_rate), figure(speculation.acceptance_length));
+        let (rate, length) = (percent(speculation.acceptance_rate), optional(speculation.acceptance_length));
         remarks.push(format!(
             "speculative decoding: {rate} of the drafted tokens accepted, {length} tokens a step"
         ));
     }
-    if summary.requests.ok > 0 && step.plan.workload.task.takes_batches() && work.input_tokens_per_s.is_none()
+    if summary.requests.ok > 0
+        && step.plan.workload.task.takes_batches()
+        && summary.input_token_source.is_none()
     {
         remarks.push("no token counts, as the server reports none; --tokenizer counts the text".into());
     }

@@ -7,7 +7,7 @@
 mod advice;
 mod checklist;
 #[cfg(test)]
-mod fixtures;
+pub mod fixtures;
 mod judge;
 mod look_alikes;
 mod outcome;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::client::ClientAccumulator;
-use super::counts::CountCheck;
+use super::cross_check::{Checked, CrossCheck};
 use super::gpu::GpuAccumulator;
 use super::latencies::{Distribution, rounded_ms};
 use super::over_time::Stretches;
@@ -46,8 +46,7 @@ pub struct StepAccumulator {
     // These take requests as they come.
     tally: Tally,
     totals: Totals,
-    counts: CountCheck,
-    allows_miscounts: bool,
+    cross_check: CrossCheck,
     windows: Windows,
     slos: SloAccumulator,
     by_turn: Groups<u32>,
@@ -91,8 +90,7 @@ impl StepAccumulator {
                 .chain(slos.iter().map(|slo| slo.figure))
                 .filter(is_unusual)
                 .collect(),
-            allows_miscounts: plan.gate.allow.iter().any(|name| name == "implausible-counts"),
-            counts: CountCheck::new(plan.targets.get(own.target)),
+            cross_check: CrossCheck::new(plan, &own),
             slos: SloAccumulator::new(slos, own.mode),
             steady: SteadyAccumulator::new(&own),
             stretches: Stretches::new(&own, slos),
@@ -126,13 +124,13 @@ impl StepAccumulator {
         (record.text, record.response_id) = (None, None);
         record.request_id = record.request_id.filter(|_| record.flaw.is_some());
         self.in_flight = self.in_flight.saturating_sub(1);
+        self.cross_check.admit(&mut record, &self.plan);
         self.by_turn.add(record.turn, &record, &self.tally);
         self.by_model.add(record.model.clone().unwrap_or_default(), &record, &self.tally);
         self.by_replica.add(record.replica.clone().unwrap_or_default(), &record, &self.tally);
         self.by_shard.add(record.shard.unwrap_or_default(), &record, &self.tally);
         self.tally.add(&record);
         self.totals.add(&record, &self.plan);
-        self.counts.add(&record);
         self.windows.add(&record);
         self.slos.add(&record);
         self.work.add(&record, &self.plan);
@@ -168,8 +166,11 @@ impl StepAccumulator {
         while let Some(record) = self.buffer.pop() {
             self.add_in_order(record);
         }
+        let (summary, checked) = (self.summary(), self.checked(self.lanes.peak()));
+        self.server.kept.iter_mut().for_each(|sample| checked.amend_reading(sample));
+        self.sampler.records_mut().for_each(|record| checked.amend_record(record));
         Step {
-            summary: self.summary(),
+            summary,
             curves: Arc::new(Metric::ALL.map(|metric| Curve::of(self.tally.latencies.get(metric)))),
             lengths: self.tally.lengths,
             finishing_s: self.seconds_until(self.totals.last_finished.map(|at| at as f64)),
@@ -184,6 +185,10 @@ impl StepAccumulator {
             health_checks: self.health_checks.into(),
             ends: self.ends,
         }
+    }
+
+    fn checked(&self, peak_in_flight: u64) -> Checked {
+        self.cross_check.conclude(&self.server, peak_in_flight, self.seconds_until(self.totals.ends.max()))
     }
 
     /// From the first start; absent unless that is above zero.
@@ -237,6 +242,7 @@ impl StepAccumulator {
         let in_flight_s = totals.time_in_flight.total().unwrap_or(0) as f64 / SECOND as f64;
         let mut lanes = self.lanes.clone();
         self.buffer.held().for_each(|record| lanes.add(record));
+        let checked = self.checked(lanes.peak());
         let is_settled = self.buffer.held().next().is_none();
         let client = self.client.summary(plan, is_settled.then_some(&tally.latencies), &self.unusual);
         let (stuck, unfinished) = self.split_unfinished();
@@ -268,23 +274,24 @@ impl StepAccumulator {
                 .iter()
                 .map(|(kind, errors)| (kind.clone(), errors.first.1.clone()))
                 .collect(),
-            input_tokens: totals.input_tokens.total(),
-            output_tokens: tally.output_tokens.total(),
+            input_tokens: totals.input_tokens.total().filter(|_| tally.counts_every_input()),
+            output_tokens: tally.output_total(),
             reasoning_tokens: totals.reasoning_tokens.total(),
             textless_tokens: totals.textless_tokens.total(),
             without_answer: totals.without_answer,
             flawed_answers: totals.flawed_answers.clone(),
-            implausible_counts: self.counts.implausible,
-            implausible_example: self.counts.example.clone(),
-            cached_tokens: totals.cached_tokens.total(),
-            cache_hit_rate: (totals.cached_tokens.total().zip(totals.cacheable_tokens.total()))
-                .map(|(cached, input)| cached as f64 / input.max(1) as f64),
+            implausible_counts: self.cross_check.implausible,
+            disagreements: checked.disagreements.clone(),
+            cached_tokens: totals.cached_tokens.total().filter(|_| checked.cached_counts_stand),
+            cache_hit_rate: checked.hit_rate.map(|hits| hits.rate),
+            cache_hit_source: checked.hit_rate.map(|hits| hits.source),
+            unplanned_hit_share: checked.hit_rate.and_then(|hits| hits.unplanned_share),
             input_token_source: totals.input_source.get(),
             output_token_source: totals.output_source.get(),
             mean_lengths: tally.lengths.means(),
             duration_s,
             requests_per_s: per_second(Some(requests.ok).filter(|ok| *ok > 0), duration_s),
-            output_tokens_per_s: per_second(tally.output_tokens.total(), duration_s),
+            output_tokens_per_s: per_second(tally.output_total(), duration_s),
             sent_per_s: per_second(requests.sent.checked_sub(1), self.seconds_until(totals.starts.max())),
             backoff_s: totals.backoff_s,
             peak_in_flight: lanes.peak(),
@@ -300,8 +307,8 @@ impl StepAccumulator {
             steady: (tally.latencies.get(Metric::E2e).get(Statistic::P50))
                 .and_then(|typical| self.steady.summary(typical)),
             connections: totals.connections,
-            server: self.server.summary(),
-            energy: self.gpu.summary(totals.starts.min(), duration_s, tally.output_tokens.total()),
+            server: checked.server,
+            energy: self.gpu.summary(totals.starts.min(), duration_s, tally.output_total()),
             slo: self.slos.summary(&Measured {
                 tally,
                 stuck: &stuck,
@@ -310,10 +317,10 @@ impl StepAccumulator {
                 unsent,
                 duration_s,
                 is_complete: complete,
-                counts_are_plausible: self.counts.implausible == 0 || self.allows_miscounts,
+                counts_are_plausible: self.cross_check.implausible == 0 || self.cross_check.allows_miscounts,
             }),
             over_time: self.stretches.summary(&client, complete),
-            work: self.work.summary(tally, duration_s),
+            work: self.work.summary(tally, &checked, duration_s),
             client,
             by_turn: self.by_turn.summary(duration_s),
             by_model: self.by_model.summary(duration_s),

@@ -2,7 +2,7 @@
 
 mod accumulator;
 mod client;
-mod counts;
+mod cross_check;
 mod gpu;
 mod histogram;
 mod latencies;
@@ -27,6 +27,7 @@ mod windows;
 mod work;
 
 pub use accumulator::StepAccumulator;
+pub use cross_check::{Disagreement, HitSource, NOTABLE_UNPLANNED_SHARE, Subject};
 pub use histogram::Histogram;
 pub use latencies::{Distribution, Latencies, samples_of};
 pub use moments::Moments;

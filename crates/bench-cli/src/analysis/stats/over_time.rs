@@ -71,6 +71,7 @@ pub struct Stretches {
     sums: BTreeMap<u64, Sums>,
     last_end: Micros,
     counts_tokens: bool,
+    lacks_counts: bool,
 }
 
 impl Stretch {
@@ -115,6 +116,7 @@ impl Stretches {
         let sums = self.at(end);
         sums.ended += u64::from(record.is_ok() || record.is_failed() || record.cancelled);
         sums.succeeded += u64::from(record.is_ok());
+        self.lacks_counts |= record.lacks_output_count();
         let Some(tokens) = record.output_tokens.filter(|_| !record.is_failed()) else { return };
         self.counts_tokens = true;
         for at in &record.chunks_us {
@@ -174,7 +176,8 @@ impl Stretches {
                 requests: due.requests,
                 sent_per_s: due.requests.sent as f64 / seconds,
                 requests_per_s: *succeeded as f64 / seconds,
-                output_tokens_per_s: self.counts_tokens.then(|| output_tokens / seconds),
+                output_tokens_per_s: (self.counts_tokens && !self.lacks_counts)
+                    .then(|| output_tokens / seconds),
                 backlog,
                 mean_lengths: due.lengths.means(),
                 latencies: due.latencies.summary(),

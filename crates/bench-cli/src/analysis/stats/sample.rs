@@ -102,6 +102,10 @@ impl Sampler {
         }
     }
 
+    pub fn records_mut(&mut self) -> impl Iterator<Item = &mut Record> {
+        self.kept.values_mut().map(|record| &mut **record)
+    }
+
     pub fn finish(self) -> Sample {
         let records = Arc::new(self.kept.into_values().map(|record| *record).collect());
         Sample { records, bytes: self.bytes, fewest: self.fewest }

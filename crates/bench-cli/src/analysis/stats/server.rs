@@ -10,12 +10,54 @@ pub struct ServerSummary {
     pub samples: usize,
     pub queued: Option<Level>,
     pub running: Option<Level>,
+    /// Its maximum is that of the fullest engine, which preempts whatever room the others have.
     pub kv_use: Option<Level>,
     /// The last sample's, which covers the step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_tokens: Option<f64>,
     pub prefix_hit_rate: Option<f64>,
     pub preemptions: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speculation: Option<Speculation>,
+    #[serde(skip)]
+    pub counters_fell: bool,
+}
+
+/// What can be struck out of a summary and its samples.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ServerFigure {
+    Requests,
+    KvUse,
+    Hits,
+    Preemptions,
+    Speculation,
+}
+
+impl ServerFigure {
+    pub fn strike_from(self, sample: &mut ServerSample) {
+        match self {
+            Self::Requests => (sample.queued, sample.running) = (None, None),
+            Self::KvUse => (sample.kv_use, sample.fullest_kv_use) = (None, None),
+            Self::Hits => (sample.prefix_hit_rate, sample.prompt_tokens) = (None, None),
+            Self::Preemptions => sample.preemptions = None,
+            Self::Speculation => sample.speculation = None,
+        }
+    }
+}
+
+impl ServerSummary {
+    pub fn without(mut self, figures: &[ServerFigure]) -> Self {
+        for figure in figures {
+            match figure {
+                ServerFigure::Requests => (self.queued, self.running) = (None, None),
+                ServerFigure::KvUse => self.kv_use = None,
+                ServerFigure::Hits => (self.prefix_hit_rate, self.prompt_tokens) = (None, None),
+                ServerFigure::Preemptions => self.preemptions = None,
+                ServerFigure::Speculation => self.speculation = None,
+            }
+        }
+        self
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -29,6 +71,9 @@ pub struct ServerAccumulator {
     seen: usize,
     /// Queued, running and KV use.
     gauges: [Moments; 3],
+    fullest_kv_use: f64,
+    prompt_tokens: Option<f64>,
+    counters_fell: bool,
     prefix_hit_rate: Option<f64>,
     preemptions: Option<f64>,
     speculation: Option<Speculation>,
@@ -45,7 +90,12 @@ impl ServerAccumulator {
         for (gauge, value) in self.gauges.iter_mut().zip([sample.queued, sample.running, sample.kv_use]) {
             value.into_iter().for_each(|value| gauge.add(value));
         }
-        self.prefix_hit_rate = sample.prefix_hit_rate.or(self.prefix_hit_rate);
+        self.fullest_kv_use = self.fullest_kv_use.max(sample.fullest_kv_use.unwrap_or(0.0));
+        self.counters_fell |= sample.counters_fell;
+        // Together, so that an early rate does not pass for that of all the tokens.
+        if sample.prompt_tokens.or(sample.prefix_hit_rate).is_some() {
+            (self.prompt_tokens, self.prefix_hit_rate) = (sample.prompt_tokens, sample.prefix_hit_rate);
+        }
         self.preemptions = sample.preemptions.or(self.preemptions);
         self.speculation = sample.speculation.or(self.speculation);
         if self.kept.len() == Self::MOST_KEPT {
@@ -59,13 +109,15 @@ impl ServerAccumulator {
     pub fn summary(&self) -> Option<ServerSummary> {
         let [queued, running, kv_use] =
             self.gauges.map(|gauge| Some(Level { mean: gauge.mean()?, max: gauge.max()? }));
-        let Self { seen: samples, prefix_hit_rate, preemptions, .. } = *self;
+        let Self { seen: samples, prompt_tokens, prefix_hit_rate, preemptions, counters_fell, .. } = *self;
         (samples > 0).then_some(ServerSummary {
             samples,
             speculation: self.speculation,
             queued,
             running,
-            kv_use,
+            kv_use: kv_use.map(|used| Level { max: used.max.max(self.fullest_kv_use), ..used }),
+            prompt_tokens,
+            counters_fell,
             prefix_hit_rate,
             preemptions,
         })

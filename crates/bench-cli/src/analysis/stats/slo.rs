@@ -134,8 +134,8 @@ impl SloAccumulator {
             Figure::Valid => plain(step.tally.valid.mean(), |share| format!("{:.2}%", share * 100.0)),
             Figure::Throughput => {
                 let tokens =
-                    if self.inputs > 0 { step.tally.lengths.input } else { step.tally.output_tokens };
-                plain(rate(tokens.total()), |rate| text::figure(rate) + " tok/s")
+                    if self.inputs > 0 { step.tally.input_total() } else { step.tally.output_total() };
+                plain(rate(tokens), |rate| text::figure(rate) + " tok/s")
             }
             Figure::Requests => {
                 plain(rate(Some(requests.ok).filter(|ok| *ok > 0)), |rate| text::figure(rate) + " req/s")

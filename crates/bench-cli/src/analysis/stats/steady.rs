@@ -37,6 +37,7 @@ pub struct SteadyAccumulator {
     to: Option<Micros>,
     requests: f64,
     tokens: Option<f64>,
+    lacks_counts: bool,
     latencies: LatencyHistograms,
 }
 
@@ -65,6 +66,7 @@ impl SteadyAccumulator {
             self.settled_until = self.settled_until.max(record.end_us);
         }
         let window = Window { from: self.from, to: self.to.unwrap_or(Micros::MAX) };
+        self.lacks_counts |= record.lacks_output_count();
         if !record.is_failed() {
             let share = window.share_of_output(record);
             self.requests += share * share_done(record);
@@ -100,7 +102,7 @@ impl SteadyAccumulator {
         (length as f64 >= SHORTEST_IN_REQUESTS * typical_e2e.max(1.0)).then(|| Steady {
             duration_s,
             requests_per_s: self.requests / duration_s,
-            output_tokens_per_s: self.tokens.map(|tokens| tokens / duration_s),
+            output_tokens_per_s: self.tokens.filter(|_| !self.lacks_counts).map(|tokens| tokens / duration_s),
             latencies: self.latencies.summary(),
         })
     }

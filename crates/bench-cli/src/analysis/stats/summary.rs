@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::client::ClientSummary;
+use super::cross_check::{Disagreement, HitSource};
 use super::gpu::Energy;
 use super::latencies::{Distribution, Latencies};
 use super::over_time::OverTime;
@@ -54,13 +55,18 @@ pub struct StepSummary {
     pub without_answer: u64,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub flawed_answers: BTreeMap<Flaw, u64>,
-    /// Requests whose counts contradict the limit, the chunks or each other.
+    /// Requests with a count that cannot be right, and that verdicts rest on.
     pub implausible_counts: u64,
-    #[serde(skip)]
-    pub implausible_example: Option<String>,
+    /// Why figures are withheld.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub disagreements: Vec<Disagreement>,
     pub cached_tokens: Option<u64>,
-    /// Cached over input tokens, among the requests that report both.
+    /// Cached over input tokens, by the replies or else by the server's counters.
     pub cache_hit_rate: Option<f64>,
+    pub cache_hit_source: Option<HitSource>,
+    /// The hits beyond the template and what is shared on purpose, as a share of the prompts that were meant to be new.
+    #[serde(skip)]
+    pub unplanned_hit_share: Option<f64>,
     pub input_token_source: Option<TokenSource>,
     pub output_token_source: Option<TokenSource>,
     pub mean_lengths: MeanLengths,

@@ -79,6 +79,7 @@ pub struct Tally {
     pub lengths: Lengths,
     /// Of the requests that did not fail.
     pub output_tokens: Moments,
+    lacks_output_counts: bool,
     /// 1 for each valid reply, and 0 for each invalid one.
     pub valid: Moments,
     pub latencies: LatencyHistograms,
@@ -89,12 +90,26 @@ impl Tally {
         Self { latencies: LatencyHistograms::with_figures(significant_figures), ..Self::default() }
     }
 
+    /// Unknown if one successful request's is, since its time is in every rate.
+    pub fn output_total(&self) -> Option<u64> {
+        self.output_tokens.total().filter(|_| !self.lacks_output_counts)
+    }
+
+    /// The same for the prompts of the successful requests.
+    pub fn input_total(&self) -> Option<u64> {
+        self.lengths.input.total().filter(|_| self.counts_every_input())
+    }
+
+    pub fn counts_every_input(&self) -> bool {
+        self.lengths.input.count == self.requests.ok
+    }
+
     pub fn group(&self, name: String, duration_s: Option<f64>) -> Group {
         Group {
             name,
             requests: self.requests,
             mean_lengths: self.lengths.means(),
-            output_tokens_per_s: per_second(self.output_tokens.total(), duration_s),
+            output_tokens_per_s: per_second(self.output_total(), duration_s),
             latencies: self.latencies.summary(),
         }
     }
@@ -116,6 +131,7 @@ impl Tally {
             Outcome::CutOff => requests.cut_off += 1,
         }
         self.output_tokens.add_known(record.output_tokens.filter(|_| !record.is_failed()));
+        self.lacks_output_counts |= record.lacks_output_count();
         self.valid.add_known(record.valid);
         self.latencies.add(record);
     }
@@ -134,6 +150,7 @@ impl Tally {
         own.output.merge(&others.output);
         own.output_chars.merge(&others.output_chars);
         self.output_tokens.merge(&other.output_tokens);
+        self.lacks_output_counts |= other.lacks_output_counts;
         self.valid.merge(&other.valid);
         self.latencies.merge(&other.latencies);
     }

@@ -21,8 +21,6 @@ pub struct Totals {
     pub without_answer: u64,
     pub flawed_answers: BTreeMap<Flaw, u64>,
     pub cached_tokens: Moments,
-    /// The input tokens of the requests that report cached ones.
-    pub cacheable_tokens: Moments,
     pub input_source: LeastTrusted,
     pub output_source: LeastTrusted,
     pub starts: Moments,
@@ -110,7 +108,6 @@ impl Totals {
         self.reasoning_tokens.add_known(record.reasoning_tokens);
         self.textless_tokens.add_known(record.textless_tokens);
         self.cached_tokens.add_known(record.cached_tokens);
-        self.cacheable_tokens.add_known(record.cached_tokens.and(record.input_tokens));
         self.input_source.add(record, record.input_source);
         self.output_source.add(record, record.output_source);
         self.last_outputs.add_known(last);

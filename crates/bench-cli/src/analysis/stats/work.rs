@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::cross_check::{CacheCounts, Checked};
 use super::moments::Moments;
 use super::sessions::{SessionAccumulator, SessionSummary};
 use super::tally::{Group, Tally, is_zero, per_second};
@@ -90,7 +91,7 @@ pub struct WorkAccumulator {
     repeated: Share,
     sessions: SessionAccumulator,
     /// With the cached and the repeated tokens.
-    by_depth: BTreeMap<u64, (Tally, Share, Share)>,
+    by_depth: BTreeMap<u64, (Tally, CacheCounts, Share)>,
     tool_calls: Moments,
     invalid: BTreeMap<String, u64>,
     inputs: Moments,
@@ -110,9 +111,9 @@ impl WorkAccumulator {
             let (tally, cached, possible) = self
                 .by_depth
                 .entry(depth)
-                .or_insert_with(|| (Tally::with_figures(3), Share::default(), Share::default()));
+                .or_insert_with(|| (Tally::with_figures(3), CacheCounts::default(), Share::default()));
             tally.add(record);
-            cached.add(record.cached_tokens.zip(record.input_tokens));
+            cached.add(record);
             possible.add(repeated);
         }
         if !record.is_ok() {
@@ -134,13 +135,13 @@ impl WorkAccumulator {
         }
     }
 
-    pub fn summary(&self, tally: &Tally, duration_s: Option<f64>) -> WorkSummary {
+    pub fn summary(&self, tally: &Tally, checked: &Checked, duration_s: Option<f64>) -> WorkSummary {
         let (sessions, inputs) = (self.sessions.summary(), self.inputs.total());
         let audio_s = Some(self.audio_s).filter(|seconds| *seconds > 0.0);
-        let depth = |(tokens, (tally, cached, possible)): (&u64, &(Tally, Share, Share))| Depth {
+        let depth = |(tokens, (tally, cached, possible)): (&u64, &(Tally, CacheCounts, Share))| Depth {
             up_to_tokens: *tokens,
             group: tally.group(format!("up to {}k", tokens / 1024), duration_s),
-            cache_hit_rate: cached.get(),
+            cache_hit_rate: cached.rate(checked.missing_means_zero).filter(|_| checked.cached_counts_stand),
             possible_cache_hit_rate: possible.get(),
         };
         WorkSummary {
@@ -154,7 +155,7 @@ impl WorkAccumulator {
             invalid: self.invalid.clone(),
             inputs,
             inputs_per_s: per_second(inputs, duration_s),
-            input_tokens_per_s: per_second(inputs.and(tally.lengths.input.total()), duration_s),
+            input_tokens_per_s: per_second(inputs.and(tally.input_total()), duration_s),
             audio_s,
             audio_s_per_s: audio_s.zip(duration_s).map(|(audio_s, duration_s)| audio_s / duration_s),
             real_time_factor: audio_s.map(|audio_s| self.time_on_audio_s / audio_s),

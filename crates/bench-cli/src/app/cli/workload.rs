@@ -45,7 +45,7 @@ pub struct WorkloadFlags {
     /// Cut prompts from this text or code, a file or a folder, in place of random words; or builtin:prose
     #[arg(long, value_name = "FILE")]
     pub corpus: Option<PathBuf>,
-    /// Send a file's rows unchanged even when they come again, so that a prefix cache may know them
+    /// Send a file's rows unchanged, without the three fresh words that keep a prefix cache from knowing them
     #[arg(long)]
     pub verbatim: bool,
     /// So many of a prompt's tokens are a prefix that it shares with others

@@ -9,6 +9,7 @@ use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::metric::Figure;
+use crate::data::plan::Plan;
 use crate::data::slo::Slo;
 use crate::report::{self, ComparisonFormat, OverviewFormat};
 
@@ -94,10 +95,11 @@ impl Compare {
 
     fn open(&self) -> Result<Vec<Saved>> {
         let ranked = GatePlan::following(self.by.as_slice()).max_regression;
-        self.runs
-            .iter()
-            .map(|run| Saved::open(run, |plan| plan.gate.max_regression.extend(ranked.clone())))
-            .collect()
+        let ask = |plan: &mut Plan| {
+            plan.gate.max_regression.extend(ranked.clone());
+            plan.gate.allow.extend(self.common.allow.iter().cloned());
+        };
+        self.runs.iter().map(|run| Saved::open(run, ask)).collect()
     }
 
     fn rank(&self, saved: &[Saved]) -> Result<Exit> {
@@ -129,7 +131,10 @@ impl Gate {
         })?;
         let plan = candidate.run.plan();
         let open = |path: &RunArgument| {
-            Saved::open(path, |own| own.gate.max_regression.clone_from(&plan.gate.max_regression))
+            Saved::open(path, |own| {
+                own.gate.max_regression.clone_from(&plan.gate.max_regression);
+                own.gate.allow.clone_from(&plan.gate.allow);
+            })
         };
         let baselines: Vec<Saved> = self.baseline.iter().map(open).collect::<Result<_>>()?;
         let terms = Terms::of(&candidate.run);

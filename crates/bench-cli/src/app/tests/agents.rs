@@ -143,7 +143,7 @@ async fn an_mlperf_conversation_is_sent_with_its_tools_and_recorded_calls() {
         row(4, "assistant", json!({"content": "Done"})),
         row(5, "user", json!({"content": "Thanks", "delay_seconds": 2})),
     ];
-    let replayed = replay("--output-tokens 1 --dataset", &rows).await;
+    let replayed = replay("--output-tokens 1 --verbatim --dataset", &rows).await;
     assert_eq!(replayed.starts(), [0, 350, 2450]);
     assert!(replayed.bodies.iter().all(|body| body["tools"] == tools && body.get("tool_choice").is_none()));
     let expected = json!([

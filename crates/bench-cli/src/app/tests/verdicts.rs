@@ -85,7 +85,15 @@ async fn counts_that_contradict_the_limit_or_the_chunks_pass_no_gate() {
         (codes(&twice), gate(&sound, &twice, &[])),
         (vec!["implausible-counts"], Verdict::Inconclusive)
     );
-    assert_eq!(gate(&sound, &twice, &["implausible-counts"]), Verdict::Pass);
+    let figures = &twice.steps[0].summary;
+    assert!(figures.output_tokens_per_s.is_none() && figures.latencies.tpot_ms.is_none());
+    // A command that allows them reads the records with that in the plan.
+    let server = Scripted::new(|_, _| answer(80).usage(50, 160).done());
+    let mut allowed = Session::simulated(&format!("--input-tokens 50 --output-tokens 80 {flags}"), server);
+    allowed.run.header.plan.gate.allow.push("implausible-counts".into());
+    allowed.measure_planned().await.unwrap();
+    allowed.run.header.complete = true;
+    assert_eq!(gate(&sound, &allowed.run, &["implausible-counts"]), Verdict::Pass);
     assert!(
         codes(&measure(flags, |_| answer(80).usage(50, 20).done()).await).contains(&"implausible-counts")
     );

@@ -178,6 +178,7 @@ impl Sender {
         let (mut reply, needs_draining) =
             exchange.measure(connection, request, record, &step.stalls, &progress).await;
         reply.hide_prompt(&prompt.messages);
+        reply.record.shared_tokens = prompt.shared_tokens_of(reply.record.input_tokens);
         let is_due = most_chunks
             .map_or(hang_up <= Some(drive.clock.now()), |most| reply.record.chunks_us.len() >= most);
         reply.record.cancelled = prompt.cancel.is_some() && is_due && reply.record.outcome == Outcome::CutOff;

@@ -3,9 +3,17 @@
 use super::dialect::SHORT_PROBE_WORDS;
 use super::probe::Prober;
 use crate::data::costs::Costs;
-use crate::data::plan::Calibration;
+use crate::data::plan::{Calibration, TokenSource};
 use crate::data::record::{FaultKind, Record};
 use crate::data::units::to_ms;
+use crate::load::endpoint::Endpoint;
+
+/// A common word is a token in nearly every vocabulary, under three in the smallest, and five or six characters.
+const MOST_TOKENS_A_COMMON_WORD: f64 = 3.5;
+/// Two vocabularies differ by less than this on the same text.
+const MOST_OVER_THE_TOKENIZER: f64 = 1.6;
+/// Ordinary tokens have four or five.
+const MOST_CHARS_OF_A_SMALL_TOKEN: f64 = 2.5;
 
 /// `short` is the record of a probe of `SHORT_PROBE_WORDS`.
 pub async fn calibrate(prober: &mut Prober, short: &Record, longest_prompt: u32) {
@@ -25,8 +33,31 @@ pub async fn calibrate(prober: &mut Prober, short: &Record, longest_prompt: u32)
         }
     };
     let long = long.as_ref().unwrap_or(short);
-    prober.endpoint.plan.calibration = fit(short, long, words);
+    let fitted = fit(short, long, words);
+    let is_miscounted = fitted.source == Some(TokenSource::Server)
+        && most_tokens_a_word(&prober.endpoint, long).is_some_and(|most| fitted.tokens_per_word > most);
+    prober.endpoint.plan.calibration = if is_miscounted {
+        // Prompts that were sized by such a count would be a fraction of the length asked for.
+        let implausible_tokens_per_word = Some(fitted.tokens_per_word);
+        Calibration { source: fitted.source, implausible_tokens_per_word, ..Calibration::default() }
+    } else {
+        fitted
+    };
     prober.endpoint.costs = costs(short, long, words);
+}
+
+/// `None` where nothing but the server can tell: for a corpus, or a model that writes a character or two at a time.
+fn most_tokens_a_word(endpoint: &Endpoint, probe: &Record) -> Option<f64> {
+    let answer_tokens = probe.output_tokens.unwrap_or(0).min(probe.asked_output_tokens);
+    if (probe.output_chars as f64) < MOST_CHARS_OF_A_SMALL_TOKEN * f64::from(answer_tokens) {
+        return None;
+    }
+    let words = endpoint.words.len();
+    let by_tokenizer = endpoint.tokenizer.as_ref().and_then(|tokenizer| {
+        let tokens = tokenizer.count(&endpoint.words.sample(words, &mut rand::rng()))?;
+        Some(MOST_OVER_THE_TOKENIZER * f64::from(tokens) / words as f64)
+    });
+    by_tokenizer.or(endpoint.words.are_common().then_some(MOST_TOKENS_A_COMMON_WORD))
 }
 
 fn fit(short: &Record, long: &Record, long_words: usize) -> Calibration {

@@ -67,9 +67,9 @@ impl Protocol for Completion {
             "requests_deferred" => Quantity::Queued,
             "requests_processing" => Quantity::Running,
             "kv_cache_usage_ratio" => Quantity::KvUse,
-            "prompt_tokens_cached_total" => Quantity::Hits,
-            "prompt_tokens_total" => Quantity::Misses,
-            _ => return None,
+            "prompt_tokens_cached_total" => Quantity::CachedTokens,
+            "prompt_tokens_total" => Quantity::UncachedTokens,
+            name => return Quantity::of_speculation(name),
         })
     }
 }

@@ -14,21 +14,78 @@ pub enum Quantity {
     KvUse,
     KvBlocksUsed,
     KvBlocks,
-    /// Counters of prompt tokens, or of blocks of them.
-    Hits,
-    Misses,
-    Queries,
-    /// A gauge, from a server without those counters.
-    HitRate,
-    /// A counter, or a gauge of paused requests: each rise counts.
+    /// Requests that are preempted just now. Each rise counts.
+    Paused,
+    /// Of speculative decoding, in an engine's latest batches.
+    AcceptRate,
+    AcceptLength,
+    /// The gauges of a server that publishes this move only when it grows.
+    Refreshes,
     Preemptions,
-    /// Counters of speculative decoding: the drafts, their tokens, and those of them that were kept.
+    /// Each request's prompt counts once in these. The first is the sum of the other two.
+    PromptTokens,
+    CachedTokens,
+    UncachedTokens,
+    /// The prompts of requests that have ended, where only those count in `CachedTokens`.
+    EndedPromptTokens,
+    /// The requests in `PromptTokens` and in `CachedTokens`, where they may differ.
+    PromptsCounted,
+    CachedCounted,
+    /// Tokens that were looked up in the engine's own cache, and found.
+    Queries,
+    Hits,
+    /// The same for a cache outside it, which is asked for what the engine's own lacks.
+    ExternalQueries,
+    ExternalHits,
+    QueriedBlocks,
+    ReusedBlocks,
+    MissedBlocks,
+    /// The drafts of speculative decoding, their tokens, and those of them that were kept.
     Drafts,
     DraftTokens,
     AcceptedTokens,
-    /// Gauges, from a server without those counters.
-    AcceptRate,
-    AcceptLength,
+    /// The same of requests that have ended, by position in the draft.
+    FirstDraftTokens,
+    LaterDraftTokens,
+    EndedAcceptedTokens,
+    /// Of requests that have ended: the steps that checked a draft, all tokens, and the requests.
+    Verifications,
+    OutputTokens,
+    EndedRequests,
+}
+
+impl Quantity {
+    /// Whether it runs from the server's start, and never falls.
+    pub fn is_counter(self) -> bool {
+        use Quantity::*;
+        !matches!(
+            self,
+            Queued
+                | Running
+                | InFlight
+                | KvUse
+                | KvBlocksUsed
+                | KvBlocks
+                | Paused
+                | AcceptRate
+                | AcceptLength
+        )
+    }
+
+    /// Whether its series in one engine are parts of a whole. Otherwise they are an old and a new name.
+    pub fn adds_up(self) -> bool {
+        !matches!(self, Self::InFlight | Self::KvUse | Self::AcceptRate | Self::AcceptLength)
+    }
+
+    /// Several servers have taken over vLLM's names for these.
+    pub fn of_speculation(name: &str) -> Option<Self> {
+        Some(match name {
+            "spec_decode_num_drafts_total" => Self::Drafts,
+            "spec_decode_num_draft_tokens_total" => Self::DraftTokens,
+            "spec_decode_num_accepted_tokens_total" => Self::AcceptedTokens,
+            _ => return None,
+        })
+    }
 }
 
 /// One line of a page. Lines are parsed singly, so that a broken one costs only itself.
@@ -53,8 +110,12 @@ impl<'a> Series<'a> {
         self.name.strip_prefix(prefix)?.strip_prefix([':', '_'])
     }
 
+    pub fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.labels.iter().map(|label| (&*label.name, &*label.value))
+    }
+
     pub fn label(&self, name: &str) -> Option<&str> {
-        self.labels.iter().find(|label| label.name == name).map(|label| &*label.value)
+        self.labels().find(|(own, _)| *own == name).map(|(_, value)| value)
     }
 }
 

@@ -7,7 +7,7 @@ pub fn quantity(series: &Series) -> Option<Quantity> {
     let vllm_name = series.name_after("vllm").or(series.name_after("llmbench"));
     vllm_name
         .and_then(vllm)
-        .or_else(|| trtllm(series.name_after("trtllm")?))
+        .or_else(|| trtllm(series.name_after("trtllm")?, series))
         .or_else(|| lmdeploy(series.name_after("lmdeploy")?))
         .or_else(|| dynamo(series.name_after("dynamo")?))
 }
@@ -18,27 +18,38 @@ fn vllm(name: &str) -> Option<Quantity> {
         "num_requests_waiting" => Queued,
         "num_requests_running" => Running,
         "kv_cache_usage_perc" | "gpu_cache_usage_perc" => KvUse,
-        "prefix_cache_hits_total" | "gpu_prefix_cache_hits_total" => Hits,
-        "prefix_cache_queries_total" | "gpu_prefix_cache_queries_total" => Queries,
-        "gpu_prefix_cache_hit_rate" => HitRate,
+        "prompt_tokens_total" => PromptTokens,
+        "prompt_tokens_cached_total" => CachedTokens,
+        "prefix_cache_queries_total" => Queries,
+        "prefix_cache_hits_total" => Hits,
+        "external_prefix_cache_queries_total" => ExternalQueries,
+        "external_prefix_cache_hits_total" => ExternalHits,
+        // These began in blocks and went on in tokens, so only their ratio means anything.
+        "gpu_prefix_cache_queries_total" => QueriedBlocks,
+        "gpu_prefix_cache_hits_total" => ReusedBlocks,
         "num_preemptions_total" => Preemptions,
-        "spec_decode_num_drafts_total" => Drafts,
-        "spec_decode_num_draft_tokens_total" => DraftTokens,
-        "spec_decode_num_accepted_tokens_total" => AcceptedTokens,
-        _ => return None,
+        _ => return Quantity::of_speculation(name),
     })
 }
 
-fn trtllm(name: &str) -> Option<Quantity> {
+/// The first group needs `enable_iter_perf_stats`, and is brought up to date only when a request ends.
+fn trtllm(name: &str, series: &Series) -> Option<Quantity> {
     Some(match name {
         "num_requests_waiting" => Queued,
         "num_requests_running" => Running,
         "kv_cache_utilization" => KvUse,
-        "kv_cache_reused_blocks_total" => Hits,
-        "kv_cache_missed_blocks_total" => Misses,
-        "kv_cache_hit_rate" => HitRate,
-        "num_paused_requests" => Preemptions,
-        _ => return None,
+        "kv_cache_reused_blocks_total" => ReusedBlocks,
+        "kv_cache_missed_blocks_total" => MissedBlocks,
+        "num_paused_requests" => Paused,
+        "spec_decode_acceptance_length" => AcceptLength,
+
+        "request_success_total" => Refreshes,
+        "prompt_tokens_total" => PromptTokens,
+        "prompt_cached_tokens_total" => CachedTokens,
+        "spec_decode_drafted_tokens_total" if series.label("token_position") == Some("0") => FirstDraftTokens,
+        "spec_decode_drafted_tokens_total" => LaterDraftTokens,
+        "spec_decode_accepted_tokens_total" => EndedAcceptedTokens,
+        _ => return Quantity::of_speculation(name),
     })
 }
 
@@ -48,10 +59,10 @@ fn lmdeploy(name: &str) -> Option<Quantity> {
         "num_requests_waiting" | "num_api_requests_waiting" => Queued,
         "num_requests_running" => Running,
         "gpu_cache_usage_perc" => KvUse,
-        "cached_tokens_total" => Hits,
-        "prompt_tokens_total" => Queries,
-        "prefix_cache_hit_rate" => HitRate,
-        _ => return None,
+        "prompt_tokens_total" => PromptTokens,
+        "request_prompt_tokens_sum" => EndedPromptTokens,
+        "cached_tokens_total" => CachedTokens,
+        _ => return Quantity::of_speculation(name),
     })
 }
 
@@ -59,11 +70,12 @@ fn lmdeploy(name: &str) -> Option<Quantity> {
 fn dynamo(name: &str) -> Option<Quantity> {
     Some(match name {
         "frontend_queued_requests" => Queued,
-        "frontend_inflight_requests" => InFlight,
-        "frontend_cached_tokens_sum" => Hits,
-        "frontend_input_sequence_tokens_sum" => Queries,
+        "frontend_inflight_requests" | "frontend_active_requests" => InFlight,
+        "frontend_input_sequence_tokens_sum" => PromptTokens,
+        "frontend_input_sequence_tokens_count" => PromptsCounted,
+        "frontend_cached_tokens_sum" => CachedTokens,
+        "frontend_cached_tokens_count" => CachedCounted,
         "component_gpu_cache_usage_percent" | "component_kvstats_gpu_cache_usage_percent" => KvUse,
-        "component_kv_cache_hit_rate" => HitRate,
         _ => return None,
     })
 }

@@ -59,27 +59,30 @@ impl Protocol for Generate {
 
     fn quantity(&self, series: &Series) -> Option<Quantity> {
         Some(match series.name_after("sglang")? {
-            // The tokenizer counts these once. `cache_hit_rate` is only the last batch's.
-            "cached_tokens_total" => Quantity::Hits,
-            "prompt_tokens_total" => Quantity::Queries,
-            _ if repeats_another(series) => return None,
-            "num_queue_reqs" => Quantity::Queued,
+            "prompt_tokens_total" => Quantity::PromptTokens,
+            "cached_tokens_total" => Quantity::CachedTokens,
+            "uncached_prompt_tokens_histogram_sum" => Quantity::UncachedTokens,
+            "spec_verify_calls_total" => Quantity::Verifications,
+            "generation_tokens_total" => Quantity::OutputTokens,
+            "num_requests_total" => Quantity::EndedRequests,
+            // The scheduler's series for one priority repeats part of its total.
+            _ if series.label("priority").is_some_and(|priority| !priority.is_empty()) => return None,
+            // A request is in one of these at a time. `num_decode_host_receive_queue_reqs` is part of the last.
+            "num_queue_reqs"
+            | "num_grammar_queue_reqs"
+            | "num_prefill_bootstrap_queue_reqs"
+            | "num_prefill_prealloc_queue_reqs"
+            | "num_prefill_inflight_queue_reqs"
+            | "num_decode_prealloc_queue_reqs"
+            | "num_decode_transfer_queue_reqs" => Quantity::Queued,
             "num_running_reqs" => Quantity::Running,
             "token_usage" => Quantity::KvUse,
-            "cache_hit_rate" => Quantity::HitRate,
             "spec_accept_rate" => Quantity::AcceptRate,
             "spec_accept_length" => Quantity::AcceptLength,
             "num_retracted_requests_total" => Quantity::Preemptions,
             _ => return None,
         })
     }
-}
-
-/// The ranks of one scheduler repeat its values, and a series for one priority repeats part of the total.
-fn repeats_another(series: &Series) -> bool {
-    let is_later = |rank: &str| series.label(rank).is_some_and(|rank| rank != "0");
-    (is_later("tp_rank") || is_later("pp_rank")) && !is_later("dp_rank")
-        || series.label("priority").is_some_and(|priority| !priority.is_empty())
 }
 
 /// Older releases have `get_` before the name.

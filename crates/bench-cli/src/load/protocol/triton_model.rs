@@ -249,7 +249,7 @@ pub fn quantity(series: &Series) -> Option<Quantity> {
         "trt_llm_kv_cache_block_metrics" if has("kv_cache_block_type", "used") => Quantity::KvBlocksUsed,
         "trt_llm_kv_cache_block_metrics" if has("kv_cache_block_type", "max") => Quantity::KvBlocks,
         "trt_llm_inflight_batcher_metrics" if has("inflight_batcher_specific_metric", "paused_requests") => {
-            Quantity::Preemptions
+            Quantity::Paused
         }
         _ => return None,
     })

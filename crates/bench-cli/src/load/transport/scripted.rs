@@ -79,11 +79,17 @@ type ScriptFn = dyn Fn(usize, &Value) -> Script + Send + Sync;
 pub struct Scripted {
     write: Arc<ScriptFn>,
     posts: Arc<AtomicUsize>,
+    page: Option<Arc<dyn Fn() -> String + Send + Sync>>,
 }
 
 impl Scripted {
     pub fn new(write: impl Fn(usize, &Value) -> Script + Send + Sync + 'static) -> Self {
-        Self { write: Arc::new(write), posts: Arc::default() }
+        Self { write: Arc::new(write), posts: Arc::default(), page: None }
+    }
+
+    /// Answers every other GET with this text.
+    pub fn with_page(self, page: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        Self { page: Some(Arc::new(page)), ..self }
     }
 
     pub fn posts(&self) -> usize {
@@ -123,7 +129,10 @@ impl Connection for ScriptedConnection {
                 &serde_json::from_slice(body).unwrap(),
             ),
             None if request.route == "/v1/models" => Script::ok().raw(0, r#"{"data":[{"id":"m"}]}"#),
-            None => Script::refuse(404, "no such route"),
+            None => match &self.server.page {
+                Some(page) => Script::ok().raw(0, page()),
+                None => Script::refuse(404, "no such route"),
+            },
         };
         Box::pin(async { Ok(self.script.status) })
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::file::Datasets;
+use super::salt::SaltedRows;
 use super::words::Words;
 use crate::data::plan::Calibration;
 use crate::data::shard::Shard;
@@ -14,14 +15,14 @@ pub struct PromptBuilder {
     pub calibration: Calibration,
     /// Decides the shared prefixes. It is new for every step, and the same for a step's warm-up.
     pub salt: u64,
-    /// Decides the salt of each further pass through a file. It is new for every phase.
+    /// Decides the salt of each pass through a file. It is new for every phase.
     pub pass_seed: u64,
     /// Every shard has these two.
     pub salts_are_common: bool,
     pub tokenizer: Option<Arc<Tokenizer>>,
     pub datasets: Datasets,
-    /// The server has had, or will have, the workload's rows in another step or phase.
-    pub file_was_sent: bool,
+    /// Of the first pass through a file. In any further one, all are.
+    pub salted_rows: SaltedRows,
     pub cursor: ShardCursor,
 }
 

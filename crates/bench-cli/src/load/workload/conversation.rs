@@ -42,10 +42,19 @@ pub struct Prompt {
     pub output_tokens: u32,
     /// How much of its start repeats another prompt on purpose.
     pub shared_tokens: u32,
+    /// Of the last answer, which a chat template may keep or drop.
+    pub resent_reasoning: Option<ResentReasoning>,
     /// An experiment's hang-up.
     pub hang_up_after: Option<Micros>,
     /// A user's.
     pub cancel: Option<CancelAt>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ResentReasoning {
+    pub tokens: u32,
+    /// About how long the prompt is without it.
+    pub prompt_tokens: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -131,6 +140,29 @@ impl Prompt {
         self.messages.iter().map(Message::size).chain(self.unwritten.as_ref().map(Blocks::size)).sum()
     }
 
+    /// What it repeats, once the server's count of it shows whether the reasoning was kept.
+    pub fn shared_tokens_of(&self, counted: Option<u32>) -> u32 {
+        let was_kept = |reasoning: &ResentReasoning| {
+            counted > Some(reasoning.prompt_tokens.saturating_add(reasoning.tokens / 2))
+        };
+        let kept = self.resent_reasoning.filter(was_kept).map_or(0, |reasoning| reasoning.tokens);
+        self.shared_tokens.saturating_add(kept)
+    }
+
+    /// `None` if the model reads more than the messages' text.
+    fn text_bytes(&self) -> Option<u32> {
+        let has_media = self.messages.iter().any(|message| message.media().next().is_some());
+        let bytes = self.messages.iter().map(|message| message.text().len());
+        let bytes = match (self.task, &self.messages[..]) {
+            _ if has_media || self.constraints.is_some() => return None,
+            (Task::Rerank, [query, documents @ ..]) => {
+                bytes.skip(1).sum::<usize>() + query.text().len() * documents.len()
+            }
+            _ => bytes.sum(),
+        };
+        bytes.try_into().ok()
+    }
+
     /// The part of a record that is known before sending.
     pub fn record(&self, streamed: bool) -> Record {
         let inputs = self.messages.len().saturating_sub(usize::from(self.task == Task::Rerank));
@@ -141,6 +173,7 @@ impl Prompt {
             asked_input_tokens: self.input_tokens,
             asked_output_tokens: self.output_tokens,
             shared_tokens: self.shared_tokens,
+            prompt_bytes: self.text_bytes(),
             inputs: self.task.takes_batches().then_some(inputs as u32),
             audio_us: sounds.reduce(Micros::saturating_add),
             tool_calls: self

@@ -196,15 +196,12 @@ fn a34_a_cumulative_length_is_not_added_to_its_history() {
 }
 
 #[test]
-fn a_row_that_is_sent_again_is_new_to_a_cache_but_keeps_its_system_prompt() {
+fn a_row_that_is_sent_again_is_new_to_a_cache_from_its_first_word() {
     let passes = replay(r#"{"system": "Be brief.", "prompt": "Hi"}"#, SHUFFLED, 3);
-    let asked: Vec<String> = passes.iter().map(|c| c.opening.messages[1].said()).collect();
-    assert!(asked[0] == "Hi" && asked[1] != asked[2] && asked[1].ends_with(" Hi"), "{asked:?}");
+    let first: Vec<String> = passes.iter().map(|c| c.opening.messages[0].said()).collect();
+    assert!(first[0] == "Be brief." && first[1] != first[2] && first[1].ends_with(" Be brief."), "{first:?}");
     assert!(
-        passes
-            .iter()
-            .all(|c| (c.opening.messages[0].role, &*c.opening.messages[0].text())
-                == (Role::System, "Be brief."))
+        passes.iter().map(|c| &c.opening.messages).all(|m| m[0].role == Role::System && m[1].said() == "Hi")
     );
 }
 

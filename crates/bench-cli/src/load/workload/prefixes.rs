@@ -12,7 +12,7 @@ pub const BLOCK_TOKENS: u32 = 512;
 /// The grain of a prefix that a trace gives as a length. With a finer one, a long session's ids take 100 MB.
 pub const PREFIX_BLOCK_TOKENS: u32 = 64;
 /// About the smallest block that a server caches.
-const TEXT_BLOCK_BYTES: usize = 16 * BYTES_A_TOKEN;
+pub const TEXT_BLOCK_BYTES: usize = 16 * BYTES_A_TOKEN;
 
 /// The usual size at which `tokens` make so many blocks. Some traces give no id to a last, partial block.
 pub fn block_size(tokens: u32, blocks: usize) -> u32 {

@@ -14,7 +14,7 @@ use super::file::{Input, Output, Row, RowTurn, Rows, Sharing, TraceCursor, media
 use super::lengths::{BYTES_A_TOKEN, DEFAULT_OUTPUT_TOKENS};
 use super::prefixes::{self, BLOCK_TOKENS, PREFIX_BLOCK_TOKENS, PrefixIds};
 use super::recent::RecentBlocks;
-use super::words::SALT_WORDS;
+use super::salt::{Salt, SaltedRows};
 use crate::data::api::Task;
 use crate::data::plan::{Pattern, StepPlan, Workload};
 use crate::data::units::{Lengths, Micros, Span};
@@ -39,8 +39,7 @@ pub struct Replay {
     builder: PromptBuilder,
     rng: ChaCha8Rng,
     passes: ChaCha8Rng,
-    /// Put in front of every row of this pass through the file, so that rows still share what they shared.
-    salt: String,
+    salt: Salt,
     seen_blocks: RecentBlocks,
 }
 
@@ -66,22 +65,18 @@ impl Replay {
                 .unwrap_or_default(),
             rng: seeded(step.workload.seed, step.repeat, Draw::Lengths),
             passes: ChaCha8Rng::seed_from_u64(builder.pass_seed),
-            salt: String::new(),
+            salt: Salt::default(),
             seen_blocks: RecentBlocks::default(),
             builder,
         };
-        if replay.builder.file_was_sent {
-            replay.begin_another_pass();
-        }
+        replay.begin_pass(replay.builder.salted_rows);
         replay
     }
 
-    fn begin_another_pass(&mut self) {
+    fn begin_pass(&mut self, salted_rows: SaltedRows) {
         (self.place, self.cursor) = (0, None);
         if !self.workload.verbatim {
-            self.salt.clear();
-            self.builder.words.append(&mut self.salt, SALT_WORDS, &mut self.passes);
-            self.salt = format!("{} ", self.salt.trim_start());
+            self.salt = Salt::new(&self.builder.words, salted_rows, &mut self.passes);
             self.builder.salt = self.passes.random();
             self.seen_blocks = RecentBlocks::default();
         }
@@ -99,7 +94,7 @@ impl Replay {
     fn next_row(&mut self) -> Option<Row> {
         let mut row = self.read_row();
         if matches!(row, Ok(None)) && self.speed.is_none() {
-            self.begin_another_pass();
+            self.begin_pass(SaltedRows::All);
             row = self.read_row();
         }
         row.inspect_err(|error| {
@@ -167,11 +162,10 @@ impl Replay {
         }
     }
 
-    fn add_salt(&self, prompt: &mut Prompt) {
-        let first = prompt.messages.iter_mut().find(|message| message.role == Role::User);
-        if let Some(first) = first.filter(|_| !self.salt.is_empty()) {
-            first.text_mut().insert_str(0, &self.salt);
-        }
+    /// Words would be a hint to a model that transcribes, and its audio comes before them.
+    fn salt_for(&self, row: &Row) -> Option<&Salt> {
+        let turns = self.workload.turns.map_or(usize::MAX, |turns| turns as usize);
+        Some(&self.salt).filter(|salt| self.workload.task != Task::Transcribe && salt.is_for(row, turns))
     }
 
     fn opening(&mut self, row: &Row, prefix_ids: &mut PrefixIds) -> Option<Prompt> {
@@ -183,8 +177,8 @@ impl Replay {
             let shared =
                 in_sample.unwrap_or_else(|| prefixes::known_bytes(&opening.messages, &mut self.seen_blocks));
             // On the generous side, since it only excuses cache hits.
-            opening.shared_tokens = ((shared + self.salt.len()) / (BYTES_A_TOKEN - 1)) as u32;
-            self.add_salt(&mut opening);
+            opening.shared_tokens = (shared / (BYTES_A_TOKEN - 1)) as u32;
+            self.salt_for(row).inspect(|salt| salt.add_to_messages(&mut opening.messages));
         }
         Some(opening)
     }
@@ -207,7 +201,7 @@ impl Replay {
                 }
                 prompt.shared_tokens =
                     (prefixes::known_bytes(&prompt.messages, &mut seen_text) / BYTES_A_TOKEN) as u32;
-                self.add_salt(&mut prompt);
+                self.salt_for(row).inspect(|salt| salt.add_to_messages(&mut prompt.messages));
             }
             // An agent's session keeps its own times under any load.
             let speed = self.speed.or(turn.after.as_ref().map(|_| 1.0));
@@ -283,7 +277,11 @@ impl Iterator for Replay {
             self.adapt_to_task(&row, &mut opening);
         }
         let mut conversation = Conversation { at: self.start_of(&row), opening, follow_ups, is_foreign };
-        let constraints = row.tools.map(|tools| Arc::new(Constraints::offering(*tools)));
+        let salt = self.salt_for(&row);
+        let constraints = row.tools.map(|mut tools| {
+            salt.inspect(|salt| salt.add_to_tools(&mut tools));
+            Arc::new(Constraints::offering(*tools))
+        });
         conversation.prompts_mut().for_each(|prompt| prompt.constraints.clone_from(&constraints));
         if !is_foreign {
             self.load_media(&mut conversation)

@@ -2,7 +2,8 @@
 
 use serde::de::IgnoredAny;
 
-use super::conversation::{History, Prompt, Turn};
+use super::conversation::{History, Prompt, ResentReasoning, Turn};
+use super::lengths::BYTES_A_TOKEN;
 use crate::data::units::Micros;
 use crate::load::message::{Message, Part, Role, ToolCall};
 use crate::load::protocol::Reply;
@@ -96,8 +97,15 @@ impl Turn {
             History::Recorded => {}
             History::Live => {
                 let answer = answer(reply, history.len());
-                let added = answer.as_ref().and(last.output_tokens).unwrap_or(0);
-                resent = Some(resent.map_or(last.shared_tokens, |input| input.saturating_add(added)));
+                let (said, reasoning) = answer.as_ref().map_or((0, 0), |_| said_and_reasoning_tokens(reply));
+                let shared = resent.map_or(last.shared_tokens, |input| input.saturating_add(said));
+                let own_bytes: usize = prompt.messages.iter().map(|message| message.text().len()).sum();
+                let own = self.added_tokens.unwrap_or((own_bytes / BYTES_A_TOKEN) as u32);
+                prompt.resent_reasoning = (reasoning > 0 && resent.is_some()).then(|| ResentReasoning {
+                    tokens: reasoning,
+                    prompt_tokens: shared.saturating_add(own),
+                });
+                resent = Some(shared);
                 prompt.messages = match answer {
                     Some(answer) => after_answer(answer, prompt.messages),
                     None => without_answer(&mut history, prompt.messages),
@@ -107,6 +115,16 @@ impl Turn {
         history.append(&mut prompt.messages);
         Prompt { messages: history, shared_tokens: resent.unwrap_or(prompt.shared_tokens), ..prompt }
     }
+}
+
+/// Of one choice. Where the server does not count the reasoning apart, it has its share of the text.
+fn said_and_reasoning_tokens(reply: &Reply) -> (u32, u32) {
+    let (record, reasoning_bytes) = (&reply.record, reply.reasoning.len() as f64);
+    let output = record.output_tokens.unwrap_or(0);
+    let by_text = f64::from(output) * reasoning_bytes / (reasoning_bytes + reply.text.len() as f64).max(1.0);
+    let reasoning = record.reasoning_tokens.unwrap_or(by_text as u32).min(output);
+    let choices = record.choices.unwrap_or(1).max(1);
+    ((output - reasoning) / choices, reasoning / choices)
 }
 
 /// Absent after a failure or an empty answer. `place` is where it will stand, and keeps made-up ids apart.

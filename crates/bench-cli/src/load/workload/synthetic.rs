@@ -133,7 +133,9 @@ impl Synthetic {
     fn fill_batch(&mut self, prompt: &mut Prompt) {
         for _ in 1..self.workload.batch.unwrap_or(1) {
             let lengths = self.lengths();
-            prompt.messages.extend(self.opening(lengths).messages);
+            let input = self.opening(lengths);
+            prompt.messages.extend(input.messages);
+            prompt.shared_tokens = prompt.shared_tokens.saturating_add(input.shared_tokens);
             prompt.input_tokens = prompt.input_tokens.map(|tokens| tokens.saturating_add(lengths.0));
         }
         if self.workload.task == Task::Rerank {

@@ -55,6 +55,10 @@ impl Words {
         self.passages.is_some() && !self.are_tokens_of_a_corpus()
     }
 
+    pub fn are_common(&self) -> bool {
+        self.corpus.is_none()
+    }
+
     pub fn len(&self) -> usize {
         self.common.len()
     }

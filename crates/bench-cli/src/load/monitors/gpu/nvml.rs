@@ -18,6 +18,23 @@ const THROTTLING: u64 = 0x04 | 0x08 | 0x20 | 0x40 | 0x80;
 
 type Device = *mut c_void;
 
+/// `nvmlMemory_v2_t`.
+#[repr(C)]
+struct Memory {
+    version: c_uint,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        // A struct's version holds its size, and its number in the top byte.
+        Self { version: size_of::<Self>() as c_uint | 2 << 24, total: 0, reserved: 0, free: 0, used: 0 }
+    }
+}
+
 pub fn is_throttling(reasons: u64) -> bool {
     reasons & THROTTLING != 0
 }
@@ -61,7 +78,8 @@ impl Nvml {
     fn card(&self, index: c_uint) -> Option<GpuSample> {
         let (mut device, mut celsius): (Device, c_uint) = (std::ptr::null_mut(), 0);
         // SAFETY: each function is called with the signature that nvml.h declares, and with a handle that NVML gave. Its
-        // structs for use and for memory are two `unsigned int` and three `unsigned long long`, as the arrays are.
+        // structs for use and for memory are two `unsigned int` and three `unsigned long long`, as the arrays are,
+        // and `Memory` is laid out as the second version of the latter.
         unsafe {
             type ByIndex = unsafe extern "C" fn(c_uint, *mut Device) -> c_int;
             type Temperature = unsafe extern "C" fn(Device, c_uint, *mut c_uint) -> c_int;
@@ -77,12 +95,17 @@ impl Nvml {
                 .or_else(|| self.query("nvmlDeviceGetCurrentClocksThrottleReasons", device));
             let milliwatts = self.query::<c_uint>("nvmlDeviceGetPowerUsage", device);
             let millijoules = self.query::<u64>("nvmlDeviceGetTotalEnergyConsumption", device);
-            let bytes = self.query::<[u64; 3]>("nvmlDeviceGetMemoryInfo", device);
+            // As nvidia-smi and DCGM do, leave out what the driver reserves. Drivers before 510 cannot tell it apart.
+            let bytes = (self.query::<Memory>("nvmlDeviceGetMemoryInfo_v2", device))
+                .map(|memory| memory.total.saturating_sub(memory.reserved).saturating_sub(memory.free))
+                .or_else(|| {
+                    self.query::<[u64; 3]>("nvmlDeviceGetMemoryInfo", device).map(|[_, _, used]| used)
+                });
             let percents = self.query::<[c_uint; 2]>("nvmlDeviceGetUtilizationRates", device);
             Some(GpuSample {
                 power_w: milliwatts.map(|power| f64::from(power) / 1e3),
                 energy_j: millijoules.map(|energy| energy as f64 / 1e3),
-                memory_used_mib: bytes.map(|[_total, _free, used]| (used >> 20) as f64),
+                memory_used_mib: bytes.map(|used| (used >> 20) as f64),
                 utilization: percents.map(|[kernels, _memory]| f64::from(kernels) / 100.0),
                 temperature_c: has_temperature.then_some(celsius.into()),
                 throttled: reasons.map(is_throttling),

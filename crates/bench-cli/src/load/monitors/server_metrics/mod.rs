@@ -1,6 +1,10 @@
 //! Reads the server's Prometheus page while a step runs.
 
+mod page;
 mod reading;
+#[cfg(test)]
+mod tests;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +17,9 @@ use crate::data::timeline::ServerSample;
 use crate::load::clock::Clock;
 use crate::load::protocol::Series;
 use crate::load::transport::{self, Transport};
-use reading::{Counters, Reading};
+use page::Page;
+use reading::Reading;
+use watch::Watch;
 
 /// Soon enough that a short step has a sample too.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -21,6 +27,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_millis(500);
 /// The most that a reading may delay the start or the end of a step.
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
+/// A balancer hands these to different servers, whose counters then show a fall however short the step is.
+const READINGS_BEFORE_A_STEP: usize = 3;
 
 /// The pages of a target's replicas: each one's URL without credentials, and a transport that leads to it.
 #[derive(Clone)]
@@ -43,24 +51,24 @@ impl Source {
     }
 
     pub async fn survey(&self) -> Result<Content, Fault> {
-        let text = promptly(self.text()).await?;
-        Ok(if Reading::of(&text) != Reading::default() {
+        let texts = promptly(self.texts()).await?;
+        Ok(if texts.iter().any(|text| !Page::of(text).is_empty()) {
             Content::Known
-        } else if text.lines().any(|line| Series::parse(line).is_some()) {
+        } else if texts.iter().flat_map(|text| text.lines()).any(|line| Series::parse(line).is_some()) {
             Content::Unknown
         } else {
             Content::Nothing
         })
     }
 
-    async fn text(&self) -> Result<String, Fault> {
+    async fn texts(&self) -> Result<Vec<String>, Fault> {
         let pages = self.0.iter().map(|(_, page)| transport::get(&**page, ""));
         let pages = futures_util::future::try_join_all(pages).await?;
-        Ok(String::from_utf8_lossy(&pages.join(&b'\n')).into_owned())
+        Ok(pages.iter().map(|page| String::from_utf8_lossy(page).into_owned()).collect())
     }
 
-    async fn read(&self) -> Result<Reading, Fault> {
-        Ok(Reading::of(&self.text().await?))
+    async fn read(&self, models: &[String]) -> Result<Vec<Page>, Fault> {
+        Ok(self.texts().await?.iter().map(|text| Page::of(text).of_models(models)).collect())
     }
 }
 
@@ -85,8 +93,10 @@ pub struct Scraper {
 
 impl Scraper {
     /// Returns once the counters' values from before the step are known. `None` if no thread could be had.
+    /// `models` are those that the step asks for.
     pub async fn start(
         source: Source,
+        models: Vec<String>,
         clock: Clock,
         keep: impl FnMut(ServerSample) + Send + 'static,
     ) -> Option<Self> {
@@ -95,7 +105,7 @@ impl Scraper {
         let scraper = Self { stop: stop.clone().drop_guard(), finished };
         let work = move || {
             if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
-                runtime.block_on(watch(&source, clock, ready, &stop, keep));
+                runtime.block_on(follow(&source, &models, clock, ready, &stop, keep));
                 let _ = finish.send(());
             }
         };
@@ -110,34 +120,40 @@ impl Scraper {
 }
 
 /// A reading that fails leaves a gap and nothing else.
-async fn watch(
+async fn follow(
     source: &Source,
+    models: &[String],
     clock: Clock,
     ready: oneshot::Sender<()>,
     stop: &CancellationToken,
     mut keep: impl FnMut(ServerSample),
 ) {
-    let mut counters = Counters::since(promptly(source.read()).await.ok());
-    let _ = ready.send(());
-    let mut note = |reading: Result<Reading, Fault>, is_idle: bool| {
-        let Ok(reading) = reading else { return };
-        let (at_us, nothing) = (clock.now(), ServerSample::default());
-        let mut sample = counters.sample(reading);
-        if is_idle {
-            sample = ServerSample { queued: None, running: None, kv_use: None, ..sample };
+    let mut watches: Vec<Watch> = source.0.iter().map(|_| Watch::default()).collect();
+    let before_the_step = async {
+        for _ in 0..READINGS_BEFORE_A_STEP {
+            let pages = source.read(models).await?;
+            watches.iter_mut().zip(&pages).for_each(|(watch, page)| watch.before_the_step(page));
         }
-        if sample != nothing {
-            keep(ServerSample { at_us, ..sample });
+        Ok(())
+    };
+    let _ = promptly(before_the_step).await;
+    let _ = ready.send(());
+    let mut note = |pages: Result<Vec<Page>, Fault>, read: fn(&mut Watch, &Page) -> Reading| {
+        let Ok(pages) = pages else { return };
+        let readings: Vec<Reading> =
+            watches.iter_mut().zip(&pages).map(|(watch, page)| read(watch, page)).collect();
+        let sample = reading::sample(&readings);
+        if sample != ServerSample::default() {
+            keep(ServerSample { at_us: clock.now(), ..sample });
         }
     };
     let during_the_step = async {
         tokio::time::sleep(FIRST_PAUSE).await;
         loop {
-            note(source.read().await, false);
+            note(source.read(models).await, Watch::during_the_step);
             tokio::time::sleep(PAUSE).await;
         }
     };
     stop.run_until_cancelled(during_the_step).await;
-    // It completes the counters. Its gauges would only say that the step is over.
-    note(promptly(source.read()).await, true);
+    note(promptly(source.read(models)).await, Watch::after_the_step);
 }
