@@ -1,6 +1,7 @@
 //! A dataset or trace as the plan describes it. Its rows are not part of the plan.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,8 @@ impl PartialEq for DataFile {
 pub struct SampleTotals {
     /// Tells apart the samples that one run takes of one file.
     pub id: u64,
+    /// Where its rows may name files, beside its own folder.
+    pub media_root: Option<PathBuf>,
     /// How many conversations have so many turns.
     pub conversations_by_turns: BTreeMap<u64, u64>,
     pub input_tokens: f64,
@@ -61,7 +64,10 @@ pub struct Contents {
     pub agent_sessions: bool,
     /// Lengths as numbers, for which llmbench writes the text.
     pub lengths: bool,
+    /// Tools that are offered.
     pub tools: bool,
+    /// JSON schemas that answers are held to.
+    pub schemas: bool,
     pub images: bool,
     pub audio: bool,
     /// Images or audio by URL, which the server has to fetch.

@@ -1,5 +1,15 @@
 //! Small helpers for text shown to people.
 
+pub const NOT_UTF_8: &str = "it is not UTF-8 text; save it as UTF-8 (in Excel, as \"CSV UTF-8\")";
+
+/// A file's bytes as text: UTF-8, or what its byte order mark says.
+pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
+        _ => Err(NOT_UTF_8.into()),
+    }
+}
+
 /// Makes foreign text safe for a terminal: no escape sequences, no reordering. Line breaks stay.
 pub fn printable(text: &str) -> String {
     let is_unsafe = |c: char| {

@@ -208,19 +208,18 @@ pub fn is_inline(given: &str) -> bool {
 }
 
 fn read_json(given: &str) -> Result<Value, String> {
-    let mut json = String::new();
-    if is_inline(given) {
-        json = given.into();
+    let json = if is_inline(given) {
+        given.into()
     } else {
-        let mut file = std::fs::File::open(given).map_err(|error| error.to_string())?.take(LARGEST_FILE + 1);
-        let read = encoding_rs_io::DecodeReaderBytes::new(&mut file).read_to_string(&mut json);
-        if file.limit() == 0 {
+        let (file, mut bytes) = (std::fs::File::open(given).map_err(|error| error.to_string())?, Vec::new());
+        if file.take(LARGEST_FILE + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())? as u64
+            > LARGEST_FILE
+        {
             return Err(format!("it is over the limit of {} MiB", LARGEST_FILE >> 20));
         }
-        read.map_err(|error| error.to_string())?;
-    }
-    serde_json::from_str(json.trim_start_matches('\u{feff}'))
-        .map_err(|error| format!("not valid JSON: {error}"))
+        crate::data::text::decode(&bytes)?
+    };
+    serde_json::from_str(&json).map_err(|error| format!("not valid JSON: {error}"))
 }
 
 #[cfg(test)]

@@ -108,7 +108,7 @@ impl Settings {
             order,
             format,
             time_unit,
-            rules: RowRules::default(),
+            rules: RowRules { media_root: self.workload.media_root.clone(), ..RowRules::default() },
             once: false,
             only_sessions: self.load.trace.is_some() && order != Order::ByTime,
         })

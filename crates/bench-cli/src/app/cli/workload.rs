@@ -33,9 +33,12 @@ pub struct WorkloadFlags {
     /// What the file is, where its content cannot say: text, csv, jsonl, vllm-multi-turn, mooncake, timed-trace and more
     #[arg(long, value_name = "NAME")]
     pub dataset_format: Option<DatasetFormat>,
-    /// The unit of a trace's times: s, ms, us or ns [default: from the file, and printed]
+    /// The unit of a trace's times: s, ms, us, ns or days [default: from the file, and printed]
     #[arg(long, value_name = "UNIT")]
     pub time_unit: Option<TimeUnit>,
+    /// A folder whose images and audio the file's rows may name and upload [default: only the file's own folder]
+    #[arg(long, value_name = "DIR")]
+    pub media_root: Option<PathBuf>,
     /// The longest that a pause or a gap of a trace lasts
     #[arg(long, value_name = "TIME")]
     pub max_wait: Option<Span>,
@@ -199,9 +202,11 @@ impl WorkloadFlags {
         if self.think_time.is_some_and(|time| time.0 > 0) && self.turns.is_none() && !has_file {
             return Err(Failure::usage("--think-time is the wait between turns, so it needs --turns"));
         }
-        if (self.dataset_format.is_some() || self.time_unit.is_some()) && !has_file {
+        if (self.dataset_format.is_some() || self.time_unit.is_some() || self.media_root.is_some())
+            && !has_file
+        {
             return Err(Failure::usage(
-                "--dataset-format and --time-unit describe the file of --dataset or --trace",
+                "--dataset-format, --time-unit and --media-root describe the file of --dataset or --trace",
             ));
         }
         if self.verbatim && !has_file {

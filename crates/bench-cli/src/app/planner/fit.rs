@@ -29,6 +29,10 @@ pub fn check_settings(step: &StepPlan) -> Result<()> {
             )
         } else if workload.task == Task::Transcribe && holds.rows_without_audio {
             format!("{path} has rows without a file in `audio`, so there is nothing to transcribe")
+        } else if holds.documents && workload.task != Task::Rerank {
+            format!(
+                "{path} has a `query` and its documents, which only --api rerank sends; remove the documents to send the query alone"
+            )
         } else {
             return Ok(());
         },
@@ -49,8 +53,8 @@ pub fn check_api(workload: &Workload, endpoint: &Endpoint) -> Result<Vec<String>
     let is_constrained_by =
         |flag: &str| workload.constraints.as_ref().is_some_and(|name| name.starts_with(flag));
     let needs: [(&str, bool, Needed); 5] = [
-        ("tools", is_constrained_by("tools"), |api| api.tools),
-        ("a JSON schema", is_constrained_by("json-schema"), |api| api.schema),
+        ("tools", is_constrained_by("tools") || holds.tools, |api| api.tools),
+        ("a JSON schema", is_constrained_by("json-schema") || holds.schemas, |api| api.schema),
         ("images", workload.images.is_some() || holds.images, |api| api.images),
         ("audio", workload.audio.is_some() || holds.audio, |api| api.audio),
         ("images or audio by URL", holds.links, |api| api.links),
@@ -68,16 +72,8 @@ pub fn check_api(workload: &Workload, endpoint: &Endpoint) -> Result<Vec<String>
     }
     let warnings = [
         (
-            holds.tools && !accepts(target.api).tools,
-            "this API has no tools, so the file's tools are left out, and its calls and results are sent as text",
-        ),
-        (
             is_constrained_by("tools") && target.api == Api::Ollama,
             "Ollama's API cannot demand a tool call, so the model may make none",
-        ),
-        (
-            holds.documents && workload.task != Task::Rerank,
-            "the file's documents are sent only with --api rerank",
         ),
         (
             endpoint.words.are_estimates_of_a_corpus(),

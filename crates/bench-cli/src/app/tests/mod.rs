@@ -4,6 +4,8 @@ mod agents;
 mod compare;
 mod detect;
 mod driver;
+mod figures;
+mod files;
 mod model;
 mod preflight;
 mod shapes;

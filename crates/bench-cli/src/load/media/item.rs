@@ -1,7 +1,6 @@
 //! One image or sound, and the checks on it.
 
 use std::io::Read;
-use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
@@ -9,6 +8,7 @@ use bytes::Bytes;
 use imagesize::ImageType;
 use serde::{Deserialize, Serialize};
 
+use super::folders::MediaFolders;
 use crate::data::text;
 use crate::data::units::{Micros, SECOND};
 
@@ -50,8 +50,8 @@ impl Media {
         Self { kind, format: format.into(), duration, source: Source::Bytes(bytes) }
     }
 
-    /// `reference` is a URL, base64 with or without `data:`, or a path from `folder` or the working directory.
-    pub fn named(kind: MediaKind, reference: &str, folder: &Path) -> Result<Self, String> {
+    /// `reference` is a URL, base64 with or without `data:`, or the path of a file in `folders`.
+    pub fn named(kind: MediaKind, reference: &str, folders: &MediaFolders) -> Result<Self, String> {
         let reference = reference.trim();
         if reference.starts_with("http://") || reference.starts_with("https://") {
             return Ok(Self {
@@ -74,7 +74,7 @@ impl Media {
         {
             inline
         } else {
-            read(name, folder).and_then(|bytes| Self::checked(kind, bytes)).map(|media| {
+            read(name, folders).and_then(|bytes| Self::checked(kind, bytes)).map(|media| {
                 let mut checksum = flate2::Crc::new();
                 checksum.update(media.bytes());
                 Self { source: Source::File { name: name.into(), checksum: checksum.sum() }, ..media }
@@ -93,10 +93,10 @@ impl Media {
     }
 
     /// Reads the file, if it is one.
-    pub fn load(&mut self, folder: &Path) -> Result<(), String> {
+    pub fn load(&mut self, folders: &MediaFolders) -> Result<(), String> {
         if let Source::File { name, .. } = &self.source {
             self.source =
-                Source::Bytes(read(name, folder).map_err(|cause| format!("{name}: {cause}"))?.into());
+                Source::Bytes(read(name, folders).map_err(|cause| format!("{name}: {cause}"))?.into());
         }
         Ok(())
     }
@@ -132,12 +132,8 @@ impl Media {
     }
 }
 
-fn read(name: &str, folder: &Path) -> Result<Vec<u8>, String> {
-    let beside = folder.join(name);
-    let path = if beside.exists() { &beside } else { Path::new(name) };
-    if !path.is_file() {
-        return Err("there is no such file, beside the dataset or in the working directory".into());
-    }
+fn read(name: &str, folders: &MediaFolders) -> Result<Vec<u8>, String> {
+    let path = folders.find(name)?;
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
     match read.map_err(|error| error.to_string())? as u64 {

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::measured::Measured;
 use super::{table, vllm};
 use crate::data::exit::{Failure, Result};
+use crate::data::text::decode;
 use crate::load::workload::{Opened, open};
 
 /// A detailed result of 50,000 answers of 200 tokens.
@@ -29,11 +30,11 @@ fn text(path: &Path) -> Result<String, String> {
     let Opened::Text(file) = open(path).map_err(|error| error.to_string())? else {
         return Err("it is Parquet; save the table as CSV".into());
     };
-    let mut text = String::new();
-    file.reader.take(LARGEST_FILE + 1).read_to_string(&mut text).map_err(|error| error.to_string())?;
-    if text.len() as u64 > LARGEST_FILE {
+    let mut bytes = Vec::new();
+    file.reader.take(LARGEST_FILE + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > LARGEST_FILE {
         Err(format!("it is over the limit of {} MiB", LARGEST_FILE >> 20))
     } else {
-        Ok(text)
+        decode(&bytes)
     }
 }

@@ -9,6 +9,7 @@ use rand::seq::IndexedRandom;
 
 use super::file::{Opened, open};
 use crate::data::exit::{Failure, Result};
+use crate::data::text::decode;
 
 /// The whole text is held in memory.
 const LARGEST_FILE: u64 = 16 << 20;
@@ -92,30 +93,31 @@ fn read_text(path: &Path) -> Result<(String, bool)> {
     };
     let mut bytes = Vec::new();
     file.reader.take(LARGEST_FILE + 1).read_to_end(&mut bytes).map_err(|error| bad(path, error))?;
-    Ok((String::from_utf8_lossy(&bytes).into_owned(), bytes.len() as u64 <= LARGEST_FILE))
+    let is_whole = bytes.len() as u64 <= LARGEST_FILE;
+    // The limit may fall within a character.
+    while !is_whole && bytes.pop().is_some_and(|byte| byte & 0xc0 == 0x80) {}
+    Ok((decode(&bytes).map_err(|cause| bad(path, cause))?, is_whole))
 }
 
-/// Passes over links, hidden files, where secrets are kept, and whatever is not UTF-8 text.
+/// Passes over the places where secrets are kept: hidden files, and what `.gitignore` hides, in a repository or not.
+/// Also over links, and whatever is not text.
 fn gather(folder: &Path, text: &mut String) -> Result<()> {
-    let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-    let mut entries = entries.map_err(|error| bad(folder, error))?;
-    entries.sort_by_key(std::fs::DirEntry::file_name);
-    for entry in entries {
-        let (name, room) = (
-            entry.file_name().to_string_lossy().into_owned(),
-            LARGEST_FILE.saturating_sub(text.len() as u64),
-        );
-        match entry.metadata() {
-            _ if name.starts_with('.') || NOT_OWN.contains(&&*name) => {}
-            Ok(kind) if kind.is_dir() => gather(&entry.path(), text)?,
-            Ok(kind) if kind.is_file() && kind.len() <= room => {
-                if let Some(own) =
-                    std::fs::read_to_string(entry.path()).ok().filter(|own| !own.contains('\0'))
-                {
-                    text.extend([own.trim_start_matches('\u{feff}'), "\n"]);
-                }
-            }
-            _ => {}
+    let walk = ignore::WalkBuilder::new(folder)
+        .require_git(false)
+        .filter_entry(|entry| {
+            // A `!` in an ignore file would bring back a hidden one.
+            let name = entry.file_name().to_string_lossy();
+            !name.starts_with('.') && !NOT_OWN.contains(&&*name)
+        })
+        .sort_by_file_name(Ord::cmp)
+        .build();
+    for entry in walk {
+        let entry = entry.map_err(|error| bad(folder, error))?;
+        let room = LARGEST_FILE.saturating_sub(text.len() as u64);
+        if entry.metadata().is_ok_and(|kind| kind.is_file() && kind.len() <= room)
+            && let Some(own) = std::fs::read(entry.path()).ok().and_then(|bytes| decode(&bytes).ok())
+        {
+            text.extend([&own, "\n"]);
         }
     }
     Ok(())
@@ -131,5 +133,37 @@ mod tests {
         Corpus::of("\u{feff}one  two three\r\n\r\n").unwrap().append(&mut text, 7, &mut rand::rng());
         assert_eq!(text, "\none two three\none two three\none");
         assert!(Corpus::of(" \n\t\n").is_none());
+    }
+
+    #[test]
+    fn a_folder_gives_nothing_that_gitignore_hides() {
+        let project = tempfile::tempdir().unwrap();
+        let files = [
+            (".gitignore", "*.pem\n!.env\n/src/local/\n"),
+            ("src/.gitignore", "secrets.toml\n"),
+            ("src/main.rs", "main"),
+            ("src/key.pem", "SECRET"),
+            ("src/secrets.toml", "SECRET"),
+            ("src/.env", "SECRET"),
+            ("src/local/notes.txt", "SECRET"),
+            ("src/util/mod.rs", "util"),
+        ];
+        for (name, content) in files {
+            let path = project.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, content).unwrap();
+        }
+        std::os::unix::fs::symlink(project.path().join("src/key.pem"), project.path().join("src/link"))
+            .unwrap();
+        for folder in [project.path().to_owned(), project.path().join("src")] {
+            assert_eq!(Corpus::read_running(&folder).unwrap(), Corpus::Running("main\nutil\n".into()));
+        }
+    }
+
+    #[test]
+    fn a_file_in_another_encoding_is_refused_with_the_way_to_save_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, b"Caf\xe9 au lait").unwrap();
+        assert!(Corpus::read_running(file.path()).unwrap_err().message.contains("save it as UTF-8"));
     }
 }

@@ -222,17 +222,11 @@ fn files_as_people_save_them_read_the_same() {
         clean.replace(',', "\t").replace("1200", "1,200"),
         clean.replace("prompt,output_tokens", "\"PROMPT\", Output Tokens ").replace('7', "7.0"),
         format!("My prompts, March\n\nsep=,\n{}", clean.replace('\n', ",\n\n,,\n")),
-        "{\n\"prompt\": \"Café\", \"output_tokens\": 1200\n},\n{\n\"prompt\": \"Tea\", \"output_tokens\": 7\n},\n".into(),
+        "{\n\"prompt\": \"Café\", \"output_tokens\": 1200\n}\n{\n\"prompt\": \"Tea\", \"output_tokens\": 7\n}\n".into(),
         "[{\"Prompt\": \"Café\", \"outputTokens\": \"1200\"},\r\n{\"prompt\": \"Tea\", \"output_tokens\": 7.0}]".into(),
     ];
-    let others = [
-        utf16(b"\xff\xfe", u16::to_le_bytes),
-        utf16(b"\xfe\xff", u16::to_be_bytes),
-        utf16(b"", u16::to_le_bytes),
-        utf16(b"", u16::to_be_bytes),
-        gzip.finish().unwrap(),
-        b"prompt,output_tokens\nCaf\xe9,1200\nTea,7".to_vec(),
-    ];
+    let others =
+        [utf16(b"\xff\xfe", u16::to_le_bytes), utf16(b"\xfe\xff", u16::to_be_bytes), gzip.finish().unwrap()];
     let expected = read_as("data.csv", clean, SHUFFLED, 9).unwrap();
     for bytes in texts.map(String::into_bytes).into_iter().chain(others) {
         let read = read_as("data", &bytes, SHUFFLED, 9).unwrap();
@@ -242,11 +236,20 @@ fn files_as_people_save_them_read_the_same() {
 }
 
 #[test]
-fn short_texts_in_windows_1252_keep_their_letters() {
-    for text in ["naïve", "don’t", "Größe", "señor", "5 € – “ok”", "½ °C", "Ærø", "ação"]
-    {
-        let read = read("d.txt", encoding_rs::WINDOWS_1252.encode(text).0, all(SHUFFLED)).unwrap();
-        assert_eq!(read.openings()[0].0, text);
+fn what_cannot_be_decoded_is_refused_with_the_way_to_save_it() {
+    let cases: [(&[u8], &str); 8] = [
+        (b"Tea\nCaf\xe9", "line 2: it is not UTF-8 text; save it as UTF-8"),
+        (b"prompt,max_tokens\nCaf\xe9,1", "line 2: it is not UTF-8 text; save it as UTF-8"),
+        (b"[{\"prompt\": \"Caf\xe9\"}]", "save it as UTF-8"),
+        (b"T\0e\0a\0", "save it as UTF-8"),
+        (b"\0T\0e\0a", "save it as UTF-8"),
+        (b"[\"a\", \"b\",]", "no comma after the last item"),
+        (b"{\"prompt\": \"a\"},\n{\"prompt\": \"b\"}", "no comma after the last item or after a line"),
+        (b"{\"prompt\": \"a\"}\n{\"prompt\": \"b\"},", "line 2: not valid JSON"),
+    ];
+    for (bytes, expected) in cases {
+        let message = read("d", bytes, all(SHUFFLED)).unwrap_err().message;
+        assert!(message.contains(expected), "{message}");
     }
 }
 
@@ -261,15 +264,11 @@ fn a_bad_row_is_named_by_file_line_and_cause() {
         ("prompt;output_tokens\na;1.000", "line 2: `output_tokens` is \"1.000\""),
         ("prompt,output_tokens\na, b,1", "line 2: it has 3 cells"),
         ("prompt,output_tokens\n\"a,1\nb,2", "line 2: a quotation mark is never closed"),
-        (
-            "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,5,1",
-            "line 2: `TIMESTAMP` is \"01/02/2024 10:00\"",
-        ),
         ("# prompts\n{\"prompt\": \"a\"}", "its JSON begins on line 2"),
         ("name,age\nx,1", "no header row names a known column"),
         ("prompt\n", "it holds no request"),
         ("PAR1", "cannot read it as Parquet"),
-        ("p\0\0r", "not a text file"),
+        ("p\0\0r", "not UTF-8 text"),
         ("PK\x03\x04", "Excel workbook"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("<!DOCTYPE html>\n", "it is HTML"),
@@ -292,6 +291,9 @@ fn a_bad_row_is_named_by_file_line_and_cause() {
         let message = read_as("d.csv", content, SHUFFLED, 9).unwrap_err().message;
         assert!(message.contains(expected), "{message}");
     }
+    let ambiguous =
+        read_as("d.csv", "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 10:00,5,1", Order::ByTime, 9);
+    assert!(ambiguous.unwrap_err().message.contains("line 2: `TIMESTAMP` is \"01/02/2024 10:00\""));
     assert!(
         read_as("d", "Hi", Order::ByTime, 9).unwrap_err().message.contains("line 1: it has no `timestamp`")
     );
@@ -366,7 +368,7 @@ fn a_text_trace_knows_the_prefixes_that_it_sent() {
 #[test]
 fn traces_of_other_tools_play_on_their_own_clock() {
     let two = [(0, 5, 1), (1500, 7, 2)];
-    let cases: [(&str, &[Arrival]); 6] = [
+    let cases: [(&str, &[Arrival]); 7] = [
         // The third row follows the first, as a turn of its session.
         ("bailian.jsonl", &[(0, 40, 12), (1250, 20, 9), (6000, 33, 8)]),
         ("epoch-seconds.jsonl", &[(0, 1, 5), (30_500, 1, 5), (3_600_000, 1, 5)]),
@@ -374,6 +376,7 @@ fn traces_of_other_tools_play_on_their_own_clock() {
         ("litellm-spend.jsonl", &[(0, 40, 12), (2000, 90, 30), (4000, 25, 9)]),
         ("trace-snappy.parquet", &two),
         ("trace-gzip.parquet", &two),
+        ("trace-zstd.parquet", &two),
     ];
     for (name, expected) in cases {
         assert_eq!(sample(name, all(Order::ByTime)).arrivals(), expected, "{name}");
@@ -402,7 +405,7 @@ fn a_time_unit_comes_from_the_flag_the_name_or_an_epoch() {
         assert_eq!(span_ms(name, times, trace).unwrap(), 2500, "{name} {times:?}");
     }
     let timed_trace = ReadOptions { format: "timed_trace".parse().ok(), ..trace };
-    let with_flag = ReadOptions { time_unit: Some(TimeUnit::Milliseconds), ..timed_trace };
+    let with_flag = ReadOptions { time_unit: Some(TimeUnit::MILLISECONDS), ..timed_trace };
     assert_eq!(
         [timed_trace, with_flag].map(|options| span_ms("timestamp", ["1", "4"], options).unwrap()),
         [3000, 3]
@@ -445,11 +448,8 @@ fn datasets_of_other_tools_give_their_prompts_and_lengths() {
         let expected: Vec<_> = expected.iter().map(|(text, tokens)| (text.to_string(), *tokens)).collect();
         assert_eq!(sample(name, all(SHUFFLED)).openings(), expected, "{name}");
     }
-    for (name, expected) in [("with-image.jsonl", "cat.png"), ("trace-zstd.parquet", "compressed with zstd")]
-    {
-        let message = read_path(&sample_path(name), all(SHUFFLED), None).unwrap_err().message;
-        assert!(message.contains(expected), "{message}");
-    }
+    let message = read_path(&sample_path("with-image.jsonl"), all(SHUFFLED), None).unwrap_err().message;
+    assert!(message.contains("cat.png"), "{message}");
 }
 
 #[test]
@@ -458,7 +458,6 @@ fn a_list_under_one_key_is_its_rows() {
     assert_eq!(requests(r#"{"version": 1, "tags": ["x"], "data": [{"prompt": "a"}, {"prompt": "b"}]}"#), 2);
     assert_eq!(requests(r#"{"my_cases": ["a", "b"]}"#), 2);
     assert_eq!(requests(r#"{"texts": ["a", "b"]}"#), 2);
-    assert_eq!(requests(r#"["a", "b",]"#), 2);
     assert_eq!(requests(r#"{"prompt": "a", "examples": ["b", "c"]}"#), 1);
     assert_eq!(requests(r#"{"texts": ["a", "b"], "output_length": 3}"#), 1);
     let long = serde_json::json!({"name": "x", "prompts": vec!["a".repeat(1000); 300]});

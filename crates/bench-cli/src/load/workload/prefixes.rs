@@ -22,6 +22,11 @@ pub fn block_size(tokens: u32, blocks: usize) -> u32 {
         .unwrap_or(BLOCK_TOKENS)
 }
 
+/// The ids of a prefix that a cache had though no request of its session came before: text that all such share.
+pub fn common_ids(prefix: u32) -> Vec<u64> {
+    (0..u64::from(prefix / PREFIX_BLOCK_TOKENS)).collect()
+}
+
 /// Makes ids for a session whose requests say only how much of the last prompt they begin with.
 pub struct PrefixIds {
     last: Vec<u64>,

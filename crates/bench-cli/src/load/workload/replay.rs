@@ -1,7 +1,7 @@
 //! Turns a file's rows into conversations.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use rand::{Rng, SeedableRng};
@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use super::blocks::Blocks;
 use super::builder::PromptBuilder;
 use super::conversation::{Conversation, History, Prompt, Turn};
-use super::file::{Input, Output, Row, RowTurn, Rows, Sharing, TraceCursor, media_folder, stable_hash};
+use super::file::{Input, Output, Row, RowTurn, Rows, Sharing, TraceCursor, stable_hash};
 use super::lengths::{BYTES_A_TOKEN, DEFAULT_OUTPUT_TOKENS};
 use super::prefixes::{self, BLOCK_TOKENS, PREFIX_BLOCK_TOKENS, PrefixIds};
 use super::recent::RecentBlocks;
@@ -18,7 +18,8 @@ use super::salt::{Salt, SaltedRows};
 use crate::data::api::Task;
 use crate::data::plan::{Pattern, StepPlan, Workload};
 use crate::data::units::{Lengths, Micros, Span};
-use crate::load::constraints::Constraints;
+use crate::load::constraints::{Constraints, Tools};
+use crate::load::media::MediaFolders;
 use crate::load::message::{Message, Part, Role};
 use crate::load::schedule::{Draw, seeded};
 
@@ -35,7 +36,7 @@ pub struct Replay {
     speed: Option<f64>,
     /// The last row's time in the file, and in the replay.
     last_time: Option<(i64, Micros)>,
-    media_folder: PathBuf,
+    media_folders: MediaFolders,
     builder: PromptBuilder,
     rng: ChaCha8Rng,
     passes: ChaCha8Rng,
@@ -57,11 +58,13 @@ impl Replay {
             workload: step.workload.clone(),
             speed: if let Pattern::Trace { speed } = step.load.pattern { Some(speed) } else { None },
             last_time: None,
-            media_folder: step
+            media_folders: step
                 .workload
                 .dataset
                 .as_ref()
-                .map(|file| media_folder(Path::new(&file.path)))
+                .and_then(|file| {
+                    MediaFolders::of(Path::new(&file.path), file.sample.media_root.as_deref()).ok()
+                })
                 .unwrap_or_default(),
             rng: seeded(step.workload.seed, step.repeat, Draw::Lengths),
             passes: ChaCha8Rng::seed_from_u64(builder.pass_seed),
@@ -127,13 +130,16 @@ impl Replay {
             .min(self.workload.max_wait.map_or(Span::LONGEST, |most| most.0))
     }
 
-    fn prompt(&mut self, turn: &RowTurn, session: Option<&str>, prefix_ids: &mut PrefixIds) -> Prompt {
+    fn prompt(&mut self, turn: &RowTurn, row: &Row, prefix_ids: &mut PrefixIds) -> Prompt {
         let output_tokens = self.output_tokens(&turn.output);
         let Input::Length { tokens, ref blocks, sharing } = turn.input else {
             return Prompt { messages: turn.input.messages().to_vec(), output_tokens, ..Prompt::default() };
         };
-        let (ids, block_tokens) = match (sharing, session.filter(|_| blocks.is_empty())) {
+        let (ids, block_tokens) = match (sharing, row.session.as_deref().filter(|_| blocks.is_empty())) {
             (Some(Sharing::BlockTokens(size)), _) => (blocks.clone(), size),
+            (Some(Sharing::Prefix(prefix)), _) if row.turns.len() == 1 => {
+                (prefixes::common_ids(prefix.min(tokens)), PREFIX_BLOCK_TOKENS)
+            }
             (Some(Sharing::Prefix(prefix)), _) => (prefix_ids.next(tokens, prefix), PREFIX_BLOCK_TOKENS),
             // Without ids, a session's turns still begin alike.
             (None, Some(session)) => {
@@ -169,7 +175,7 @@ impl Replay {
     }
 
     fn opening(&mut self, row: &Row, prefix_ids: &mut PrefixIds) -> Option<Prompt> {
-        let mut opening = self.prompt(row.turns.first()?, row.session.as_deref(), prefix_ids);
+        let mut opening = self.prompt(row.turns.first()?, row, prefix_ids);
         opening.write();
         if opening.input_tokens.is_none() {
             // Of a trace only the recent rows are known.
@@ -188,7 +194,7 @@ impl Replay {
         let (mut turns, mut seen_text) = (Vec::new(), RecentBlocks::default());
         let (mut last_at, mut not_before) = (row.at, 0_u64);
         for ([before, turn], number) in row.turns.array_windows().take(most).zip(1..) {
-            let mut prompt = self.prompt(turn, row.session.as_deref(), prefix_ids);
+            let mut prompt = self.prompt(turn, row, prefix_ids);
             let history = history(before, turn);
             if history == History::Live {
                 // Rows of a session often each repeat its system prompt.
@@ -252,13 +258,27 @@ impl Replay {
         start
     }
 
+    fn constraints(
+        &self,
+        row: &Row,
+        tools: Option<&Tools>,
+        format: Option<&serde_json::Value>,
+    ) -> Option<Arc<Constraints>> {
+        let mut constraints = tools.cloned().map_or_else(Constraints::default, |mut tools| {
+            self.salt_for(row).inspect(|salt| salt.add_to_tools(&mut tools));
+            Constraints::offering(tools)
+        });
+        constraints.format = format.cloned();
+        (tools.is_some() || format.is_some()).then(|| Arc::new(constraints))
+    }
+
     fn load_media(&self, conversation: &mut Conversation) -> Result<(), String> {
         let mut parts = conversation
             .prompts_mut()
             .flat_map(|prompt| &mut prompt.messages)
             .flat_map(|message| &mut message.parts);
         parts.try_for_each(|part| {
-            if let Part::Media(media) = part { media.load(&self.media_folder) } else { Ok(()) }
+            if let Part::Media(media) = part { media.load(&self.media_folders) } else { Ok(()) }
         })
     }
 }
@@ -277,12 +297,15 @@ impl Iterator for Replay {
             self.adapt_to_task(&row, &mut opening);
         }
         let mut conversation = Conversation { at: self.start_of(&row), opening, follow_ups, is_foreign };
-        let salt = self.salt_for(&row);
-        let constraints = row.tools.map(|mut tools| {
-            salt.inspect(|salt| salt.add_to_tools(&mut tools));
-            Arc::new(Constraints::offering(*tools))
-        });
-        conversation.prompts_mut().for_each(|prompt| prompt.constraints.clone_from(&constraints));
+        let of_row = self.constraints(&row, row.tools.as_deref(), None);
+        for (prompt, turn) in conversation.prompts_mut().zip(&row.turns) {
+            prompt.constraints = match (&turn.tools, &turn.format) {
+                (None, None) => of_row.clone(),
+                (tools, format) => {
+                    self.constraints(&row, tools.as_deref().or(row.tools.as_deref()), format.as_deref())
+                }
+            };
+        }
         if !is_foreign {
             self.load_media(&mut conversation)
                 .inspect_err(|cause| log::info!("warning: the step ends early at {cause}"))

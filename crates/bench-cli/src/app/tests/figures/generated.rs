@@ -161,7 +161,9 @@ impl Lie {
             Self::OutputTripled => {
                 (in_replies(|work| Work { output: 3 * work.output, ..work }), Subject::OutputTokens)
             }
-            Self::OutputCut => (in_replies(|work| Work { output: 1, reasoning: 0, ..work }), Subject::OutputTokens),
+            Self::OutputCut => {
+                (in_replies(|work| Work { output: 1, reasoning: 0, ..work }), Subject::OutputTokens)
+            }
             Self::InputTripled => {
                 (in_replies(|work| Work { input: 3 * work.input, ..work }), Subject::InputTokens)
             }

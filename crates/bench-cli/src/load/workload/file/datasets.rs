@@ -4,25 +4,27 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use itertools::Itertools;
 use serde::de::IgnoredAny;
 
 use super::agents::{Chats, Gatherer};
+use super::fields::Fields;
 use super::lines::Lines;
 use super::open::{Opened, open};
-use super::options::{Container, Order, ReadOptions};
-use super::parquet::ParquetFile;
+use super::options::{Container, MULTI_TURN, Order, ReadOptions};
 use super::parse::RowParser;
-use super::row::{Output, Row, stable_hash};
+use super::row::{ChatIds, Output, Row, stable_hash};
 use super::rules::RowRules;
 use super::sample::{MEMORY_LIMIT, Sampler};
 use super::syntax::{Syntax, syntax};
 use super::times::TimeReader;
 use super::trace::{Trace, TraceBuilder, TraceError};
-use super::{json, table};
+use super::{json, parquet, table};
 use crate::data::data_file::{DataFile, SampleTotals};
 use crate::data::exit::{Failure, Result};
 use crate::data::text;
 use crate::load::constraints::Constraints;
+use crate::load::media::MediaFolders;
 use crate::load::workload::lengths::DEFAULT_OUTPUT_TOKENS;
 
 /// The content of the files that a plan names.
@@ -58,33 +60,29 @@ impl Datasets {
     }
 
     pub fn read(&mut self, path: &Path, options: ReadOptions, rules: &RowRules) -> Result<DataFile> {
-        let mut pass = Pass::new(path, options, rules);
+        let folders = MediaFolders::of(path, rules.media_root.as_deref()).map_err(Failure::usage)?;
+        let parser = RowParser::new(TimeReader::new(&options), folders);
+        let mut pass = Pass { path: path.into(), options, rules, parser, seen: Seen::default() };
         let (rows, totals) = match options.order {
             Order::Shuffled { seed } => pass.sample(Some(seed))?,
             Order::AsWritten => pass.sample(None)?,
             Order::ByTime => pass.trace()?,
         };
-        pass.log_notes();
-        let fingerprint = format!("{:08x}", pass.digest.crc().sum());
+        let fingerprint = format!("{:08x}", pass.seen.digest.sum());
         let id = stable_hash(&format!("{fingerprint} {options:?}"));
         self.rows.insert(id, rows);
         Ok(DataFile {
             path: path.display().to_string(),
             fingerprint,
-            requests: pass.requests,
+            requests: pass.seen.requests,
             kept: totals.conversations_by_turns.values().sum(),
             has_documents: totals.holds.documents,
-            sample: SampleTotals { id, ..totals },
+            sample: SampleTotals { id, media_root: rules.media_root.clone(), ..totals },
         })
     }
 }
 
-/// Where the paths of a dataset's images and audio count from.
-pub fn media_folder(dataset: &Path) -> PathBuf {
-    if dataset.is_dir() { dataset.into() } else { dataset.with_file_name("") }
-}
-
-/// The file itself, or a folder's files of JSON in the order of their names.
+/// The file itself, or a folder's files of JSON and Parquet in the order of their names.
 fn files_of(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
@@ -94,11 +92,11 @@ fn files_of(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     files.retain(|file| {
         let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         !name.starts_with('.')
-            && [".json", ".jsonl"].iter().any(|end| name.trim_end_matches(".gz").ends_with(end))
+            && [".json", ".jsonl", ".parquet"].iter().any(|end| name.trim_end_matches(".gz").ends_with(end))
     });
     files.sort();
     if files.is_empty() {
-        Err(std::io::Error::other("it is a folder without .json or .jsonl files"))
+        Err(std::io::Error::other("it is a folder without .json, .jsonl or .parquet files"))
     } else {
         Ok(files)
     }
@@ -110,50 +108,35 @@ type Keep<'a> = dyn FnMut(u64, Row) -> Result<(), String> + 'a;
 struct Pass<'a> {
     /// In a folder, the file that is being read.
     path: PathBuf,
-    agents: Gatherer,
-    chats: Chats,
     options: ReadOptions,
     rules: &'a RowRules,
     parser: RowParser,
-    digest: flate2::CrcWriter<std::io::Sink>,
+    seen: Seen,
+}
+
+#[derive(Default)]
+struct Seen {
+    agents: Gatherer,
+    chats: Chats,
+    digest: flate2::Crc,
     requests: u64,
     requests_with_length: u64,
     requests_without_length: u64,
     empty_rows: u64,
     rows_against_rules: u64,
     rows_with_history: u64,
-    /// What the file's rows are numbered by.
-    place_name: &'static str,
+    /// Its rows are numbered, and not its lines.
+    is_parquet: bool,
 }
 
-impl<'a> Pass<'a> {
-    fn new(path: &Path, options: ReadOptions, rules: &'a RowRules) -> Self {
-        let mut parser = RowParser::new(TimeReader::new(&options));
-        parser.reader.folder = media_folder(path);
-        Self {
-            path: path.into(),
-            agents: Gatherer::default(),
-            chats: Chats::default(),
-            options,
-            rules,
-            parser,
-            digest: flate2::CrcWriter::new(std::io::sink()),
-            requests: 0,
-            requests_with_length: 0,
-            requests_without_length: 0,
-            empty_rows: 0,
-            rows_against_rules: 0,
-            rows_with_history: 0,
-            place_name: "line",
-        }
-    }
-
+impl Pass<'_> {
     fn bad_file(&self, cause: impl std::fmt::Display) -> Failure {
         Failure::usage(format!("{}: {cause}", self.path.display()))
     }
 
     fn bad_row(&self, place: u64, cause: impl std::fmt::Display) -> Failure {
-        Failure::usage(format!("{}, {} {place}: {cause}", self.path.display(), self.place_name))
+        let counted = if self.seen.is_parquet { "row" } else { "line" };
+        Failure::usage(format!("{}, {counted} {place}: {cause}", self.path.display()))
     }
 
     fn sample(&mut self, seed: Option<u64>) -> Result<(Rows, SampleTotals)> {
@@ -186,14 +169,14 @@ impl<'a> Pass<'a> {
             TraceError::Storage(_) => self.bad_file(error),
         };
         let (mut trace, mut totals) = builder.finish().map_err(failure)?;
-        if self.agents.format.is_none() {
-            let reading = self.parser.times.describe(totals.span().0, self.requests);
+        let path = self.path.display();
+        if self.parser.times.first.is_some() {
+            let reading = self.parser.times.describe(totals.span().0, self.seen.requests);
             let reading = reading.map_err(|cause| self.bad_file(cause))?;
-            log::info!("{} {reading}.", self.path.display());
+            log::info!("{path} {reading}.");
         } else if trace.length > 1 && totals.span().0 == 0 {
             log::info!(
-                "note: the sessions of {} have no start times, so all begin at once; --concurrency or --rate spreads them",
-                self.path.display()
+                "note: the sessions of {path} all begin at once; --concurrency or --rate spreads them"
             );
         }
         if trace.length > self.options.most_rows as u64 {
@@ -204,38 +187,38 @@ impl<'a> Pass<'a> {
 
     fn read_rows(&mut self, keep: &mut Keep) -> Result<()> {
         let whole = self.path.clone();
-        for file in files_of(&whole).map_err(|error| self.bad_file(error))? {
-            self.path = file;
+        let files = files_of(&whole).map_err(|error| self.bad_file(error))?;
+        for file in &files {
+            self.path.clone_from(file);
             self.read_file(keep)?;
-            for (place, session) in self.agents.finish() {
+            let sessions = self.seen.agents.end_file(Some(file) == files.last());
+            for (place, session) in sessions.map_err(|cause| self.bad_file(cause))? {
                 self.take_session(place, session, keep).map_err(|cause| self.bad_row(place, cause))?;
             }
         }
         self.path = whole;
-        if self.rows_against_rules > 0 {
-            let (rows, path) = (self.rows_against_rules, self.path.display());
-            log::info!("note: {rows} rows of {path} are left out, since {}", self.rules.reason());
-        }
-        if self.requests == 0 { Err(self.bad_file("it holds no request")) } else { Ok(()) }
+        self.log_notes();
+        if self.seen.requests == 0 { Err(self.bad_file("it holds no request")) } else { Ok(()) }
     }
 
     fn take_item(&mut self, place: u64, item: serde_json::Value, keep: &mut Keep) -> Result<(), String> {
         let Some(mut item) = self.rules.select(item) else {
-            self.rows_against_rules += 1;
+            self.seen.rows_against_rules += 1;
             return Ok(());
         };
-        if let Some(session) = self.agents.offer(place, &mut item, &mut self.parser.reader)? {
-            return session.map_or(Ok(()), |session| self.take_session(place, session, keep));
+        if let Some(session) = self.seen.agents.whole_session(&mut item)? {
+            return self.take_session(place, session, keep);
         }
-        let (chat, mut rows) = (Chats::ids(&item), Vec::new());
-        self.parser.parse(item, &mut |row| rows.push(row))?;
-        rows.into_iter().try_for_each(|row| self.take_row(place, row, chat, keep))
+        if self.seen.agents.hold(place, &item, &mut self.parser)? {
+            return Ok(());
+        }
+        self.parser.parse(item)?.into_iter().try_for_each(|(row, chat)| self.take_row(place, row, chat, keep))
     }
 
     /// A trace begins with the sessions that have no start time.
     fn take_session(&mut self, place: u64, mut session: Row, keep: &mut Keep) -> Result<(), String> {
         // The ids of two files may be alike, and a session is whole already.
-        session.session = session.session.map(|id| format!("{id} {}", self.requests));
+        session.session = session.session.map(|id| format!("{id} {}", self.seen.requests));
         self.take_row(place, Row { at: session.at.or(Some(0)), ..session }, None, keep)
     }
 
@@ -243,109 +226,106 @@ impl<'a> Pass<'a> {
         &mut self,
         place: u64,
         mut row: Row,
-        chat: Option<(u64, Option<u64>)>,
+        chat: Option<ChatIds>,
         keep: &mut Keep,
     ) -> Result<(), String> {
+        let seen = &mut self.seen;
         if row.asks_nothing() {
-            self.empty_rows += 1;
+            seen.empty_rows += 1;
             return Ok(());
         }
         if !self.rules.allows(&row) {
-            self.rows_against_rules += 1;
+            seen.rows_against_rules += 1;
             return Ok(());
         }
-        serde_json::to_writer(&mut self.digest, &row).map_err(|error| error.to_string())?;
-        chat.into_iter().for_each(|ids| self.chats.link(&mut row, ids));
-        let splits_history =
-            self.options.turn_by_turn || self.options.format.is_some_and(|format| format.is_multi_turn);
-        if splits_history && row.holds_history() {
+        seen.digest.update(&serde_json::to_vec(&row).map_err(|error| error.to_string())?);
+        chat.into_iter().for_each(|ids| seen.chats.link(&mut row, ids));
+        let ReadOptions { turn_by_turn, format, .. } = self.options;
+        if (turn_by_turn || format.is_some_and(|format| format.name == MULTI_TURN)) && row.holds_history() {
             row.split_history();
         }
-        self.rows_with_history += u64::from(row.holds_history());
-        self.requests += row.turns.len() as u64;
+        seen.rows_with_history += u64::from(row.holds_history());
+        seen.requests += row.turns.len() as u64;
         for turn in &row.turns {
-            self.requests_with_length += u64::from(matches!(turn.output, Output::Tokens(_)));
-            self.requests_without_length += u64::from(turn.output == Output::Unknown);
+            seen.requests_with_length += u64::from(matches!(turn.output, Output::Tokens(_)));
+            seen.requests_without_length += u64::from(turn.output == Output::Unknown);
         }
         keep(place, row)
     }
 
     fn read_file(&mut self, keep: &mut Keep) -> Result<()> {
-        let source = self.source().map_err(|cause| self.bad_file(cause))?;
+        let (format, opened) = (self.options.format, open(&self.path).map_err(|error| self.bad_file(error))?);
+        self.seen.is_parquet = matches!(opened, Opened::Parquet(_));
+        let file = match (opened, format) {
+            (Opened::Text(file), _) => file,
+            (_, Some(format)) if !matches!(format.container, Container::Parquet | Container::Structured) => {
+                return Err(
+                    self.bad_file(format!("it is Parquet, not {} as --dataset-format says", format.name))
+                );
+            }
+            (Opened::Parquet(file), _) => {
+                let read = parquet::read(file, &mut |place, item| self.take_item(place, item, keep));
+                return read.map_err(|(place, cause)| self.bad_row(place, cause));
+            }
+        };
+        let syntax = syntax(&file.head, &self.path, format).map_err(|cause| self.bad_file(cause))?;
+        self.parser.times.is_table = matches!(syntax, Syntax::Table { .. });
+        self.parser.is_one_object =
+            file.head.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(&file.head).is_ok();
         let mut on_item = |place, item| self.take_item(place, item, keep);
-        let mut other_keys = Vec::new();
-        let read = match source {
-            Source::Parquet(file) => file.read(&mut on_item),
-            Source::Text(file, Syntax::Json) => json::read(file, &mut on_item).map(|keys| other_keys = keys),
-            Source::Text(file, Syntax::JsonLines) => Lines::new(file).read(json::line, &mut on_item),
-            Source::Text(file, Syntax::Text) => Lines::new(file).read(|line| Ok(line.into()), &mut on_item),
-            Source::Text(file, Syntax::Table { delimiter, header_line }) => {
+        let mut beside_list = Fields::default();
+        let read = match syntax {
+            Syntax::Json => json::read(file, &mut on_item).map(|rest| beside_list = Fields::new(rest)),
+            Syntax::JsonLines => Lines::new(file).read(json::line, &mut on_item),
+            Syntax::Text => Lines::new(file).read(|line| Ok(line.into()), &mut on_item),
+            Syntax::Table { delimiter, header_line } => {
                 table::read(Lines::new(file), delimiter, header_line, &mut on_item)
             }
         };
         read.map_err(|(place, cause)| self.bad_row(place, cause))?;
-        other_keys.into_iter().for_each(|key| self.parser.reader.pass_over(key));
-        Ok(())
-    }
-
-    fn source(&mut self) -> Result<Source, String> {
-        let format = self.options.format;
-        match open(&self.path).map_err(|error| error.to_string())? {
-            Opened::Parquet(file) => {
-                let allows_parquet =
-                    |container| matches!(container, Container::Parquet | Container::Structured);
-                if let Some(format) = format.filter(|format| !allows_parquet(format.container)) {
-                    return Err(format!("it is Parquet, not {} as --dataset-format says", format.name));
-                }
-                self.place_name = "row";
-                ParquetFile::open(file).map(Source::Parquet)
-            }
-            Opened::Text(file) => {
-                let syntax = syntax(&file.head, &self.path, format)?;
-                self.parser.times.is_table = matches!(syntax, Syntax::Table { .. });
-                self.parser.is_one_object = file.head.trim_start().starts_with('{')
-                    && serde_json::from_str::<IgnoredAny>(&file.head).is_ok();
-                Ok(Source::Text(file, syntax))
-            }
-        }
+        self.parser.pass_over_beside_list(beside_list).map_err(|cause| self.bad_file(cause))
     }
 
     fn log_notes(&self) {
-        let path = self.path.display();
-        if !self.parser.reader.unused.is_empty() {
-            let quoted = |name: &String| format!("`{}`", text::excerpt(name, 60));
-            let names: Vec<String> = self.parser.reader.unused.iter().map(quoted).collect();
-            log::info!("note: these fields of {path} are not used: {}", names.join(", "));
-        }
-        if let Some(format) = self.agents.format {
+        let (path, seen, unused) = (self.path.display(), &self.seen, &self.parser.reader.unused);
+        if let Some(format) = seen.agents.format {
             log::info!("note: reading {path} as agents' sessions in {format}'s format");
+        } else if !unused.is_empty() {
+            let names = unused.iter().map(|name| format!("`{}`", text::excerpt(name, 60))).join(", ");
+            log::info!("note: these fields of {path} are not used: {names}");
         }
-        if self.agents.other_spans > 0 {
-            let spans = self.agents.other_spans;
-            log::info!("note: {spans} spans of {path} are not successful model calls, and are left out");
-        }
-        if self.empty_rows > 0 {
-            let rows = self.empty_rows;
-            log::info!("note: {rows} rows of {path} have no user's turn or a length of 0, and are left out");
-        }
-        if self.requests_with_length > 0 && self.requests_without_length > 0 {
-            log::info!(
-                "note: unlike the others, {} requests of {path} have no output length; without --output-tokens \
-                 they ask for {DEFAULT_OUTPUT_TOKENS} tokens",
-                self.requests_without_length
-            );
-        }
-        if self.rows_with_history > 0 {
-            log::info!(
-                "note: {} rows of {path} hold several turns, and each is sent as one request; --turns 2 or more \
-                 replays them turn by turn",
-                self.rows_with_history
-            );
+        let against_rules = format!("are left out, since {}", self.rules.reason());
+        let without_length = format!(
+            "have no output length, unlike the others; without --output-tokens they ask for {DEFAULT_OUTPUT_TOKENS} tokens"
+        );
+        let history = "hold several turns, and each is sent as one request; --turns 2 or more replays them turn by turn";
+        let counts = [
+            (seen.rows_against_rules, "rows", &*against_rules),
+            (
+                seen.agents.other_spans,
+                "spans",
+                "are not successful calls to a chat or text model, and are left out",
+            ),
+            (
+                seen.agents.repeats,
+                "spans",
+                "record a call that another span records too, and it is sent once",
+            ),
+            (
+                seen.agents.texts_replaced,
+                "spans",
+                "hold too little of their prompt, so words of its length are sent",
+            ),
+            (
+                seen.empty_rows,
+                "rows",
+                "have no user's turn, a length of 0 or a gateway's cached answer, and are left out",
+            ),
+            (seen.requests_without_length * seen.requests_with_length.min(1), "requests", &without_length),
+            (seen.rows_with_history, "rows", history),
+        ];
+        for (count, things, note) in counts.into_iter().filter(|(count, ..)| *count > 0) {
+            log::info!("note: {count} {things} of {path} {note}");
         }
     }
-}
-
-enum Source {
-    Text(super::open::TextFile, Syntax),
-    Parquet(ParquetFile),
 }

@@ -1,159 +1,21 @@
-//! The names that formats give their fields, and the ways that people write numbers in them.
+//! The fields of a row, and the ways that people write texts, lists and numbers in them.
 
 use serde_json::{Map, Value};
 
-use super::options::TimeUnit;
+use super::names::{self, Meaning, Names, is_among};
 use crate::data::text;
 use crate::data::units::Lengths;
 
-/// As `key_of` spells them. Of several that a row has, the first in the list is used, so new names go last.
-pub type Names = &'static [&'static str];
-
-pub const MESSAGES: Names = &["messages"];
-pub const DIALOGUE: Names = &["conversations", "conversation"];
-pub const TURNS: Names = &["turns"];
-pub const TEXT: Names = &[
-    "prompt",
-    "text",
-    "textinput",
-    "question",
-    "instruction",
-    "input",
-    "inputs",
-    "query",
-    "prompts",
-    "texts",
-    "userprompt",
-    "prompttext",
-    "inputtext",
-    "problem",
-];
-pub const SYSTEM: Names = &["system", "systemprompt", "instructions"];
-pub const ANSWER: Names = &["output", "response", "answer", "completion"];
-pub const INPUT_LENGTH: Names = &[
-    "inputlength",
-    "contexttokens",
-    "requesttokens",
-    "inputtokens",
-    "prompttokens",
-    "promptlen",
-    "inputlen",
-    "prompttokenscount",
-    "inputtokenscount",
-    "prompttokencount",
-    "inputtokencount",
-    "numprefilltokens",
-    "prefilltokens",
-    "numprompttokens",
-    "numinputtokens",
-    "promptlength",
-    "inputsequencelength",
-    "isl",
-];
-pub const OUTPUT_LENGTH: Names = &[
-    "outputtokens",
-    "outputlength",
-    "generatedtokens",
-    "responsetokens",
-    "maxcompletiontokens",
-    "maxtokens",
-    "maxoutputtokens",
-    "maxnewtokens",
-    "completiontokens",
-    "expectedoutputlen",
-    "outputlen",
-    "outputtokenscount",
-    "completiontokenscount",
-    "outputtokencount",
-    "completiontokencount",
-    "numdecodetokens",
-    "decodetokens",
-    "numoutputtokens",
-    "numcompletiontokens",
-    "numgeneratedtokens",
-    "expectedoutputtokens",
-    "expectedoutputlength",
-    "outputsequencelength",
-    "osl",
-];
-/// Each may end in a unit, as `timestamp_ms` does.
-pub const TIME: Names = &[
-    "timestamp",
-    "arrivaltime",
-    "arrivedat",
-    "arrival",
-    "arrivaltimestamp",
-    "starttime",
-    "startedat",
-    "starttimestamp",
-    "requeststarttime",
-    "sendtime",
-    "sentat",
-    "relativetimestamp",
-    "createdat",
-    "created",
-    "datetime",
-    "time",
-    "ts",
-];
-pub const IMAGES: Names =
-    &["image", "images", "imageurl", "imageurls", "imagepath", "imagefile", "imagefiles"];
-pub const AUDIO: Names = &["audio", "audios", "audiourl", "audiopath", "audiofile", "audiofilepath"];
-pub const VIDEO: Names = &["video", "videos", "videourl", "videopath", "videofile"];
-pub const DOCUMENTS: Names = &["documents", "passages", "texts"];
-/// Keys under which an object holds a list of rows.
-const LISTS: Names = &[
-    "prompts",
-    "questions",
-    "queries",
-    "data",
-    "dataset",
-    "requests",
-    "rows",
-    "items",
-    "records",
-    "samples",
-    "examples",
-    "instances",
-];
-
-pub const EXPECTED: &str = "expected `prompt`, `text`, `messages`, `conversations` or `turns`, or a length such as `input_length` or `ContextTokens`";
-
-/// Letter case, spaces, quotes and underscores do not tell names apart.
-fn key_of(name: &str) -> String {
-    let mut key = name.to_ascii_lowercase();
-    key.retain(|letter| letter.is_ascii_alphanumeric());
-    key
+/// The first of these fields that `item` has a value for, however it spells the name.
+pub fn pick<'a>(item: &'a Value, names: &str) -> Option<&'a Value> {
+    let object = item.as_object()?;
+    let filled = |name| object.iter().find(|(own, value)| is_among(own, name) && !value.is_null());
+    names.split(' ').find_map(filled).map(|(_, value)| value)
 }
 
-fn is_among(name: &str, lists: &[Names]) -> bool {
-    let key = key_of(name);
-    lists.iter().any(|names| names.contains(&key.as_str()))
-}
-
-const PROMPTS: [Names; 6] = [TEXT, INPUT_LENGTH, MESSAGES, DIALOGUE, TURNS, AUDIO];
-
-/// The field of an item that has this key, however it is spelled.
-pub fn find<'a>(item: &'a Value, key: &str) -> Option<&'a Value> {
-    let is_it = |name: &String| {
-        name.bytes()
-            .filter(u8::is_ascii_alphanumeric)
-            .map(|letter| letter.to_ascii_lowercase())
-            .eq(key.bytes())
-    };
-    item.as_object()?.iter().find(|(name, _)| is_it(name)).map(|(_, value)| value)
-}
-
-pub fn is_prompt_column(name: &str) -> bool {
-    is_among(name, &PROMPTS)
-}
-
-pub fn is_length_column(name: &str) -> bool {
-    is_among(name, &[INPUT_LENGTH, OUTPUT_LENGTH])
-}
-
-pub fn is_list_name(name: &str) -> bool {
-    is_among(name, &[LISTS])
+/// A string as it is, and anything else as JSON.
+pub fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 /// The fields of a row that have a value and have not been used yet.
@@ -164,7 +26,7 @@ pub struct Fields(pub Vec<Field>);
 pub struct Field {
     /// As the file spells it.
     pub name: String,
-    key: String,
+    pub meaning: Meaning,
     pub value: Value,
 }
 
@@ -175,7 +37,8 @@ impl Fields {
     }
 
     fn place(&self, names: Names) -> Option<usize> {
-        names.iter().find_map(|name| self.0.iter().position(|field| field.is(name)))
+        let meant = self.0.iter().enumerate().filter(|(_, field)| field.meaning.names == names);
+        meant.min_by_key(|(_, field)| field.meaning.rank).map(|(place, _)| place)
     }
 
     pub fn get(&self, names: Names) -> Option<&Field> {
@@ -187,35 +50,43 @@ impl Fields {
     }
 
     pub fn has_prompt(&self) -> bool {
-        PROMPTS.iter().any(|names| self.has(names))
+        names::PROMPTS.iter().any(|names| self.has(names))
     }
 
+    /// `names` is one of the lists that `names.rs` or a layout gives a meaning.
     pub fn take(&mut self, names: Names) -> Option<Field> {
         self.place(names).map(|place| self.0.remove(place))
     }
 
-    /// Takes a field whose name may end in a unit, as `delay_ms` or `Timestamp (s)` do.
-    pub fn take_with_unit(&mut self, names: Names) -> Option<(Field, Option<TimeUnit>)> {
-        let unit = |field: &Field, name: &str| match field.key.strip_prefix(name)? {
-            "" => Some(None),
-            // A plural, as in `timestamps`.
-            "s" if field.name.to_ascii_lowercase().contains(&format!("{name}s")) => Some(None),
-            ending => ending.parse().ok().map(Some),
-        };
-        let (place, unit) = names.iter().find_map(|name| {
-            self.0.iter().enumerate().find_map(|(place, field)| Some((place, unit(field, name)?)))
-        })?;
-        Some((self.0.remove(place), unit))
+    pub fn take_all(&mut self, names: Names) -> Vec<Field> {
+        self.0.extract_if(.., |field| field.meaning.names == names).collect()
+    }
+
+    pub fn take_if(&mut self, is_wanted: impl Fn(&Field) -> bool) -> Option<Field> {
+        self.0.iter().position(is_wanted).map(|place| self.0.remove(place))
+    }
+
+    /// The first of these names that is there, whatever it means elsewhere.
+    pub fn take_named(&mut self, names: &str) -> Option<Field> {
+        names.split(' ').find_map(|name| self.take_if(|field| field.is(name)))
+    }
+
+    pub fn take_tokens(&mut self, names: Names) -> Result<Option<u32>, String> {
+        self.take(names).map(|count| count.tokens()).transpose()
+    }
+
+    pub fn has_named(&self, names: &str) -> bool {
+        self.0.iter().any(|field| field.is(names))
     }
 }
 
 impl Field {
     pub fn new(name: String, value: Value) -> Self {
-        Self { key: key_of(&name), name, value }
+        Self { meaning: names::meaning(&name), name, value }
     }
 
-    pub fn is(&self, key: &str) -> bool {
-        self.key == key
+    pub fn is(&self, names: &str) -> bool {
+        is_among(&self.name, names)
     }
 
     /// Logs write `{}` and the like where they keep no content.
@@ -238,10 +109,14 @@ impl Field {
             // OpenAI's content parts, or AIPerf's list of texts.
             Value::Array(ref parts) => {
                 let texts: Option<Vec<&str>> =
-                    parts.iter().map(|part| part.as_str().or(part["text"].as_str())).collect();
+                    parts.iter().map(|part| pick(part, "text content").unwrap_or(part).as_str()).collect();
                 texts
                     .map(|texts| texts.join("\n"))
                     .ok_or_else(|| self.is_not("text; token ids are not supported"))
+            }
+            // Gemini's system instruction.
+            Value::Object(mut holder) if holder.contains_key("parts") => {
+                Self { value: holder["parts"].take(), ..self }.text()
             }
             _ => Err(self.is_not("text")),
         }
@@ -251,7 +126,7 @@ impl Field {
         match self.value {
             Value::Array(items) => Ok(items),
             // A list in a table's cell.
-            Value::String(ref cell) => serde_json::from_str(cell).map_err(|_| self.is_not("a list")),
+            Value::String(ref cell) => serde_json::from_str(cell).map_err(|_| self.is_not("a list in JSON")),
             _ => Err(self.is_not("a list")),
         }
     }

@@ -8,25 +8,30 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use super::fields::{self, Fields};
+use super::fields::Fields;
 use super::lines::{BadRow, LARGEST_ROW, OnItem, too_large};
+use super::names::{self, is_among};
 use super::open::TextFile;
+use crate::data::text::NOT_UTF_8;
+
+const HOW_TO_SAVE: &str =
+    "save one JSON array, or one object a line, with no comma after the last item or after a line";
 
 /// One line of JSONL.
 pub fn line(text: &str) -> Result<Value, String> {
-    serde_json::from_str(text.trim_end_matches(',')).map_err(|error| invalid(&error))
+    serde_json::from_str(text).map_err(|error| invalid(&error))
 }
 
 fn invalid(error: &serde_json::Error) -> String {
     let cause = error.to_string();
     let cause = cause.split(" at line ").next().unwrap_or_default();
-    format!("not valid JSON: {cause} (column {})", error.column())
+    let advice = if cause.contains("unicode") { NOT_UTF_8 } else { HOW_TO_SAVE };
+    format!("not valid JSON: {cause} (column {}); {advice}", error.column())
 }
 
-/// Reads arrays and objects, one after another. Gives the other keys of an object whose list was read.
-pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Vec<String>, BadRow> {
-    let position =
-        Position { line: Cell::new(1), row_bytes: Cell::new(0), is_between_values: Cell::new(false) };
+/// Reads arrays and objects, one after another. Gives the other fields of an object whose list was read.
+pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Map<String, Value>, BadRow> {
+    let position = Position { line: Cell::new(1), row_bytes: Cell::new(0) };
     let first = serde_json::Deserializer::from_str(&file.head).into_iter::<IgnoredAny>().next();
     let mut items = Items {
         position: &position,
@@ -34,13 +39,13 @@ pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Vec<String>, BadRow>
         is_large: first.is_some_and(|first| first.is_err_and(|error| error.is_eof())),
         row_line: None,
         refused: None,
-        other_keys: Vec::new(),
+        beside_list: Map::new(),
     };
     let mut json =
         serde_json::Deserializer::from_reader(Counting { reader: file.reader, position: &position });
     let error = loop {
         let read = match json.end() {
-            Ok(()) => return Ok(items.other_keys),
+            Ok(()) => return Ok(items.beside_list),
             Err(error) if error.is_io() => Err(error),
             Err(_) => de::Deserializer::deserialize_any(&mut json, &mut items),
         };
@@ -48,7 +53,6 @@ pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Vec<String>, BadRow>
             break error;
         }
         items.is_large = false;
-        position.is_between_values.set(true);
     };
     let line = position.line.get();
     Err(match (items.refused, items.row_line) {
@@ -63,7 +67,6 @@ pub fn read(file: TextFile, on_item: &mut OnItem) -> Result<Vec<String>, BadRow>
 struct Position {
     line: Cell<u64>,
     row_bytes: Cell<usize>,
-    is_between_values: Cell<bool>,
 }
 
 struct Counting<'a, R> {
@@ -74,15 +77,8 @@ struct Counting<'a, R> {
 impl<R: Read> Read for Counting<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.reader.read(buffer)?;
-        let Position { line, row_bytes, is_between_values } = self.position;
-        for byte in &mut buffer[..read] {
-            // Rows that were copied out of a list keep their commas.
-            if is_between_values.get() && *byte == b',' {
-                *byte = b' ';
-            }
-            is_between_values.set(is_between_values.get() && byte.is_ascii_whitespace());
-            line.set(line.get() + u64::from(*byte == b'\n'));
-        }
+        let Position { line, row_bytes } = self.position;
+        line.set(line.get() + buffer[..read].iter().filter(|byte| **byte == b'\n').count() as u64);
         row_bytes.set(row_bytes.get() + read);
         if row_bytes.get() > LARGEST_ROW { Err(io::Error::other(too_large())) } else { Ok(read) }
     }
@@ -96,7 +92,7 @@ struct Items<'a, 'b> {
     /// Where the row that is being read began.
     row_line: Option<u64>,
     refused: Option<BadRow>,
-    other_keys: Vec<String>,
+    beside_list: Map<String, Value>,
 }
 
 impl Items<'_, '_> {
@@ -124,16 +120,8 @@ impl<'de> Visitor<'de> for &mut Items<'_, '_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         self.row_line = None;
-        loop {
-            match list.next_element_seed(Element(&mut *self)) {
-                Ok(Some(())) => {}
-                // Lists that are written by hand often end in a comma.
-                Err(error) if self.row_line.is_none() && error.to_string().starts_with("trailing comma") => {
-                    return Ok(());
-                }
-                end => return end.map(drop),
-            }
-        }
+        while list.next_element_seed(Element(&mut *self))?.is_some() {}
+        Ok(())
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
@@ -142,15 +130,15 @@ impl<'de> Visitor<'de> for &mut Items<'_, '_> {
         while let Some(key) = entries.next_key::<String>()? {
             // The requests of a Weka trace are one session.
             let is_a_row = || object.contains_key("block_size") || Fields::new(object.clone()).has_prompt();
-            if self.is_large && fields::is_list_name(&key) && !is_a_row() {
-                entries.next_value_seed(List(&mut *self))?;
+            if self.is_large && is_among(&key, names::LISTS) && !is_a_row() {
+                entries.next_value_seed(&mut *self)?;
                 had_list = true;
             } else {
                 object.insert(key, entries.next_value()?);
             }
         }
         if had_list {
-            self.other_keys.extend(object.into_iter().map(|(key, _)| key));
+            self.beside_list.extend(object);
             Ok(())
         } else {
             self.end_row(Value::Object(object))
@@ -158,13 +146,12 @@ impl<'de> Visitor<'de> for &mut Items<'_, '_> {
     }
 }
 
-struct List<'r, 'a, 'b>(&'r mut Items<'a, 'b>);
-
-impl<'de> DeserializeSeed<'de> for List<'_, '_, '_> {
+/// Reads a list of rows.
+impl<'de> DeserializeSeed<'de> for &mut Items<'_, '_> {
     type Value = ();
 
     fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
-        json.deserialize_seq(self.0)
+        json.deserialize_seq(self)
     }
 }
 

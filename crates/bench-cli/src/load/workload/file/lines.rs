@@ -5,6 +5,7 @@ use std::io::{BufRead, Read};
 use serde_json::Value;
 
 use super::open::TextFile;
+use crate::data::text::NOT_UTF_8;
 
 /// The most that one row may hold: far more than the longest context.
 pub const LARGEST_ROW: usize = 32 << 20;
@@ -14,11 +15,12 @@ pub type BadRow = (u64, String);
 /// Receives each item with the number of its first line.
 pub type OnItem<'a> = dyn FnMut(u64, Value) -> Result<(), String> + 'a;
 
+pub fn over_the_limit() -> String {
+    format!("the row is over the limit of {} MiB", LARGEST_ROW >> 20)
+}
+
 pub fn too_large() -> String {
-    format!(
-        "the row is over the limit of {} MiB; is a quotation mark or bracket not closed?",
-        LARGEST_ROW >> 20
-    )
+    over_the_limit() + "; is a quotation mark or bracket not closed?"
 }
 
 pub fn line_end(head: &str) -> u8 {
@@ -49,7 +51,7 @@ impl Lines {
                     self.number,
                     line.trim_end_matches(['\r', '\n']).trim_start_matches('\u{feff}'),
                 ))),
-                Err(_) => Err((self.number, "it is not valid UTF-8; save the file as UTF-8".into())),
+                Err(_) => Err((self.number, NOT_UTF_8.into())),
             },
             Err(error) => Err((self.number, error.to_string())),
         }

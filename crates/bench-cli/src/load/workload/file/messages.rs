@@ -1,25 +1,48 @@
 //! A file's messages with their images, audio and tool calls, as the common APIs and data sets spell them.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
 
+use itertools::Itertools;
 use serde_json::Value;
 
-use super::fields::{self, Field, Fields};
+use super::fields::{Field, Fields, pick, plain};
+use super::names::{self, Names, is_among};
 use crate::data::text;
-use crate::load::constraints::Tools;
-use crate::load::media::{Media, MediaKind};
+use crate::load::media::{Media, MediaFolders, MediaKind};
 use crate::load::message::{Message, Part, Role, ToolCall};
 
 /// Enough to name every column of a table, and a bound where each row has keys of its own.
 const MOST_NAMES: usize = 40;
 
-#[derive(Default)]
+const ROLES: [(Role, Names); 4] = [
+    (Role::System, "system developer"),
+    (Role::User, "user human"),
+    (Role::Tool, "tool function observation ipython"),
+    (Role::Assistant, "assistant gpt chatgpt bing bard model ai function_call"),
+];
+
+// The kinds of a message's parts, by their `type` or else by a key.
+const IMAGE: Names = "image image_url input_image image_path";
+const SOUND: Names = "audio audio_url input_audio audio_path";
+/// Its modality or media type says what it is.
+const FILE: Names = "blob uri file input_file inline_data file_data document video video_url input_video";
+const CALL: Names = "tool_use tool_call function_call";
+const RESULT: Names = "tool_result tool_call_response function_call_output function_response";
+const REASONING: Names = "thinking reasoning redacted_thinking";
+/// The work of a tool that the server ran itself. The model reads it again, but no client answers it.
+const HOSTED: Names = "server_tool_call server_tool_call_response server_tool_use web_search_call \
+    web_search_tool_result code_interpreter_call file_search_call";
+
+/// Where a part or a field has its image or sound. The bytes come before the name of their file.
+const SOURCES: Names = "image_url audio_url input_audio source image audio bytes data url uri file_uri path \
+    image_path audio_path content value";
+
 pub struct MessageReader {
-    /// Where the paths of images and audio count from.
-    pub folder: PathBuf,
+    pub folders: MediaFolders,
     /// The names of the fields that were not used, as they first came.
     pub unused: Vec<String>,
+    /// The images, sounds and other files that parts have named, whether or not they could be read.
+    pub media_met: u64,
 }
 
 impl MessageReader {
@@ -29,11 +52,17 @@ impl MessageReader {
             for message in self.message(item)? {
                 // The Responses API lists each call as an item of its own.
                 let is_only_calls = message.calls().count() == message.parts.len();
-                match messages.last_mut().filter(|last| {
-                    last.role == Role::Assistant && message.role == Role::Assistant && is_only_calls
-                }) {
-                    Some(last) => last.parts.extend(message.parts),
-                    None => messages.push(message),
+                match (&mut messages[..], message.role) {
+                    ([.., last], Role::Assistant) if last.role == Role::Assistant && is_only_calls => {
+                        last.parts.extend(message.parts)
+                    }
+                    // A result's image must not stand between results.
+                    ([.., result, shown], Role::Tool)
+                        if result.role == Role::Tool && shown.text().is_empty() =>
+                    {
+                        messages.insert(messages.len() - 1, message)
+                    }
+                    _ => messages.push(message),
                 }
             }
         }
@@ -43,108 +72,122 @@ impl MessageReader {
 
     /// Several, where it holds the results of tools.
     fn message(&mut self, item: Value) -> Result<Vec<Message>, String> {
+        if item.get("role").is_none() && matches!(kind_of(&item).0, CALL | RESULT | REASONING | HOSTED) {
+            return Ok(split_results(Role::Assistant, self.part(&item)?));
+        }
         let Value::Object(object) = item else {
             return Err("a message is not an object with a role and a content".to_owned());
         };
-        if !object.contains_key("role") && object.contains_key("call_id") {
-            return Ok(split_results(Role::Assistant, self.part(&object.into())?.into_iter().collect()));
-        }
         let mut fields = Fields::new(object);
-        let speaker = fields.take(&["role", "from"]).ok_or("a message has no `role` or `from`")?;
-        let name = speaker.value.as_str().unwrap_or_default().trim().to_lowercase();
-        let role = match &*name {
-            "system" | "developer" => Role::System,
-            "user" | "human" => Role::User,
-            "tool" | "function" | "observation" => Role::Tool,
-            "assistant" | "gpt" | "chatgpt" | "bing" | "bard" | "model" | "function_call" => Role::Assistant,
-            _ => return Err(speaker.is_not("system, user, assistant or tool")),
-        };
-        let reasoning = fields.take(&["reasoningcontent"]).map(Field::text).transpose()?;
-        let mut parts: Vec<Part> =
-            reasoning.filter(|text| !text.is_empty()).map(Part::Reasoning).into_iter().collect();
-        match fields.take(&["content", "value", "text", "parts"]) {
-            Some(call) if name == "function_call" => parts.extend(calls_in_text(call)?),
-            Some(result) if role == Role::Tool && result.value.is_object() => {
-                parts.push(Part::Text(result.value.to_string()))
-            }
-            Some(content) => parts.extend(self.content(content)?),
+        // LangChain keeps an answer's calls there.
+        if let Some(Value::Object(more)) = fields.take_named("additional_kwargs").map(|more| more.value) {
+            fields.0.extend(Fields::new(more).0);
+        }
+        let speaker =
+            fields.take_named("role from speaker type").ok_or("a message has no `role` or `from`")?;
+        let name = speaker.value.as_str().unwrap_or_default();
+        // Some recorders write a tool's name in place of its role.
+        let of_tool = fields.has_named("tool_call_id").then_some(Role::Tool);
+        let role = ROLES.iter().find(|(_, names)| is_among(name, names)).map(|(role, _)| *role).or(of_tool);
+        let role = role.ok_or_else(|| speaker.is_not("system, user, assistant or tool"))?;
+        let reasoning = fields.take_named("reasoning_content reasoning").and_then(|field| field.text().ok());
+        let mut parts = Vec::from_iter(reasoning.filter(|text| !text.is_empty()).map(Part::Reasoning));
+        let call_id = fields.take_named("tool_call_id").map(|id| plain(&id.value)).unwrap_or_default();
+        match fields.take_named("content value text parts contents") {
+            Some(call) if name == "function_call" => parts.extend(calls_in_text(call.text()?)),
+            Some(result) if role == Role::Tool => parts.extend(self.result(call_id, &result.value)?),
+            Some(content) => parts.extend(self.content(&content.value)?),
             None => {}
         }
-        if let Some(calls) = fields.take(&["toolcalls", "functioncall"]) {
+        if let Some(calls) = fields.take_named("tool_calls function_call") {
             let calls = if calls.value.is_object() { vec![calls.value] } else { calls.list()? };
             parts.extend(calls.iter().map(call).collect::<Result<Vec<_>, _>>()?);
         }
-        for result in fields.take(&["toolresults"]).map_or(Ok(Vec::new()), Field::list)? {
-            parts.push(tool_result(&result));
+        for result in fields.take_named("tool_results").map_or(Ok(Vec::new()), Field::list)? {
+            parts.extend(self.result_part(&result)?);
         }
         parts.extend(self.media(&mut fields)?);
         if parts.is_empty() {
             return Err("a message has no `content` or `value`".into());
         }
-        let call_id = fields.take(&["toolcallid"]).map(|id| plain(&id.value)).unwrap_or_default();
         self.pass_over_rest(fields)?;
-        let mut messages = split_results(role, parts);
-        if let Some(result) =
-            messages.pop_if(|last| last.role == Role::Tool && last.answered_call().is_none())
-        {
-            messages.push(Message::tool_result(call_id, result.said()));
-        }
-        Ok(messages)
+        Ok(split_results(role, parts))
     }
 
     /// Texts that follow each other become one.
-    fn content(&self, content: Field) -> Result<Vec<Part>, String> {
-        let Value::Array(items) = &content.value else { return Ok(vec![Part::Text(content.text()?)]) };
+    fn content(&mut self, content: &Value) -> Result<Vec<Part>, String> {
         let mut parts = Vec::new();
-        for item in items {
-            match (self.part(item)?, parts.last_mut()) {
-                (Some(Part::Text(more)), Some(Part::Text(text))) => text.extend(["\n", &more]),
-                (part, _) => parts.extend(part),
+        for item in content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice) {
+            for part in self.part(item)? {
+                match (part, parts.last_mut()) {
+                    (Part::Text(more), Some(Part::Text(text))) => text.extend(["\n", &more]),
+                    (part, _) => parts.push(part),
+                }
             }
         }
         Ok(if parts.is_empty() { vec![Part::Text(String::new())] } else { parts })
     }
 
-    fn part(&self, part: &Value) -> Result<Option<Part>, String> {
-        let kind = part["type"].as_str().unwrap_or_default();
-        let text = |names: &[&str]| {
-            part.as_str().or_else(|| names.iter().find_map(|name| part[name].as_str())).map(str::to_owned)
-        };
-        let media = |media_kind| {
-            let holders =
-                ["image_url", "audio_url", "input_audio", "source", "image", "audio"].map(|name| &part[name]);
-            let reference = holders.into_iter().chain([part]).find_map(reference);
-            // In some data sets it only marks the place of the row's image.
-            reference
-                .map(|reference| Media::named(media_kind, reference, &self.folder).map(Part::from))
-                .transpose()
-        };
+    fn part(&mut self, part: &Value) -> Result<Vec<Part>, String> {
+        let (kind, inner) = kind_of(part);
+        let text =
+            pick(part, "text content value thinking refusal").unwrap_or(part).as_str().map(str::to_owned);
+        let is_not = |what| format!("{} is not {what}", text::excerpt(&part.to_string(), 80));
         match kind {
-            "image" | "image_url" | "input_image" => media(MediaKind::Image),
-            "audio" | "audio_url" | "input_audio" => media(MediaKind::Audio),
-            "tool_use" | "tool_call" | "function_call" => call(part).map(Some),
-            "tool_result" | "tool_call_response" | "function_call_output" => Ok(Some(tool_result(part))),
-            "thinking" | "reasoning" | "redacted_thinking" => {
-                Ok(text(&["thinking", "content", "text"]).map(Part::Reasoning))
+            IMAGE | SOUND | FILE => {
+                self.media_met += 1;
+                let media_type = pick(inner, "modality mime_type media_type").map(plain).unwrap_or_default();
+                let media_kind = match (kind, media_type.split('/').next()) {
+                    (IMAGE, _) | (_, Some("image")) => MediaKind::Image,
+                    (SOUND, _) | (_, Some("audio")) => MediaKind::Audio,
+                    _ => return Err(is_not("an image or audio; video and other files cannot be sent")),
+                };
+                match source(inner) {
+                    Some(source) => Ok(vec![Media::named(media_kind, source, &self.folders)?.into()]),
+                    None if pick(part, "file_id file id").is_some() => Err(is_not("the file, only its id")),
+                    // In some data sets it only marks the place of the row's image.
+                    None => Ok(Vec::new()),
+                }
             }
-            _ => text(&["text", "content"]).map(|text| Some(Part::Text(text))).ok_or_else(|| {
-                format!(
-                    "{} is not text, an image, audio or a tool call",
-                    text::excerpt(&part.to_string(), 60)
-                )
-            }),
+            CALL => pick(part, "value")
+                .map_or_else(|| Ok(vec![call(inner)?]), |json| Ok(calls_in_text(plain(json)))),
+            RESULT => self.result_part(inner),
+            REASONING => Ok(Vec::from_iter(text.map(Part::Reasoning))),
+            HOSTED => Ok(vec![Part::Text(part.to_string())]),
+            _ => Ok(vec![Part::Text(text.ok_or_else(|| is_not("text, an image, audio or a tool call"))?)]),
         }
+    }
+
+    fn result_part(&mut self, part: &Value) -> Result<Vec<Part>, String> {
+        let call_id = pick(part, "tool_call_id tool_use_id call_id id").map(plain).unwrap_or_default();
+        self.result(call_id, pick(part, "content output response result value").unwrap_or(&"".into()))
+    }
+
+    /// A tool's result, and then what it shows. Any other JSON that a tool returns is its text.
+    fn result(&mut self, call_id: String, content: &Value) -> Result<Vec<Part>, String> {
+        let is_part = |item: &Value| {
+            let is_text =
+                item.is_string() || item["type"].as_str().is_some_and(|kind| kind.ends_with("text"));
+            is_text || item["type"] == "blob" || matches!(kind_of(item).0, IMAGE | SOUND | RESULT)
+        };
+        if !content.as_array().is_some_and(|items| items.iter().all(is_part)) {
+            return Ok(vec![Part::ToolResult { call_id, text: plain(content) }]);
+        }
+        let (said, rest): (Vec<_>, Vec<_>) =
+            self.content(content)?.into_iter().partition(|part| matches!(part, Part::Text(_)));
+        let text = Message { role: Role::Tool, parts: said }.said();
+        let holds_results = rest.iter().any(|part| matches!(part, Part::ToolResult { .. }));
+        Ok((!holds_results).then_some(Part::ToolResult { call_id, text }).into_iter().chain(rest).collect())
     }
 
     /// The images and audio that a row or a message names in fields of their own.
     pub fn media(&self, fields: &mut Fields) -> Result<Vec<Part>, String> {
         let mut parts = Vec::new();
-        for (kind, names) in [(MediaKind::Image, fields::IMAGES), (MediaKind::Audio, fields::AUDIO)] {
-            while let Some(field) = fields.take(names) {
-                let items = field.clone().list().unwrap_or_else(|_| vec![field.value.clone()]);
-                for item in items.iter().filter(|_| names_a_file(&field)) {
-                    let reference = reference(item).ok_or_else(|| field.is_not("a path, a URL or base64"))?;
-                    let media = Media::named(kind, reference, &self.folder);
+        for (kind, names) in [(MediaKind::Image, names::IMAGES), (MediaKind::Audio, names::AUDIO)] {
+            for field in std::iter::from_fn(|| fields.take(names)).filter(names_a_file) {
+                for item in field.clone().list().unwrap_or_else(|_| vec![field.value.clone()]) {
+                    let source = source(&item).ok_or_else(|| field.is_not("a path, a URL or base64"))?;
+                    let media = Media::named(kind, source, &self.folders);
                     parts.push(media.map_err(|cause| format!("`{}` is {cause}", field.name))?.into());
                 }
             }
@@ -152,100 +195,81 @@ impl MessageReader {
         Ok(parts)
     }
 
-    /// Without its media a request is another request, so what cannot be sent is refused.
-    pub fn pass_over_rest(&mut self, mut fields: Fields) -> Result<(), String> {
-        let unsent = [
-            (fields::VIDEO, "video is not supported"),
-            (fields::IMAGES, BESIDE_TEXT),
-            (fields::AUDIO, BESIDE_TEXT),
-        ];
-        for (names, why) in unsent {
-            if let Some(media) = std::iter::from_fn(|| fields.take(names)).find(names_a_file) {
-                let (name, value) = (media.name, text::excerpt(&media.value.to_string(), 200));
-                return Err(format!(
-                    "`{name}` is {value}, which would be missing from the request: {why}. Remove the field to send the text alone"
-                ));
-            }
+    /// Without a field that bears on its load a request is another request, so that is refused.
+    pub fn pass_over_rest(&mut self, fields: Fields) -> Result<(), String> {
+        for field in fields.0 {
+            let is_set = || names_a_file(&field) || field.value == true || field.number() > Some(0.0);
+            let why = match field.meaning.names {
+                names::VIDEO if names_a_file(&field) => "video is not supported",
+                names::IMAGES | names::AUDIO if names_a_file(&field) => {
+                    "media are sent only from the row of their text"
+                }
+                names::COPIES if field.number() > Some(1.0) => "a row is one request for one answer",
+                names::UNSENDABLE if is_set() => "llmbench cannot send it",
+                _ if field.value["bytes"].is_object() => "media are sent only from `image` and `audio`",
+                _ => {
+                    if self.unused.len() < MOST_NAMES && !self.unused.contains(&field.name) {
+                        self.unused.push(field.name);
+                    }
+                    continue;
+                }
+            };
+            let (name, value) = (field.name, text::excerpt(&field.value.to_string(), 200));
+            return Err(format!(
+                "`{name}` is {value}, which would be missing from the load: {why}. Remove the field to send the rest"
+            ));
         }
-        fields.0.into_iter().for_each(|field| self.pass_over(field.name));
         Ok(())
-    }
-
-    pub fn pass_over(&mut self, name: String) {
-        if self.unused.len() < MOST_NAMES && !self.unused.contains(&name) {
-            self.unused.push(name);
-        }
     }
 }
 
-const BESIDE_TEXT: &str = "images and audio are sent only from the row of their text";
+/// Which kind of part it is, or none for text, and what holds its fields.
+fn kind_of(part: &Value) -> (Names, &Value) {
+    let found =
+        [IMAGE, SOUND, FILE, CALL, RESULT, REASONING, HOSTED].into_iter().find_map(|kind| match part["type"]
+            .as_str()
+        {
+            Some(name) => is_among(name, kind).then_some((kind, part)),
+            None => pick(part, kind).filter(|_| pick(part, "role from").is_none()).map(|inner| (kind, inner)),
+        });
+    found.unwrap_or(("", part))
+}
 
 /// Tables also have counts and flags under such names.
 fn names_a_file(field: &Field) -> bool {
     !(field.is_placeholder() || field.value.is_boolean() || field.number().is_some())
 }
 
-fn reference(holder: &Value) -> Option<&str> {
-    holder.as_str().or_else(|| ["url", "data", "bytes", "path"].iter().find_map(|name| holder[name].as_str()))
-}
-
-/// A row's `tools` and `tool_choice`.
-pub fn tools(fields: &mut Fields) -> Result<Option<Box<Tools>>, String> {
-    let Some(list) = fields.take(&["tools"]).filter(|list| !list.is_placeholder()) else { return Ok(None) };
-    // Logs also keep a count, or the names of the tools that were used.
-    if !list.clone().list().is_ok_and(|tools| tools.iter().all(Value::is_object)) {
-        fields.0.push(list);
-        return Ok(None);
-    }
-    let choice = fields.take(&["toolchoice"]).map(|choice| choice.value);
-    let tools = Tools::parse(list.list()?, choice.as_ref()).map_err(|cause| format!("`tools`: {cause}"))?;
-    Ok(Some(Box::new(tools)))
-}
-
-/// A string as it is, and anything else as JSON.
-pub fn plain(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
-}
-
-fn first_of<'a>(object: &'a Value, names: &[&str]) -> &'a Value {
-    names.iter().map(|name| &object[name]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
+fn source(holder: &Value) -> Option<&str> {
+    holder.as_str().or_else(|| source(pick(holder, SOURCES)?))
 }
 
 fn call(call: &Value) -> Result<Part, String> {
-    let function = if call["function"].is_object() { &call["function"] } else { call };
-    let name = function["name"].as_str().ok_or("a tool call has no `name`")?.to_owned();
-    let arguments = Some(plain(first_of(function, &["arguments", "input"]))).filter(|json| !json.is_empty());
-    let id = plain(first_of(call, &["call_id", "id"]));
+    let function = pick(call, "function").unwrap_or(call);
+    let name = pick(function, "name tool_name").map(plain).ok_or("a tool call has no `name`")?;
+    let arguments = pick(function, "arguments input args").map(plain).filter(|json| !json.is_empty());
+    let id = pick(call, "call_id tool_call_id tool_use_id id").map(plain).unwrap_or_default();
     Ok(Part::ToolCall(ToolCall { id, name, arguments: arguments.unwrap_or("{}".into()) }))
 }
 
 /// ShareGPT's `function_call` holds its calls as JSON in a text.
-fn calls_in_text(field: Field) -> Result<Vec<Part>, String> {
-    let text = field.text()?;
+fn calls_in_text(text: String) -> Vec<Part> {
     let calls = match serde_json::from_str(&text).unwrap_or_default() {
-        Value::Array(calls) => calls.iter().map(call).collect(),
+        Value::Array(calls) => calls.iter().map(call).try_collect(),
         one => call(&one).map(|call| vec![call]),
     };
-    Ok(calls.unwrap_or(vec![Part::Text(text)]))
+    calls.unwrap_or(vec![Part::Text(text)])
 }
 
-fn tool_result(result: &Value) -> Part {
-    let content = first_of(result, &["content", "output", "response", "result"]);
-    let text = Field::new(String::new(), content.clone()).text().unwrap_or_else(|_| plain(content));
-    Part::ToolResult {
-        call_id: plain(first_of(result, &["tool_call_id", "tool_use_id", "call_id", "id"])),
-        text,
-    }
-}
-
-/// A message for each tool's result, and then one for the rest.
+/// A message for each tool's result, and then one for the rest. Few APIs let a tool show an image, so the user does.
 fn split_results(role: Role, parts: Vec<Part>) -> Vec<Message> {
     let (results, rest): (Vec<_>, Vec<_>) =
         parts.into_iter().partition(|part| matches!(part, Part::ToolResult { .. }));
+    let role = if role == Role::Tool || matches!(rest[..], [Part::Media(_), ..]) && !results.is_empty() {
+        Role::User
+    } else {
+        role
+    };
     let results = results.into_iter().map(|result| Message { role: Role::Tool, parts: vec![result] });
     results.chain((!rest.is_empty()).then_some(Message { role, parts: rest })).collect()
 }

@@ -1,18 +1,23 @@
 //! Datasets and traces. A file is checked in one pass before any load is sent.
 //!
 //! `open` and `syntax` find what kind of file it is; `lines`, `json`, `table` and `parquet` cut it into items;
-//! `parse` and `agents` make rows of those; `sample` keeps a dataset's rows, and `trace` a trace's.
+//! `parse` and `agents` make rows of those, by `names` and `agents/layouts`;
+//! `sample` keeps a dataset's rows, and `trace` a trace's.
 
 mod agents;
 mod datasets;
+mod dates;
 mod fields;
 mod json;
 mod lines;
 mod messages;
+mod names;
 mod open;
 mod options;
 mod parquet;
+mod parquet_limits;
 mod parse;
+mod request;
 mod row;
 mod rules;
 mod sample;
@@ -22,7 +27,7 @@ mod table;
 mod times;
 mod trace;
 
-pub use datasets::{Datasets, Rows, media_folder};
+pub use datasets::{Datasets, Rows};
 pub use open::{Opened, open};
 pub use options::{DatasetFormat, Order, ReadOptions, TimeUnit};
 pub use row::{Input, Output, Row, RowTurn, Sharing, stable_hash};

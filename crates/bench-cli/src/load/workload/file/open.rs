@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
-use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use crate::data::text::NOT_UTF_8;
 
 /// How much of a file's start is looked at to recognise it.
 const HEAD: u64 = 256 << 10;
@@ -59,21 +59,11 @@ pub fn open(path: &Path) -> io::Result<Opened> {
     if let Some((_, format)) = REFUSED.iter().find(|(magic, _)| head.starts_with(magic)) {
         return Err(io::Error::other(format!("it is {format}, not a text file; {READABLE}")));
     }
-    let encoding = encoding_of(&head);
     // Passed through, damaged UTF-8 is reported with its line instead of being replaced.
-    let transcoded = Some(encoding).filter(|encoding| *encoding != UTF_8);
-    let (head, reader) = peek(
-        DecodeReaderBytesBuilder::new()
-            .encoding(transcoded)
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(reader),
-    )?;
+    let (head, reader) =
+        peek(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader))?;
     if head.contains(&0) {
-        return Err(io::Error::other(format!("it is not a text file; {READABLE}")));
-    }
-    if transcoded.is_some() {
-        log::info!("note: {} is not UTF-8; reading it as {}", path.display(), encoding.name());
+        return Err(io::Error::other(format!("{NOT_UTF_8}. {READABLE}")));
     }
     Ok(Opened::Text(TextFile {
         head: String::from_utf8_lossy(&head).into_owned(),
@@ -86,17 +76,4 @@ fn peek(mut reader: impl Read + 'static) -> io::Result<(Vec<u8>, Box<dyn Read>)>
     let mut head = Vec::new();
     reader.by_ref().take(HEAD).read_to_end(&mut head)?;
     Ok((head.clone(), Box::new(Cursor::new(head).chain(reader))))
-}
-
-/// As a browser would choose. A Western domain as the hint makes Windows-1252 win over its look-alikes.
-fn encoding_of(head: &[u8]) -> &'static Encoding {
-    // Browsers do not look for UTF-16 without a mark, and files that opened once must go on opening.
-    match head {
-        [1..=255, 0, 1..=255, 0, ..] => return UTF_16LE,
-        [0, 1..=255, 0, 1..=255, ..] => return UTF_16BE,
-        _ => {}
-    }
-    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(head, (head.len() as u64) < HEAD);
-    Encoding::for_bom(head).map_or(detector.guess(Some(b"uk"), Utf8Detection::Allow), |(marked, _)| marked)
 }

@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use itertools::Itertools;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ReadOptions {
     pub order: Order,
@@ -31,30 +33,31 @@ pub enum Order {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum TimeUnit {
-    Seconds,
-    Milliseconds,
-    Microseconds,
-    Nanoseconds,
+pub struct TimeUnit {
+    /// With spaces between. The first is its name.
+    spellings: &'static str,
+    pub(super) micros: f64,
 }
 
 impl TimeUnit {
-    pub(super) fn micros(self) -> f64 {
-        match self {
-            Self::Seconds => 1e6,
-            Self::Milliseconds => 1e3,
-            Self::Microseconds => 1.0,
-            Self::Nanoseconds => 1e-3,
-        }
+    pub const DAYS: Self = Self { spellings: "days", micros: 86_400e6 };
+    pub const SECONDS: Self = Self { spellings: "seconds s sec secs", micros: 1e6 };
+    pub const MILLISECONDS: Self = Self { spellings: "milliseconds ms msec millis", micros: 1e3 };
+    pub const MICROSECONDS: Self = Self { spellings: "microseconds us usec micros", micros: 1.0 };
+    pub const NANOSECONDS: Self = Self { spellings: "nanoseconds ns nsec nanos", micros: 1e-3 };
+    pub(super) const ALL: [Self; 5] =
+        [Self::SECONDS, Self::MILLISECONDS, Self::MICROSECONDS, Self::NANOSECONDS, Self::DAYS];
+
+    pub(super) fn spellings() -> impl Iterator<Item = &'static str> {
+        Self::ALL.into_iter().flat_map(|unit| unit.spellings.split(' '))
     }
 
     pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Seconds => "seconds",
-            Self::Milliseconds => "milliseconds",
-            Self::Microseconds => "microseconds",
-            Self::Nanoseconds => "nanoseconds",
-        }
+        self.spellings.split(' ').next().unwrap_or_default()
+    }
+
+    pub(super) fn to_micros(self, number: f64) -> i64 {
+        (number * self.micros).round() as i64
     }
 }
 
@@ -62,13 +65,8 @@ impl FromStr for TimeUnit {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "s" | "sec" | "secs" | "seconds" => Ok(Self::Seconds),
-            "ms" | "msec" | "millis" | "milliseconds" => Ok(Self::Milliseconds),
-            "us" | "usec" | "micros" | "microseconds" => Ok(Self::Microseconds),
-            "ns" | "nsec" | "nanos" | "nanoseconds" => Ok(Self::Nanoseconds),
-            _ => Err("write s, ms, us or ns"),
-        }
+        let is_spelled = |unit: &Self| unit.spellings.split(' ').any(|spelling| spelling == text);
+        Self::ALL.into_iter().find(is_spelled).ok_or("write s, ms, us, ns or days")
     }
 }
 
@@ -78,8 +76,6 @@ pub struct DatasetFormat {
     pub(super) name: &'static str,
     pub(super) container: Container,
     pub(super) time_unit: Option<TimeUnit>,
-    /// A row's `messages` are a whole conversation, with a request for each of the user's turns.
-    pub(super) is_multi_turn: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,50 +88,33 @@ pub(super) enum Container {
     Structured,
 }
 
-const fn format(name: &'static str, container: Container) -> DatasetFormat {
-    DatasetFormat { name, container, time_unit: None, is_multi_turn: false }
-}
+/// Its rows' `messages` are whole conversations, with a request for each of the user's turns.
+pub(super) const MULTI_TURN: &str = "vllm-multi-turn";
 
-const fn trace(name: &'static str, unit: TimeUnit) -> DatasetFormat {
-    DatasetFormat { time_unit: Some(unit), ..format(name, Container::Structured) }
-}
-
-const FORMATS: &[DatasetFormat] = &[
-    format("text", Container::Text),
-    format("csv", Container::Table),
-    format("tsv", Container::Table),
-    format("json", Container::Json),
-    format("jsonl", Container::Json),
-    format("parquet", Container::Parquet),
-    format("sharegpt", Container::Structured),
-    format("openai", Container::Structured),
-    format("mt-bench", Container::Structured),
-    format("spec-bench", Container::Structured),
-    format("guidellm", Container::Structured),
-    format("litellm", Container::Structured),
-    format("weka", Container::Structured),
-    format("mlperf", Container::Structured),
-    format("mlperf-agentic", Container::Structured),
-    format("tracelab", Container::Structured),
-    format("otel", Container::Structured),
-    DatasetFormat { is_multi_turn: true, ..format("vllm-multi-turn", Container::Structured) },
-    trace("mooncake", TimeUnit::Milliseconds),
-    trace("aiperf", TimeUnit::Milliseconds),
-    trace("azure", TimeUnit::Seconds),
-    trace("bailian", TimeUnit::Seconds),
-    trace("burstgpt", TimeUnit::Seconds),
-    trace("timed-trace", TimeUnit::Seconds),
-    trace("vidur", TimeUnit::Seconds),
+const FORMATS: &[(&str, Container, Option<TimeUnit>)] = &[
+    ("text", Container::Text, None),
+    ("csv tsv", Container::Table, None),
+    ("json jsonl", Container::Json, None),
+    ("parquet", Container::Parquet, None),
+    ("sharegpt openai mt-bench spec-bench guidellm litellm", Container::Structured, None),
+    (
+        "weka mlperf mlperf-agentic tracelab otel openinference langfuse langsmith",
+        Container::Structured,
+        None,
+    ),
+    (MULTI_TURN, Container::Structured, None),
+    ("mooncake aiperf", Container::Structured, Some(TimeUnit::MILLISECONDS)),
+    ("azure bailian burstgpt timed-trace vidur", Container::Structured, Some(TimeUnit::SECONDS)),
 ];
 
 impl FromStr for DatasetFormat {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let name = text.to_lowercase().replace('_', "-");
-        FORMATS.iter().find(|format| format.name == name).copied().ok_or_else(|| {
-            let names: Vec<&str> = FORMATS.iter().map(|format| format.name).collect();
-            format!("the formats are {}", names.join(", "))
-        })
+        let formats = FORMATS.iter().flat_map(|&(names, container, time_unit)| {
+            names.split(' ').map(move |name| Self { name, container, time_unit })
+        });
+        let found = formats.clone().find(|format| format.name == text.to_lowercase().replace('_', "-"));
+        found.ok_or_else(|| format!("the formats are {}", formats.map(|format| format.name).join(", ")))
     }
 }

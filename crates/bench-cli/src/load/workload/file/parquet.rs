@@ -3,53 +3,110 @@
 use std::cell::Cell;
 use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
-use parquet::basic::Compression;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use parquet::basic::{self, ConvertedType, LogicalType};
+use parquet::errors::{ParquetError, Result as ParquetResult};
+use parquet::file::metadata::FileMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::record::{Field, Row};
-use serde_json::Value;
+use parquet::file::serialized_reader::ReadOptionsBuilder;
+use parquet::record::Field;
+use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
+use polars_arrow_format::ipc::{self, planus::ReadAsRoot};
+use serde_json::{Value, json};
 
-use super::lines::{BadRow, OnItem};
+use super::fields::plain;
+use super::lines::{BadRow, OnItem, over_the_limit};
+use super::parquet_limits::first_too_large;
 
 /// Values that are decoded ahead in each column. The crate's 1,024 would hold that many long prompts at once.
-const BATCH: usize = 64;
+const BATCH: usize = 4;
 
-pub struct ParquetFile(SerializedFileReader<File>);
-
-impl ParquetFile {
-    pub fn open(file: File) -> Result<Self, String> {
-        let reader = guarded(|| SerializedFileReader::new(file))?;
-        let codecs = reader.metadata().row_groups().iter().flat_map(|group| group.columns());
-        for codec in codecs.map(|column| column.compression()) {
-            let name = match codec {
-                Compression::UNCOMPRESSED | Compression::SNAPPY | Compression::GZIP(_) => continue,
-                Compression::ZSTD(_) => "zstd",
-                Compression::BROTLI(_) => "Brotli",
-                Compression::LZ4 | Compression::LZ4_RAW => "LZ4",
-                Compression::LZO => "LZO",
-            };
-            return Err(format!("it is Parquet compressed with {name}; write it again with snappy or gzip"));
+/// Rows are numbered from 1.
+pub fn read(file: File, on_item: &mut OnItem) -> Result<(), BadRow> {
+    let reader = guarded(1, || open(&file))?;
+    let metadata = reader.metadata().file_metadata();
+    let durations = guarded(1, || Ok(durations(metadata).unwrap_or_default()))?;
+    let columns = metadata.schema().get_fields();
+    let mut number = 1;
+    for group in 0..reader.num_row_groups() {
+        let group = guarded(number, || reader.get_row_group(group))?;
+        if let Some(row) = guarded(number, || first_too_large(&file, &*group))? {
+            return Err((number + row as u64, over_the_limit()));
         }
-        Ok(Self(reader))
-    }
-
-    /// Rows are numbered from 1.
-    pub fn read(&self, on_item: &mut OnItem) -> Result<(), BadRow> {
-        let mut rows =
-            guarded(|| self.0.get_row_iter(None)).map_err(|cause| (1, cause))?.with_batch_size(BATCH);
-        let mut number = 1;
-        while let Some(row) = guarded(|| rows.next().transpose()).map_err(|cause| (number, cause))? {
-            on_item(number, object(&row)).map_err(|cause| (number, cause))?;
+        let mut rows = guarded(number, || group.get_row_iter(None))?.with_batch_size(BATCH);
+        while let Some(row) = guarded(number, || rows.next().transpose())? {
+            let cells =
+                row.get_column_iter().zip(columns).enumerate().map(|(place, ((name, field), column))| {
+                    (
+                        name.clone(),
+                        time(field, column, durations.get(place).copied().flatten())
+                            .unwrap_or_else(|| value(field)),
+                    )
+                });
+            on_item(number, Value::Object(cells.collect())).map_err(|cause| (number, cause))?;
             number += 1;
         }
-        Ok(())
     }
+    Ok(())
+}
+
+/// The crate cannot convert DuckDB's intervals, so it is told that they are plain bytes.
+fn open(file: &File) -> ParquetResult<SerializedFileReader<File>> {
+    let as_written = SerializedFileReader::new(file.try_clone()?)?;
+    let readable = |column: &TypePtr| {
+        if column.get_basic_info().converted_type() != ConvertedType::INTERVAL {
+            return Ok(column.clone());
+        }
+        let bytes = Type::primitive_type_builder(column.name(), basic::Type::FIXED_LEN_BYTE_ARRAY);
+        bytes.with_length(12).with_repetition(column.get_basic_info().repetition()).build().map(Arc::new)
+    };
+    let columns = as_written.metadata().file_metadata().schema().get_fields().iter().map(readable);
+    let schema =
+        Type::group_type_builder("rows").with_fields(columns.collect::<ParquetResult<_>>()?).build()?;
+    let options = ReadOptionsBuilder::new().with_parquet_schema(SchemaDescriptor::new(schema.into()).into());
+    SerializedFileReader::new_with_options(file.try_clone()?, options.build())
+}
+
+/// The unit of each column that is a timedelta. Parquet has no such type, so only Arrow's schema beside it tells.
+fn durations(metadata: &FileMetaData) -> Option<Vec<Option<&'static str>>> {
+    let entry = metadata.key_value_metadata()?.iter().find(|entry| entry.key == "ARROW:schema")?;
+    let bytes = STANDARD.decode(entry.value.as_ref()?).ok()?;
+    // A mark and a length stand before the message.
+    let message = ipc::MessageRef::read_as_root(bytes.get(8..)?).ok()?;
+    let ipc::MessageHeaderRef::Schema(schema) = message.header().ok()?? else { return None };
+    let unit = |column: ipc::FieldRef| match column.type_().ok()?? {
+        ipc::TypeRef::Duration(duration) => Some(["s", "ms", "us", "ns"][duration.unit().ok()? as usize]),
+        _ => None,
+    };
+    Some(schema.fields().ok()??.iter().map(|column| unit(column.ok()?)).collect())
+}
+
+/// A time that the crate gives as a bare number or as bytes, written with its unit.
+fn time(field: &Field, column: &Type, duration_unit: Option<&str>) -> Option<Value> {
+    let text = match (field, column.get_basic_info().logical_type_ref()) {
+        (Field::Long(nanos), Some(LogicalType::Timestamp { .. })) => return Some(date(nanos / 1000)),
+        (Field::Long(nanos), Some(LogicalType::Time { .. })) => format!("{nanos}ns"),
+        (Field::Long(count), _) => format!("{count}{}", duration_unit?),
+        (Field::Bytes(bytes), _) if column.get_physical_type() == basic::Type::FIXED_LEN_BYTE_ARRAY => {
+            let (&[months, days, millis], []) = bytes.data().as_chunks() else { return None };
+            let [months, days, millis] = [months, days, millis].map(u32::from_le_bytes);
+            format!("{months} months {days} days {millis}ms")
+        }
+        _ => return None,
+    };
+    Some(text.into())
+}
+
+fn date(micros: i64) -> Value {
+    jiff::Timestamp::from_microsecond(micros).map_or(Value::Null, |at| at.to_string().into())
 }
 
 /// The crate panics on some damage, and on column types that it cannot convert. That is a bad file, so it is
 /// reported as one, without the panic's own message.
-fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T, String> {
+fn guarded<T>(row: u64, read: impl FnOnce() -> ParquetResult<T>) -> Result<T, BadRow> {
     thread_local!(static IS_READING: Cell<bool> = const { Cell::new(false) });
     static QUIET_HOOK: Once = Once::new();
     QUIET_HOOK.call_once(|| {
@@ -63,50 +120,39 @@ fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T, St
     IS_READING.set(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(read));
     IS_READING.set(false);
-    let cause = match outcome {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(error)) => crate::data::text::excerpt(&error.to_string(), 200),
-        Err(_) => "it is damaged, or has a column of an unusual type".into(),
-    };
-    Err(format!("cannot read it as Parquet: {cause}"))
-}
-
-fn object(row: &Row) -> Value {
-    Value::Object(row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect())
+    let damaged = |_| Err(ParquetError::General("it is damaged, or has a column of an unusual type".into()));
+    outcome.unwrap_or_else(damaged).map_err(|error| {
+        (row, format!("cannot read it as Parquet: {}", crate::data::text::excerpt(&error.to_string(), 200)))
+    })
 }
 
 fn value(field: &Field) -> Value {
-    let date =
-        |micros| jiff::Timestamp::from_microsecond(micros).map_or(Value::Null, |at| at.to_string().into());
     match field {
         Field::Null => Value::Null,
         Field::Bool(flag) => (*flag).into(),
-        Field::Byte(number) => (*number).into(),
-        Field::Short(number) => (*number).into(),
-        Field::Int(number) => (*number).into(),
         Field::Long(number) => (*number).into(),
-        Field::UByte(number) => (*number).into(),
-        Field::UShort(number) => (*number).into(),
-        Field::UInt(number) => (*number).into(),
-        Field::ULong(number) => (*number).into(),
-        Field::Float16(number) => number.to_f64().into(),
         Field::Float(number) => (*number).into(),
         Field::Double(number) => (*number).into(),
-        Field::Decimal(_) => field.to_string().into(),
         Field::Str(text) => text.as_str().into(),
         // Some writers do not mark their text as such.
-        Field::Bytes(bytes) => {
-            bytes.as_utf8().map_or_else(|_| serde_json::json!({"bytes": bytes.len()}), Value::from)
-        }
+        Field::Bytes(bytes) => match bytes.as_utf8() {
+            Ok(text) if !text.contains('\0') => text.into(),
+            _ => json!({"bytes": format!("data:;base64,{}", STANDARD.encode(bytes))}),
+        },
         Field::Date(days) => date(i64::from(*days).saturating_mul(86_400_000_000)),
         Field::TimeMillis(millis) => date(i64::from(*millis) * 1000),
         Field::TimestampMillis(millis) => date(millis.saturating_mul(1000)),
         Field::TimeMicros(micros) | Field::TimestampMicros(micros) => date(*micros),
-        Field::Group(row) => object(row),
+        Field::Group(row) => {
+            row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect()
+        }
         Field::ListInternal(list) => list.elements().iter().map(value).collect(),
         Field::MapInternal(map) => {
-            let key = |key: &Field| if let Field::Str(text) = key { text.clone() } else { key.to_string() };
-            Value::Object(map.entries().iter().map(|(name, field)| (key(name), value(field))).collect())
+            map.entries().iter().map(|(key, field)| (plain(&value(key)), value(field))).collect()
+        }
+        // Decimals, and the other widths of numbers.
+        number => {
+            number.to_string().trim_end_matches('.').parse().unwrap_or_else(|_| number.to_string().into())
         }
     }
 }

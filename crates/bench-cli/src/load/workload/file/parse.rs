@@ -1,15 +1,23 @@
 //! Makes rows of a file's items, by the names of their fields.
 
+use itertools::Itertools;
 use serde_json::Value;
 
-use super::fields::{self, Field, Fields, Names};
-use super::messages::{self, MessageReader};
+use super::dates::duration;
+use super::fields::{Field, Fields, pick, plain};
+use super::messages::MessageReader;
+use super::names::{self, Names};
 use super::options::TimeUnit;
-use super::row::{Input, Output, Row, RowTurn, dialogue_turns, stable_hash};
+use super::request;
+use super::row::{ChatIds, Input, Output, Row, RowTurn, Sharing, dialogue_turns, stable_hash};
 use super::times::TimeReader;
 use crate::data::text;
-use crate::data::units::{Micros, Span};
+use crate::load::media::MediaFolders;
 use crate::load::message::{Message, Part, Role};
+
+/// Beside a list of rows or of turns, these hold for each that has none of its own.
+const SHARED: [Names; 5] =
+    [names::OUTPUT_LENGTH, names::OUTPUT_LIMIT, names::SYSTEM, names::TOOLS, names::REPLY_FORMAT];
 
 pub struct RowParser {
     pub times: TimeReader,
@@ -19,188 +27,265 @@ pub struct RowParser {
 }
 
 impl RowParser {
-    pub fn new(times: TimeReader) -> Self {
-        Self { times, reader: MessageReader::default(), is_one_object: false }
+    pub fn new(times: TimeReader, folders: MediaFolders) -> Self {
+        Self {
+            times,
+            reader: MessageReader { folders, unused: Vec::new(), media_met: 0 },
+            is_one_object: false,
+        }
     }
 
     /// An item is one row, or an object around a list of rows.
-    pub fn parse(&mut self, item: Value, on_row: &mut dyn FnMut(Row)) -> Result<(), String> {
+    pub fn parse(&mut self, item: Value) -> Result<Vec<(Row, Option<ChatIds>)>, String> {
         let mut fields = fields_of(item)?;
-        let Some(list) = self.take_list_of_rows(&mut fields) else { return self.row(fields).map(on_row) };
-        let shared: Vec<Field> = [fields::OUTPUT_LENGTH, fields::SYSTEM]
-            .into_iter()
-            .filter_map(|names| fields.take(names))
-            .collect();
-        self.reader.pass_over_rest(fields)?;
-        let name = list.name.clone();
-        for (item, number) in list.list()?.into_iter().zip(1_u64..) {
-            let row = fields_of(item).and_then(|mut fields| {
-                fields.0.extend(shared.iter().cloned());
-                self.row(fields)
-            });
-            row.map(&mut *on_row).map_err(|cause| format!("item {number} of `{name}`: {cause}"))?;
+        let Some(list) = self.take_list_of_rows(&mut fields) else { return Ok(vec![self.row(fields)?]) };
+        self.each_of(list, &mut fields, Self::row)
+            .and_then(|rows| self.reader.pass_over_rest(fields).map(|()| rows))
+    }
+
+    /// Takes the fields beside a list whose rows have been read already.
+    pub fn pass_over_beside_list(&mut self, fields: Fields) -> Result<(), String> {
+        match SHARED.into_iter().find_map(|names| fields.get(names)) {
+            Some(field) => Err(format!(
+                "`{}` stands beside a list of over 256 KiB; move it into the list's rows",
+                field.name
+            )),
+            None => self.reader.pass_over_rest(fields),
         }
-        Ok(())
+    }
+
+    fn each_of<T>(
+        &mut self,
+        list: Field,
+        beside: &mut Fields,
+        read: fn(&mut Self, Fields) -> Result<T, String>,
+    ) -> Result<Vec<T>, String> {
+        let (name, shared) =
+            (list.name.clone(), SHARED.into_iter().filter_map(|names| beside.take(names)).collect_vec());
+        let is_length =
+            |field: &Field| matches!(field.meaning.names, names::OUTPUT_LENGTH | names::OUTPUT_LIMIT);
+        let item = |(item, number): (Value, u64)| {
+            let read = fields_of(item).and_then(|mut fields| {
+                let has_length = fields.0.iter().any(is_length);
+                let lacks =
+                    |field: &&Field| !(fields.has(field.meaning.names) || has_length && is_length(field));
+                fields.0.extend(shared.iter().filter(lacks).cloned().collect_vec());
+                read(self, fields)
+            });
+            read.map_err(|cause| format!("item {number} of `{name}`: {cause}"))
+        };
+        list.list()?.into_iter().zip(1..).map(item).collect()
     }
 
     fn take_list_of_rows(&self, fields: &mut Fields) -> Option<Field> {
         let is_only_field = self.is_one_object && fields.0.len() == 1;
         let place = fields.0.iter().position(|field| {
             let Some(first) = field.value.get(0) else { return false };
-            let is_message = || first.get("role").or(first.get("from")).is_some();
             if field.is("prompts") {
-                !is_message() && fields.get(fields::TEXT).is_some_and(|text| text.is("prompts"))
-            } else if fields::is_prompt_column(&field.name) {
-                is_only_field && first.is_string() && fields.has(fields::TEXT)
+                !is_message(first) && fields.get(names::TEXT).is_some_and(|text| text.is("prompts"))
+            } else if names::PROMPTS.contains(&field.meaning.names) {
+                is_only_field && first.is_string() && fields.has(names::TEXT)
             } else {
-                (is_only_field
-                    || fields::is_list_name(&field.name)
-                    || (self.is_one_object && first.is_object()))
+                let is_list =
+                    is_only_field || field.is(names::LISTS) || (self.is_one_object && first.is_object());
+                is_list
+                    && field.meaning.names != names::TOOLS
                     && !fields.has_prompt()
-                    && !fields.has(BODY)
+                    && !fields.has(names::BODY)
             }
         })?;
         Some(fields.0.remove(place))
     }
 
-    fn row(&mut self, mut fields: Fields) -> Result<Row, String> {
-        let at = self.time(&mut fields)?;
-        // `Chats` has used these.
-        if fields.take(&["parentchatid"]).is_some() {
-            fields.take(&["chatid"]);
+    fn row(&mut self, mut fields: Fields) -> Result<(Row, Option<ChatIds>), String> {
+        let at = if self.times.is_trace {
+            self.times.take(&mut fields)?
+        } else {
+            self.times.for_fingerprint(&fields)
+        };
+        let id =
+            |id: Field| id.number().map_or_else(|| stable_hash(&plain(&id.value)), |number| number as u64);
+        let chat = fields
+            .take_named("parent_chat_id")
+            .and_then(|parent| Some((id(fields.take_named("chat_id")?), id(parent))));
+        open_objects(&mut fields);
+        // A gateway answered it from its own cache, so no model was called.
+        let is_hit =
+            |field: &Field| field.is("cache_hit") && plain(&field.value).eq_ignore_ascii_case("true");
+        if fields.0.iter().any(is_hit) && fields.has_named("call_type") {
+            return Ok((Row::default(), None));
         }
-        let session = fields
-            .take(&["sessionid"])
-            .map(|id| id.value.as_str().map_or_else(|| id.value.to_string(), str::to_owned));
-        if let Some(body) = take_object(&mut fields, BODY) {
-            fields.0.splice(0..0, body.0);
-        }
-        // A log of replies.
-        if !fields.has(fields::OUTPUT_LENGTH)
-            && let Some(usage) = take_object(&mut fields, &["usage"])
-        {
-            fields.0.extend(usage.0);
-        }
-        let tools = messages::tools(&mut fields)?;
-        let documents = documents(&mut fields)?;
-        let turns = if let Some(dialogue) = fields.take(fields::DIALOGUE) {
-            let system = fields.take(fields::SYSTEM).map(Field::text).transpose()?;
+        // A whole conversation continues no other row, and nor does a logged call, which has its whole prompt.
+        let has_turns =
+            fields.has(names::DIALOGUE) || fields.has(names::TURNS) || fields.has(names::MESSAGES);
+        let is_logged = self.times.is_trace
+            && fields.has(names::END)
+            && fields.get(names::MESSAGES).is_some_and(|list| !list.is_placeholder());
+        let session =
+            fields.take(names::SESSION).filter(|id| !(is_logged || has_turns && id.is("conversation_id")));
+        let (tools, documents) = (request::tools(&mut fields)?, documents(&mut fields)?);
+        // BFCL has a list of messages for each turn.
+        let listed = |field: &Field| {
+            field.meaning.names == names::TURNS || field.is("question") && is_message(&field.value[0][0])
+        };
+        let turns = if let Some(dialogue) = fields.take(names::DIALOGUE) {
+            let system = fields.take(names::SYSTEM).map(Field::text).transpose()?;
             let mut dialogue = with_system(system, self.reader.messages(dialogue.list()?)?);
             if let Some(first) = dialogue.iter_mut().find(|message| message.role == Role::User) {
                 first.parts.extend(self.reader.media(&mut fields)?);
             }
-            dialogue_turns(dialogue, false)
-        } else if let Some(turns) = fields.take(fields::TURNS) {
-            let shared = fields.take(fields::OUTPUT_LENGTH).map(|length| length.tokens()).transpose()?;
-            turns.list()?.into_iter().map(|turn| self.listed_turn(turn, shared)).collect::<Result<_, _>>()?
+            let (length, format) = (output_length(&mut fields)?, request::reply_format(&mut fields)?);
+            let stated = |turn: RowTurn| RowTurn {
+                output: length.clone().unwrap_or(turn.output),
+                format: format.clone(),
+                ..turn
+            };
+            dialogue_turns(dialogue, false).into_iter().map(stated).collect()
+        } else if let Some(turns) = fields.take_if(listed) {
+            self.each_of(turns, &mut fields, Self::listed_turn)?
         } else {
-            vec![self.turn(&mut fields)?]
+            vec![self.turn(&mut fields, session.is_none())?]
         };
         self.reader.pass_over_rest(fields)?;
-        Ok(Row { at: at.or(turns.first().and_then(|turn| turn.at)), session, turns, tools, documents })
+        let (at, session) =
+            (at.or(turns.first().and_then(|turn| turn.at)), session.map(|id| plain(&id.value)));
+        Ok((Row { at, session, turns, tools, documents }, chat))
     }
 
-    fn time(&mut self, fields: &mut Fields) -> Result<Option<i64>, String> {
-        if self.times.is_trace {
-            return self.times.take(fields);
-        }
-        let Some((name, at)) = self.times.take_for_fingerprint(fields)? else { return Ok(None) };
-        self.reader.pass_over(name);
-        Ok(Some(at))
+    fn listed_turn(&mut self, mut fields: Fields) -> Result<RowTurn, String> {
+        let (at, tools) = (self.times.take(&mut fields)?, request::tools(&mut fields)?);
+        let turn = RowTurn { at, tools, ..self.turn(&mut fields, false)? };
+        self.reader.pass_over_rest(fields).map(|()| turn)
     }
 
-    fn listed_turn(&mut self, item: Value, shared_length: Option<u32>) -> Result<RowTurn, String> {
-        let mut fields = fields_of(item)?;
-        let at = if self.times.is_trace { self.times.take(&mut fields)? } else { None };
-        let mut turn = RowTurn { at, ..self.turn(&mut fields)? };
-        if let (Output::Unknown, Some(tokens)) = (&turn.output, shared_length) {
-            turn.output = Output::Tokens(tokens);
-        }
-        self.reader.pass_over_rest(fields)?;
-        Ok(turn)
-    }
-
-    fn turn(&mut self, fields: &mut Fields) -> Result<RowTurn, String> {
+    fn turn(&mut self, fields: &mut Fields, is_alone: bool) -> Result<RowTurn, String> {
         if self.times.is_trace {
             name_bare_lengths(fields);
         }
-        let delay = fields.take_with_unit(&["delay"]).map_or(Ok(0.0), |(delay, unit)| {
-            let unit = unit.unwrap_or(TimeUnit::Milliseconds);
-            let number = delay.number().ok_or_else(|| delay.is_not(&format!("a number of {}", unit.name())));
-            number.map(|number| number * unit.micros())
-        })?;
-        let (input, last_answer) = self.input(fields)?;
+        let delay = match fields.take(names::DELAY) {
+            Some(wait) if wait.is("think_time") && wait.number() > Some(0.0) => {
+                return Err("`think_time` has no unit; call it `think_time_s` or `think_time_ms`".into());
+            }
+            wait => wait.map_or(Ok(0), |wait| duration(&wait, TimeUnit::MILLISECONDS))?,
+        };
+        let (input, last_answer) = self.input(fields, is_alone)?;
         let answer = |fields: &mut Fields| {
-            let answer = fields.get(fields::ANSWER)?.clone().text().ok()?;
-            fields.take(fields::ANSWER).map(|_| answer)
+            let answer = fields.get(names::ANSWER)?.clone().text().ok()?;
+            fields.take(names::ANSWER).map(|_| answer)
         };
-        let output = match fields.take(fields::OUTPUT_LENGTH) {
-            Some(length) => Output::Tokens(length.tokens()?),
-            None => last_answer.or_else(|| answer(fields)).map_or(Output::Unknown, Output::Like),
-        };
-        if output == Output::Unknown && matches!(input, Input::Length { .. }) {
+        let output =
+            output_length(fields)?.or_else(|| last_answer.or_else(|| answer(fields)).map(Output::Like));
+        if output.is_none() && matches!(input, Input::Length { .. }) {
             return Err(format!("it has an input length but no output length{}", only(fields)));
         }
-        Ok(RowTurn { delay: (delay as Micros).min(Span::LONGEST), ..RowTurn::new(input, output) })
+        let format = request::reply_format(fields)?;
+        Ok(RowTurn { delay, format, ..RowTurn::new(input, output.unwrap_or(Output::Unknown)) })
     }
 
     /// Gives also the answer in which a training example ends.
-    fn input(&mut self, fields: &mut Fields) -> Result<(Input, Option<String>), String> {
-        let has_length = fields.has(fields::INPUT_LENGTH);
-        let is_content = |field: &Field| !(has_length && (field.is_placeholder() || is_redacted(field)));
-        let prompt = fields
-            .take(fields::MESSAGES)
-            .filter(is_content)
-            .or_else(|| fields.take(fields::TEXT).filter(is_content));
-        let Some(prompt) = prompt else {
-            let Some(length) = fields.take(fields::INPUT_LENGTH) else {
-                let (missing, parts) = (no_prompt(fields), self.reader.media(fields)?);
-                let message =
-                    (!parts.is_empty()).then_some(Message { role: Role::User, parts }).ok_or(missing)?;
-                return Ok((Input::Messages(vec![message]), None));
-            };
-            // In TraceLab's tables the input length is only the part after the prefix.
-            let prefix = if fields.has(&["roundidx"]) { fields.take(&["prefixlen"]) } else { None };
-            let tokens = length.tokens()? + prefix.map_or(Ok(0), |prefix| prefix.tokens())?;
-            let (blocks, sharing) = (blocks(fields.take(&["hashids"]))?, None);
-            return Ok((Input::Length { tokens, blocks, sharing }, None));
+    fn input(&mut self, fields: &mut Fields, is_alone: bool) -> Result<(Input, Option<String>), String> {
+        let has_length = fields.has(names::INPUT_LENGTH);
+        let is_content = |field: &Field| {
+            !(has_length && (field.is_placeholder() || request::is_redacted(&plain(&field.value))))
         };
+        let prompt = [names::MESSAGES, names::TEXT]
+            .into_iter()
+            .find_map(|names| fields.take(names).filter(is_content));
+        if prompt.is_none()
+            && let Some(length) = fields.take(names::INPUT_LENGTH)
+        {
+            return Ok((length_input(&length, fields, is_alone)?, None));
+        }
+        if prompt.is_none() && !fields.has(names::IMAGES) && !fields.has(names::AUDIO) {
+            return Err(format!("it has no prompt{}; {}", only(fields), names::EXPECTED));
+        }
         let media = self.reader.media(fields)?;
-        let system = fields.take(fields::SYSTEM).map(Field::text).transpose()?;
-        if prompt.is("messages") || prompt.value[0].get("role").is_some() {
-            let mut messages = self.reader.messages(prompt.list()?)?;
+        let system = fields.take(names::SYSTEM).map(Field::text).transpose()?;
+        let listed = prompt.as_ref().and_then(|prompt| prompt.clone().list().ok());
+        if let Some(list) = listed.filter(|list| list.first().is_some_and(is_message)) {
+            let mut messages = self.reader.messages(list)?;
             let answer = messages.pop_if(|last| last.role == Role::Assistant).map(|last| last.text().into());
-            if !messages.iter().any(|message| matches!(message.role, Role::User | Role::Tool)) {
-                return Err("`messages` holds no user's message".into());
-            }
-            match messages.iter_mut().find(|message| message.role == Role::User) {
-                Some(first) => first.parts.extend(media),
+            match messages.iter().position(|message| message.role == Role::User) {
+                Some(first) => messages[first].parts.extend(media),
+                None if messages.iter().all(|message| message.role != Role::Tool) => {
+                    return Err("`messages` holds no user's message".into());
+                }
                 None => {
                     messages.extend((!media.is_empty()).then_some(Message { role: Role::User, parts: media }))
                 }
             }
             return Ok((Input::Messages(with_system(system, messages)), answer));
         }
-        let context = if prompt.is("instruction") { fields.take(&["input", "context"]) } else { None };
-        let name = prompt.name.clone();
-        let mut parts =
-            [Some(prompt), context].into_iter().flatten().map(Field::text).collect::<Result<Vec<_>, _>>()?;
-        parts.retain(|part| !part.trim().is_empty());
-        if parts.is_empty() && media.is_empty() {
+        let name = prompt.as_ref().map_or("prompt", |prompt| &prompt.name).to_owned();
+        let is_text = |field: &Field| field.clone().text().is_ok();
+        let texts = match prompt {
+            Some(list) if list.is("messages") => {
+                return Err(list.is_not("a list of objects with a `role` and a `content`"));
+            }
+            Some(task) if task.is("instruction") => [Some(task), fields.take_named("input context")],
+            // A question is asked about its context, where a `prompt` is whole.
+            Some(question) if question.is("question query input") => {
+                let is_context =
+                    |field: &Field| matches!(field.meaning.names, names::CONTEXT | names::DOCUMENTS);
+                [fields.take_if(|field| is_context(field) && is_text(field)), Some(question)]
+            }
+            prompt => [prompt, None],
+        };
+        let texts: Vec<String> = texts.into_iter().flatten().map(Field::text).try_collect()?;
+        let text = texts.iter().filter(|text| !text.trim().is_empty()).join("\n\n");
+        let parts = (!text.is_empty()).then_some(Part::Text(text)).into_iter().chain(media).collect_vec();
+        if parts.is_empty() {
             return Err(format!("`{name}` is empty"));
         }
-        let parts =
-            (!parts.is_empty()).then(|| Part::Text(parts.join("\n\n"))).into_iter().chain(media).collect();
         Ok((Input::Messages(with_system(system, vec![Message { role: Role::User, parts }])), None))
     }
 }
 
-/// Where a line of an OpenAI batch file, or a row of the hub's viewer, has the request.
-const BODY: Names = &["body", "payload", "row"];
+fn is_message(item: &Value) -> bool {
+    pick(item, "role from speaker call_id").is_some()
+        || item["type"].as_str().is_some_and(|kind| names::is_among(kind, "human system"))
+}
 
-fn take_object(fields: &mut Fields, names: Names) -> Option<Fields> {
-    fields.get(names).filter(|field| field.value.is_object())?;
-    fields_of(fields.take(names)?.value).ok()
+fn output_length(fields: &mut Fields) -> Result<Option<Output>, String> {
+    let length = fields.take(names::OUTPUT_LENGTH).or_else(|| fields.take(names::OUTPUT_LIMIT));
+    length.map(|length| length.tokens().map(Output::Tokens)).transpose()
+}
+
+fn length_input(length: &Field, fields: &mut Fields, is_alone: bool) -> Result<Input, String> {
+    // Anthropic's and TraceLab's input lengths leave out the part that a cache had or took.
+    let is_apart = |part: &Field| {
+        length.is("input_tokens")
+            && part.is("cache_read_input_tokens cache_creation_input_tokens cache_write_input_tokens")
+            || part.is("prefix_len") && fields.has_named("round_idx")
+    };
+    let apart: Vec<u32> = fields.0.iter().filter(|part| is_apart(part)).map(Field::tokens).try_collect()?;
+    let tokens = apart.into_iter().fold(length.tokens()?, u32::saturating_add);
+    fields.take(names::CACHE_WRITTEN);
+    let (blocks, cached) = (request::blocks(fields)?, fields.take_tokens(names::CACHED)?);
+    // A session's prompts begin alike as it is.
+    let sharing = if blocks.is_empty() {
+        cached.filter(|cached| is_alone && *cached > 0).map(Sharing::Prefix)
+    } else {
+        fields.take_tokens(names::BLOCK_SIZE)?.map(|size| Sharing::BlockTokens(size.max(1)))
+    };
+    Ok(Input::Length { tokens, blocks, sharing })
+}
+
+/// Brings up the fields of a batch file's `body`, of a log's `usage` and of their like.
+fn open_objects(fields: &mut Fields) {
+    let usage = fields.get(names::ANSWER).and_then(|reply| pick(&reply.value, "usage")).cloned();
+    fields.0.extend(usage.map(|usage| Field::new("usage".into(), usage)));
+    let object = |field: &Field| match &field.value {
+        _ if !matches!(field.meaning.names, names::BODY | names::DETAILS) => None,
+        Value::String(cell) => serde_json::from_str(cell).ok(),
+        other => other.as_object().cloned(),
+    };
+    while let Some((place, inner)) =
+        fields.0.iter().enumerate().find_map(|(place, field)| Some((place, object(field)?)))
+    {
+        let at = if fields.0.remove(place).meaning.names == names::BODY { 0 } else { fields.0.len() };
+        fields.0.splice(at..at, Fields::new(inner).0);
+    }
 }
 
 fn fields_of(item: Value) -> Result<Fields, String> {
@@ -215,53 +300,28 @@ fn fields_of(item: Value) -> Result<Fields, String> {
 
 /// In a trace, numbers under both `input` and `output` are lengths, not a prompt and its answer.
 fn name_bare_lengths(fields: &mut Fields) {
-    let is_count = |names| fields.get(names).is_some_and(|field| field.tokens().is_ok());
-    if is_count(&["input"]) && is_count(&["output"]) {
-        for field in fields.0.iter_mut().filter(|field| field.is("input") || field.is("output")) {
+    if fields.0.iter().filter(|field| field.is("input output") && field.tokens().is_ok()).count() == 2 {
+        for field in fields.0.iter_mut().filter(|field| field.is("input output")) {
             *field = Field::new(format!("{}_length", field.name), field.value.take());
         }
     }
 }
 
-/// LiteLLM writes this in place of messages that it is told not to log.
-fn is_redacted(field: &Field) -> bool {
-    const MARK: &str = "redacted-by-litellm";
-    field.value[0]["content"] == MARK || field.value.as_str().is_some_and(|cell| cell.contains(MARK))
-}
-
 /// The texts beside a `query`.
 fn documents(fields: &mut Fields) -> Result<Vec<String>, String> {
-    let is_list = fields.has(&["query"])
-        && fields.get(fields::DOCUMENTS).is_some_and(|list| list.clone().list().is_ok());
-    let Some(list) = is_list.then(|| fields.take(fields::DOCUMENTS)).flatten() else { return Ok(Vec::new()) };
-    let text = |item: Value| messages::plain(item.get("text").unwrap_or(&item));
-    Ok(list.list()?.into_iter().map(text).collect())
-}
-
-fn no_prompt(fields: &Fields) -> String {
-    format!("it has no prompt{}; {}", only(fields), fields::EXPECTED)
+    let is_list = |field: &Field| field.is("documents passages texts") && field.clone().list().is_ok();
+    let Some(list) = fields.has_named("query").then(|| fields.take_if(is_list)).flatten() else {
+        return Ok(Vec::new());
+    };
+    Ok(list.list()?.iter().map(|item| plain(item.get("text").unwrap_or(item))).collect())
 }
 
 fn only(fields: &Fields) -> String {
-    let names: Vec<&str> = fields.0.iter().map(|field| field.name.as_str()).collect();
-    if names.is_empty() { String::new() } else { format!(", only {}", text::excerpt(&names.join(", "), 200)) }
+    let names = fields.0.iter().map(|field| &field.name).join(", ");
+    if names.is_empty() { names } else { format!(", only {}", text::excerpt(&names, 200)) }
 }
 
-fn with_system(system: Option<String>, messages: Vec<Message>) -> Vec<Message> {
-    let system =
-        system.filter(|content| !content.is_empty()).map(|content| Message::new(Role::System, content));
-    system.into_iter().chain(messages).collect()
-}
-
-pub fn blocks(ids: Option<Field>) -> Result<Vec<u64>, String> {
-    let id = |id: &Value| {
-        id.as_u64()
-            .or(id
-                .as_i64()
-                .or(id.as_f64().filter(|id| id.fract() == 0.0).map(|id| id as i64))
-                .map(i64::cast_unsigned))
-            .or(id.as_str().map(stable_hash))
-            .ok_or_else(|| format!("`hash_ids` holds {id}, not an id"))
-    };
-    ids.map_or(Ok(Vec::new()), Field::list)?.iter().map(id).collect()
+pub fn with_system(system: Option<String>, messages: Vec<Message>) -> Vec<Message> {
+    let system = system.filter(|text| !text.is_empty()).map(|text| Message::new(Role::System, text));
+    system.filter(|system| messages.first() != Some(system)).into_iter().chain(messages).collect()
 }

@@ -37,11 +37,20 @@ pub struct RowTurn {
     /// In an agent's session, the earlier turns that it waits for. `delay` then counts from the last of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub after: Option<Vec<u32>>,
+    /// In place of the row's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tools: Option<Box<Tools>>,
+    /// OpenAI's `json_schema` object, which the answer is held to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub format: Option<Box<serde_json::Value>>,
 }
+
+/// The id of a request, and that of the one that it follows.
+pub type ChatIds = (u64, u64);
 
 impl RowTurn {
     pub fn new(input: Input, output: Output) -> Self {
-        Self { delay: 0, input, output, at: None, after: None }
+        Self { delay: 0, input, output, at: None, after: None, tools: None, format: None }
     }
 }
 
@@ -64,7 +73,7 @@ pub enum Input {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Sharing {
     BlockTokens(u32),
-    /// There are no ids. So many tokens repeat the start of the session's last prompt.
+    /// There are no ids. So many tokens repeat the start of the session's last prompt, or in a lone request that of others.
     Prefix(u32),
 }
 
@@ -85,27 +94,24 @@ impl Row {
         self.turns.is_empty() || self.turns.iter().any(is_void)
     }
 
-    /// Roughly, in bytes of memory.
-    pub fn size(&self) -> usize {
-        let input = |input: &Input| match input {
-            Input::Messages(messages) | Input::Continuation(messages) => {
-                messages.iter().map(Message::size).sum()
-            }
-            Input::Length { blocks, .. } => size_of_val(&blocks[..]),
-        };
-        let output = |output: &Output| if let Output::Like(answer) = output { answer.len() } else { 0 };
-        size_of::<Self>()
-            + self.documents.iter().map(String::len).sum::<usize>()
-            + self.tool_bytes()
-            + self
-                .turns
-                .iter()
-                .map(|turn| size_of::<RowTurn>() + input(&turn.input) + output(&turn.output))
-                .sum::<usize>()
+    /// Takes in a later row of its session.
+    pub fn continue_with(&mut self, later: Self) {
+        let tools = later.tools.filter(|tools| Some(tools) != self.tools.as_ref());
+        self.turns.extend(
+            later.turns.into_iter().map(|turn| RowTurn { tools: turn.tools.or(tools.clone()), ..turn }),
+        );
     }
 
-    fn tool_bytes(&self) -> usize {
-        self.tools.as_ref().map_or(0, |tools| tools.bytes)
+    /// Roughly, in bytes of memory.
+    pub fn size(&self) -> usize {
+        let turn = |turn: &RowTurn| {
+            let answer = if let Output::Like(answer) = &turn.output { answer.len() } else { 0 };
+            size_of::<RowTurn>() + turn.input.size() + answer + tool_bytes(&turn.tools)
+        };
+        let documents = self.documents.iter().map(String::len);
+        size_of::<Self>()
+            + tool_bytes(&self.tools)
+            + self.turns.iter().map(turn).chain(documents).sum::<usize>()
     }
 
     pub fn first_messages(&self) -> &[Message] {
@@ -119,9 +125,12 @@ impl Row {
 
     /// Makes a request of each of the user's turns in a row that `holds_history`.
     pub fn split_history(&mut self) {
-        let [RowTurn { input: Input::Messages(messages), output, .. }] = &self.turns[..] else { return };
+        let [RowTurn { input: Input::Messages(messages), output, format, .. }] = &self.turns[..] else {
+            return;
+        };
         let mut turns = dialogue_turns(messages.clone(), false);
         for turn in &mut turns {
+            turn.format.clone_from(format);
             if matches!(output, Output::Tokens(_)) || turn.output == Output::Unknown {
                 turn.output = output.clone();
             }
@@ -137,7 +146,7 @@ impl Row {
         for at in self.turns.iter().filter_map(|turn| turn.at).chain(self.at) {
             totals.times = Some(totals.times.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
         }
-        let mut history = self.tool_bytes() as f64 / BYTES_A_TOKEN as f64;
+        let mut history = tool_bytes(&self.tools) as f64 / BYTES_A_TOKEN as f64;
         for (place, turn) in self.turns.iter().enumerate() {
             let input = match &turn.input {
                 Input::Length { tokens, .. } => f64::from(*tokens),
@@ -183,7 +192,8 @@ impl Row {
         let has = |kind| messages().flat_map(Message::media).any(|media| media.kind == kind);
         holds.agent_sessions |= self.turns.iter().any(|turn| turn.after.is_some());
         holds.lengths |= self.turns.iter().any(|turn| matches!(turn.input, Input::Length { .. }));
-        holds.tools |= self.tools.is_some() || messages().any(|message| message.role == Role::Tool);
+        holds.schemas |= self.turns.iter().any(|turn| turn.format.is_some());
+        holds.tools |= self.tools.is_some() || self.turns.iter().any(|turn| turn.tools.is_some());
         holds.images |= has(MediaKind::Image);
         holds.audio |= has(MediaKind::Audio);
         holds.links |= messages().flat_map(Message::media).any(|media| media.link().is_some());
@@ -200,9 +210,18 @@ impl Input {
         }
     }
 
+    pub fn size(&self) -> usize {
+        let blocks = if let Self::Length { blocks, .. } = self { size_of_val(&blocks[..]) } else { 0 };
+        blocks + self.messages().iter().map(Message::size).sum::<usize>()
+    }
+
     pub fn has_answer(&self) -> bool {
         self.messages().iter().any(|message| message.role == Role::Assistant)
     }
+}
+
+fn tool_bytes(tools: &Option<Box<Tools>>) -> usize {
+    tools.as_ref().map_or(0, |tools| tools.bytes)
 }
 
 /// FNV-1a: unlike the standard library's hasher, the same in every release.

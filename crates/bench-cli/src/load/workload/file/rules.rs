@@ -1,4 +1,6 @@
-//! Which of a file's rows are used, and under what names, where a command asks for less than the whole.
+//! Which of a file's rows are used, under what names, and what other files they may name.
+
+use std::path::PathBuf;
 
 use serde_json::Value;
 
@@ -12,6 +14,8 @@ pub struct RowRules {
     /// A field's name in the file, and the name that it is read under.
     pub renamed: Vec<(String, &'static str)>,
     pub lengths: Option<LengthLimits>,
+    /// Rows may name images and audio below it, as well as below the file's own folder.
+    pub media_root: Option<PathBuf>,
 }
 
 /// In tokens, of a conversation's first request.

@@ -53,7 +53,7 @@ impl Sampler {
         }
         self.size += row.size();
         match self.kept.get_mut(&rank) {
-            Some(session) => session.turns.extend(row.turns),
+            Some(session) => session.continue_with(row),
             None => drop(self.kept.insert(rank, row)),
         }
         while self.kept.len() > 1 && (self.kept.len() > self.most_rows || self.size > MEMORY_LIMIT) {

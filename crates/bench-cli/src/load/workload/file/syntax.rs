@@ -4,8 +4,8 @@ use std::path::Path;
 
 use serde::de::IgnoredAny;
 
-use super::fields;
 use super::lines::line_end;
+use super::names::{self, meaning};
 use super::open::READABLE;
 use super::options::{Container, DatasetFormat};
 
@@ -31,7 +31,7 @@ pub fn syntax(head: &str, path: &Path, format: Option<DatasetFormat>) -> Result<
     let name = path.to_string_lossy().to_lowercase();
     let is_named = |endings: &[&str]| endings.iter().any(|end| name.trim_end_matches(".gz").ends_with(end));
     let lines: Vec<&str> = head.split(line_end(head) as char).take(HEADER_LINES).collect();
-    let no_header = || format!("no header row names a known column; {}", fields::EXPECTED);
+    let no_header = || format!("no header row names a known column; {}", names::EXPECTED);
     match format.map(|format| format.container) {
         Some(Container::Text) => return Ok(Syntax::Text),
         Some(Container::Table) => return table(&lines, Expect::Table).ok_or_else(no_header),
@@ -66,7 +66,7 @@ pub fn syntax(head: &str, path: &Path, format: Option<DatasetFormat>) -> Result<
 fn json(head: &str) -> Option<Syntax> {
     let start = head.trim_start();
     let next = start.get(1..)?.trim_start().chars().next()?;
-    let first_line = start.split(['\n', '\r']).next()?.trim_end().trim_end_matches(',');
+    let first_line = start.split(['\n', '\r']).next()?.trim_end();
     let is_one_line = || serde_json::from_str::<IgnoredAny>(first_line).is_ok();
     match (start.chars().next()?, next) {
         ('{', '"' | '}' | '\'') if is_one_line() => Some(Syntax::JsonLines),
@@ -109,7 +109,7 @@ fn table(lines: &[&str], expect: Expect) -> Option<Syntax> {
         let is_header = |delimiter: &u8| {
             let names: Vec<&str> = line.split(*delimiter as char).collect();
             (names.len() == 1) == (*delimiter == NO_DELIMITER)
-                && names.iter().any(|name| fields::is_prompt_column(name))
+                && names.iter().any(|name| is_telling(name))
                 && (expect == Expect::Table || is_clearly_a_header(&names, place == first_filled, expect))
         };
         let delimiter = [b',', b';', b'\t', b'|', NO_DELIMITER].into_iter().find(is_header)?;
@@ -117,16 +117,23 @@ fn table(lines: &[&str], expect: Expect) -> Option<Syntax> {
     })
 }
 
+/// The name of a column of prompts, of their lengths, or of the ids of spans or rounds.
+fn is_telling(name: &str) -> bool {
+    names::PROMPTS.contains(&meaning(name).names)
+        || names::is_among(name, "span_id context.span_id trace_id round_index")
+}
+
 /// A prompt too may have the word "text" between two commas.
 fn is_clearly_a_header(names: &[&str], is_first_line: bool, expect: Expect) -> bool {
     const MOST_WORDS: usize = 3;
-    let is_name = |name: &&str| name.split_whitespace().count() <= MOST_WORDS && !name.contains(['.', '?']);
+    let is_name =
+        |name: &&str| name.split_whitespace().count() <= MOST_WORDS && !name.trim().ends_with(['.', '?']);
     let is_spaced_like_prose = names.iter().skip(1).all(|name| name.starts_with(' '))
         && !names.iter().any(|name| name.trim().eq_ignore_ascii_case("prompt"));
     match names {
         [_] => is_first_line,
         _ if !names.iter().all(is_name) => false,
-        _ if names.iter().any(|name| fields::is_length_column(name)) => true,
+        _ if names.iter().any(|name| names::LENGTHS.contains(&meaning(name).names)) => true,
         _ => !is_spaced_like_prose && (is_first_line || expect == Expect::Either),
     }
 }

@@ -2,10 +2,11 @@
 
 use std::io::{self, Cursor, Read};
 
+use itertools::Itertools;
 use serde_json::Value;
 
-use super::fields;
 use super::lines::{BadRow, LARGEST_ROW, Lines, OnItem, too_large};
+use super::names::meaning;
 
 pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnItem) -> Result<(), BadRow> {
     for _ in 1..header_line {
@@ -18,10 +19,7 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
         .flexible(true)
         .from_reader(LineFeed { lines, line: Cursor::default(), row: None, error: None });
     let Some((line, names)) = next_row(&mut table)? else { return Ok(()) };
-    let is_repeated = |name: &&String| names.iter().filter(|other| other == name).count() > 1;
-    let mut known =
-        names.iter().filter(|name| fields::is_prompt_column(name) || fields::is_length_column(name));
-    if let Some(name) = known.find(is_repeated) {
+    if let Some(name) = names.iter().filter(|name| !meaning(name).names.is_empty()).duplicates().next() {
         return Err((line, format!("two columns are called `{name}`; rename or remove one")));
     }
     while let Some((line, cells)) = next_row(&mut table)? {

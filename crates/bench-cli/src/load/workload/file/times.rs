@@ -1,12 +1,18 @@
 //! A trace's times, and the unit that they count in.
 
-use super::fields::{self, Field, Fields};
+use std::ops::Range;
+
+use super::dates::date;
+use super::fields::{Field, Fields};
+use super::names;
 use super::options::{Order, ReadOptions, TimeUnit};
 use crate::data::text;
 use crate::data::units::{MILLISECOND, Micros, SECOND, to_seconds};
 
 /// Unix times from 2001 to 2039, in seconds. No trace that counts from its own start begins there.
-const EPOCH: std::ops::Range<f64> = 1e9..2.2e9;
+const EPOCH: Range<f64> = 1e9..2.2e9;
+/// The same years as a spreadsheet counts them, in days.
+const SPREADSHEET_DATES: Range<f64> = 36_892.0..51_136.0;
 const DAY: Micros = 24 * 3600 * SECOND;
 
 // What an assumed unit must not lead to, since it is then almost surely off by a thousand.
@@ -19,138 +25,110 @@ const LONGEST: Micros = 31 * DAY;
 /// Whatever the unit, a longer span comes from times with different origins.
 const LONGEST_OF_ANY: Micros = 3650 * DAY;
 
-/// Why a unit was chosen.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Basis {
-    Flag,
-    Format(&'static str),
-    Name,
-    Epoch,
-    Layout(&'static str),
-    Assumed,
-}
+/// Layouts whose times have a known unit, by the fields that mark them.
+const CLOCKS: [(&str, &str, TimeUnit); 5] = [
+    ("Bailian", "parent_chat_id", TimeUnit::SECONDS),
+    ("Vidur", "num_prefill_tokens", TimeUnit::SECONDS),
+    ("BurstGPT", "request_tokens", TimeUnit::SECONDS),
+    ("Azure", "context_tokens", TimeUnit::SECONDS),
+    ("TraceLab", "round_idx arrival_time", TimeUnit::MILLISECONDS),
+];
+const ASSUMED: &str = "assumed; --time-unit s or ms says otherwise";
 
+#[derive(Default)]
 pub struct TimeReader {
     pub is_trace: bool,
     pub is_table: bool,
-    given: Option<(TimeUnit, Basis)>,
-    /// Settled by the first number, for the whole file. Absent where times are dates.
-    unit: Option<(TimeUnit, Basis)>,
-    /// The name of the first time, and the unit in that name.
-    first_field: Option<(String, Option<TimeUnit>)>,
+    given: Option<(TimeUnit, String)>,
+    /// With the reason for it. Settled by the first number, for the whole file. Absent where times are dates.
+    unit: Option<(TimeUnit, String)>,
+    /// Nothing states the unit, and the first number could be a spreadsheet's date.
+    may_be_days: bool,
+    pub first: Option<Field>,
 }
 
 impl TimeReader {
     pub fn new(options: &ReadOptions) -> Self {
-        let of_format =
-            options.format.and_then(|format| Some((format.time_unit?, Basis::Format(format.name))));
-        let given = options.time_unit.map(|unit| (unit, Basis::Flag)).or(of_format);
-        Self {
-            is_trace: options.order == Order::ByTime,
-            is_table: false,
-            given,
-            unit: None,
-            first_field: None,
-        }
+        let of_format = (options.format)
+            .and_then(|format| Some((format.time_unit?, format!("--dataset-format {}", format.name))));
+        let given = options.time_unit.map(|unit| (unit, "--time-unit".into())).or(of_format);
+        Self { is_trace: options.order == Order::ByTime, given, ..Self::default() }
     }
 
-    /// In microseconds from any origin.
+    /// In microseconds from any origin. Only a trace's times are read.
     pub fn take(&mut self, fields: &mut Fields) -> Result<Option<i64>, String> {
-        let Some((time, named)) = fields.take_with_unit(fields::TIME) else { return Ok(None) };
-        let (first_name, first_named) = self.first_field.get_or_insert_with(|| (time.name.clone(), named));
-        if named != *first_named {
+        let Some(time) = fields.get(names::TIME).filter(|_| self.is_trace) else { return Ok(None) };
+        let first = self.first.get_or_insert_with(|| time.clone());
+        if time.meaning.unit != first.meaning.unit {
             return Err(format!(
-                "its time is `{}`, and that of earlier rows `{first_name}`; use one",
-                time.name
+                "its time is `{}`, and that of earlier rows `{}`; use one",
+                time.name, first.name
             ));
         }
-        let Some(number) = time.number() else { return date(&time).map(Some) };
-        let (unit, basis) = self.unit.or(self.given).unwrap_or_else(|| self.infer(number, named, fields));
-        self.unit = Some((unit, basis));
-        Ok(Some(micros(number, unit)))
+        let at = match (time.number(), &self.unit) {
+            (None, _) => date(time)?,
+            (Some(number), Some((unit, _))) => unit.to_micros(number),
+            (Some(number), None) => {
+                let stated = (self.given.clone())
+                    .or(time.meaning.unit.map(|unit| (unit, "by its name".into())))
+                    .or(unit_of_epoch(number).map(|unit| (unit, "Unix time".into())));
+                self.may_be_days = stated.is_none() && SPREADSHEET_DATES.contains(&number);
+                self.unit.insert(stated.unwrap_or_else(|| self.unit_of_layout(fields))).0.to_micros(number)
+            }
+        };
+        Ok(fields.take(names::TIME).map(|_| at))
     }
 
-    fn infer(&self, number: f64, named: Option<TimeUnit>, fields: &Fields) -> (TimeUnit, Basis) {
-        let units =
-            [TimeUnit::Seconds, TimeUnit::Milliseconds, TimeUnit::Microseconds, TimeUnit::Nanoseconds];
-        let epoch = units.into_iter().find(|unit| EPOCH.contains(&(number * unit.micros() / 1e6)));
-        let layouts: [(fields::Names, &str); 4] = [
-            (&["parentchatid"], "Bailian"),
-            (&["numprefilltokens"], "Vidur"),
-            (&["requesttokens"], "BurstGPT"),
-            (&["contexttokens"], "Azure"),
-        ];
-        let layout = layouts.into_iter().find(|(names, _)| fields.has(names));
-        (named.map(|unit| (unit, Basis::Name)))
-            .or(epoch.map(|unit| (unit, Basis::Epoch)))
-            .or(layout.map(|(_, name)| (TimeUnit::Seconds, Basis::Layout(name))))
-            .unwrap_or((self.usual_unit(fields), Basis::Assumed))
+    fn unit_of_layout(&self, fields: &Fields) -> (TimeUnit, String) {
+        let known = CLOCKS.iter().find(|(_, marks, _)| marks.split(' ').all(|name| fields.has_named(name)));
+        known.map_or((self.usual_unit(fields), ASSUMED.into()), |(name, _, unit)| {
+            (*unit, format!("{name}'s layout"))
+        })
     }
 
     /// Milliseconds as in Mooncake's JSON, and seconds as in BurstGPT's tables.
     fn usual_unit(&self, fields: &Fields) -> TimeUnit {
-        let is_seconds = fields.has(&["requesttokens", "contexttokens"])
-            || (self.is_table && !fields.has(&["timestampms", "inputlength"]));
-        if is_seconds { TimeUnit::Seconds } else { TimeUnit::Milliseconds }
+        let is_seconds = fields.has_named("request_tokens context_tokens")
+            || (self.is_table && !fields.has_named("timestamp_ms input_length"));
+        if is_seconds { TimeUnit::SECONDS } else { TimeUnit::MILLISECONDS }
     }
 
     /// A dataset's times are not replayed, but they are part of its fingerprint. That must stay as saved runs have
-    /// it, so neither these names nor their unit may change. Gives the field's name too.
-    pub fn take_for_fingerprint(&self, fields: &mut Fields) -> Result<Option<(String, i64)>, String> {
-        let unit = self.usual_unit(fields);
-        let Some(time) = fields.take(&["timestamp", "timestampms", "timestamps", "arrivaltime"]) else {
-            return Ok(None);
-        };
-        let at = time.number().map_or_else(|| date(&time), |number| Ok(micros(number, unit)))?;
-        Ok(Some((time.name, at)))
+    /// it, so neither these names nor their unit may change.
+    pub fn for_fingerprint(&self, fields: &Fields) -> Option<i64> {
+        let named = |name| fields.0.iter().find(|field| field.is(name));
+        let time = ["timestamp", "timestamp_ms", "timestamps", "arrival_time"].into_iter().find_map(named)?;
+        time.number().map(|number| self.usual_unit(fields).to_micros(number)).or_else(|| date(time).ok())
     }
 
     /// Says how long the trace is and how its times were read, or why that reading cannot be right.
     pub fn describe(&self, span: Micros, requests: u64) -> Result<String, String> {
-        let name = text::excerpt(self.first_field.as_ref().map_or("", |(name, _)| name), 60);
+        let name = text::excerpt(self.first.as_ref().map_or("", |first| &first.name), 60);
         let spans = format!("spans {}", in_words(span));
-        let basis = self.unit.map(|(_, basis)| basis);
-        let reading = format!("`{name}` read as {}", self.unit.map_or("dates", |(unit, _)| unit.name()));
+        let (unit, why) = self.unit.clone().unzip();
+        let reading = format!("`{name}` read as {}", unit.map_or("dates", TimeUnit::name));
         let is_too_short = span < SHORTEST || (span < SECOND && span < CLOSEST * requests.saturating_sub(1));
-        if basis == Some(Basis::Assumed) && span > 0 && (is_too_short || span > LONGEST) {
-            return Err(format!(
-                "with {reading}, the whole trace {spans}, which is hard to believe; give its unit with \
-                 --time-unit s or --time-unit ms"
+        let span_as_days = unit.map_or(0.0, |unit| span as f64 / unit.micros * DAY as f64);
+        let advice = if self.may_be_days && span > 0 && span_as_days <= LONGEST as f64 {
+            "a spreadsheet saves dates as such numbers; give their unit with --time-unit days, s or ms"
+        } else if why.as_deref() == Some(ASSUMED) && span > 0 && (is_too_short || span > LONGEST) {
+            "give its unit with --time-unit s or --time-unit ms"
+        } else if span > LONGEST_OF_ANY {
+            "check --time-unit, and that all times count from one origin"
+        } else {
+            return Ok(format!(
+                "{spans}, with {reading}{}",
+                why.map(|why| format!(" ({why})")).unwrap_or_default()
             ));
-        }
-        if span > LONGEST_OF_ANY {
-            return Err(format!(
-                "with {reading}, the trace {spans}; check --time-unit, and that all times count from one origin"
-            ));
-        }
-        let why = match basis {
-            None => String::new(),
-            Some(Basis::Flag) => " (--time-unit)".into(),
-            Some(Basis::Format(format)) => format!(" (--dataset-format {format})"),
-            Some(Basis::Name) => " (by its name)".into(),
-            Some(Basis::Epoch) => " (Unix time)".into(),
-            Some(Basis::Layout(layout)) => format!(" ({layout}'s layout)"),
-            Some(Basis::Assumed) => " (assumed; --time-unit s or ms says otherwise)".into(),
         };
-        Ok(format!("{spans}, with {reading}{why}"))
+        Err(format!("with {reading}, the whole trace {spans}, which is hard to believe; {advice}"))
     }
 }
 
-fn micros(number: f64, unit: TimeUnit) -> i64 {
-    (number * unit.micros()).round() as i64
-}
-
-/// A date without a zone is taken as UTC.
-pub fn date(field: &Field) -> Result<i64, String> {
-    let parse = |text: &str| {
-        let text = text.trim().trim_end_matches(" UTC");
-        let civil = || jiff::tz::TimeZone::UTC.to_timestamp(text.parse().ok()?).ok();
-        text.parse::<jiff::Timestamp>().ok().or_else(civil)
-    };
-    let date = field.value.as_str().and_then(parse);
-    date.map(jiff::Timestamp::as_microsecond).ok_or_else(|| {
-        field.is_not("a time: write a number such as 12.5, or a date as 2024-03-31 18:15:46.68")
-    })
+/// The unit in which `number` is a Unix time of our years.
+pub fn unit_of_epoch(number: f64) -> Option<TimeUnit> {
+    let mut units = TimeUnit::ALL.into_iter().filter(|unit| *unit != TimeUnit::DAYS);
+    units.find(|unit| EPOCH.contains(&(number * unit.micros / 1e6)))
 }
 
 fn in_words(span: Micros) -> String {

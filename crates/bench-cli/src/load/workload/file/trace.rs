@@ -3,13 +3,12 @@
 //! The rows are copied while they are checked. So a pipe can be replayed by every step, and a log that grows or is
 //! rotated during the run changes nothing.
 
+use std::env::temp_dir;
 use std::io;
 
 use super::row::{Input, Row, stable_hash};
 use super::sort::{Merge, Sorted, Sorter};
 use crate::data::data_file::SampleTotals;
-
-const NO_TIME: &str = "it has no `timestamp`, which --trace needs; --dataset does not";
 
 #[derive(Default)]
 pub struct TraceBuilder {
@@ -20,34 +19,18 @@ pub struct TraceBuilder {
     totals: SampleTotals,
 }
 
+#[derive(Debug, thiserror::Error)]
 pub enum TraceError {
     /// With the row's line.
+    #[error("it has no `timestamp`, which --trace needs; --dataset does not")]
     NoTime(u64),
-    Storage(io::Error),
-}
-
-impl From<io::Error> for TraceError {
-    fn from(error: io::Error) -> Self {
-        Self::Storage(error)
-    }
+    #[error("cannot keep a copy of the trace in {}: {}; set TMPDIR to a folder with room for it", temp_dir().display(), .0)]
+    Storage(#[from] io::Error),
 }
 
 impl From<serde_json::Error> for TraceError {
     fn from(error: serde_json::Error) -> Self {
         Self::Storage(error.into())
-    }
-}
-
-impl std::fmt::Display for TraceError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::NoTime(_) => f.write_str(NO_TIME),
-            Self::Storage(error) => write!(
-                f,
-                "cannot keep a copy of the trace in {}: {error}; set TMPDIR to a folder with room for it",
-                std::env::temp_dir().display()
-            ),
-        }
     }
 }
 
@@ -87,7 +70,7 @@ impl TraceBuilder {
                 || first.after.as_ref().is_some_and(|after| !after.is_empty());
             match &mut open {
                 Some((_, earlier)) if continues && earlier.session == row.session => {
-                    earlier.turns.extend(row.turns)
+                    earlier.continue_with(row)
                 }
                 _ if row.at.is_none() => return Err(TraceError::NoTime(line)),
                 _ => {

@@ -2,10 +2,7 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
-use crate::load::workload::file::fields::{self, Field};
-use crate::load::workload::file::row::Row;
+use crate::load::workload::file::row::{ChatIds, Row};
 
 #[derive(Default)]
 pub struct Chats {
@@ -16,16 +13,10 @@ pub struct Chats {
 }
 
 impl Chats {
-    /// A row's id and its parent's. A first request has the parent -1.
-    pub fn ids(item: &Value) -> Option<(u64, Option<u64>)> {
-        let number = |value: &Value| Field::new(String::new(), value.clone()).number().map(|id| id as u64);
-        Some((number(fields::find(item, "chatid")?)?, number(fields::find(item, "parentchatid")?)))
-    }
-
     /// Makes `row` a part of its parent's session. One whose parent is not among the earlier rows begins its own.
-    pub fn link(&mut self, row: &mut Row, (id, parent): (u64, Option<u64>)) {
+    pub fn link(&mut self, row: &mut Row, (id, parent): ChatIds) {
         let [turn] = &mut row.turns[..] else { return };
-        let parent = parent.and_then(|parent| self.places.get(&parent).copied());
+        let parent = self.places.get(&parent).copied();
         let place = parent.map_or((id, 0), |(first, _)| {
             let length = self.lengths.entry(first).or_insert(1);
             *length += 1;

@@ -1,11 +1,12 @@
 //! The sessions of agents: requests that wait for each other, and then for a recorded pause.
 
 mod bailian;
+mod call;
 mod gather;
-mod mlperf;
-mod otel;
+mod layouts;
+mod paths;
+mod sessions;
 mod timeline;
-mod tracelab;
 mod weka;
 
 pub use bailian::Chats;

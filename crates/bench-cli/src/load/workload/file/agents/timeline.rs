@@ -1,15 +1,21 @@
-//! What the readers of agents' sessions share.
+//! Which of a session's requests wait for which, going by when they were recorded.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 use crate::data::units::{Micros, Span};
-use crate::load::workload::file::fields::{Field, Fields, Names};
 use crate::load::workload::file::row::RowTurn;
+
+/// So many requests wait for one by name. Beyond them, a wide fan-out after a wide fan-in waits only for the request
+/// that ended last, or the lists would grow with the square.
+const MOST_WAITERS: u32 = 64;
 
 /// A session's requests with the times at which they were recorded, in microseconds.
 #[derive(Default)]
 pub struct Timeline {
     pub turns: Vec<RowTurn>,
-    ends: Vec<i64>,
-    first_start: Option<i64>,
+    /// The start and end of each.
+    times: Vec<(i64, i64)>,
 }
 
 impl Timeline {
@@ -21,35 +27,46 @@ impl Timeline {
         (start, end): (i64, i64),
         stated: Option<Micros>,
     ) -> u32 {
-        let first_start = *self.first_start.get_or_insert(start);
-        let free_at = after.iter().map(|earlier| self.ends[*earlier as usize]).max().unwrap_or(first_start);
+        self.times.push((start, end));
+        let free_at = after.iter().map(|earlier| self.end_of(*earlier)).max().unwrap_or(self.times[0].0);
         let delay = stated.unwrap_or(start.saturating_sub(free_at).max(0).cast_unsigned());
         self.turns.push(RowTurn { delay: delay.min(Span::LONGEST), after: Some(after), ..turn });
-        self.ends.push(end);
         self.turns.len() as u32 - 1
     }
 
-    /// The last request so far, as a list to wait for.
-    pub fn last(&self) -> Vec<u32> {
-        (self.turns.len() as u32).checked_sub(1).into_iter().collect()
-    }
-
     pub fn end_of(&self, number: u32) -> i64 {
-        self.ends[number as usize]
+        self.times[number as usize].1
     }
 }
 
-pub fn required(fields: &mut Fields, names: Names, spelled: &str) -> Result<Field, String> {
-    fields.take(names).ok_or_else(|| format!("it has no `{spelled}`"))
+/// The requests that a later one may have waited for.
+#[derive(Default)]
+pub struct Frontier {
+    /// Each with the time from which it counts as ended.
+    running: BinaryHeap<Reverse<(i64, u32)>>,
+    /// The same of those that have ended and that no other such waited for, and how many wait for each.
+    ended: Vec<(i64, u32, u32)>,
 }
 
-/// A length of time that counts in units of `unit` microseconds.
-pub fn time(field: Option<Field>, unit: Micros) -> Result<Option<Micros>, String> {
-    let micros = |field: Field| {
-        // Clocks that disagree leave pauses just below zero.
-        let number = field.value.as_f64().map(|number| number.max(0.0)).or(field.number());
-        Ok(((number.ok_or_else(|| field.is_not("a length of time"))? * unit as f64).round() as Micros)
-            .min(1 << 60))
-    };
-    field.map(micros).transpose()
+impl Frontier {
+    pub fn add(&mut self, number: u32, ended_by: i64) {
+        self.running.push(Reverse((ended_by, number)));
+    }
+
+    /// What a request that began at `start` waits for. Requests are asked about in the order of their starts.
+    pub fn awaited_at(&mut self, start: i64, timeline: &Timeline) -> Vec<u32> {
+        while let Some(Reverse((end, number))) = self.running.peek().copied().filter(|next| next.0.0 <= start)
+        {
+            self.running.pop();
+            self.ended.push((end, number, 0));
+        }
+        let newest = self.ended.iter().map(|(_, number, _)| *number).max().unwrap_or(0);
+        let last_ended = self.ended.last().map(|(_, number, _)| *number);
+        self.ended.retain_mut(|(end, number, waiters)| {
+            *waiters += 1;
+            let is_implied = *number != newest && *end <= timeline.times[newest as usize].0;
+            !is_implied && (*waiters <= MOST_WAITERS || Some(*number) == last_ended)
+        });
+        self.ended.iter().map(|(_, number, _)| *number).collect()
+    }
 }

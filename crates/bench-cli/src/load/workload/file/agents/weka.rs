@@ -2,15 +2,17 @@
 
 use serde_json::Value;
 
-use super::timeline::{Timeline, required, time};
-use crate::data::units::{MILLISECOND, Micros, SECOND};
-use crate::load::workload::file::fields::{Field, Fields};
-use crate::load::workload::file::messages::plain;
-use crate::load::workload::file::parse::blocks;
+use super::timeline::{Frontier, Timeline};
+use crate::data::units::SECOND;
+use crate::load::workload::file::dates::duration;
+use crate::load::workload::file::fields::{Field, Fields, plain};
+use crate::load::workload::file::names;
+use crate::load::workload::file::options::TimeUnit;
+use crate::load::workload::file::request::blocks;
 use crate::load::workload::file::row::{Input, Output, Row, RowTurn, Sharing, stable_hash};
 
 const USUAL_BLOCK_TOKENS: u32 = 64;
-/// Requests' times are rounded to whole seconds.
+/// The published files have their requests' starts in whole seconds.
 const ROUNDING: i64 = SECOND as i64;
 
 pub fn is_trace(item: &Value) -> bool {
@@ -21,15 +23,24 @@ pub fn is_trace(item: &Value) -> bool {
 
 /// `number` tells apart the traces of one run, whatever their ids.
 pub fn session(mut trace: Fields, number: u64) -> Result<Row, String> {
-    let session = format!("{} {number}", trace.take(&["id"]).map(|id| plain(&id.value)).unwrap_or_default());
-    let is_global = trace.take(&["hashidscope"]).is_some_and(|scope| scope.value == "global");
+    let session =
+        format!("{} {number}", trace.take_named("id").map(|id| plain(&id.value)).unwrap_or_default());
+    let is_global = trace.take_named("hash_id_scope").is_some_and(|scope| scope.value == "global");
     let mut reader = Reader {
-        block_tokens: trace.take(&["blocksize"]).map_or(Ok(USUAL_BLOCK_TOKENS), |size| size.tokens())?.max(1),
+        block_tokens: trace.take_tokens(names::BLOCK_SIZE)?.unwrap_or(USUAL_BLOCK_TOKENS).max(1),
         scope: if is_global { 0 } else { stable_hash(&session) },
         timeline: Timeline::default(),
     };
-    reader.agent(required(&mut trace, &["requests"], "requests")?.list()?, Vec::new(), 0)?;
+    reader.agent(required(&mut trace, "requests")?.list()?, &[], 0)?;
     Ok(Row { session: Some(session), turns: reader.timeline.turns, ..Row::default() })
+}
+
+fn required(fields: &mut Fields, name: &str) -> Result<Field, String> {
+    fields.take_named(name).ok_or_else(|| format!("it has no `{name}`"))
+}
+
+fn micros(field: Option<Field>, unit: TimeUnit) -> Result<Option<i64>, String> {
+    field.map(|field| duration(&field, unit).map(u64::cast_signed)).transpose()
 }
 
 struct Reader {
@@ -47,41 +58,44 @@ struct Spawned {
 }
 
 impl Reader {
-    /// Adds an agent's requests, whose times count from `origin`. Gives the last, or `after` if it has none.
-    fn agent(&mut self, entries: Vec<Value>, mut after: Vec<u32>, origin: i64) -> Result<Vec<u32>, String> {
-        let (mut spawned, mut last_start) = (Vec::<Spawned>::new(), None);
+    /// Adds an agent's requests, whose times count from `origin`. Gives the last, or `parent` if it has none.
+    fn agent(&mut self, entries: Vec<Value>, parent: &[u32], origin: i64) -> Result<Vec<u32>, String> {
+        let (mut spawned, mut frontier) = (Vec::<Spawned>::new(), Frontier::default());
+        let (mut last, mut last_start) = (parent.to_vec(), None);
+        let is_rounded = entries.iter().all(|entry| entry["t"].as_f64().is_none_or(|t| t.fract() == 0.0));
         for (entry, number) in entries.into_iter().zip(1_u64..) {
             let mut add = |entry| {
                 let Value::Object(entry) = entry else { return Err("it is not an object".to_owned()) };
                 let mut entry = Fields::new(entry);
-                let at = time(Some(required(&mut entry, &["t"], "t")?), SECOND)?
-                    .unwrap_or(0)
-                    .cast_signed()
-                    .saturating_add(origin);
-                if entry.has(&["requests"]) || entry.has(&["agentid"]) {
-                    spawned.extend(self.sub_agent(entry, at, &after, last_start.unwrap_or(origin))?);
+                let t = micros(Some(required(&mut entry, "t")?), TimeUnit::SECONDS)?.unwrap_or(0);
+                let at = origin + t;
+                if entry.has_named("requests agent_id") {
+                    spawned.extend(self.sub_agent(entry, at, &last, last_start.unwrap_or(origin))?);
                     return Ok(());
                 }
-                let joined: Vec<u32> = spawned
-                    .extract_if(.., |agent| agent.joins_at <= at)
-                    .map(|agent| agent.last_request)
-                    .collect();
-                // The stated pause covers the time that sub-agents took too.
-                let stated = time(entry.take(&["thinktime"]), SECOND)?
-                    .filter(|_| joined.is_empty() && last_start.is_some());
-                let end = at.saturating_add_unsigned(time(entry.take(&["apitime"]), SECOND)?.unwrap_or(0));
-                after = vec![self.timeline.push(
+                let ended = Some(frontier.awaited_at(at, &self.timeline)).filter(|ended| !ended.is_empty());
+                let mut after = ended.unwrap_or(parent.to_vec());
+                after.extend(
+                    spawned.extract_if(.., |agent| agent.joins_at <= at).map(|agent| agent.last_request),
+                );
+                // The stated pause counts from the request before, and covers the time that sub-agents took too.
+                let stated = micros(entry.take_named("think_time"), TimeUnit::SECONDS)?
+                    .filter(|_| after == last && last_start.is_some());
+                let lasted = micros(entry.take_named("api_time"), TimeUnit::SECONDS)?.unwrap_or(0);
+                let request = self.timeline.push(
                     self.request(entry)?,
-                    [&after[..], &joined].concat(),
-                    (at, end),
-                    stated,
-                )];
-                last_start = Some(at);
+                    after,
+                    (at, at + lasted),
+                    stated.map(i64::cast_unsigned),
+                );
+                // An overlap that rounding can explain is none.
+                frontier.add(request, at + lasted - if is_rounded { lasted % ROUNDING } else { 0 });
+                (last, last_start) = (vec![request], Some(at));
                 Ok(())
             };
             add(entry).map_err(|cause| format!("request {number}: {cause}"))?;
         }
-        Ok(after)
+        Ok(last)
     }
 
     fn sub_agent(
@@ -91,17 +105,16 @@ impl Reader {
         parent: &[u32],
         parent_start: i64,
     ) -> Result<Option<Spawned>, String> {
-        let requests = entry.take(&["requests"]).map_or(Ok(Vec::new()), Field::list)?;
+        let requests = entry.take_named("requests").map_or(Ok(Vec::new()), Field::list)?;
         let Some(first) = requests.first() else { return Ok(None) };
-        let lasted: Micros = time(entry.take(&["durationms"]), MILLISECOND)?.unwrap_or(0);
+        let lasted = micros(entry.take_named("duration_ms"), TimeUnit::MILLISECONDS)?.unwrap_or(0);
         // Newer captures count a sub-agent's times from the trace's start, and older ones from its own.
         let is_absolute =
             first["t"].as_f64().is_some_and(|t| t > 0.0 && t * SECOND as f64 >= (at - ROUNDING) as f64);
         // In the older ones `t` is when it reported back: less its duration, that is the end of the parent's request.
-        let began =
-            Some(at.saturating_sub_unsigned(lasted)).filter(|began| *began >= parent_start).unwrap_or(at);
-        let last = self.agent(requests, parent.to_vec(), if is_absolute { 0 } else { began })?;
-        let is_awaited = entry.take(&["status"]).is_none_or(|status| status.value != "async_launched");
+        let began = Some(at - lasted).filter(|began| *began >= parent_start).unwrap_or(at);
+        let last = self.agent(requests, parent, if is_absolute { 0 } else { began })?;
+        let is_awaited = entry.take_named("status").is_none_or(|status| status.value != "async_launched");
         Ok(last.first().filter(|_| is_awaited && last != parent).map(|last| Spawned {
             last_request: *last,
             joins_at: if is_absolute { self.timeline.end_of(*last) - ROUNDING } else { i64::MIN },
@@ -110,10 +123,9 @@ impl Reader {
 
     /// A request that was broken off has no output, and is still sent.
     fn request(&self, mut entry: Fields) -> Result<RowTurn, String> {
-        let tokens = required(&mut entry, &["in"], "in")?.tokens()?.max(1);
-        let output = required(&mut entry, &["out"], "out")?.tokens()?.max(1);
-        let blocks =
-            blocks(entry.take(&["hashids"]))?.into_iter().map(|id| id.wrapping_add(self.scope)).collect();
+        let tokens = required(&mut entry, "in")?.tokens()?.max(1);
+        let output = required(&mut entry, "out")?.tokens()?.max(1);
+        let blocks = blocks(&mut entry)?.into_iter().map(|id| id.wrapping_add(self.scope)).collect();
         let sharing = Some(Sharing::BlockTokens(self.block_tokens));
         Ok(RowTurn::new(Input::Length { tokens, blocks, sharing }, Output::Tokens(output)))
     }
