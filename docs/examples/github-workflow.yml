@@ -24,7 +24,6 @@ jobs:
             --baseline 'base/target/release/llmbench serve --model builtin:tiny --port {port}'
             --candidate 'target/release/llmbench serve --model builtin:tiny --port {port}'
           max-regression: 10%
-          fail-on-inconclusive: false
       - uses: actions/upload-artifact@v4
         if: always() && steps.llmbench.outputs.verdict != 'pass'
         with:

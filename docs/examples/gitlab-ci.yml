@@ -8,9 +8,6 @@ speed:
       --baseline 'base/server --port {port}' --candidate 'build/server --port {port}'
   after_script:
     - llmbench report llmbench-run --format junit > llmbench-run/gate.xml
-  # An inconclusive verdict shows as a warning.
-  allow_failure:
-    exit_codes: 4
   artifacts:
     when: always
     expose_as: llmbench report

@@ -37,7 +37,10 @@ fn gate_gives_each_exit_code() {
     sandbox.run("gate slow --baseline old --max-regression ttft=30%").exits(0);
     sandbox.run("gate slow --baseline old --noise 10%").exits(4).says("No number of repeats");
     sandbox.run("gate near --baseline old").exits(4);
-    sandbox.run("gate near --baseline old same --baseline slow").exits(4).says("spread of the 3 baselines");
+    sandbox
+        .run("gate near --baseline old same --baseline slow")
+        .exits(4)
+        .says("spread of the 3 baselines, pooled");
     sandbox.run("gate sampled --baseline old").exits(2).says("temperature is 0.0 in the baseline and 0.7");
     sandbox.run("gate sampled --baseline old --allow temperature").exits(0);
     sandbox.run("gate slow --slo 'ttft.mean<110ms'").exits(1);

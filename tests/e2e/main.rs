@@ -2,6 +2,7 @@
 
 mod bench_serve;
 mod bisect;
+mod broken_work;
 mod cuda_stand_ins;
 mod damage;
 mod endings;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::Sandbox;
+use crate::support::{Engine, Ran, Sandbox};
 
 /// At 2 a second and 2,000 tokens in. Its card took 15 ms a step and 0.1 ms a prompt token.
 const VLLM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/vllm-filling-its-batch");
@@ -107,12 +107,71 @@ fn vllms_result_file_is_a_source() {
 fn a_target_rate_gives_replicas_and_their_cost() {
     let sandbox = Sandbox::new();
     sandbox.write("table.csv", TABLE);
-    let run = sandbox.measure("predict table.csv --input-tokens 8000 --output-tokens 20 --slo 'ttft.p90<3s' --target-rate 10/s --price 3/h");
+    let run = sandbox.measure("predict table.csv --input-tokens 2000 --output-tokens 20 --slo 'ttft.p90<750ms' --target-rate 10/s --price 3/h");
     let capacity = &run["capacity"];
     let (rate, replicas) = (number(&capacity["rate_per_s"]), number(&capacity["replicas"]));
-    // A prompt takes 0.8 s, so 1.25 a second is the most.
-    assert!((0.3..1.2).contains(&rate) && capacity["range"][0] == capacity["rate_per_s"], "{capacity}");
+    // A prompt takes 0.2 s, so 5 a second is the most.
+    assert!((1.2..4.8).contains(&rate) && capacity["range"][0] == capacity["rate_per_s"], "{capacity}");
     assert_eq!((replicas, number(&capacity["cost_per_hour"])), ((10.0 / rate).ceil(), replicas * 3.0));
+}
+
+#[test]
+fn what_was_not_measured_is_no_capacity_and_no_pass() {
+    let sandbox = Sandbox::new();
+    sandbox.write("table.csv", TABLE);
+    sandbox
+        .run("sweep --model builtin:simulated --engine '--ctx 1000' -n 1 --output-tokens 20 --out one")
+        .exits(0);
+    for (flags, cause) in [
+        ("one", "only 1 of the 8 answers"),
+        ("one --input-tokens 2000", "context of 1000 would refuse"),
+        (
+            "table.csv --input-tokens 8000 --output-tokens 20",
+            "8000 tokens are in a prompt, where 2000 were measured",
+        ),
+    ] {
+        let _ = std::fs::remove_dir_all(sandbox.path("run"));
+        let asked = format!("predict {flags} --slo 'ttft.p90<3s'");
+        sandbox.run(&format!("{asked} --target-rate 10/s --price 3/h --out run")).exits(4).says(cause);
+        let capacity = &sandbox.json("run/run.json")["capacity"];
+        assert!(capacity["rate_per_s"].is_null() && capacity["replicas"].is_null(), "{capacity}");
+        sandbox.run(&format!("{asked} -c 1 -n 20")).exits(4).says(cause);
+    }
+}
+
+#[test]
+fn a_capacity_does_not_hide_that_the_users_own_load_misses() {
+    let sandbox = Sandbox::new();
+    sandbox.write("table.csv", TABLE);
+    sandbox
+        .write("burst.csv", format!("timestamp_ms,input_length,output_length\n{}", "0,2000,20\n".repeat(20)));
+    let ran = sandbox.run("predict table.csv --trace burst.csv --slo 'ttft.p90<750ms' --target-rate 10/s");
+    ran.exits(1).says("SLOs missed at").says("Predicted capacity");
+}
+
+#[test]
+fn two_servers_are_not_pooled_and_only_the_bundled_engine_gets_a_scenarios_toy_lengths() {
+    let sandbox = Sandbox::new();
+    let engines = [(); 2].map(|()| Engine::start("--model builtin:simulated --sim-step-ms 2"));
+    for (engine, out) in engines.iter().zip(["a", "b"]) {
+        sandbox.run(&format!("sweep --url {} -n 4 --output-tokens 10 --out {out}", engine.url)).exits(0);
+    }
+    sandbox.run("predict a b -c 1").exits(2).says("a model is of one server, but url is");
+    sandbox.run("predict a b -c 1 --allow url").exits(0);
+    sandbox.run(&format!("predict {VLLM} --scenario coding-agents --dry-run")).exits(0).says("12000..16000");
+}
+
+#[test]
+fn an_absurd_load_is_refused_in_little_memory_and_leaves_its_folder_free() {
+    let sandbox = Sandbox::new();
+    let absurd = sandbox
+        .command_after(
+            "ulimit -d 1000000;",
+            &format!("predict {VLLM} --rate 1/s,100000/s --duration 60s --out run"),
+        )
+        .output();
+    Ran::from(absurd.unwrap()).exits(2).says("would be waiting at once");
+    sandbox.run(&format!("predict {VLLM} -c 1 --out run")).exits(0);
 }
 
 #[test]

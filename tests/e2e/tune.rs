@@ -75,3 +75,30 @@ fn no_winner_has_an_exit_code_of_its_own() {
     tune("1,2", "e2e.p50<1ms").exits(1).says("No setting meets the SLOs");
     tune("none", "e2e.p50<1s").exits(3).says("did not start");
 }
+
+#[test]
+fn too_few_samples_are_no_pass_and_an_edited_scenario_is_another_tuning() {
+    let sandbox = Sandbox::new();
+    let scenario = "model = 'builtin:simulated'\nconcurrency = 4\nrequests = 20\noutput-tokens = 4\nslo = 'ttft.p99<1min'\n";
+    let tune = "tune s.toml --engine '--slots {slots}' --try slots=4 --out run";
+    sandbox.write("s.toml", scenario);
+    sandbox.run(tune).exits(4).says("this percentile needs 100");
+    sandbox.write("s.toml", format!("# A comment changes nothing.\n{scenario}"));
+    sandbox.run(tune).exits(4).says("1 of 1 settings are done");
+    sandbox.write("s.toml", scenario.replace("concurrency = 4", "concurrency = 5"));
+    sandbox.run(tune).exits(2).says("with --concurrency=4 in the scenario");
+}
+
+#[test]
+fn a_setting_that_skips_work_is_not_ranked_even_where_only_its_rival_shows_that() {
+    let sandbox = Sandbox::new();
+    sandbox.write("rows.jsonl", format!("{}\n", json!({"prompt": "pear ".repeat(400)})).repeat(16));
+    let tune = "tune --model builtin:simulated --engine '--sim-step-ms 2 {fault}' --try 'fault=--truncate-prompts 150,--corrupt-above 0,'";
+    let run = sandbox
+        .measure(&format!("{tune} --dataset rows.jsonl -c 2 -n 16 --output-tokens 16 --slo 'e2e.p50<1min'"));
+    assert_eq!(run["best"], json!({"fault": ""}));
+    sandbox
+        .run("report run")
+        .says("--truncate-prompts 150 is not ranked")
+        .says("--corrupt-above 0 is not ranked");
+}

@@ -38,6 +38,11 @@ impl Difference {
         names.iter().any(|name| path.contains(&format!(".{}.", name.replace('-', "_"))))
     }
 
+    /// The way to accept it, to follow its words.
+    pub fn allowance(&self) -> String {
+        format!(" (--allow {} accepts that)", self.path.rsplit('.').next().unwrap_or_default())
+    }
+
     /// In words, with the two sides so named.
     pub fn between(&self, first: &str, second: &str) -> String {
         let [before, after] = self.values.each_ref().map(|value| match value {

@@ -25,8 +25,10 @@ pub fn hang(steps: &[&Step]) -> Option<String> {
         let is_comparable =
             summary.requests.ok > 0 || (step.plan.mode == Mode::Stream && prompt <= longest_prompt);
         let timed_out: u64 = ["timeout", "stall"].iter().filter_map(|kind| summary.errors.get(*kind)).sum();
-        if is_comparable && end.at_us > last_output && summary.requests.cut_off + timed_out > 0 {
-            silence += end.at_us.saturating_sub(end.began_us?.max(last_output));
+        // Nothing was read after the cut, which a stall of llmbench can put long before the step's end.
+        let watched_until = end.cut_at_us.unwrap_or(end.at_us);
+        if is_comparable && watched_until > last_output && summary.requests.cut_off + timed_out > 0 {
+            silence += watched_until.saturating_sub(end.began_us?.max(last_output));
             unanswered += summary.requests.cut_off + timed_out;
         }
     }

@@ -1,11 +1,12 @@
 //! From records to answers: figures, SLOs, findings, comparisons and merges. It does no I/O.
 
 pub mod compare;
-mod difference;
+pub mod difference;
 pub mod document;
 pub mod findings;
 mod hang;
 pub mod history;
+mod judge;
 pub mod merge;
 pub mod model;
 pub mod penalty;

@@ -1,9 +1,13 @@
 //! The one way in which steps are grouped: by what they measure.
 
+use itertools::Itertools;
+
 use super::run::Run;
 use super::stats::{Moments, Step};
+use crate::data::defect::{Defect, DefectKind};
 use crate::data::plan::{StepPlan, TargetPlan};
 use crate::data::verdict::Verdict;
+use crate::data::work_done::WorkDone;
 
 /// One load in one mode, with its repeats.
 #[derive(Clone)]
@@ -42,6 +46,26 @@ impl<'a> Point<'a> {
     /// The worst of the repeats'; absent where no SLO was judged.
     pub fn slo_verdict(&self) -> Option<Verdict> {
         self.steps.iter().filter_map(|step| Some(step.summary.slo.as_ref()?.verdict)).max()
+    }
+
+    /// The first defect of each kind that means that a repeat's work was not done.
+    pub fn broken_work(&self) -> impl Iterator<Item = &'a Defect> + '_ {
+        let defects = self.steps.iter().flat_map(|step| &step.summary.defects);
+        defects.filter(|defect| defect.kind.is_broken_work()).unique_by(|defect| defect.kind)
+    }
+
+    /// The same, with what only `rivals` show. Answers of another length can be compared per token, and are not among it.
+    pub fn broken_work_beside<'b>(
+        &self,
+        rivals: impl IntoIterator<Item = &'b Point<'b>>,
+        allowed: &[String],
+    ) -> Vec<Defect> {
+        let (own, mut defects) = (WorkDone::of(&self.steps), Vec::from_iter(self.broken_work().cloned()));
+        for rival in rivals {
+            defects.extend(own.defects_against(&WorkDone::of(&rival.steps), allowed));
+        }
+        defects.retain(|defect| defect.kind != DefectKind::UnequalOutput);
+        defects.into_iter().unique_by(|defect| defect.kind).collect()
     }
 
     /// Whether every answered step counted its output in tokens. Chunks are no measure of length between two sides.

@@ -3,11 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use super::hang::hang;
+use super::judge::judge_newest;
 use super::model::{Explanation, Model};
 use super::stats::{Sample, Step, StepAccumulator};
 use crate::data::event::Entry;
 use crate::data::exit::Result;
-use crate::data::header::Header;
+use crate::data::header::{Capacity, Header};
 use crate::data::plan::{Plan, TargetPlan};
 use crate::data::verdict::Verdict;
 
@@ -52,6 +53,7 @@ impl Run {
 
     pub fn push(&mut self, step: StepAccumulator) {
         self.steps.push(step.finish());
+        judge_newest(&self.header, &mut self.steps);
         self.explanation = Arc::default();
         loop {
             let most_bytes = Sample::MOST_BYTES >> self.sample_halvings;
@@ -98,6 +100,20 @@ impl Run {
     pub fn slo_verdict(&self) -> Option<Verdict> {
         self.steps.iter().filter_map(|step| step.summary.slo.as_ref()).map(|slo| slo.verdict).max()
     }
+
+    /// The answer to all that the run was asked; absent if it was only to measure.
+    pub fn verdict(&self) -> Option<Verdict> {
+        let Some(capacity) = &self.header.capacity else { return self.slo_verdict() };
+        // A search misses its SLOs on purpose, but a prediction's other steps are the user's own.
+        let asked = self.steps.iter().filter(|step| {
+            self.header.prediction.is_some() && step.plan.label.as_deref() != Some(Capacity::LABEL)
+        });
+        asked
+            .filter_map(|step| step.summary.slo.as_ref())
+            .map(|slo| slo.verdict)
+            .max()
+            .max(Some(capacity.verdict))
+    }
 }
 
 #[cfg(test)]
@@ -112,19 +128,13 @@ impl Run {
             steps: steps.iter().map(|(plan, _)| plan.clone()).collect(),
             ..Plan::default()
         };
-        let steps = steps
-            .into_iter()
-            .enumerate()
-            .map(|(index, (_, records))| Step::of(&plan, index, records))
-            .collect();
-        Self {
-            steps,
-            ..Self::new(Header {
-                format: crate::data::header::FORMAT,
-                complete: true,
-                plan,
-                ..Header::default()
-            })
+        let header =
+            Header { format: crate::data::header::FORMAT, complete: true, plan, ..Header::default() };
+        let mut run = Self::new(header);
+        for (index, (_, records)) in steps.into_iter().enumerate() {
+            run.steps.push(Step::of(run.plan(), index, records));
+            judge_newest(&run.header, &mut run.steps);
         }
+        run
     }
 }

@@ -21,10 +21,12 @@ impl Run {
     /// At the step's own throughput, with every replica paid for.
     pub fn cost_per_million_output_tokens(&self, step: &Step) -> Option<f64> {
         let replicas = self.target_of(step)?.urls().len();
-        let is_whole = self.plan().partial_shards().is_none();
+        let is_whole = self.plan().partial_shards().is_none() && step.summary.broken_work().is_none();
+        let is_in_doubt =
+            self.header.prediction.as_ref().is_some_and(|made| !made.server_model.fit.explains_run);
         self.plan()
             .price_per_hour
-            .filter(|_| is_whole)?
+            .filter(|_| is_whole && !is_in_doubt)?
             .a_million_tokens(replicas, step.summary.output_tokens_per_s?)
     }
 }

@@ -2,10 +2,14 @@
 
 use std::cmp::Ordering;
 
+use itertools::Itertools;
+
 use super::compare::ratio_of_samples;
 use super::stats::{Step, mean};
+use crate::data::defect::Defect;
 use crate::data::tuning::{Goal, Score, Trial, TrialOutcome, Tuning};
 use crate::data::verdict::Verdict;
+use crate::data::work_done::WorkDone;
 
 /// A setting that does not reach this share of the best is dropped. Short steps differ by far less by chance.
 pub const HOPELESS: f64 = 0.5;
@@ -21,9 +25,16 @@ impl Score {
         let missed = missed.map(|check| format!("{} ({})", check.slo, check.detail));
         let missed = missed
             .or_else(|| summaries().find_map(|step| Some(format!("the step ({})", step.stopped.as_ref()?))));
+        let undecided = slos().flat_map(|slo| &slo.checks).find(|check| check.verdict != Verdict::Pass);
+        let undecided = undecided.filter(|_| missed.is_none());
         Some(Self {
             load: repeats.first()?.plan.load.clone(),
-            undecided: missed.is_none() && slos().any(|slo| slo.verdict != Verdict::Pass),
+            undecided: undecided.is_some(),
+            broken_work: summaries().find_map(|step| step.broken_work()).cloned(),
+            work: WorkDone::of(&repeats.iter().collect::<Vec<_>>()),
+            doubts: Vec::from_iter(
+                undecided.map(|check| format!("{} is undecided: {}.", check.slo, check.detail)),
+            ),
             missed,
             goodput_per_s: mean(slos().map(|slo| slo.goodput_per_s.unwrap_or(0.0))).unwrap_or(0.0),
             scout_goodput_per_s: None,
@@ -31,6 +42,14 @@ impl Score {
             ttft_p50_ms: mean(summaries().filter_map(|step| Some(step.latencies.ttft_ms?.p50))),
             tpot_p50_ms: mean(summaries().filter_map(|step| Some(step.latencies.tpot_ms?.p50))),
         })
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        match (&self.missed, self.undecided) {
+            (Some(_), _) => Verdict::Fail,
+            (None, true) => Verdict::Inconclusive,
+            (None, false) => Verdict::Pass,
+        }
     }
 
     /// Users, or requests a second.
@@ -55,7 +74,9 @@ impl Score {
     /// Whether a setting whose short step gave this has no chance against `best`.
     pub fn is_hopeless_against(&self, best: &Self) -> bool {
         let could_win_on_slos = self.missed.is_none() && best.missed.is_some();
+        let does_more_work = best.work.defects_against(&self.work, &[]).next().is_some();
         !could_win_on_slos
+            && !does_more_work
             && best.scout_goodput_per_s.is_some_and(|best| self.goodput_per_s < HOPELESS * best)
     }
 }
@@ -75,10 +96,19 @@ pub struct Confirmation {
 }
 
 impl Tuning {
+    /// The work that a score's server did not do, by itself or beside the other settings.
+    pub fn broken_work(&self, score: &Score) -> Option<Defect> {
+        let rivals =
+            self.trials.iter().flat_map(|trial| &trial.scores).filter(|rival| rival.broken_work.is_none());
+        let mut beside = rivals.flat_map(|rival| score.work.defects_against(&rival.work, &self.allowed));
+        score.broken_work.clone().or_else(|| beside.next())
+    }
+
     pub fn best_score<'a>(&self, trial: &'a Trial) -> Option<&'a Score> {
         trial
             .scores
             .iter()
+            .filter(|score| self.broken_work(score).is_none())
             .max_by(|a, b| a.against(b, self.goal))
             .filter(|_| trial.outcome == TrialOutcome::Measured)
     }
@@ -142,17 +172,28 @@ impl Tuning {
     pub fn verdict(&self) -> Verdict {
         match (self.winner(), self.confirmation()) {
             (None, _) => Verdict::Fail,
+            (Some((_, score)), _) if score.undecided => Verdict::Inconclusive,
             (_, Some(confirmation)) if 2 * confirmation.met[0] <= confirmation.turns => Verdict::Inconclusive,
             _ => Verdict::Pass,
         }
     }
 
-    /// Whether no other score is at least as fast both for one user and in all, and faster in one.
-    pub fn is_on_the_front(&self, score: &Score) -> bool {
-        let mut others = self.trials.iter().flat_map(|trial| &trial.scores).filter_map(Score::speeds);
-        score
-            .speeds()
-            .is_some_and(|own| !others.any(|other| other != own && other[0] >= own[0] && other[1] >= own[1]))
+    /// Each score whose work was done, with its setting and its speeds, from the fastest for one user.
+    pub fn speeds(&self) -> Vec<(&Trial, &Score, [f64; 2])> {
+        let all = self.trials.iter().flat_map(|trial| trial.scores.iter().map(move |score| (trial, score)));
+        let sound = all.filter(|(_, score)| self.broken_work(score).is_none());
+        let speeds = sound.filter_map(|(trial, score)| Some((trial, score, score.speeds()?)));
+        speeds.sorted_by(|a, b| b.2[0].total_cmp(&a.2[0])).collect()
+    }
+
+    /// The scores that no other is at least as fast as both for one user and in all, and faster in one.
+    pub fn front(&self) -> Vec<(&Trial, &Score, [f64; 2])> {
+        let mut scores = self.speeds();
+        let all: Vec<[f64; 2]> = scores.iter().map(|(.., speeds)| *speeds).collect();
+        scores.retain(|(.., own)| {
+            !all.iter().any(|other| other != own && other[0] >= own[0] && other[1] >= own[1])
+        });
+        scores
     }
 }
 

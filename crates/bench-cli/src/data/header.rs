@@ -63,3 +63,13 @@ pub struct Capacity {
     /// The answer in words, with what ended the climb.
     pub summary: String,
 }
+
+impl Capacity {
+    /// Of the predicted step that shows a capacity.
+    pub const LABEL: &str = "capacity";
+
+    /// No capacity, and why.
+    pub fn none(verdict: Verdict, summary: String) -> Self {
+        Self { verdict, summary, ..Self::default() }
+    }
+}

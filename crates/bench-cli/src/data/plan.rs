@@ -7,6 +7,7 @@ use crate::data::api::{Api, Dialect, Task};
 use crate::data::data_file::DataFile;
 use crate::data::experiment::Experiment;
 use crate::data::gate::GatePlan;
+use crate::data::metric::Figure;
 pub use crate::data::mode::Mode;
 use crate::data::price::Price;
 use crate::data::ramp::Ramp;
@@ -150,7 +151,16 @@ pub fn is_loopback(url: &Url) -> bool {
     }
 }
 
+/// Without its folder or its publisher, since one file lies elsewhere for each build.
+pub fn model_name(model: &str) -> &str {
+    model.trim_end_matches('/').rsplit('/').next().unwrap_or(model)
+}
+
 impl TargetPlan {
+    pub fn model_name(&self) -> &str {
+        model_name(&self.model)
+    }
+
     /// For saving: a key may stand in a URL's path, or in the name that a server gives its model.
     pub fn without_secrets(mut self) -> Self {
         let optional = [&mut self.tokenizer, &mut self.metrics_url].into_iter().flatten();
@@ -220,6 +230,14 @@ impl StepPlan {
     pub fn same_point(&self, other: &Self) -> bool {
         (&self.label, self.target, &self.workload, &self.load)
             == (&other.label, other.target, &other.workload, &other.load)
+    }
+
+    /// Each figure of it that `gate` checks, with its limit.
+    pub fn limits(&self, gate: &GatePlan) -> Vec<(Figure, f64)> {
+        match self.workload.constraints {
+            Some(_) => gate.limits_of_constrained(self.mode),
+            None => gate.limits(self.mode),
+        }
     }
 
     /// How a sentence names the step: `concurrency 60, non-stream, repeat 2`.

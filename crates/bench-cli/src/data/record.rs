@@ -7,6 +7,9 @@ use crate::data::plan::TokenSource;
 use crate::data::units::Micros;
 use crate::data::{secrets, text};
 
+/// The `finish_reason` of an answer that ran to its limit, whatever the API calls that.
+pub const AT_LIMIT: &str = "length";
+
 /// Every moment is in microseconds from the run's origin.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -209,6 +212,8 @@ pub enum FaultKind {
 crate::data::units::serde_as_text!(FaultKind);
 
 impl FaultKind {
+    /// 429 says so; nginx's `limit_req` answers 503, as a full queue does.
+    pub const REFUSALS: [Self; 2] = [Self::Http(429), Self::Http(503)];
     const NAMES: [(Self, &str); 11] = [
         (Self::Connect, "connect"),
         (Self::Tls, "tls"),
@@ -264,6 +269,14 @@ impl Record {
 
     pub fn is_failed(&self) -> bool {
         self.outcome == Outcome::Failed
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.error.as_ref().is_some_and(|fault| FaultKind::REFUSALS.contains(&fault.kind))
+    }
+
+    pub fn is_at_limit(&self) -> bool {
+        self.finish_reason.as_deref() == Some(AT_LIMIT)
     }
 
     /// The chunk times that may enter latency figures other than TTFT.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::defect::Defect;
 use crate::data::plan::{Load, Workload};
+use crate::data::work_done::WorkDone;
 
 /// A value for each name of the grid.
 pub type Setting = BTreeMap<String, String>;
@@ -16,6 +18,9 @@ pub struct Tuning {
     /// The flags that every trial shares, without secrets. A tuning goes on only with the same.
     pub shared_flags: Vec<String>,
     pub workload: Workload,
+    /// The broken work that `--allow` accepts.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allowed: Vec<String>,
     /// How many settings the grid has.
     pub settings: usize,
     /// In the order in which they were tried.
@@ -70,6 +75,13 @@ pub struct Score {
     pub missed: Option<String>,
     /// No SLO was missed, but the step could not show that all were met.
     pub undecided: bool,
+    /// The work that the server did not do. Such a score is not ranked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broken_work: Option<Defect>,
+    pub work: WorkDone,
+    /// What its run says that puts it in doubt, in sentences.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub doubts: Vec<String>,
     pub goodput_per_s: f64,
     /// That of the short step before. Other settings' short steps are held against it.
     pub scout_goodput_per_s: Option<f64>,

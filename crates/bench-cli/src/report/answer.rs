@@ -22,6 +22,11 @@ const MANY_FAILURES: f64 = 0.01;
 pub fn of(run: &Run, warnings: Vec<String>) -> Answer {
     let points: Vec<Point> = Point::all(run).into_iter().filter(|point| !point.steps.is_empty()).collect();
     let mut answer = match &run.header.capacity {
+        Some(capacity) if run.verdict() > Some(capacity.verdict) => {
+            let mut missed = of_sweep(run, &points);
+            missed.lines.push(capacity.summary.clone());
+            missed
+        }
         Some(capacity) => of_search(run, capacity, &points),
         None if run.plan().is_diagnosis() => of_diagnosis(run),
         None => of_sweep(run, &points),
@@ -139,6 +144,19 @@ fn of_sweep(run: &Run, points: &[Point]) -> Answer {
             answer.verdict = Some(Verdict::Fail);
         }
         failures => answer.lines.extend(failures),
+    }
+    let broken = points.iter().flat_map(|point| point.broken_work().map(move |defect| (point, defect)));
+    for (point, defect) in broken.unique_by(|(_, defect)| defect.kind) {
+        let sentence = format!("At {}, {defect}.", name(point, points));
+        // A speed is no headline for work that was not done.
+        if answer.verdict.is_none()
+            && peak.broken_work().any(|own| own.kind == defect.kind && own.kind.fails())
+        {
+            answer.lines.insert(0, std::mem::replace(&mut answer.headline, sentence));
+            answer.verdict = Some(Verdict::Fail);
+        } else {
+            answer.lines.push(sentence);
+        }
     }
     let costliest = streaming_penalties(run).into_iter().max_by(|a, b| a.penalty.total_cmp(&b.penalty));
     answer.lines.extend(costliest.and_then(|worst| {

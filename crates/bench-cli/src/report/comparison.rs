@@ -4,7 +4,7 @@ use super::content::optional;
 use super::document::{Answer, Block, Document, Role, Section};
 use super::grid::Grid;
 use super::{doubts, words};
-use crate::analysis::compare::{Comparison, FigureCheck};
+use crate::analysis::compare::{Comparison, FigureCheck, SHARED_MACHINE_NOISE};
 use crate::analysis::point::Point;
 use crate::data::metric::Figure;
 use crate::data::verdict::Verdict;
@@ -55,6 +55,9 @@ fn without_a_gate(comparison: &Comparison) -> String {
     let (name, all) = (comparison.candidate.name, comparison.checks.len());
     let ratios = || comparison.checks.iter().filter(|check| !check.metric.is_share());
     match (count("worse"), count("better")) {
+        _ if comparison.has_broken_work() => {
+            "The runs did not both do the work, so neither is the better.".into()
+        }
         (0, 0) if ratios().all(|check| check.outcome() == "unknown") => {
             "The runs cannot show whether their differences are noise; see the table.".into()
         }
@@ -68,7 +71,8 @@ fn without_a_gate(comparison: &Comparison) -> String {
 /// The headline, and what qualifies it.
 fn verdict(comparison: &Comparison) -> Vec<String> {
     let Some(verdict) = comparison.verdict else {
-        let warnings = comparison.obstacles.iter().map(|obstacle| format!("Warning: {obstacle}."));
+        let warnings = comparison.broken_work.iter().chain(&comparison.obstacles);
+        let warnings = warnings.map(|obstacle| format!("Warning: {obstacle}."));
         return [without_a_gate(comparison)].into_iter().chain(warnings).collect();
     };
     let checks =
@@ -77,6 +81,7 @@ fn verdict(comparison: &Comparison) -> Vec<String> {
     let mut causes: Vec<String> = (checks.chain(slos).filter(|(.., own)| *own == Some(verdict)))
         .map(|(name, point, _)| format!("{name} at {point}"))
         .collect();
+    causes.splice(..0, comparison.broken_work.iter().cloned());
     let count = causes.len();
     if count > 4 {
         causes.splice(3.., [format!("{} more", count - 3)]);
@@ -203,11 +208,15 @@ fn method(comparison: &Comparison) -> Option<String> {
             "Baseline and candidate were measured alternately, and any linear drift is removed.".to_owned()
         }
         1 => format!("One baseline cannot show the noise between runs, so {noise} is assumed (--noise)."),
-        2 => format!(
-            "The noise between runs is the two baselines' spread, and is assumed to be at least {noise} (--noise)."
+        count => format!(
+            "The noise between runs is the spread of the {count} baselines, pooled with an assumed {noise} (--noise)."
         ),
-        count => format!("The noise between runs is the spread of the {count} baselines."),
     };
+    let is_cautious =
+        comparison.verdict.is_some() && !comparison.noise_is_stated && !comparison.is_in_turns();
+    let caution =
+        is_cautious.then(|| format!(" A failure must also stand at {:.0}%.", SHARED_MACHINE_NOISE * 100.0));
+    let source = source + &caution.unwrap_or_default();
     Some(format!(
         "Ratios are candidate over baseline, and errors differ in points. Each repeat is one sample. {source}"
     ))

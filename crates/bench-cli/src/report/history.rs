@@ -84,11 +84,32 @@ fn answer(history: &History) -> Answer {
         .filter(|series| !series.metric.is_share())
         .filter_map(|series| series.detectable);
     let sensitivity = sensitivity.minmax().into_option();
+    let gap = |build: &Build| {
+        let broken = build.broken_work.first().map(|defect| format!("In {}, {defect}.", build.run));
+        let unlike = || {
+            Some(format!(
+                "{} cannot be held against the builds before it: {}.",
+                build.run,
+                build.not_compared.as_ref()?
+            ))
+        };
+        broken.or_else(unlike)
+    };
+    let mut gaps: Vec<String> = history.builds.iter().rev().filter_map(gap).take(MOST_LINES).collect();
+    let newest = history.builds.last().filter(|newest| gap(newest).is_some());
     let (verdict, headline) = match (&worse[..], changes.first()) {
+        _ if let Some(newest) = newest => {
+            let is_worse = !worse.is_empty() || newest.broken_work.iter().any(|defect| defect.kind.fails());
+            (if is_worse { Verdict::Fail } else { Verdict::Inconclusive }, gaps.remove(0))
+        }
         ([only], _) => (Verdict::Fail, format!("Worse from {}.", name(&history.builds[*only]))),
         ([.., last], _) => (
             Verdict::Fail,
             format!("Worse {} times, last from {}.", worse.len(), name(&history.builds[*last])),
+        ),
+        _ if !gaps.is_empty() => (
+            Verdict::Inconclusive,
+            "No build is worse than those measured alike, but not all can be compared.".into(),
         ),
         (_, Some(first)) => {
             (Verdict::Pass, format!("Never worse, and better from {}.", name(&history.builds[first.build])))
@@ -108,6 +129,7 @@ fn answer(history: &History) -> Answer {
     lines.extend(
         (changes.len() > MOST_LINES).then(|| format!("--format json lists all {} changes.", changes.len())),
     );
+    lines.extend(gaps);
     if let Some(Change { previous_commit: Some(good), commit: Some(bad), .. }) =
         changes.iter().rfind(|change| change.worse)
         && good != bad

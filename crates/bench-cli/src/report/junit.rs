@@ -38,7 +38,7 @@ pub fn of_run(run: &Run) -> String {
     let capacity = run.header.capacity.iter().map(|capacity| Case {
         group: "search".into(),
         name: "capacity".into(),
-        verdict: capacity.verdict,
+        verdict: run.verdict().unwrap_or(capacity.verdict),
         detail: capacity.summary.clone(),
     });
     let tuning = run.header.tuning.iter().map(|tuning| Case {
@@ -62,11 +62,14 @@ fn of_steps(run: &Run) -> Vec<Case> {
         let summary = run.steps.get(index).map(|step| &step.summary);
         let verdict = match summary {
             Some(summary) if summary.requests.ok == 0 && summary.requests.failed > 0 => Verdict::Fail,
-            Some(summary) if summary.complete && summary.requests.ok > 0 => Verdict::Pass,
+            Some(summary) if summary.requests.ok > 0 => {
+                summary.defects.iter().fold(Verdict::Pass, |verdict, defect| defect.kind.limit(verdict))
+            }
             _ => Verdict::Inconclusive,
         };
         let detail = summary.map_or("not started".into(), |summary| {
             let samples = summary.error_samples.iter().map(|(kind, message)| format!("; {kind}: {message}"));
+            let samples = samples.chain(summary.defects.iter().map(|defect| format!("; {}", defect.detail)));
             format!(
                 "{} of {} requests succeeded{}",
                 summary.requests.ok,
@@ -97,12 +100,16 @@ pub fn of_comparison(comparison: &Comparison) -> String {
         verdict: slo.verdict,
         detail: slo.detail.clone(),
     });
-    let obstacles = comparison.obstacles.iter().map(|obstacle| Case {
-        group: "evidence".into(),
-        name: obstacle.clone(),
-        verdict: Verdict::Inconclusive,
-        detail: obstacle.clone(),
-    });
+    let evidence = |verdict| {
+        move |words: &String| Case {
+            group: "evidence".into(),
+            name: words.clone(),
+            verdict,
+            detail: words.clone(),
+        }
+    };
+    let obstacles = (comparison.broken_work.iter().map(evidence(Verdict::Fail)))
+        .chain(comparison.obstacles.iter().map(evidence(Verdict::Inconclusive)));
     let cases: Vec<Case> = checks.chain(slos).chain(obstacles).collect();
     render(&cases, &super::comparison::document(comparison).answer.in_words(), &comparison.findings)
 }

@@ -22,8 +22,7 @@ pub fn document(ranking: &Ranking) -> Document {
     let doubts =
         standings().filter_map(|standing| Some((standing.doubt?, standing.run))).unique().into_group_map();
     let doubts = doubts.into_iter().sorted().map(|(doubt, runs)| format!("{}: {doubt}.", runs.join(", ")));
-    let figures =
-        ranking.loads.iter().filter_map(|load| load.ranked_by).map(figure_name).unique().join(" or ");
+    let figures = ranking.loads.iter().filter_map(ranked_by).unique().join(" or ");
     let method = (!figures.is_empty()).then(|| {
         format!(
             "Runs are ranked by {figures} (--by), and share a rank where they are within noise. Each repeat is one \
@@ -54,6 +53,11 @@ pub fn document(ranking: &Ranking) -> Document {
     Document { title: "llmbench comparison".into(), answer: answer(ranking), sections, ..Document::default() }
 }
 
+/// The figure that decides at a load, in words.
+pub fn ranked_by(load: &LoadRanking) -> Option<String> {
+    Some(figure_name(load.ranked_by?) + if load.per_token { " a token" } else { "" })
+}
+
 fn firsts<'a>(load: &'a LoadRanking) -> Vec<&'a str> {
     load.runs.iter().filter(|standing| standing.rank == Some(1)).map(|standing| standing.run).collect()
 }
@@ -77,6 +81,9 @@ fn answer(ranking: &Ranking) -> Answer {
         _ if ranked.is_empty() => {
             "The runs were not asked the same, so they are shown side by side, without a verdict.".into()
         }
+        _ if ranked.iter().all(|load| firsts(load).is_empty()) => {
+            "No run did the work, so none is ranked.".into()
+        }
         (_, []) => "No run is first at every load.".into(),
         (_, [only]) if ranked.iter().all(|load| firsts(load).len() == 1) => {
             format!("{only} is first{everywhere}.")
@@ -85,16 +92,12 @@ fn answer(ranking: &Ranking) -> Answer {
         (_, several) => format!("{} share first place{everywhere}, within noise.", words::listed(several)),
     };
     let line = |load: &&LoadRanking| {
-        let (figure, first) = (load.ranked_by?, load.runs.first()?);
+        let (figure, first) = (load.ranked_by?, load.runs.first().filter(|first| first.rank.is_some())?);
         let behind = |other: &Standing| Some(format!("{} {}", other.run, change(other.ratio?)));
-        let others = load.runs[1..].iter().filter_map(behind).take(MOST_LINES).join(", ");
-        let value = with_unit(figure, first.point.level(figure)?);
-        Some(format!(
-            "At {}, {}: {} {value}, {others}.",
-            words::load(first.point.plan),
-            figure_name(figure),
-            first.run
-        ))
+        let own = format!("{} {}", first.run, with_unit(figure, first.value?));
+        let all =
+            [own].into_iter().chain(load.runs[1..].iter().filter_map(behind).take(MOST_LINES)).join(", ");
+        Some(format!("At {}, {}: {all}.", words::load(first.point.plan), ranked_by(load)?))
     };
     let mut lines: Vec<String> = ranked.iter().filter_map(line).take(MOST_LINES).collect();
     if ranked
@@ -153,12 +156,15 @@ fn loads(ranking: &Ranking) -> Block {
     let deciding: Vec<Figure> = ranking.loads.iter().filter_map(|load| load.ranked_by).collect();
     let streams = standings().any(|standing| standing.point.level(TTFT).is_some());
     let usual = if streams { vec![Figure::Throughput, TTFT, TPOT] } else { vec![Figure::Requests, E2E] };
-    let has_errors =
-        standings().any(|standing| standing.point.level(Figure::Errors).is_some_and(|share| share > 0.0));
-    let figures = deciding.iter().copied().chain(usual).unique_by(ToString::to_string);
+    let has_lapses = |figure: &Figure| {
+        let flawless = f64::from(figure.more_is_better());
+        standings().any(|standing| standing.point.level(*figure).is_some_and(|share| share != flawless))
+    };
+    let lapses = [Figure::Errors, Figure::Valid].into_iter().filter(has_lapses).collect::<Vec<_>>();
     // A terminal has room for three.
-    let figures: Vec<Figure> =
-        figures.take(if has_errors { 2 } else { 3 }).chain(has_errors.then_some(Figure::Errors)).collect();
+    let speeds = deciding.iter().copied().chain(usual).unique_by(ToString::to_string).take(3 - lapses.len());
+    let figures: Vec<Figure> = speeds.chain(lapses).unique_by(ToString::to_string).collect();
+    let per_token = |load: &LoadRanking, figure| load.per_token && load.ranked_by == Some(figure);
     let names: Vec<String> = figures
         .iter()
         .map(|figure| if *figure == Figure::Throughput { "tok/s".into() } else { figure_name(*figure) })
@@ -181,7 +187,11 @@ fn loads(ranking: &Ranking) -> Block {
                 standing.ratio.map(change).unwrap_or_default(),
                 interval.unwrap_or_default(),
             ];
-            let levels = figures.iter().map(|figure| level(Some(&standing.point), *figure));
+            let levels =
+                figures.iter().map(|figure| match standing.value.filter(|_| per_token(load, *figure)) {
+                    Some(value) => with_unit(*figure, value) + "/tok",
+                    None => level(Some(&standing.point), *figure),
+                });
             grid.row(
                 [name, standing.run.into()]
                     .into_iter()

@@ -22,7 +22,7 @@ pub fn document(run: &Run, tuning: &Tuning) -> Document {
             score.output_tokens_per_s.map(brief),
             score.ttft_p50_ms.map(brief_time),
             score.tpot_p50_ms.map(brief_time),
-            Some(if score.missed.is_some() { "fail" } else { "pass" }.into()),
+            Some(score.verdict().name().into()),
         ];
         let place = [rank.to_string(), trial.name(), words::offered(&score.load.pattern)];
         grid.row(place.into_iter().chain(figures.map(|figure| figure.unwrap_or("-".into()))));
@@ -30,11 +30,12 @@ pub fn document(run: &Run, tuning: &Tuning) -> Document {
     let misses = ranked
         .iter()
         .filter_map(|(trial, score)| Some(format!("{} misses {}.", trial.name(), score.missed.as_ref()?)));
-    let unranked = tuning
-        .trials
-        .iter()
-        .filter(|trial| tuning.best_score(trial).is_none())
-        .map(|trial| format!("{} {}: {}", trial.name(), trial.outcome.in_words(), cause(trial)));
+    let unranked = tuning.trials.iter().filter(|trial| tuning.best_score(trial).is_none()).map(|trial| {
+        match trial.scores.iter().find_map(|score| tuning.broken_work(score)) {
+            Some(defect) => format!("{} is not ranked: {defect}.", trial.name()),
+            None => format!("{} {}: {}", trial.name(), trial.outcome.in_words(), cause(trial)),
+        }
+    });
     let command = tuning.winner().map(|(winner, _)| Block::Command(winner.command.clone()));
     let sections = vec![
         Section::new(
@@ -76,11 +77,10 @@ fn answer(run: &Run, tuning: &Tuning) -> Answer {
                     (ranked.len() > 1).then(|| "It was not confirmed against the runner-up.".into()),
                 ),
             };
-            answer.lines.extend(
-                score
-                    .undecided
-                    .then(|| "It missed no SLO, but its step was too short to be sure of all.".into()),
-            );
+            answer
+                .lines
+                .extend(score.undecided.then(|| "It missed no SLO, but was not shown to meet them.".into()));
+            answer.lines.extend(score.doubts.iter().cloned());
             let figures = [
                 ("TTFT p50", score.ttft_p50_ms.map(brief_time)),
                 ("TPOT p50", score.tpot_p50_ms.map(brief_time)),
@@ -92,6 +92,9 @@ fn answer(run: &Run, tuning: &Tuning) -> Answer {
         }
         None if tuning.trials.iter().all(|trial| trial.outcome != TrialOutcome::Measured) => {
             answer.headline = "No setting was measured.".into()
+        }
+        None if ranked.is_empty() && tuning.trials.iter().any(|trial| !trial.scores.is_empty()) => {
+            answer.headline = "No setting did the work.".into()
         }
         None => {
             answer.headline = "No setting meets the SLOs.".into();
@@ -134,20 +137,10 @@ fn confirmed(confirmation: &Confirmation, second: &str, goal: Goal) -> Vec<Strin
     lines
 }
 
-/// Each score with its setting, from the fastest for one user.
-pub fn scores(tuning: &Tuning) -> Vec<(&Trial, &Score, [f64; 2])> {
-    let all = tuning
-        .trials
-        .iter()
-        .flat_map(|trial| trial.scores.iter().filter_map(move |score| Some((trial, score, score.speeds()?))));
-    all.sorted_by(|a, b| b.2[0].total_cmp(&a.2[0])).collect()
-}
-
 /// The front in characters: a bar for each of the two speeds, which trade against each other along it.
 pub fn chart(tuning: &Tuning) -> String {
     const BAR: f64 = 14.0;
-    let front: Vec<_> =
-        scores(tuning).into_iter().filter(|(_, score, _)| tuning.is_on_the_front(score)).collect();
+    let front = tuning.front();
     let most =
         [0, 1].map(|axis| front.iter().map(|(.., speeds)| speeds[axis]).fold(f64::MIN_POSITIVE, f64::max));
     let mut grid = Grid::new(&["the front", "load", "tok/s for a user", "tok/s in all"], &["SLOs"]);
@@ -159,7 +152,7 @@ pub fn chart(tuning: &Tuning) -> String {
                 brief(speeds[axis])
             )
         };
-        let verdict = if score.missed.is_some() { "fail" } else { "pass" };
+        let verdict = score.verdict().name();
         grid.row([trial.name(), words::offered(&score.load.pattern), bar(0), bar(1), verdict.into()]);
     }
     grid.render()
@@ -172,7 +165,13 @@ pub fn csv(tuning: &Tuning) -> String {
             ("outcome", serde_json::json!(trial.outcome).as_str().unwrap_or_default().to_owned()),
             ("concurrency", cell(score.and_then(|score| score.load.pattern.concurrency()))),
             ("rate_per_s", cell(score.and_then(|score| score.load.pattern.rate_per_s()))),
-            ("meets_slos", cell(score.map(|score| score.missed.is_none()))),
+            (
+                "meets_slos",
+                cell(
+                    score
+                        .map(|score| score.verdict() == Verdict::Pass && tuning.broken_work(score).is_none()),
+                ),
+            ),
             ("goodput_per_s", cell(score.map(|score| score.goodput_per_s))),
             ("output_tokens_per_s", cell(score.and_then(|score| score.output_tokens_per_s))),
             ("ttft_p50_ms", cell(score.and_then(|score| score.ttft_p50_ms))),

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::estimate::{BOUND_RISK, Estimate, Evidence, Sample, counting_variance};
+use super::estimate::{BOUND_RISK, Estimate, Evidence, Noise, Sample, counting_variance};
 use super::pair::Pair;
 use crate::analysis::point::Point;
 use crate::analysis::stats::{self, Moments, Step};
@@ -37,6 +37,9 @@ pub struct FigureCheck {
     /// How far the load generator's lag may have raised the shift, and lowered it.
     #[serde(skip)]
     pub(super) lag: [f64; 2],
+    /// The candidate did not do the work, so it can be shown to be worse, and nothing else.
+    #[serde(skip)]
+    pub(super) is_flattered: bool,
     /// The figure in each repeat of the baselines, and of the candidate.
     pub repeats: [Vec<f64>; 2],
     #[serde(skip)]
@@ -46,20 +49,34 @@ pub struct FigureCheck {
 impl Pair<'_> {
     /// `setting` holds all of the evidence but its samples. `None` if neither side has the figure.
     pub fn check(&self, place: usize, metric: Figure, setting: &Evidence) -> Option<FigureCheck> {
-        let (in_tokens, is_unequal) = (self.counts_tokens(), self.unequal_output().is_some());
+        self.check_as(place, metric, setting, self.is_per_token(metric))
+    }
+
+    /// Whether the figure is compared for a token, and not for a request.
+    pub fn is_per_token(&self, metric: Figure) -> bool {
         let is_e2e = matches!(metric, Figure::Latency(Metric::E2e, _));
-        let per_token = in_tokens && (metric == Figure::Throughput || is_e2e && is_unequal);
+        self.counts_tokens() && (metric == Figure::Throughput || is_e2e && self.unequal_output().is_some())
+    }
+
+    pub fn check_as(
+        &self,
+        place: usize,
+        metric: Figure,
+        setting: &Evidence,
+        per_token: bool,
+    ) -> Option<FigureCheck> {
+        let grows_with_answers =
+            matches!(metric, Figure::Latency(Metric::E2e, _) | Figure::Throughput | Figure::Requests);
+        let is_other_work = grows_with_answers && !per_token && self.unequal_output().is_some();
         let mut left_out = 0;
         let mut samples = |point: &Point| -> Vec<Sample> {
             let sample = |step: &&Step| {
                 let value =
                     Some(metric.to_scale(metric.of(step, per_token)?)).filter(|value| value.is_finite())?;
-                left_out += usize::from(step.summary.client.error_shares(metric).is_none());
-                step.summary
-                    .client
-                    .error_shares(metric)
-                    .is_some()
-                    .then_some(Sample { value, at: step.summary.step as f64 })
+                let kept_up =
+                    step.summary.client.error_shares(metric).is_some() && !step.summary.was_stalled();
+                left_out += usize::from(!kept_up);
+                kept_up.then_some(Sample { value, at: step.summary.step as f64 })
             };
             point.steps.iter().filter_map(sample).collect()
         };
@@ -68,7 +85,8 @@ impl Pair<'_> {
         let mut evidence = Evidence { baselines, candidate, ..setting.clone() };
         if metric.is_share() {
             let counts = if metric == Figure::Valid { self.invalid_counts() } else { self.counts() };
-            evidence = Evidence { noise: 0.0, counting: counting_variance(counts), ..evidence };
+            evidence =
+                Evidence { noise: Noise::Unstated(0.0), counting: counting_variance(counts), ..evidence };
         }
         let sides = [evidence.baselines.concat(), evidence.candidate.clone()];
         if sides.iter().all(Vec::is_empty) && left_out == 0 {
@@ -81,8 +99,10 @@ impl Pair<'_> {
         let doubt = match estimate.as_ref().map(|estimate| estimate.margin(BOUND_RISK)) {
             None | Some(None) if left_out > 0 => Some("the load generator could not keep up"),
             None => Some("only one side has it"),
+            _ if !metric.is_share() && self.flatters_baseline() => Some("a baseline did not do the work"),
             Some(None) => Some("one repeat a side shows no noise; measure with --repeats 5"),
-            _ if is_unequal && !in_tokens && (is_e2e || metric == Figure::Throughput) => {
+            _ if is_other_work && self.counts_tokens() => Some("the answers differ in length"),
+            _ if is_other_work => {
                 Some("the answers differ in length and nothing counted their tokens; pass --tokenizer")
             }
             _ => None,
@@ -102,6 +122,7 @@ impl Pair<'_> {
             doubt,
             left_out,
             lag: self.lag(metric),
+            is_flattered: !metric.is_share() && !self.candidate_defects.is_empty(),
             newly_stuck: if metric == Figure::Errors { self.newly_stuck() } else { 0.0 },
             repeats: sides.map(|side| side.iter().map(|sample| metric.off_scale(sample.value)).collect()),
             estimate,
@@ -160,8 +181,12 @@ impl Pair<'_> {
 impl Point<'_> {
     /// The figure in each repeat, on the scale on which figures are compared, and its unit.
     pub fn repeats(&self, figure: Figure) -> (Moments, &'static str) {
-        let per_token = figure == Figure::Throughput && self.counts_tokens();
-        let values = self.steps.iter().filter_map(|step| Some(figure.to_scale(figure.of(step, per_token)?)));
+        self.repeats_as(figure, figure == Figure::Throughput && self.counts_tokens())
+    }
+
+    pub fn repeats_as(&self, figure: Figure, per_token: bool) -> (Moments, &'static str) {
+        let unstalled = self.steps.iter().filter(|step| !step.summary.was_stalled());
+        let values = unstalled.filter_map(|step| Some(figure.to_scale(figure.of(step, per_token)?)));
         let mut repeats = Moments::default();
         values.filter(|value| value.is_finite()).for_each(|value| repeats.add(value));
         (repeats, figure.unit(per_token))
@@ -175,6 +200,9 @@ impl FigureCheck {
             let [a, b] = [-margin, margin].map(|margin| self.metric.off_scale(estimate.shift + margin));
             Some([a.min(b), a.max(b)])
         });
+        if self.is_flattered && self.side_of_no_change() != "worse" {
+            self.doubt = Some("the candidate did not do the work");
+        }
     }
 
     pub fn judge(&mut self, alarm_risk: f64) {
@@ -199,15 +227,18 @@ impl FigureCheck {
 
     /// The verdict; without a gate, which side of no change the interval lies on.
     pub fn outcome(&self) -> &'static str {
+        self.verdict.map_or_else(|| self.side_of_no_change(), Verdict::name)
+    }
+
+    fn side_of_no_change(&self) -> &'static str {
         let shifts = self
             .interval
             .filter(|_| self.doubt.is_none())
             .map(|ends| ends.map(|end| self.metric.to_scale(end)));
-        match (self.verdict, shifts) {
-            (Some(verdict), _) => verdict.name(),
-            (None, None) => "unknown",
-            (None, Some(ends)) if ends.iter().all(|end| *end > 0.0) => "worse",
-            (None, Some(ends)) if ends.iter().all(|end| *end < 0.0) => "better",
+        match shifts {
+            None => "unknown",
+            Some(ends) if ends.iter().all(|end| *end > 0.0) => "worse",
+            Some(ends) if ends.iter().all(|end| *end < 0.0) => "better",
             _ => "within noise",
         }
     }

@@ -1,25 +1,24 @@
 //! Two sides of runs against each other, with the verdict of a gate.
 
+use itertools::Itertools;
 use serde::Serialize;
 use serde_json::json;
 
 use super::check::FigureCheck;
-use super::estimate::{BOUND_RISK, ENOUGH_BASELINES, Evidence};
+use super::estimate::{BOUND_RISK, Evidence, Noise};
 use super::matching;
 use super::pair::Pair;
-use crate::analysis::findings::rules::short_output;
-use crate::analysis::findings::{Code, Finding, Scope};
+use crate::analysis::difference::differences;
+use crate::analysis::findings::{Code, Finding};
 use crate::analysis::point::Point;
 use crate::analysis::run::Run;
+use crate::data::defect::Defect;
 use crate::data::exit::Result;
 use crate::data::gate::GatePlan;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::slo::Slo;
 use crate::data::turns::{FALSE_ALARMS, Role};
 use crate::data::verdict::Verdict;
-
-/// Between restarts of one server on one machine. `--noise` replaces it.
-pub const ASSUMED_NOISE: f64 = 0.01;
 
 /// A run, and how a report names it.
 #[derive(Clone, Copy)]
@@ -36,8 +35,12 @@ pub struct Comparison<'a> {
     pub confidence: f64,
     /// What was taken for the noise between runs, besides what the runs show.
     pub noise: f64,
+    #[serde(skip)]
+    pub noise_is_stated: bool,
     pub checks: Vec<FigureCheck>,
     pub slos: Vec<PointSlo>,
+    /// Work that the baselines did and the candidate did not. It fails a gate, whatever the figures.
+    pub broken_work: Vec<String>,
     /// What rules out a pass, whatever the figures.
     pub obstacles: Vec<String>,
     pub differences: Vec<String>,
@@ -68,14 +71,12 @@ pub struct Terms {
     /// Without it, changes are shown and not judged.
     pub is_gate: bool,
     pub plan: GatePlan,
-    /// Settings in which the runs may differ, and findings that are no obstacle.
-    pub allowed: Vec<String>,
 }
 
 impl Terms {
     /// The gate that was saved with the run.
     pub fn of(run: &Run) -> Self {
-        Self { is_gate: true, plan: run.plan().gate.clone(), allowed: run.plan().gate.allow.clone() }
+        Self { is_gate: true, plan: run.plan().gate.clone() }
     }
 }
 
@@ -83,29 +84,23 @@ impl<'a> Comparison<'a> {
     /// Of separate runs. Without a baseline, only SLOs are judged.
     pub fn of_runs(baselines: Vec<Named<'a>>, candidate: Named<'a>, terms: &Terms) -> Result<Self> {
         let points = Point::all(candidate.run);
-        let alone = |point: &Point<'a>| Pair {
-            title: point.title(),
-            baselines: Vec::new(),
-            candidate: point.clone(),
-        };
-        let mut pairs: Vec<Pair> = points.iter().map(alone).collect();
+        let (asked, allowed) =
+            (if terms.is_gate { Point::asked_of_a_build } else { Point::asked }, &terms.plan.allow);
+        let mut matches = vec![Vec::new(); points.len()];
         for baseline in &baselines {
-            let matched = matching::matched(baseline.run, &points, &terms.allowed);
+            let matched = matching::matched(baseline.run, &points, asked, allowed);
             let matched = matched
                 .map_err(|failure| failure.within(format!("{} and {}", baseline.name, candidate.name)))?;
-            pairs.iter_mut().zip(matched).for_each(|(pair, point)| pair.baselines.push(point));
+            matches.iter_mut().zip(matched).for_each(|(of_point, point)| of_point.push(point));
         }
-        let obstacles = baselines
-            .iter()
-            .chain([&candidate])
-            .flat_map(|named| obstacles_of(named, &terms.allowed))
-            .collect();
-        let assumed = if (1..ENOUGH_BASELINES).contains(&baselines.len()) { ASSUMED_NOISE } else { 0.0 };
-        let setting = Evidence {
-            noise: terms.plan.noise.unwrap_or(assumed),
-            noise_is_stated: terms.plan.noise.is_some(),
-            ..Evidence::default()
-        };
+        let pair = |(baselines, point): (_, Point<'a>)| Pair::new(point.title(), baselines, point, allowed);
+        let pairs: Vec<Pair> = matches.into_iter().zip(points).map(pair).collect();
+        let obstacles = baselines.iter().chain([&candidate]).flat_map(obstacles_of).collect();
+        let figures = pairs.iter().flat_map(|pair| pair.candidate.plan.limits(&terms.plan));
+        let figures =
+            figures.filter(|(figure, _)| !figure.is_share()).unique_by(|(figure, _)| figure.to_string());
+        let noise = terms.plan.noise.map_or(Noise::Unknown { figures: figures.count() }, Noise::Stated);
+        let setting = Evidence { noise, ..Evidence::default() };
         Ok(Self::unjudged(baselines, candidate, pairs, obstacles).judged(terms, &setting, FALSE_ALARMS))
     }
 
@@ -127,7 +122,7 @@ impl<'a> Comparison<'a> {
             let title = candidate.title();
             let title =
                 title.strip_prefix(&format!("{}, ", Role::Candidate.name())).unwrap_or(&title).to_owned();
-            Pair { title, baselines: vec![baseline], candidate }
+            Pair::new(title, vec![baseline], candidate, &terms.plan.allow)
         };
         let pairs: Vec<Pair> = baselines.into_iter().zip(candidates).map(pair).collect();
 
@@ -136,10 +131,18 @@ impl<'a> Comparison<'a> {
             obstacles.push("the run is incomplete".to_owned());
         }
         obstacles.extend(run.server_down());
-        obstacles.extend(doubts_on_output("the run", run, &terms.allowed));
+        let asked_otherwise = pairs
+            .iter()
+            .flat_map(|pair| {
+                differences(&pair.baselines[0].asked_of_a_build(), &pair.candidate.asked_of_a_build())
+            })
+            .filter(|difference| !difference.is_among(&terms.plan.allow));
+        obstacles.extend(
+            asked_otherwise.map(|difference| format!("{difference}{}", difference.allowance())).unique(),
+        );
         let done = run.steps.last().map_or(0, |step| step.plan.repeat.saturating_add(1));
-        let setting =
-            Evidence { in_turns: true, noise: terms.plan.noise.unwrap_or(0.0), ..Evidence::default() };
+        let noise = Noise::Unstated(terms.plan.noise.unwrap_or(0.0));
+        let setting = Evidence { in_turns: true, noise, ..Evidence::default() };
         let named = |role: Role| Named { name: role.name(), run };
         let comparison =
             Self::unjudged(vec![named(Role::Baseline)], named(Role::Candidate), pairs, obstacles);
@@ -150,8 +153,18 @@ impl<'a> Comparison<'a> {
         baselines: Vec<Named<'a>>,
         candidate: Named<'a>,
         pairs: Vec<Pair<'a>>,
-        obstacles: Vec<String>,
+        mut obstacles: Vec<String>,
     ) -> Self {
+        let mut broken_work = Vec::new();
+        for pair in &pairs {
+            let new: Vec<&Defect> = pair.new_defects().collect();
+            broken_work.extend(new.iter().map(|defect| in_words(candidate.name, &pair.title, defect)));
+            let old = pair.candidate_defects.iter().filter(|defect| !new.contains(defect));
+            obstacles.extend(old.map(|defect| in_words(candidate.name, &pair.title, defect)));
+            for (baseline, defects) in baselines.iter().zip(&pair.baseline_defects) {
+                obstacles.extend(defects.iter().map(|defect| in_words(baseline.name, &pair.title, defect)));
+            }
+        }
         let mut differences: Vec<String> = Vec::new();
         for pair in &pairs {
             for difference in
@@ -170,8 +183,10 @@ impl<'a> Comparison<'a> {
             verdict: None,
             confidence: 0.0,
             noise: 0.0,
+            noise_is_stated: false,
             checks,
             slos,
+            broken_work,
             obstacles,
             differences,
             outdated_baselines: None,
@@ -185,11 +200,7 @@ impl<'a> Comparison<'a> {
     fn judged(mut self, terms: &Terms, setting: &Evidence, false_alarms: f64) -> Self {
         for (place, pair) in self.pairs.iter().enumerate().filter(|(_, pair)| !pair.baselines.is_empty()) {
             let figures: Vec<(Figure, Option<f64>)> = if terms.is_gate {
-                let step = pair.candidate.plan;
-                let limits = match step.workload.constraints {
-                    Some(_) => terms.plan.limits_of_constrained(step.mode),
-                    None => terms.plan.limits(step.mode),
-                };
+                let limits = pair.candidate.plan.limits(&terms.plan);
                 limits.into_iter().map(|(figure, limit)| (figure, Some(limit))).collect()
             } else {
                 let reasons = pair.candidate.steps.iter().any(|step| step.summary.answers_late());
@@ -210,7 +221,8 @@ impl<'a> Comparison<'a> {
             check.bound(risk);
             check.judge(alarm_risk);
         }
-        (self.confidence, self.noise) = (1.0 - 2.0 * risk, setting.noise);
+        (self.confidence, self.noise) = (1.0 - 2.0 * risk, setting.noise.size());
+        self.noise_is_stated = terms.plan.noise.is_some();
         if terms.is_gate {
             self.slos = self
                 .pairs
@@ -225,6 +237,7 @@ impl<'a> Comparison<'a> {
             }
             let verdicts = self.checks.iter().filter_map(|check| check.verdict);
             let verdicts = verdicts.chain(self.slos.iter().map(|slo| slo.verdict));
+            let verdicts = verdicts.chain(self.broken_work.first().map(|_| Verdict::Fail));
             let verdict = verdicts.max().unwrap_or(Verdict::Inconclusive);
             self.verdict =
                 Some(if self.obstacles.is_empty() { verdict } else { verdict.max(Verdict::Inconclusive) });
@@ -239,7 +252,14 @@ impl<'a> Comparison<'a> {
     /// Whether more repeats could change the verdict. They add nothing to an SLO, which is judged in each.
     pub fn is_open(&self) -> bool {
         let is_open = |verdict: Option<Verdict>| verdict == Some(Verdict::Inconclusive);
-        is_open(self.verdict) && self.checks.iter().any(|check| is_open(check.verdict))
+        is_open(self.verdict)
+            && !self.has_broken_work()
+            && self.checks.iter().any(|check| is_open(check.verdict))
+    }
+
+    /// On either side.
+    pub fn has_broken_work(&self) -> bool {
+        self.pairs.iter().any(|pair| !pair.candidate_defects.is_empty() || pair.flatters_baseline())
     }
 
     /// What would turn the open checks into a verdict.
@@ -256,14 +276,18 @@ impl<'a> Comparison<'a> {
                 or the machine is too noisy for it. Lengthen the steps, or widen the limit."
                 .to_owned(),
             _ => "No number of repeats would settle it, as the noise between runs reaches the limit. Add baselines, \
-                widen the limit, or measure both servers in turns with `llmbench ab`."
+                state a quiet machine's --noise, widen the limit, or measure both servers in turns with `llmbench ab`."
                 .to_owned(),
         })
     }
 }
 
-/// What keeps a run from passing a gate, whatever its figures.
-pub(super) fn obstacles_of(Named { name, run }: &Named, allowed: &[String]) -> Vec<String> {
+pub(super) fn in_words(run: &str, point: &str, defect: &Defect) -> String {
+    format!("in {run} at {point}, {defect}")
+}
+
+/// What keeps a run from being a whole measurement. The judge has said the rest, step by step.
+pub(super) fn obstacles_of(Named { name, run }: &Named) -> Vec<String> {
     let mut obstacles = Vec::new();
     let missing = run.steps.iter().fold(0_u64, |sum, step| sum.saturating_add(step.summary.missing_requests));
     let lost =
@@ -281,7 +305,6 @@ pub(super) fn obstacles_of(Named { name, run }: &Named, allowed: &[String]) -> V
     let is_apart = run.steps.iter().any(|step| step.summary.overlaps_poorly());
     obstacles.extend(is_apart.then(|| format!("the shards of {name} overlap poorly")));
     obstacles.extend(run.server_down().map(|down| format!("in {name}, {down}")));
-    obstacles.extend(doubts_on_output(name, run, allowed));
     obstacles
 }
 
@@ -289,22 +312,6 @@ fn is_whole(run: &Run) -> bool {
     run.header.complete
         && run.steps.len() == run.plan().steps.len()
         && run.steps.iter().all(|step| step.summary.complete)
-}
-
-/// A server that miscounts or cuts its answers short can pass for a faster one.
-fn doubts_on_output(name: &str, run: &Run, allowed: &[String]) -> Vec<String> {
-    let miscounts = run.steps.iter().any(|step| step.summary.implausible_counts > 0);
-    let stops_early = Scope::each(run).any(|scope| short_output::breaks_ignore_eos(&scope));
-    let doubts = [
-        (miscounts, Code::ImplausibleCounts, "has token counts that cannot be right"),
-        (
-            stops_early && !Code::UnequalOutput.is_among(allowed),
-            Code::ShortOutput,
-            "has answers that end early despite ignore_eos",
-        ),
-    ];
-    let standing = doubts.into_iter().filter(|(holds, code, _)| *holds && !code.is_among(allowed));
-    standing.map(|(_, code, doubt)| format!("{name} {doubt}; to accept that, pass --allow {code}")).collect()
 }
 
 fn worst_slos(pair: &Pair, slos: &[Slo]) -> Vec<PointSlo> {

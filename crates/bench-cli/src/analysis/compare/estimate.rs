@@ -2,14 +2,24 @@
 //!
 //! Samples are fitted by least squares, with a level for each run and, for runs that took turns, one common slope.
 
-use statrs::distribution::{ContinuousCDF, StudentsT};
+use statrs::distribution::{ChiSquared, ContinuousCDF, StudentsT};
 
 use crate::data::verdict::Verdict;
 
 /// The one-sided chance with which a bound may be too low.
 pub const BOUND_RISK: f64 = 0.05;
-/// From so many baselines on, their spread replaces an assumed noise.
-pub const ENOUGH_BASELINES: usize = 3;
+/// The noise between restarts of one server on one machine. `--noise` replaces it.
+pub const USUAL_NOISE: f64 = 0.01;
+/// The same on a shared machine. A gate that cannot know which it is on must not fail an equal build there.
+pub const SHARED_MACHINE_NOISE: f64 = 0.03;
+/// The chance that it does, over all figures. With that of the repeats' noise it stays under one in twenty.
+const SHARED_MACHINE_ALARMS: f64 = 0.045;
+/// An assumed noise weighs as much as so many baselines. With less, a second baseline would catch fewer regressions.
+const ASSUMPTION_WEIGHT: f64 = 4.0;
+/// Baselines that spread more than an assumption allows with this chance overrule it.
+const OVERRULING_CHANCE: f64 = 0.01;
+/// From so many baselines on, their spread shows the noise without any repeats.
+const ENOUGH_BASELINES: usize = 3;
 const MOST_REPEATS_ADVISED: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
@@ -26,12 +36,37 @@ pub struct Evidence {
     pub candidate: Vec<Sample>,
     /// The sides took turns, so that a drift can be told from their difference.
     pub in_turns: bool,
-    /// The standard deviation between runs that repeats cannot show.
-    pub noise: f64,
-    /// The user vouches for `noise`, so it is enough where there are no repeats.
-    pub noise_is_stated: bool,
+    pub noise: Noise,
     /// The variance of the shift that counting alone causes.
     pub counting: Option<f64>,
+}
+
+/// What is taken for the standard deviation between runs, which repeats cannot show.
+#[derive(Clone, Copy, Debug)]
+pub enum Noise {
+    /// The user vouches for it, so it is enough where there are no repeats.
+    Stated(f64),
+    Unstated(f64),
+    /// The usual one, but a failure must stand on a shared machine too. A run's noise strikes all its loads
+    /// alike, so the false alarms are split among so many figures, and not among all checks.
+    Unknown {
+        figures: usize,
+    },
+}
+
+impl Default for Noise {
+    fn default() -> Self {
+        Self::Unstated(0.0)
+    }
+}
+
+impl Noise {
+    pub fn size(self) -> f64 {
+        match self {
+            Self::Stated(size) | Self::Unstated(size) => size,
+            Self::Unknown { .. } => USUAL_NOISE,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +76,8 @@ pub struct Estimate {
     repeats: usize,
     /// Each is an account of the shift's error, and the widest holds. Empty when nothing tells the error.
     errors: Vec<Error>,
+    /// Where the noise is unknown: how far a shared machine could set equal runs apart, and the repeats' own error.
+    on_shared_machine: Option<(f64, Error)>,
 }
 
 /// A variance, as the part that more repeats would shrink and the part that they would not.
@@ -61,6 +98,37 @@ impl Variance {
 
     const fn known(size: f64) -> Self {
         Self { size, freedom: f64::INFINITY }
+    }
+}
+
+/// How the baselines' means scatter.
+struct Spread {
+    variance: f64,
+    freedom: f64,
+    /// The part of the variance that the repeats within each run account for.
+    of_repeats: f64,
+}
+
+impl Spread {
+    /// The variance between runs, as an assumed noise and the baselines tell it together. `None` if they overrule it.
+    fn pooled_with(&self, noise: f64) -> Option<Variance> {
+        let Ok(chance) = ChiSquared::new(self.freedom) else { return Some(Variance::known(noise * noise)) };
+        let is_overruled = self.variance > 0.0
+            && chance.sf(self.freedom * self.variance / (noise * noise + self.of_repeats))
+                < OVERRULING_CHANCE;
+        let (measured, weight) =
+            ((self.variance - self.of_repeats).max(0.0), ASSUMPTION_WEIGHT + self.freedom);
+        (!is_overruled).then_some(Variance {
+            size: (ASSUMPTION_WEIGHT * noise * noise + self.freedom * measured) / weight,
+            // Only the measured part is uncertain.
+            freedom: weight * weight / self.freedom,
+        })
+    }
+
+    /// Two baselines tell too little of their own error, and are taken at their word.
+    fn alone(&self) -> Variance {
+        let has_enough = self.freedom + 1.0 >= ENOUGH_BASELINES as f64;
+        Variance { size: self.variance, freedom: if has_enough { self.freedom } else { f64::INFINITY } }
     }
 }
 
@@ -137,26 +205,36 @@ impl Evidence {
         let within = (freedom > 0.0)
             .then(|| Variance { size: (yy - slope * xy).max(0.0) / freedom * leverage, freedom });
 
-        let spread = centres.iter().map(|run| (run.value - before.value).powi(2)).sum::<f64>()
-            / (count - 1.0).max(1.0);
         let one_more_run = 1.0 + 1.0 / count;
-        let mut errors = Vec::new();
-        let mut between = self.noise.powi(2);
-        if centres.len() >= ENOUGH_BASELINES {
-            let stays = Variance { size: spread * one_more_run, freedom: count - 1.0 };
-            errors.push(Error { shrinks: Variance::NONE, stays });
-        } else {
-            // Two baselines cannot show that the noise is small, only that it is large.
-            between = between.max(spread);
-        }
-        if let Some(shrinks) = within.or(self.noise_is_stated.then_some(Variance::NONE)) {
-            errors.push(Error { shrinks, stays: Variance::known(between * one_more_run) });
-        }
-        errors.extend(
-            self.counting.map(|size| Error { shrinks: Variance::known(size), stays: Variance::NONE }),
-        );
+        let spread = Spread {
+            variance: centres.iter().map(|run| (run.value - before.value).powi(2)).sum::<f64>()
+                / (count - 1.0).max(1.0),
+            freedom: count - 1.0,
+            of_repeats: within.map_or(0.0, |within| within.size).max(self.counting.unwrap_or(0.0))
+                / one_more_run,
+        };
+        let of_shift = |between: Variance| Variance { size: between.size * one_more_run, ..between };
+        let stays = of_shift(spread.pooled_with(self.noise.size()).unwrap_or_else(|| spread.alone()));
+        let needs_no_repeats = matches!(self.noise, Noise::Stated(_)) || centres.len() >= ENOUGH_BASELINES;
+        let shrinks = within.or(needs_no_repeats.then_some(Variance::NONE));
+        let counting =
+            self.counting.map(|size| Error { shrinks: Variance::known(size), stays: Variance::NONE });
+        let errors = shrinks.map(|shrinks| Error { shrinks, stays }).into_iter().chain(counting).collect();
+        let on_shared_machine = match (self.noise, shrinks, spread.pooled_with(SHARED_MACHINE_NOISE)) {
+            (Noise::Unknown { figures }, Some(shrinks), Some(between)) => {
+                let risk = SHARED_MACHINE_ALARMS / figures.max(1) as f64;
+                let between = Error { shrinks: Variance::NONE, stays: of_shift(between) };
+                Some((between.margin(risk, 1.0), Error { shrinks, stays: Variance::NONE }))
+            }
+            _ => None,
+        };
         let repeats = runs().map(Vec::len).min().unwrap_or(1);
-        Some(Estimate { shift: after.value - before.value - slope * apart, repeats, errors })
+        Some(Estimate {
+            shift: after.value - before.value - slope * apart,
+            repeats,
+            errors,
+            on_shared_machine,
+        })
     }
 }
 
@@ -181,7 +259,11 @@ impl Estimate {
 
     fn verdict_with(&self, limit: f64, alarm_risk: f64, growth: f64) -> Verdict {
         let margin = |risk| self.margin_with(risk, growth).unwrap_or(f64::INFINITY);
-        if self.shift > limit && self.shift > margin(alarm_risk) {
+        let by_chance = || match self.on_shared_machine {
+            Some((between_runs, repeats)) => between_runs.hypot(repeats.margin(alarm_risk, growth)),
+            None => margin(alarm_risk),
+        };
+        if self.shift > limit && self.shift > by_chance() {
             Verdict::Fail
         } else if self.shift + margin(BOUND_RISK) <= limit {
             Verdict::Pass
@@ -232,9 +314,9 @@ mod tests {
 
     #[test]
     fn one_repeat_decides_nothing_unless_the_noise_is_stated() {
-        let single = Evidence { noise: 0.01, ..two_runs(&[0.0], &[0.5]) };
+        let single = Evidence { noise: Noise::Unstated(0.01), ..two_runs(&[0.0], &[0.5]) };
         assert_eq!(single.estimate().unwrap().verdict(0.05, 0.01), Verdict::Inconclusive);
-        let stated = Evidence { noise_is_stated: true, ..single };
+        let stated = Evidence { noise: Noise::Stated(0.01), ..single };
         assert_eq!(stated.estimate().unwrap().verdict(0.05, 0.01), Verdict::Fail);
     }
 
@@ -243,7 +325,8 @@ mod tests {
         let steady = |level: f64| samples(&[level; 5], &[0, 1, 2, 3, 4]);
         let verdict = |levels: &[f64]| {
             let baselines = levels.iter().copied().map(steady).collect();
-            let evidence = Evidence { baselines, candidate: steady(0.1), ..Evidence::default() };
+            let noise = Noise::Unknown { figures: 3 };
+            let evidence = Evidence { baselines, candidate: steady(0.1), noise, ..Evidence::default() };
             evidence.estimate().unwrap().verdict(0.05, 0.0025)
         };
         assert_eq!(verdict(&[-0.002, 0.0, 0.002]), Verdict::Fail);
@@ -256,7 +339,10 @@ mod tests {
         let noisy = two_runs(&[-0.1, -0.05, 0.0, 0.05, 0.1], &[0.1, 0.05, 0.0, -0.05, -0.1]);
         assert_eq!(noisy.estimate().unwrap().repeats_to_settle(0.05, 0.0025), Some(15));
         assert_eq!(
-            Evidence { noise: 0.03, ..noisy }.estimate().unwrap().repeats_to_settle(0.05, 0.0025),
+            Evidence { noise: Noise::Stated(0.03), ..noisy }
+                .estimate()
+                .unwrap()
+                .repeats_to_settle(0.05, 0.0025),
             None
         );
     }

@@ -6,6 +6,7 @@ use crate::analysis::difference::{Difference, differences};
 use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 use crate::data::exit::{Failure, Result};
+use crate::data::plan::TargetPlan;
 
 impl Point<'_> {
     /// All that shapes the requests. Runs that differ here cannot be compared.
@@ -14,7 +15,15 @@ impl Point<'_> {
         asked["load"] = without(asked["load"].take(), &["window"]);
         asked["temperature"] = json!(self.target.map(|target| target.dialect.temperature));
         asked["ignore_eos"] = json!(self.target.map(|target| target.dialect.ignore_eos));
+        asked["session_header"] = json!(self.target.map(|target| &target.dialect.session_header));
         asked["extra_body"] = json!(self.target.map(|target| &target.extra_body));
+        asked
+    }
+
+    /// The same for a verdict on a build, which another model's speed says nothing of.
+    pub fn asked_of_a_build(&self) -> Value {
+        let mut asked = self.asked();
+        asked["model"] = json!(self.target.map(TargetPlan::model_name));
         asked
     }
 
@@ -49,13 +58,18 @@ fn without(mut object: Value, keys: &[&str]) -> Value {
 }
 
 /// The baseline's points in the order of the candidate's. Fails unless they differ only in `allowed` settings.
-pub fn matched<'a>(baseline: &'a Run, candidate: &[Point], allowed: &[String]) -> Result<Vec<Point<'a>>> {
+pub fn matched<'a>(
+    baseline: &'a Run,
+    candidate: &[Point<'a>],
+    asked: fn(&Point<'a>) -> Value,
+    allowed: &[String],
+) -> Result<Vec<Point<'a>>> {
     let refuse = |cause: String| Failure::usage(format!("the runs cannot be compared: {cause}"));
     let mut left: Vec<(Point, Value)> =
-        Point::all(baseline).into_iter().map(|point| (point.clone(), point.asked())).collect();
+        Point::all(baseline).into_iter().map(|point| (point.clone(), asked(&point))).collect();
     let mut found = Vec::new();
     for point in candidate {
-        let asked = point.asked();
+        let asked = asked(point);
         let compared = left.iter().enumerate().map(|(place, (other, other_asked))| {
             let mut differences = differences(other_asked, &asked);
             let distance = (differences.len(), other.plan.label != point.plan.label);

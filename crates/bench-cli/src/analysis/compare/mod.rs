@@ -11,6 +11,6 @@ mod scale;
 mod simulation;
 
 pub use check::FigureCheck;
-pub use comparison::{ASSUMED_NOISE, Comparison, Named, Terms};
-pub use estimate::{BOUND_RISK, ratio_of_samples};
+pub use comparison::{Comparison, Named, Terms};
+pub use estimate::{BOUND_RISK, SHARED_MACHINE_NOISE, USUAL_NOISE, ratio_of_samples};
 pub use ranking::{LoadRanking, Ranking, RankingTerms, Standing};

@@ -1,20 +1,27 @@
 //! Any number of runs against each other. Runs are ranked only at loads at which they were asked the same.
 
+use std::cmp::Ordering;
+
+use itertools::Itertools;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::comparison::{ASSUMED_NOISE, Named, obstacles_of};
-use super::estimate::{BOUND_RISK, Evidence};
+use super::comparison::{Named, in_words, obstacles_of};
+use super::estimate::{BOUND_RISK, Evidence, Noise, USUAL_NOISE};
 use super::pair::Pair;
 use crate::analysis::difference::differences;
 use crate::analysis::point::Point;
 use crate::analysis::stats::mean;
+use crate::data::defect::Defect;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Pattern;
 use crate::data::verdict::Verdict;
+use crate::data::work_done::WorkDone;
 
 /// A run that fails this share of its requests more than another ranks below it, or shedding load would pass as speed.
 const MORE_ERRORS: f64 = 0.01;
+/// The same for replies that break their schema, which vary more by chance.
+const MORE_INVALID: f64 = 0.05;
 
 #[derive(Default)]
 pub struct RankingTerms {
@@ -45,6 +52,8 @@ pub struct LoadRanking<'a> {
     pub point: String,
     /// Absent where the runs are only shown.
     pub ranked_by: Option<Figure>,
+    /// The answers differ in length, so E2E is ranked for a token.
+    pub per_token: bool,
     /// From the best.
     pub runs: Vec<Standing<'a>>,
 }
@@ -60,6 +69,10 @@ pub struct Standing<'a> {
     pub interval: Option<[f64; 2]>,
     /// Why the ratio has no interval, or does not decide the rank.
     pub doubt: Option<&'static str>,
+    /// The work that it did not do. It then has no rank.
+    pub broken_work: Vec<Defect>,
+    /// Of the figure that it is ranked by.
+    pub value: Option<f64>,
     pub repeats: usize,
     pub slo: Option<Verdict>,
     /// Means over the repeats, by the names that SLOs use.
@@ -85,7 +98,7 @@ pub struct CapacityStanding<'a> {
 
 impl<'a> Ranking<'a> {
     pub fn of(runs: Vec<Named<'a>>, terms: &RankingTerms) -> Self {
-        let noise = terms.noise.unwrap_or(ASSUMED_NOISE);
+        let noise = terms.noise.map_or(Noise::Unstated(USUAL_NOISE), Noise::Stated);
         let mut groups: Vec<(Value, Vec<Standing>)> = Vec::new();
         let barred = |first: &Value, second: &Value| {
             let mut all = differences(first, second);
@@ -118,19 +131,26 @@ impl<'a> Ranking<'a> {
                 );
             }
         }
-        let setting = Evidence { noise, noise_is_stated: terms.noise.is_some(), ..Evidence::default() };
-        let loads =
+        let setting = Evidence { noise, ..Evidence::default() };
+        let loads: Vec<LoadRanking> =
             groups.into_iter().map(|(_, members)| LoadRanking::of(members, terms, &setting)).collect();
-        let capacities = capacities(&runs, terms, &mut reasons);
-        let warnings = runs.iter().flat_map(|named| obstacles_of(named, &terms.allowed)).collect();
-        let differences = itertools::Itertools::unique(reasons.into_iter()).collect();
-        Self { loads, capacities, differences, warnings, noise, runs }
+        let mut warnings: Vec<String> = runs.iter().flat_map(obstacles_of).collect();
+        let defects = loads.iter().flat_map(|load| {
+            load.runs
+                .iter()
+                .flat_map(move |it| it.broken_work.iter().map(move |defect| (it.run, &load.point, defect)))
+        });
+        let defects = defects.unique_by(|(run, _, defect)| (*run, defect.kind));
+        warnings.extend(defects.map(|(run, point, defect)| in_words(run, point, defect)));
+        let capacities = capacities(&runs, terms, &mut reasons, &mut warnings);
+        let differences = reasons.into_iter().unique().collect();
+        Self { loads, capacities, differences, warnings, noise: noise.size(), runs }
     }
 }
 
 impl<'a> Standing<'a> {
     fn new(place: usize, run: &'a str, point: Point<'a>) -> Self {
-        let figures = Figure::SHOWN.into_iter().chain([Figure::Requests]);
+        let figures = Figure::SHOWN.into_iter().chain([Figure::Requests, Figure::Valid]);
         let figures =
             figures.filter_map(|figure| Some((figure.to_string(), point.level(figure)?.into()))).collect();
         let slo = point.slo_verdict();
@@ -141,6 +161,8 @@ impl<'a> Standing<'a> {
             ratio: None,
             interval: None,
             doubt: None,
+            broken_work: Vec::new(),
+            value: None,
             repeats,
             slo,
             figures,
@@ -156,9 +178,15 @@ impl<'a> LoadRanking<'a> {
         let is_labelled_alike = runs.iter().all(|other| other.point.plan.label == plan.label);
         let label = plan.label.clone().filter(|_| is_labelled_alike);
         let point = crate::data::plan::StepPlan { label, repeat: 0, ..plan.clone() }.title();
-        if runs.len() < 2 || terms.side_by_side {
-            return Self { point, ranked_by: None, runs };
+        let points: Vec<Point> = runs.iter().map(|standing| standing.point.clone()).collect();
+        for standing in &mut runs {
+            standing.broken_work = standing.point.broken_work_beside(&points, &terms.allowed);
         }
+        if runs.len() < 2 || terms.side_by_side {
+            return Self { point, ranked_by: None, per_token: false, runs };
+        }
+        let (mut runs, mut broken): (Vec<_>, Vec<_>) =
+            runs.into_iter().partition(|it| it.broken_work.is_empty());
         let in_tokens = runs.iter().all(|standing| standing.point.counts_tokens());
         // At a set rate every server that keeps up has the same throughput.
         let figure = terms.by.unwrap_or(match plan.load.pattern {
@@ -166,22 +194,24 @@ impl<'a> LoadRanking<'a> {
             Pattern::Closed { .. } => Figure::Requests,
             _ => Figure::Latency(Metric::E2e, Statistic::P50),
         });
-        let errors = |standing: &Standing| standing.point.level(Figure::Errors).unwrap_or(1.0);
-        let fewest_errors = runs.iter().map(errors).fold(1.0, f64::min);
-        let sheds = |standing: &Standing| errors(standing) > fewest_errors + MORE_ERRORS;
-        let badness = |standing: &Standing| {
-            let own = if figure == Figure::Throughput && !in_tokens { Figure::Requests } else { figure };
-            standing.point.repeats(own).0.mean().unwrap_or(f64::INFINITY)
+        let pair = |first: &Standing<'a>, other: &Standing<'a>| {
+            Pair::new(String::new(), vec![first.point.clone()], other.point.clone(), &terms.allowed)
         };
-        runs.sort_by(|a, b| sheds(a).cmp(&sheds(b)).then(badness(a).total_cmp(&badness(b))));
-        let risk = BOUND_RISK / 2.0 / (runs.len() - 1) as f64;
+        // One unit serves the whole load, or the order and the ratios would be of different things.
+        let by_length = |it: &&Standing| it.point.answer_lengths(in_tokens).mean();
+        let extremes =
+            runs.iter().minmax_by(|a, b| by_length(a).partial_cmp(&by_length(b)).unwrap_or(Ordering::Equal));
+        let per_token = in_tokens
+            && extremes.into_option().is_some_and(|(short, long)| pair(short, long).is_per_token(figure));
+        let level = |standing: &Standing| standing.point.repeats_as(figure, per_token).0.mean();
+        let badness = |standing: &Standing| level(standing).unwrap_or(f64::INFINITY);
+        let lapses = Lapses::fewest(&runs);
+        runs.sort_by(|a, b| {
+            lapses.of(a).is_some().cmp(&lapses.of(b).is_some()).then(badness(a).total_cmp(&badness(b)))
+        });
+        let risk = BOUND_RISK / 2.0 / runs.len().saturating_sub(1).max(1) as f64;
         let against = |first: &Standing<'a>, other: &Standing<'a>| {
-            let pair = Pair {
-                title: String::new(),
-                baselines: vec![first.point.clone()],
-                candidate: other.point.clone(),
-            };
-            let mut check = pair.check(0, figure, setting)?;
+            let mut check = pair(first, other).check_as(0, figure, setting, per_token)?;
             check.bound(risk);
             Some(check)
         };
@@ -195,18 +225,44 @@ impl<'a> LoadRanking<'a> {
             if let Some(check) = against(&runs[0], &runs[place]).filter(|_| place > 0) {
                 let is_tied = against(&runs[leader], &runs[place])
                     .is_some_and(|check| check.outcome() == "within noise");
-                if !is_tied || sheds(&runs[place]) != sheds(&runs[leader]) {
+                let lapse = lapses.of(&runs[place]);
+                if !is_tied || lapse.is_some() != lapses.of(&runs[leader]).is_some() {
                     leader = place;
                 }
-                let doubt = sheds(&runs[place])
-                    .then_some("more of its requests failed, so it ranks below")
-                    .or(check.doubt);
                 (runs[place].ratio, runs[place].interval, runs[place].doubt) =
-                    (check.change, check.interval, doubt);
+                    (check.change, check.interval, lapse.or(check.doubt));
             }
             runs[place].rank = Some(leader + 1);
         }
-        Self { point, ranked_by: Some(figure), runs }
+        broken
+            .iter_mut()
+            .for_each(|standing| standing.doubt = Some("it did not do the work, so it has no rank"));
+        runs.extend(broken);
+        runs.iter_mut()
+            .for_each(|standing| standing.value = level(standing).map(|level| figure.off_scale(level)));
+        Self { point, ranked_by: Some(figure), per_token: per_token && figure != Figure::Throughput, runs }
+    }
+}
+
+/// The shares of the requests that failed, and of the replies that were invalid.
+struct Lapses([f64; 2]);
+
+impl Lapses {
+    fn shares(standing: &Standing) -> [f64; 2] {
+        let level = |figure| standing.point.level(figure);
+        [level(Figure::Errors).unwrap_or(1.0), 1.0 - level(Figure::Valid).unwrap_or(1.0)]
+    }
+
+    fn fewest(runs: &[Standing]) -> Self {
+        Self([0, 1].map(|kind| runs.iter().map(|it| Self::shares(it)[kind]).fold(1.0, f64::min)))
+    }
+
+    /// Why the run ranks below those with the fewest, however fast it is.
+    fn of(&self, standing: &Standing) -> Option<&'static str> {
+        let ([errors, invalid], [fewest_errors, fewest_invalid]) = (Self::shares(standing), self.0);
+        ((errors > fewest_errors + MORE_ERRORS).then_some("more of its requests failed, so it ranks below"))
+            .or((invalid > fewest_invalid + MORE_INVALID)
+                .then_some("fewer of its replies were valid, so it ranks below"))
     }
 }
 
@@ -215,6 +271,7 @@ fn capacities<'a>(
     runs: &[Named<'a>],
     terms: &RankingTerms,
     reasons: &mut Vec<String>,
+    warnings: &mut Vec<String>,
 ) -> Vec<CapacityStanding<'a>> {
     let (mut standings, mut first, mut are_alike) = (Vec::new(), None, !terms.side_by_side);
     for named in runs {
@@ -250,6 +307,17 @@ fn capacities<'a>(
         });
     }
     if are_alike && standings.len() > 1 {
+        let work = |point: &Point| WorkDone::of(&point.steps);
+        let rivals: Vec<WorkDone> = standings.iter().filter_map(|it| it.point.as_ref()).map(work).collect();
+        for standing in &mut standings {
+            let Some(point) = &standing.point else { continue };
+            let own = work(point);
+            let beside = rivals.iter().flat_map(|rival| own.defects_against(rival, &terms.allowed));
+            if let Some(defect) = point.broken_work().cloned().chain(beside).next() {
+                warnings.push(in_words(standing.run, &point.title(), &defect));
+                standing.capacity = None;
+            }
+        }
         standings.sort_by(|a, b| b.capacity.unwrap_or(0.0).total_cmp(&a.capacity.unwrap_or(0.0)));
         let mut leader = 0;
         for place in 0..standings.len() {

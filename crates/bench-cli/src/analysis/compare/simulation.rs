@@ -7,8 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Binomial, StandardNormal, StudentT};
 
-use super::comparison::ASSUMED_NOISE;
-use super::estimate::{ENOUGH_BASELINES, Evidence, Sample, counting_variance};
+use super::estimate::{Evidence, Noise, Sample, counting_variance};
 use crate::data::gate::GatePlan;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
@@ -98,11 +97,11 @@ impl World {
             let samples = (0..REPEATS).map(|repeat| self.sample(figure, role, repeat, rng));
             samples.map(|sample| Sample { value: sample.value + level, ..sample }).collect()
         };
-        let noise = stated.unwrap_or(if baselines < ENOUGH_BASELINES { ASSUMED_NOISE } else { 0.0 });
+        let noise = stated.map_or(Noise::Unknown { figures: limits().len() - 1 }, Noise::Stated);
         let evidence = limits().into_iter().map(|(figure, _)| Evidence {
             baselines: (0..baselines).map(|_| run(figure, Role::Baseline)).collect(),
             candidate: run(figure, Role::Candidate),
-            noise: if figure == Figure::Errors { 0.0 } else { noise },
+            noise: if figure == Figure::Errors { Noise::default() } else { noise },
             ..Evidence::default()
         });
         verdict(&evidence.collect::<Vec<_>>(), FALSE_ALARMS)
@@ -128,7 +127,16 @@ fn verdict(evidence: &[Evidence], false_alarms: f64) -> Verdict {
 
 /// The rates between equal servers, and with a regression of 10%.
 fn row(name: &str, world: World, trial: impl Fn(World, &mut ChaCha8Rng) -> Verdict) -> [Rates; 2] {
-    let [equal, worse] = [0.0, 0.1].map(|regression| rates(World { regression, ..world }, &trial));
+    row_with(0.1, name, world, trial)
+}
+
+fn row_with(
+    regression: f64,
+    name: &str,
+    world: World,
+    trial: impl Fn(World, &mut ChaCha8Rng) -> Verdict,
+) -> [Rates; 2] {
+    let [equal, worse] = [0.0, regression].map(|regression| rates(World { regression, ..world }, &trial));
     let cells =
         [equal.fail, equal.pass, worse.fail, worse.pass].map(|share| format!("{:.1}%", share * 100.0));
     println!("| {name} | {} |", cells.join(" | "));
@@ -174,26 +182,46 @@ fn ab_meets_its_error_rates() {
     assert_eq!(misses, [""; 0]);
 }
 
+/// The rates of `gate` for each number of baselines. No equal build may fail more often than one in twenty, and no
+/// further baseline may catch fewer regressions of 12%.
+fn gate_rows(between_runs: f64, noise: f64) -> [[Rates; 2]; 5] {
+    let world = World { between_runs, noise, ..CALM };
+    let rows = [1, 2, 3, 5, 10].map(|baselines| {
+        let name = format!("{}% | {}% | {baselines}", between_runs * 100.0, noise * 100.0);
+        row_with(0.12, &name, world, |world, rng| world.gate(baselines, None, rng))
+    });
+    assert!(rows.iter().all(|[equal, _]| equal.fail <= 0.05));
+    assert!(rows.is_sorted_by_key(|[_, worse]| worse.fail));
+    rows
+}
+
 #[test]
-fn gate_meets_its_error_rates() {
-    let between = |between_runs| World { between_runs, ..CALM };
-    let mut misses = Vec::new();
-    // The last column is the least share of regressions that must be caught.
-    for (name, world, baselines, stated, power) in [
-        ("one baseline | none", CALM, 1, None, 0.95),
-        ("one baseline | none; heavy tails", World { heavy_tails: true, ..CALM }, 1, None, 0.95),
-        ("one baseline | 1%", between(0.01), 1, None, 0.0),
-        ("one baseline, `--noise 3%` | 3%", between(0.03), 1, Some(0.03), 0.0),
-        ("3 baselines | 1%", between(0.01), 3, None, 0.0),
-        ("5 baselines | 1%", between(0.01), 5, None, 0.0),
-        ("10 baselines | 1%", between(0.01), 10, None, 0.95),
-        ("10 baselines | 3%", between(0.03), 10, None, 0.0),
+fn on_a_quiet_machine_gate_passes_equal_builds_and_fails_a_regression() {
+    assert!(gate_rows(0.0, 0.005).iter().all(|[equal, worse]| equal.pass >= 0.99 && worse.fail >= 0.99));
+}
+
+#[test]
+fn gate_meets_its_error_rates_at_the_usual_noise() {
+    let [.., [equal, worse]] = gate_rows(0.01, 0.02);
+    assert!(equal.fail <= 0.01 && worse.fail >= 0.95);
+}
+
+#[test]
+fn gate_meets_its_error_rates_on_a_shared_machine() {
+    gate_rows(0.03, 0.005);
+    gate_rows(0.03, 0.02);
+}
+
+#[test]
+fn a_stated_noise_keeps_false_alarms_to_one_in_a_hundred() {
+    // The last column is the least share of regressions of 10% that must be caught.
+    for (name, world, stated, power) in [
+        ("`--noise 1%`, none", CALM, 0.01, 0.95),
+        ("`--noise 1%`, none; heavy tails", World { heavy_tails: true, ..CALM }, 0.01, 0.95),
+        ("`--noise 1%`, 1%", World { between_runs: 0.01, ..CALM }, 0.01, 0.95),
+        ("`--noise 3%`, 3%", World { between_runs: 0.03, ..CALM }, 0.03, 0.2),
     ] {
-        let [equal, worse] = row(name, world, |world, rng| world.gate(baselines, stated, rng));
-        misses.extend((equal.fail > 0.01 || worse.fail < power).then_some(name));
+        let [equal, worse] = row(name, world, |world, rng| world.gate(1, Some(stated), rng));
+        assert!(equal.fail <= 0.01 && worse.fail >= power, "{name}");
     }
-    // The price of an assumption that is wrong, which the manual warns of.
-    let [equal, _] = row("one baseline | 3%", between(0.03), |world, rng| world.gate(1, None, rng));
-    assert!(equal.fail > 0.01);
-    assert_eq!(misses, [""; 0]);
 }

@@ -337,7 +337,8 @@ fn beyond_the_model(scope: &Scope, step: &Step) -> Option<Symptom> {
 }
 
 fn missed_slo(step: &Step) -> Option<Symptom> {
-    let slo = step.summary.slo.as_ref()?;
+    // Broken work explains the miss.
+    let slo = step.summary.slo.as_ref().filter(|_| step.summary.broken_work().is_none())?;
     let check = slo.checks.iter().find(|check| check.verdict == Verdict::Fail)?;
     Some(Symptom {
         kind: Kind::MissedSlo,

@@ -11,7 +11,10 @@ const FEWEST_BASELINES: usize = 3;
 pub fn drop_outdated(baselines: &mut Vec<Named>, gate: &GatePlan) -> Option<String> {
     let mut by_date = Some(baselines.clone()).filter(|all| all.len() >= FEWEST_BASELINES)?;
     by_date.sort_by_key(|named| named.run.header.origin_unix_us);
-    let history = History::of(by_date.iter().map(|named| Build::of(named.name, named.run, gate)).collect());
+    let history = History::of(
+        by_date.iter().map(|named| Build::of(named.name, named.run, gate)).collect(),
+        &gate.allow,
+    );
     // The newest baseline alone may be an accident, against which a regression would pass.
     let last = history.changes.iter().rfind(|change| change.build + 1 < by_date.len())?;
     *baselines = by_date.split_off(last.build);

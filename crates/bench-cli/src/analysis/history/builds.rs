@@ -1,16 +1,19 @@
 //! The figures of each build, as series with their changes.
 
+use itertools::Itertools;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::levels::{self, Shift, Terms};
-use crate::analysis::compare::ASSUMED_NOISE;
+use crate::analysis::compare::USUAL_NOISE;
 use crate::analysis::difference::differences;
 use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{Moments, mean};
+use crate::data::defect::{Defect, DefectKind};
 use crate::data::gate::GatePlan;
-use crate::data::metric::Figure;
+use crate::data::metric::{Figure, Metric};
+use crate::data::work_done::WorkDone;
 
 /// The chance of any change in a history that has none, shared by all its series.
 const FALSE_CHANGES: f64 = 0.01;
@@ -28,14 +31,19 @@ pub struct Build {
     pub commit: Option<String>,
     pub origin_unix_us: u64,
     pub complete: bool,
+    /// The work that it did not do. Its speed at those loads is left out.
+    pub broken_work: Vec<Defect>,
+    /// Why it was not held against the build before it.
+    pub not_compared: Option<String>,
     #[serde(skip)]
     readings: Vec<Reading>,
 }
 
 /// One figure at one load.
 struct Reading {
-    /// All that shaped the requests.
+    /// All that shaped the requests, and the model.
     asked: Value,
+    work: WorkDone,
     point: String,
     metric: Figure,
     unit: &'static str,
@@ -91,13 +99,24 @@ pub struct Change {
 impl Build {
     /// It keeps the figures that `gate` checks.
     pub fn of(name: &str, run: &Run, gate: &GatePlan) -> Self {
-        let mut readings = Vec::new();
+        let (mut readings, mut broken_work) = (Vec::new(), Vec::new());
         for point in Point::all(run) {
+            broken_work.extend(point.broken_work().cloned());
+            let (is_broken, work) = (point.broken_work().next().is_some(), WorkDone::of(&point.steps));
             let requests = point.steps.iter().map(|step| step.summary.requests.sent).sum();
-            for (metric, _) in gate.limits(point.plan.mode) {
+            for (metric, _) in
+                point.plan.limits(gate).into_iter().filter(|(it, _)| it.is_share() || !is_broken)
+            {
                 let (repeats, unit) = point.repeats(metric);
-                let reading =
-                    Reading { asked: point.asked(), point: point.title(), metric, unit, repeats, requests };
+                let reading = Reading {
+                    asked: point.asked_of_a_build(),
+                    work,
+                    point: point.title(),
+                    metric,
+                    unit,
+                    repeats,
+                    requests,
+                };
                 readings.extend((repeats.count > 0).then_some(reading));
             }
         }
@@ -107,33 +126,67 @@ impl Build {
             commit: header.commit.clone(),
             origin_unix_us: header.origin_unix_us,
             complete: header.complete,
+            broken_work: broken_work.into_iter().unique_by(|defect| defect.kind).collect(),
+            not_compared: None,
             readings,
         }
     }
 }
 
 impl Reading {
-    fn measures_the_same(&self, other: &Self) -> bool {
+    fn is_of_figure(&self, other: &Self) -> bool {
         (self.metric, self.unit) == (other.metric, other.unit)
-            && (self.asked == other.asked || differences(&self.asked, &other.asked).is_empty())
+    }
+
+    /// What keeps it from being held against an earlier reading of its figure.
+    fn unlike(&self, earlier: &Self, allowed: &[String]) -> Vec<String> {
+        let settings =
+            if self.asked == earlier.asked { Vec::new() } else { differences(&earlier.asked, &self.asked) };
+        let settings = settings.iter().filter(|difference| !difference.is_among(allowed));
+        let is_per_request = matches!(self.metric, Figure::Latency(Metric::E2e, _)) || self.unit == "req/s";
+        let work = (self.work.defects_against(&earlier.work, allowed))
+            .chain(earlier.work.defects_against(&self.work, allowed))
+            .filter(|defect| {
+                !self.metric.is_share() && (is_per_request || defect.kind != DefectKind::UnequalOutput)
+            });
+        (settings
+            .map(|difference| difference.between("the earlier build", "this one") + &difference.allowance()))
+        .chain(work.map(|defect| format!("in one of the two, {defect}")))
+        .collect()
     }
 }
 
 impl History {
-    /// `builds` go from the oldest to the newest.
-    pub fn of(builds: Vec<Build>) -> Self {
+    /// `builds` go from the oldest to the newest, and may differ in the `allowed` settings.
+    pub fn of(mut builds: Vec<Build>, allowed: &[String]) -> Self {
         let mut columns: Vec<Vec<(usize, &Reading)>> = Vec::new();
+        let mut not_compared = vec![None; builds.len()];
         for (place, build) in builds.iter().enumerate() {
             for reading in &build.readings {
-                let continues = |column: &&mut Vec<(usize, &Reading)>| {
-                    column
-                        .last()
-                        .is_some_and(|(last, known)| *last < place && known.measures_the_same(reading))
+                let unlike = |column: &[(usize, &Reading)]| {
+                    let (_, last) =
+                        column.last().filter(|(at, last)| *at < place && last.is_of_figure(reading))?;
+                    Some(reading.unlike(last, allowed))
                 };
-                match columns.iter_mut().find(continues) {
-                    Some(column) => column.push((place, reading)),
-                    None => columns.push(vec![(place, reading)]),
+                if let Some(column) =
+                    columns.iter_mut().find(|column| unlike(column).is_some_and(|it| it.is_empty()))
+                {
+                    column.push((place, reading));
+                    continue;
                 }
+                // A series that goes on in this build is another load's.
+                let goes_on = |column: &[(usize, &Reading)]| {
+                    let (_, last) = column[column.len() - 1];
+                    build
+                        .readings
+                        .iter()
+                        .any(|own| own.is_of_figure(last) && own.unlike(last, allowed).is_empty())
+                };
+                let ended = columns.iter().rev().filter(|column| !goes_on(column));
+                let nearest = ended.filter_map(|column| unlike(column)).min_by_key(Vec::len);
+                not_compared[place] =
+                    not_compared[place].take().or(nearest.and_then(|it| it.into_iter().next()));
+                columns.push(vec![(place, reading)]);
             }
         }
         let risk = FALSE_CHANGES / columns.iter().filter(|column| column.len() > 1).count().max(1) as f64;
@@ -161,6 +214,7 @@ impl History {
             });
         }
         changes.sort_by_key(|change| change.build);
+        builds.iter_mut().zip(not_compared).for_each(|(build, why)| build.not_compared = why);
         Self { changes, builds, series }
     }
 }
@@ -188,7 +242,7 @@ fn terms(column: &[(usize, &Reading)], risk: f64) -> Terms {
         risk,
         least_shift: LEAST_CHANGE.ln_1p(),
         least_variance: within.unwrap_or(0.0).max(LEAST_NOISE.powi(2)),
-        assumed_variance: within.map(|within| within + ASSUMED_NOISE.powi(2)),
+        assumed_variance: within.map(|within| within + USUAL_NOISE.powi(2)),
     }
 }
 
@@ -240,6 +294,7 @@ mod tests {
             (0..repeats).for_each(|_| values.add(3.0 + level + draw()));
             Reading {
                 asked: Value::Null,
+                work: WorkDone::default(),
                 point: String::new(),
                 metric,
                 unit: "ms",
@@ -252,9 +307,11 @@ mod tests {
             commit: None,
             origin_unix_us: 0,
             complete: true,
+            broken_work: Vec::new(),
+            not_compared: None,
             readings: figures.map(|metric| reading(build, metric)).into(),
         };
-        History::of((0..30).map(build).collect())
+        History::of((0..30).map(build).collect(), &[])
     }
 
     #[test]

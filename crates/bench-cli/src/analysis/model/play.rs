@@ -18,6 +18,8 @@ use crate::data::units::{Micros, to_ms};
 const MOST_STEPS: usize = 20_000_000;
 /// A day at 20 a second.
 const MOST_REQUESTS: usize = 2_000_000;
+/// Sessions that are under way or behind the cap. Each takes about 2 kB, and no server holds so many.
+const MOST_AT_ONCE: usize = 100_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
@@ -167,6 +169,11 @@ impl Player<'_, '_> {
     ) -> Result<()> {
         let (job, outcome) = match happening {
             Happening::Enter(session) => {
+                if self.ongoing.len() + self.behind_cap.len() >= MOST_AT_ONCE {
+                    return Err(Failure::usage(format!(
+                        "over {MOST_AT_ONCE} requests would be waiting at once, which is the limit of a prediction; lower the load"
+                    )));
+                }
                 self.plan_entry();
                 if self.traffic.max_concurrency.is_some_and(|cap| self.ongoing.len() >= cap as usize) {
                     self.behind_cap.push_back(session);

@@ -11,6 +11,7 @@ use super::overlap::Overlap;
 use super::reorder::{Lanes, ReorderBuffer};
 use super::sample::Sampler;
 use super::server::ServerAccumulator;
+use super::shortfall::ShortfallAccumulator;
 use super::slo::{Measured, SloAccumulator};
 use super::steady::SteadyAccumulator;
 use super::step::{Curve, Step, cut_at};
@@ -47,6 +48,7 @@ pub struct StepAccumulator {
     tally: Tally,
     totals: Totals,
     cross_check: CrossCheck,
+    shortfall: ShortfallAccumulator,
     windows: Windows,
     slos: SloAccumulator,
     by_turn: Groups<u32>,
@@ -91,6 +93,7 @@ impl StepAccumulator {
                 .filter(is_unusual)
                 .collect(),
             cross_check: CrossCheck::new(plan, &own),
+            shortfall: ShortfallAccumulator::new(&own, plan.targets.get(own.target)),
             slos: SloAccumulator::new(slos, own.mode),
             steady: SteadyAccumulator::new(&own),
             stretches: Stretches::new(&own, slos),
@@ -131,6 +134,7 @@ impl StepAccumulator {
         self.by_shard.add(record.shard.unwrap_or_default(), &record, &self.tally);
         self.tally.add(&record);
         self.totals.add(&record, &self.plan);
+        self.shortfall.add(&record);
         self.windows.add(&record);
         self.slos.add(&record);
         self.work.add(&record, &self.plan);
@@ -173,6 +177,7 @@ impl StepAccumulator {
             summary,
             curves: Arc::new(Metric::ALL.map(|metric| Curve::of(self.tally.latencies.get(metric)))),
             lengths: self.tally.lengths,
+            shortfall: self.shortfall.sums,
             finishing_s: self.seconds_until(self.totals.last_finished.map(|at| at as f64)),
             last_output_us: self.totals.last_outputs.max().map(|at| at as Micros),
             active_users: self.steady.active_users(),
@@ -261,6 +266,7 @@ impl StepAccumulator {
             repeat: plan.repeat,
             complete,
             stopped: ends.iter().find_map(|end| end.stopped.clone()),
+            defects: Vec::new(),
             requests,
             stuck_requests: stuck.len() as u64,
             longest_stuck_ms: rounded_ms(stuck.iter().map(|request| request.silence).fold(0.0, f64::max)),
@@ -316,10 +322,9 @@ impl StepAccumulator {
                 client: &client,
                 unsent,
                 duration_s,
-                is_complete: complete,
-                counts_are_plausible: self.cross_check.implausible == 0 || self.cross_check.allows_miscounts,
+                has_ended: !ends.is_empty(),
             }),
-            over_time: self.stretches.summary(&client, complete),
+            over_time: self.stretches.summary(&client, !ends.is_empty()),
             work: self.work.summary(tally, &checked, duration_s),
             client,
             by_turn: self.by_turn.summary(duration_s),

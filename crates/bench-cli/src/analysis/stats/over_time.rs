@@ -8,6 +8,7 @@ use super::client::ClientSummary;
 use super::latencies::Latencies;
 use super::slo::{Measured, SloAccumulator, SloSummary};
 use super::tally::{MeanLengths, Requests, Tally};
+use crate::data::defect::Defect;
 use crate::data::metric::Figure;
 use crate::data::plan::StepPlan;
 use crate::data::record::Record;
@@ -72,6 +73,13 @@ pub struct Stretches {
     last_end: Micros,
     counts_tokens: bool,
     lacks_counts: bool,
+}
+
+impl OverTime {
+    pub(super) fn limit_by(&mut self, defect: &Defect) {
+        self.windows.iter_mut().flat_map(|window| &mut window.slo).for_each(|slo| slo.limit_by(defect));
+        self.slo_breaches = breaches(&self.windows);
+    }
 }
 
 impl Stretch {
@@ -151,7 +159,7 @@ impl Stretches {
         }
     }
 
-    pub fn summary(&self, client: &ClientSummary, is_complete: bool) -> OverTime {
+    pub fn summary(&self, client: &ClientSummary, has_ended: bool) -> OverTime {
         let Some((last, _)) = self.sums.last_key_value() else { return OverTime::default() };
         let (empty, mut backlog) = (Self::empty(&self.slos), 0);
         let stretch = |place: u64| {
@@ -167,8 +175,7 @@ impl Stretches {
                 client,
                 unsent: 0,
                 duration_s: Some(seconds),
-                is_complete,
-                counts_are_plausible: true,
+                has_ended,
             };
             Stretch {
                 from_s: to_seconds(from),

@@ -8,6 +8,7 @@ use super::latencies::{rounded_ms, samples_of};
 use super::series::{mean, nearest_rank};
 use super::tally::{Tally, per_second};
 use super::unfinished::{Unfinished, with_lower_bounds};
+use crate::data::defect::Defect;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
 use crate::data::record::Record;
@@ -42,6 +43,20 @@ pub struct SloCheck {
     pub detail: String,
 }
 
+impl SloSummary {
+    pub(super) fn limit_by(&mut self, defect: &Defect) {
+        for check in &mut self.checks {
+            let verdict = defect.kind.limit(check.verdict);
+            if verdict != check.verdict {
+                check.detail += &format!(", but {}", defect.detail);
+            }
+            check.looks_met &= verdict != Verdict::Fail;
+            check.verdict = verdict;
+        }
+        self.verdict = defect.kind.limit(self.verdict);
+    }
+}
+
 /// What the SLOs of a step are judged on.
 pub struct Measured<'a> {
     pub tally: &'a Tally,
@@ -51,8 +66,8 @@ pub struct Measured<'a> {
     pub client: &'a ClientSummary,
     pub unsent: u64,
     pub duration_s: Option<f64>,
-    pub is_complete: bool,
-    pub counts_are_plausible: bool,
+    /// The step, or all of it that the figures are of, has ended.
+    pub has_ended: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -85,7 +100,8 @@ impl SloAccumulator {
         }
         self.without_answer += u64::from(record.lacks_answer());
         self.inputs += u64::from(record.inputs.unwrap_or(0));
-        let is_garbage = record.is_ok() && record.flaw.is_some_and(|flaw| flaw.is_certain());
+        let is_garbage = record.valid == Some(false)
+            || (record.is_ok() && record.flaw.is_some_and(|flaw| flaw.is_certain()));
         let misses =
             record.is_failed() || is_garbage || self.slos.iter().any(|slo| is_missed_by(slo, record));
         self.missed += u64::from(misses);
@@ -146,13 +162,7 @@ impl SloAccumulator {
             Verdict::Fail if lag_explains_miss(slo, value, step.client) => {
                 (Verdict::Inconclusive, ", but llmbench itself ran late")
             }
-            Verdict::Pass if !step.is_complete => (Verdict::Inconclusive, ", but the step is incomplete"),
-            Verdict::Pass
-                if !step.counts_are_plausible
-                    && matches!(slo.figure, Figure::Throughput | Figure::Latency(Metric::Tpot, _)) =>
-            {
-                (Verdict::Inconclusive, ", but the server's token counts are implausible")
-            }
+            Verdict::Pass if !step.has_ended => (Verdict::Inconclusive, ", so far"),
             _ => (verdict, ""),
         };
         SloCheck { slo: slo.clone(), verdict, looks_met, detail: detail + caveat }
@@ -235,9 +245,7 @@ fn gaps_of(asked_output_tokens: u32) -> u64 {
 
 /// Whether the SLO's statistic, over this request's own samples, is past the limit.
 fn is_missed_by(slo: &Slo, record: &Record) -> bool {
-    let Figure::Latency(metric, statistic) = slo.figure else {
-        return slo.figure == Figure::Valid && record.valid == Some(false);
-    };
+    let Figure::Latency(metric, statistic) = slo.figure else { return false };
     if metric == Metric::FirstAnswer && record.lacks_answer() {
         return true;
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::histogram::Histogram;
 use super::sample::Sample;
+use super::shortfall::Shortfall;
 use super::summary::StepSummary;
 use super::tally::Lengths;
 use super::windows::Window;
@@ -23,6 +24,7 @@ pub struct Step {
     /// For each metric, in the order of `Metric::ALL`.
     pub curves: Arc<[Curve; 4]>,
     pub lengths: Lengths,
+    pub shortfall: Shortfall,
     /// From the first start to the last output of a successful request.
     pub finishing_s: Option<f64>,
     /// When the last output came, of any request that did not fail.

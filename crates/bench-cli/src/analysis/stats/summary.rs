@@ -16,6 +16,7 @@ use super::steady::Steady;
 use super::tally::{Group, MeanLengths, Requests};
 use super::work::WorkSummary;
 use crate::data::answer::Flaw;
+use crate::data::defect::{Defect, DefectKind};
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::{Mode, TokenSource};
 
@@ -30,6 +31,8 @@ pub struct StepSummary {
     /// The step ran to its planned end.
     pub complete: bool,
     pub stopped: Option<String>,
+    /// What the judge holds against the step, once it has ended.
+    pub defects: Vec<Defect>,
     pub requests: Requests,
     /// Those of the cut-off requests that had waited or been silent far longer than any that finished.
     pub stuck_requests: u64,
@@ -115,6 +118,22 @@ pub struct Connections {
 }
 
 impl StepSummary {
+    /// It limits every verdict on the step.
+    pub fn add_defect(&mut self, defect: Defect) {
+        self.slo.iter_mut().for_each(|slo| slo.limit_by(&defect));
+        self.over_time.limit_by(&defect);
+        self.defects.push(defect);
+    }
+
+    /// The first sign that the server did not do the step's work.
+    pub fn broken_work(&self) -> Option<&Defect> {
+        self.defects.iter().find(|defect| defect.kind.is_broken_work())
+    }
+
+    pub fn was_stalled(&self) -> bool {
+        self.defects.iter().any(|defect| defect.kind == DefectKind::ClientStalled)
+    }
+
     pub fn latency_ms(&self, metric: Metric, statistic: Statistic) -> Option<f64> {
         let unusual = || {
             self.unusual_percentiles.iter().find(|(figure, _)| *figure == Figure::Latency(metric, statistic))

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use crate::data::secrets;
+
 /// Settings that stand in for each other: naming one in an upper layer drops the others from below.
 const ALTERNATIVES: [&[&str]; 7] = [
     &["input-tokens", "dataset", "trace"],
@@ -68,6 +70,15 @@ impl Flags {
         }
         merged.extend(upper.0.clone());
         Self(merged)
+    }
+
+    /// Each as `--name=value`, without secrets.
+    pub fn that_bear_on_figures(&self) -> Vec<String> {
+        let bearing =
+            self.iter().filter(|(name, _)| !["wait", "otlp", "api-key", "commit", "out"].contains(name));
+        secrets::scrub_arguments(bearing.flat_map(|(name, values)| {
+            values.iter().map(move |value| format!("--{name}={}", value.to_string_lossy()))
+        }))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[OsString])> {

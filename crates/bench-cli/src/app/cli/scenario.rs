@@ -130,11 +130,37 @@ impl Scenario {
 
     /// The settings of each step, with `flags` over them.
     pub fn settings(&self, flags: &Flags) -> Result<Vec<Settings>> {
+        self.settings_of(flags, true)
+    }
+
+    /// The same for a server that no flag names, and that is not the bundled engine.
+    pub fn settings_for_another_server(&self, flags: &Flags) -> Result<Vec<Settings>> {
+        self.settings_of(flags, false)
+    }
+
+    /// Every setting as a flag, so that an edit of the file can be told from one of its comments.
+    pub fn as_flags(&self) -> Vec<String> {
+        let sections = [&self.base].into_iter().chain(&self.steps).enumerate();
+        let of_section = |(number, section): (usize, &Section)| {
+            let step = if number == 0 { String::new() } else { format!(" of step {number}") };
+            let placed = |flags: &Flags, table: &str| -> Vec<String> {
+                flags
+                    .that_bear_on_figures()
+                    .iter()
+                    .map(|flag| format!("{flag} in the scenario{table}{step}"))
+                    .collect()
+            };
+            [placed(&section.flags, ""), placed(&section.bundled, "'s [bundled]")].concat()
+        };
+        sections.flat_map(of_section).collect()
+    }
+
+    fn settings_of(&self, flags: &Flags, may_be_bundled: bool) -> Result<Vec<Settings>> {
         let only_the_base = [Section::default()];
         let steps = if self.steps.is_empty() { &only_the_base[..] } else { &self.steps };
         let settings_of = |(step, number): (&Section, usize)| {
             let general = self.base.flags.under(&step.flags).under(flags);
-            let mut chosen = if general.has("url") || general.has("serve") {
+            let mut chosen = if !may_be_bundled || general.has("url") || general.has("serve") {
                 general
             } else {
                 self.base.flags.under(&self.base.bundled).under(&step.flags).under(&step.bundled).under(flags)

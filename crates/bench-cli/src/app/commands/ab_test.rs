@@ -30,9 +30,6 @@ pub struct AbFlags {
     /// The most turns of each side; more are added only while the verdict is open [default: 4 times --repeats, at least 20]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4000))]
     max_repeats: Option<u32>,
-    /// A finding that need not keep the gate from passing
-    #[arg(long, value_name = "CODE", value_delimiter = ',', value_parser = ["short-output", "implausible-counts"])]
-    allow: Vec<String>,
     #[command(flatten)]
     pub flags: Flags,
 }
@@ -56,8 +53,7 @@ impl AbFlags {
             }
             most => repeats.min(most.unwrap_or(repeats)),
         };
-        let mut sides = [one_repeat(candidate)?, one_repeat(baseline)?];
-        sides[0].gate.allow.clone_from(&self.allow);
+        let sides = [one_repeat(candidate)?, one_repeat(baseline)?];
         let turns = Turns {
             repeats,
             max_repeats: self.max_repeats.unwrap_or(Turns::default_budget(repeats)),

@@ -2,7 +2,6 @@
 
 use super::saved::{RunArgument, Saved, shorten_names};
 use crate::analysis::compare::{Comparison, Ranking, RankingTerms, Terms};
-use crate::analysis::findings::Code;
 use crate::analysis::history;
 use crate::app::cli::GateFlags;
 use crate::app::terminal;
@@ -35,8 +34,11 @@ pub struct Compare {
     /// The standard deviation between whole runs of one server [default: 1%]
     #[arg(long, value_name = "SHARE", value_parser = crate::data::units::share)]
     noise: Option<f64>,
-    #[command(flatten)]
-    common: Common,
+    /// A setting in which the runs may differ, such as temperature, or broken work to accept, such as short-output
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    allow: Vec<String>,
+    #[arg(long, default_value = "table", ignore_case = true)]
+    format: ComparisonFormat,
 }
 
 #[derive(clap::Args)]
@@ -50,7 +52,7 @@ Exit codes: 0 passed, 1 failed, 2 the runs cannot be compared, 4 inconclusive.")
 pub struct Gate {
     /// The run folder to judge; one that `ab` wrote holds its own baseline
     run: RunArgument,
-    /// Runs of the accepted build; from three on, their spread is the noise
+    /// Runs of the accepted build; the more there are, the smaller a regression that fails
     #[arg(long, value_name = "RUN", num_args = 1..)]
     baseline: Vec<RunArgument>,
     #[command(flatten)]
@@ -58,15 +60,6 @@ pub struct Gate {
     /// An objective for every step, such as 'ttft.p99<500ms' [default: those the run was measured with]
     #[arg(long, value_delimiter = ',')]
     slo: Vec<Slo>,
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(clap::Args)]
-struct Common {
-    /// A setting of the workload or the sampling in which the runs may differ, such as temperature; or short-output or implausible-counts
-    #[arg(long, value_name = "SETTING", value_delimiter = ',')]
-    allow: Vec<String>,
     #[arg(long, default_value = "table", ignore_case = true)]
     format: ComparisonFormat,
 }
@@ -88,22 +81,22 @@ impl Compare {
             return self.rank(&saved);
         }
         let (baseline, candidate) = (&saved[0], &saved[1]);
-        let mut terms = Terms { is_gate: false, allowed: self.common.allow, ..Terms::of(&candidate.run) };
+        let mut terms = Terms { is_gate: false, ..Terms::of(&candidate.run) };
         terms.plan.noise = self.noise.or(terms.plan.noise);
-        conclude(&Comparison::of_runs(vec![baseline.side()?], candidate.side()?, &terms)?, self.common.format)
+        conclude(&Comparison::of_runs(vec![baseline.side()?], candidate.side()?, &terms)?, self.format)
     }
 
     fn open(&self) -> Result<Vec<Saved>> {
         let ranked = GatePlan::following(self.by.as_slice()).max_regression;
         let ask = |plan: &mut Plan| {
             plan.gate.max_regression.extend(ranked.clone());
-            plan.gate.allow.extend(self.common.allow.iter().cloned());
+            plan.gate.allow.extend(self.allow.iter().cloned());
         };
         self.runs.iter().map(|run| Saved::open(run, ask)).collect()
     }
 
     fn rank(&self, saved: &[Saved]) -> Result<Exit> {
-        let format = match self.common.format {
+        let format = match self.format {
             ComparisonFormat::Table => OverviewFormat::Table,
             ComparisonFormat::Html => OverviewFormat::Html,
             ComparisonFormat::Markdown => OverviewFormat::Markdown,
@@ -114,7 +107,7 @@ impl Compare {
             }
         };
         let (by, noise, side_by_side) = (self.by, self.noise, self.side_by_side);
-        let terms = RankingTerms { by, noise, side_by_side, allowed: self.common.allow.clone() };
+        let terms = RankingTerms { by, noise, side_by_side, allowed: self.allow.clone() };
         let ranking = Ranking::of(saved.iter().map(Saved::side).collect::<Result<_>>()?, &terms);
         terminal::print(&report::render_ranking(&ranking, format, terminal::colour())).map(|()| Exit::Success)
     }
@@ -124,7 +117,6 @@ impl Gate {
     pub fn execute(self) -> Result<Exit> {
         let candidate = Saved::open(&self.run, |plan| {
             plan.gate = self.limits.over(plan.gate.clone());
-            plan.gate.allow.extend(self.common.allow.iter().cloned());
             if !self.slo.is_empty() {
                 plan.slos.clone_from(&self.slo);
             }
@@ -133,7 +125,7 @@ impl Gate {
         let open = |path: &RunArgument| {
             Saved::open(path, |own| {
                 own.gate.max_regression.clone_from(&plan.gate.max_regression);
-                own.gate.allow.clone_from(&plan.gate.allow);
+                own.gate.allow.extend(plan.gate.allow.iter().cloned());
             })
         };
         let baselines: Vec<Saved> = self.baseline.iter().map(open).collect::<Result<_>>()?;
@@ -141,15 +133,10 @@ impl Gate {
         crate::app::planner::check_slos(&plan.slos, &plan.steps)?;
         if baselines.is_empty() {
             if let Some(comparison) = Comparison::within(&candidate.run, &terms) {
-                return conclude(&comparison, self.common.format);
+                return conclude(&comparison, self.format);
             }
-            if !self.limits.max_regression.is_empty()
-                || self.limits.noise.is_some()
-                || !terms.allowed.iter().all(|name| Code::ALL.iter().any(|code| code.name() == name))
-            {
-                return Err(Failure::usage(
-                    "each of --noise, --allow and --max-regression needs a --baseline",
-                ));
+            if !self.limits.max_regression.is_empty() || self.limits.noise.is_some() {
+                return Err(Failure::usage("--noise and --max-regression each need a --baseline"));
             }
             if plan.slos.is_empty() {
                 return Err(Failure::usage("there is nothing to gate on; give a --baseline or an --slo"));
@@ -170,7 +157,7 @@ impl Gate {
         let outdated_baselines = history::drop_outdated(&mut current, &terms.plan);
         let comparison =
             Comparison { outdated_baselines, ..Comparison::of_runs(current, candidate.side()?, &terms)? };
-        conclude(&comparison, self.common.format)
+        conclude(&comparison, self.format)
     }
 }
 

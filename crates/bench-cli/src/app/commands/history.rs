@@ -26,6 +26,9 @@ pub struct History {
     /// Take the runs in the order given, not in that in which they were measured
     #[arg(long)]
     keep_order: bool,
+    /// A setting in which the builds may differ, such as requests or model, or broken work to accept, such as short-output
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    allow: Vec<String>,
     #[arg(long, default_value = "table", ignore_case = true)]
     format: OverviewFormat,
 }
@@ -40,7 +43,10 @@ impl History {
         let gate = GatePlan::following(&self.figure);
         let mut builds = Vec::new();
         for run in &self.runs {
-            let saved = Saved::open(run, |plan| plan.gate.max_regression.clone_from(&gate.max_regression))?;
+            let saved = Saved::open(run, |plan| {
+                plan.gate.max_regression.clone_from(&gate.max_regression);
+                plan.gate.allow.extend(self.allow.iter().cloned());
+            })?;
             builds.push(Build::of(&saved.name, saved.measured()?.run, &gate));
         }
         if !self.keep_order && !builds.is_sorted_by_key(|build| build.origin_unix_us) {
@@ -49,7 +55,7 @@ impl History {
             );
             builds.sort_by_key(|build| build.origin_unix_us);
         }
-        let history = history::History::of(builds);
+        let history = history::History::of(builds, &self.allow);
         terminal::print(&report::render_history(&history, self.format, terminal::colour()))
             .map(|()| Exit::Success)
     }

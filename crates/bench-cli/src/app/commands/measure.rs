@@ -201,8 +201,10 @@ impl Context {
         // With more shards than users or requests, some have nothing to send.
         let is_idle =
             session.run.plan().partial_shards().is_some() && requests().all(|requests| requests.sent == 0);
-        if !is_idle && requests().all(|requests| requests.ok == 0) {
-            let only_cut_off = requests().all(|requests| requests.failed == 0);
+        let only_cut_off = requests().all(|requests| requests.failed == 0);
+        // Users who all hang up, as `--cancel 100%` asks, finish nothing by design.
+        let has_hung_up = only_cut_off && requests().any(|requests| requests.cancelled > 0);
+        if !is_idle && !has_hung_up && requests().all(|requests| requests.ok == 0) {
             let advice = if only_cut_off {
                 "none finished in time, so raise --duration"
             } else {

@@ -60,8 +60,7 @@ impl Merge {
         if let Some(down) = run.server_down().filter(|_| run.slo_verdict() != Some(Verdict::Fail)) {
             return Err(Failure::cannot_measure(down));
         }
-        let is_doubtful = !run.header.complete || run.steps.iter().any(|step| step.summary.overlaps_poorly());
-        let doubt = (is_doubtful && !run.plan().slos.is_empty()).then_some(Verdict::Inconclusive);
+        let doubt = (!run.header.complete && !run.plan().slos.is_empty()).then_some(Verdict::Inconclusive);
         Ok(run.slo_verdict().max(doubt).map_or(Exit::Success, |verdict| verdict.exit()))
     }
 }

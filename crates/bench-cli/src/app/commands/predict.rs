@@ -57,10 +57,16 @@ impl Predict {
                 "predict learns from saved results or from a live server, so give a SOURCE or --{flag}, not both"
             )));
         }
-        let settings = match &self.scenario {
-            Some(name) => Scenario::load(name)?.settings(&self.flags)?,
-            None => vec![self.flags.settings()?],
+        let scenario = self.scenario.as_deref().map(Scenario::load).transpose()?;
+        let settings_for = |is_bundled: bool| match &scenario {
+            Some(scenario) if is_bundled => scenario.settings(&self.flags),
+            Some(scenario) => scenario.settings_for_another_server(&self.flags),
+            None => Ok(vec![self.flags.settings()?]),
         };
+        let allowed = settings_for(self.sources.is_empty())?.swap_remove(0).gate.allow;
+        let saved =
+            (!self.sources.is_empty()).then(|| Learnt::from_files(&self.sources, &allowed)).transpose()?;
+        let settings = settings_for(saved.as_ref().is_none_or(|learnt| learnt.target.bundled))?;
         settings.iter().try_for_each(|step| step.sharding.refuse("predict"))?;
         let mut draft = DraftPlan::new(cli::run_spec(&settings)?)?;
         if draft.steps.iter().any(|step| !step.workload.task.generates()) {
@@ -77,14 +83,10 @@ impl Predict {
             ));
         }
         if settings.iter().any(|step: &Settings| step.dry_run) {
-            return self.dry_run(draft);
+            return dry_run(draft, saved.as_ref());
         }
         let out = draft.out.clone().unwrap_or_else(Folder::unused_path);
-        let learnt = if self.sources.is_empty() {
-            measure(&mut draft, &out, seeks_capacity)?
-        } else {
-            Learnt::from_files(&self.sources)?
-        };
+        let learnt = saved.map_or_else(|| measure(&mut draft, &out, seeks_capacity), Ok)?;
         adopt_defaults(&mut draft, &learnt);
 
         let source = Source { datasets: draft.datasets.clone(), calibration: learnt.target.calibration };
@@ -95,32 +97,44 @@ impl Predict {
         };
         let mut folder = Folder::create(Some(&out))?;
         let mut predictor = Predictor::new(&learnt, &source, plan, Some(&mut folder));
-        for step in draft.steps.iter().filter(|_| has_load || !seeks_capacity) {
-            predictor.predict(step.clone())?;
-        }
+        let mut steps = draft.steps.iter().filter(|_| has_load || !seeks_capacity);
+        let mut predicted = steps.try_for_each(|step| predictor.predict(step.clone()));
         if seeks_capacity {
-            predictor.find_capacity(&draft.steps[0], self.target_rate)?;
+            predicted = predicted.and_then(|()| predictor.find_capacity(&draft.steps[0], self.target_rate));
         }
         let run = predictor.finish();
+        if let Err(failure) = predicted {
+            folder.discard();
+            if self.sources.is_empty() {
+                terminal::say(&format!(
+                    "The measurements are saved, and serve as a SOURCE: {}",
+                    learnt.sources.join(" ")
+                ));
+            }
+            return Err(failure);
+        }
         folder.flush()?;
         folder.documents.save_run(&RunDocument::new(&run, None))?;
         folder.documents.save_report(&report::render(&run, Format::Html, Colour::Off))?;
         terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
         terminal::say(&format!("\nSaved in {}", out.display()));
-        Ok(run.header.capacity.as_ref().map_or(exit_code(&run), |capacity| capacity.verdict.exit()))
+        Ok(exit_code(&run))
     }
+}
 
-    fn dry_run(&self, mut draft: DraftPlan) -> Result<Exit> {
-        let cost = if self.sources.is_empty() {
+fn dry_run(mut draft: DraftPlan, saved: Option<&Learnt>) -> Result<Exit> {
+    let cost = match saved {
+        None => {
             "These steps would be predicted, not sent. Learning the model would load the target for about two minutes."
-        } else {
-            adopt_defaults(&mut draft, &Learnt::from_files(&self.sources)?);
+        }
+        Some(learnt) => {
+            adopt_defaults(&mut draft, learnt);
             draft.targets.clear();
             "These steps would be predicted, and nothing sent."
-        };
-        draft.fill_defaults(&[]);
-        terminal::print(&format!("{}\n{cost}\n", planner::describe_steps(&draft))).map(|()| Exit::Success)
-    }
+        }
+    };
+    draft.fill_defaults(&[]);
+    terminal::print(&format!("{}\n{cost}\n", planner::describe_steps(&draft))).map(|()| Exit::Success)
 }
 
 fn measure(draft: &mut DraftPlan, out: &Path, seeks_capacity: bool) -> Result<Learnt> {
@@ -132,7 +146,8 @@ fn measure(draft: &mut DraftPlan, out: &Path, seeks_capacity: bool) -> Result<Le
     with_context(async |context| {
         let endpoints = context.connect(draft).await?;
         terminal::say("Measuring for about two minutes to learn the server's model.");
-        let mut session = context.session(Plan::default(), endpoints, Some(&folder))?;
+        let plan = Plan { gate: draft.gate.clone(), ..Plan::default() };
+        let mut session = context.session(plan, endpoints, Some(&folder))?;
         let measured = probe(&mut session, &draft.steps, seeks_capacity.then_some(&draft.slos)).await;
         session.run.header.complete = measured.is_ok();
         measured.and(session.save())?;

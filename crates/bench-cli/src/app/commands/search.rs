@@ -10,9 +10,11 @@ use crate::app::terminal;
 use crate::data::costs::Costs;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
+use crate::data::header::Capacity;
 use crate::data::plan::{Load, Plan};
 use crate::data::text;
 use crate::data::units::{self, Rate};
+use crate::data::verdict::Verdict;
 use crate::load::endpoint::Endpoint;
 
 const MOST_USERS: f64 = 4096.0;
@@ -21,7 +23,7 @@ const HIGHEST_RATE: f64 = 10_000.0;
 #[derive(clap::Args)]
 #[command(after_help = "\
 --concurrency or --rate gives the load to start from, and --requests the fewest in a step. Exits 0 with a confirmed capacity, 1 if no load meets the SLOs, \
-and 4 if the boundary could not be confirmed.
+3 if the server dies, and 4 if the boundary could not be confirmed.
 
 Examples:
   llmbench search --url localhost:8000 --slo 'ttft.p99<500ms' --slo 'tpot.p90<50ms'
@@ -79,7 +81,7 @@ impl SearchCommand {
             let mut session = context.session(plan, endpoints.clone(), prepared.settings.out.as_deref())?;
             let found = self.find(&prepared, &mut session, &draft, &endpoints[0]).await;
             let run = context.conclude(session, found).await?;
-            Ok(run.header.capacity.map_or(Exit::Inconclusive, |capacity| capacity.verdict.exit()))
+            Ok(run.verdict().unwrap_or_default().exit())
         })
     }
 
@@ -105,7 +107,13 @@ impl SearchCommand {
         draft: &DraftPlan,
         endpoint: &Endpoint,
     ) -> Result<()> {
-        let mut capacity = self.search(prepared, draft, endpoint.costs).run(session).await?;
+        let found = self.search(prepared, draft, endpoint.costs).run(session).await;
+        if let Some(down) = session.run.server_down() {
+            let summary = format!("No capacity was found: {down}.");
+            session.run.header.capacity = Some(Capacity::none(Verdict::Inconclusive, summary));
+            return Err(Failure::cannot_measure(down));
+        }
+        let mut capacity = found?;
         sizing::size(&mut capacity, &session.run, self.target_rate);
         session.run.header.capacity = Some(capacity);
         Ok(())

@@ -71,5 +71,5 @@ pub fn measure(mut draft: DraftPlan, scenario: Option<String>) -> Result<(Run, P
 }
 
 pub fn exit_code(run: &Run) -> Exit {
-    run.slo_verdict().map_or(Exit::Success, |verdict| verdict.exit())
+    run.verdict().map_or(Exit::Success, |verdict| verdict.exit())
 }

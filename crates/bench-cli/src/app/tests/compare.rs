@@ -1,6 +1,6 @@
 //! Comparisons and gates of made-up runs.
 
-use crate::analysis::compare::{Comparison, Named, Terms};
+use crate::analysis::compare::{Comparison, Named, Ranking, RankingTerms, Terms};
 use crate::analysis::run::Run;
 use crate::data::exit::Result;
 use crate::data::metric::{Figure, Metric, Statistic};
@@ -120,8 +120,8 @@ fn a38_other_sampling_is_refused_by_name_unless_allowed() {
         failure.message.contains("temperature is unset in the baseline and 0.7 in the candidate"),
         "{failure}"
     );
-    let allowed =
-        gate_with(&old, &new, &Terms { allowed: vec!["temperature".into()], ..Terms::of(&new) }).unwrap();
+    new.header.plan.gate.allow = vec!["temperature".into()];
+    let allowed = gate(&old, &new);
     assert_eq!((allowed.verdict, allowed.differences.len()), (Some(Verdict::Pass), 1));
 }
 
@@ -171,4 +171,23 @@ fn turns_in_which_the_client_was_saturated_must_be_made_up_for() {
         (comparison.verdict.unwrap(), comparison.is_open())
     };
     assert_eq!([verdict(5), verdict(10)], [(Verdict::Inconclusive, true), (Verdict::Pass, false)]);
+}
+
+#[test]
+fn a_ranking_of_unequal_answers_shows_what_it_ranks_by() {
+    // The short answers end first, and are the slowest for a token.
+    let runs = [("short", run_of(5, |_| requests(100, 10))), ("long", run(100)), ("late", run(400))];
+    let named = runs.iter().map(|(name, run)| Named { name, run }).collect();
+    let by = Some(Figure::Latency(Metric::E2e, Statistic::P50));
+    let ranking = Ranking::of(named, &RankingTerms { by, ..RankingTerms::default() });
+    let text = crate::report::render_ranking(
+        &ranking,
+        crate::report::OverviewFormat::Table,
+        crate::report::Colour::Off,
+    );
+    assert!(
+        text.contains("E2E p50 a token: long 11.8 ms, late +50.8%, short +60.9%")
+            && text.contains("19.0 ms/tok"),
+        "{text}"
+    );
 }

@@ -28,9 +28,8 @@ fn codes(run: &Run) -> Vec<&'static str> {
     run.findings().iter().map(|finding| finding.code.name()).collect()
 }
 
-fn gate(baseline: &Run, candidate: &Run, allowed: &[&str]) -> Verdict {
-    let terms =
-        Terms { allowed: allowed.iter().map(|name| name.to_string()).collect(), ..Terms::of(candidate) };
+fn gate(baseline: &Run, candidate: &Run) -> Verdict {
+    let terms = Terms::of(candidate);
     let baselines = vec![Named { name: "old", run: baseline }];
     Comparison::of_runs(baselines, Named { name: "new", run: candidate }, &terms).unwrap().verdict.unwrap()
 }
@@ -40,14 +39,14 @@ async fn requests_that_hang_or_freeze_fail_an_slo_and_a_gate() {
     let flags = "--rate 8/s --arrivals constant --duration 20s --repeats 2";
     let (with_slo, sound) = (format!("{flags} --slo itl.max<1s"), measure(flags, healthy).await);
     assert!(sound.steps[0].summary.requests.cut_off > 0);
-    assert_eq!((codes(&sound), gate(&sound, &sound, &[])), (vec![], Verdict::Pass));
+    assert_eq!((codes(&sound), gate(&sound, &sound)), (vec![], Verdict::Pass));
     assert_eq!(measure(&with_slo, healthy).await.slo_verdict(), Some(Verdict::Pass));
     for tokens_first in [0, 3] {
         let sick = move |post| {
             if post % 50 == 7 { answer(tokens_first).raw(FOR_GOOD_MS, "\n") } else { healthy(post) }
         };
         let run = measure(flags, sick).await;
-        assert_eq!((codes(&run), gate(&sound, &run, &[])), (vec!["stuck-requests"], Verdict::Fail));
+        assert_eq!((codes(&run), gate(&sound, &run)), (vec!["stuck-requests"], Verdict::Fail));
         assert!(run.steps[0].summary.latencies.e2e_ms.unwrap().max > 15_000.0);
         let slo = measure(&with_slo, sick).await.steps.remove(0).summary.slo.unwrap();
         assert!(slo.verdict == Verdict::Fail && slo.attainment < Some(0.99), "{slo:?}");
@@ -81,19 +80,12 @@ async fn counts_that_contradict_the_limit_or_the_chunks_pass_no_gate() {
     let flags = "-c 2 -n 8 --repeats 3";
     let sound = measure(flags, healthy).await;
     let twice = measure(flags, |_| answer(80).usage(50, 160).done()).await;
-    assert_eq!(
-        (codes(&twice), gate(&sound, &twice, &[])),
-        (vec!["implausible-counts"], Verdict::Inconclusive)
-    );
+    assert_eq!((codes(&twice), gate(&sound, &twice)), (vec!["implausible-counts"], Verdict::Inconclusive));
     let figures = &twice.steps[0].summary;
     assert!(figures.output_tokens_per_s.is_none() && figures.latencies.tpot_ms.is_none());
-    // A command that allows them reads the records with that in the plan.
-    let server = Scripted::new(|_, _| answer(80).usage(50, 160).done());
-    let mut allowed = Session::simulated(&format!("--input-tokens 50 --output-tokens 80 {flags}"), server);
-    allowed.run.header.plan.gate.allow.push("implausible-counts".into());
-    allowed.measure_planned().await.unwrap();
-    allowed.run.header.complete = true;
-    assert_eq!(gate(&sound, &allowed.run, &["implausible-counts"]), Verdict::Pass);
+    let allowed =
+        measure(&format!("{flags} --allow implausible-counts"), |_| answer(80).usage(50, 160).done()).await;
+    assert_eq!(gate(&sound, &allowed), Verdict::Pass);
     assert!(
         codes(&measure(flags, |_| answer(80).usage(50, 20).done()).await).contains(&"implausible-counts")
     );
@@ -105,12 +97,10 @@ async fn counts_that_contradict_the_limit_or_the_chunks_pass_no_gate() {
 async fn answers_cut_short_under_ignore_eos_pass_only_when_allowed() {
     let quarter = |_| answer(20).usage(50, 20).done();
     let run = measure("-c 2 -n 8 --repeats 3", quarter).await;
-    assert_eq!(
-        [gate(&run, &run, &[]), gate(&run, &run, &["short-output"])],
-        [Verdict::Inconclusive, Verdict::Pass]
-    );
+    let allowed = measure("-c 2 -n 8 --repeats 3 --allow short-output", quarter).await;
+    assert_eq!([gate(&run, &run), gate(&allowed, &allowed)], [Verdict::Inconclusive, Verdict::Pass]);
     let natural = measure("-c 2 -n 8 --repeats 3 --allow-eos", quarter).await;
-    assert_eq!(gate(&natural, &natural, &[]), Verdict::Pass);
+    assert_eq!(gate(&natural, &natural), Verdict::Pass);
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,5 +127,5 @@ async fn a_server_that_died_at_the_end_passes_no_gate() {
     let sound = measure("-c 2 -n 8 --repeats 3", healthy).await;
     let mut died = sound.clone();
     died.steps[2].ends[0].server_down = Some("connection refused".into());
-    assert_eq!([gate(&sound, &sound, &[]), gate(&sound, &died, &[])], [Verdict::Pass, Verdict::Inconclusive]);
+    assert_eq!([gate(&sound, &sound), gate(&sound, &died)], [Verdict::Pass, Verdict::Inconclusive]);
 }

@@ -81,6 +81,14 @@ impl Folder {
         default_paths().find(|path| !path.exists()).unwrap_or_default()
     }
 
+    /// Removes the records, and the folder if it holds nothing else, so that it can be used again.
+    pub fn discard(self) {
+        let Self { documents: Documents(path), .. } = self;
+        // What cannot be removed only blocks the folder, and says so when it does.
+        let _ = [REQUESTS, TIMELINE].map(|name| fs::remove_file(path.join(name)));
+        let _ = fs::remove_dir(path);
+    }
+
     pub fn path(&self) -> &Path {
         &self.documents.0
     }

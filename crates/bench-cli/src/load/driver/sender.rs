@@ -182,6 +182,10 @@ impl Sender {
         let is_due = most_chunks
             .map_or(hang_up <= Some(drive.clock.now()), |most| reply.record.chunks_us.len() >= most);
         reply.record.cancelled = prompt.cancel.is_some() && is_due && reply.record.outcome == Outcome::CutOff;
+        if reply.record.is_failed() {
+            // A lead-in leaves out the wait of the first wave, and not its failures.
+            reply.record.phase = drive.phase;
+        }
         self.needs_draining = needs_draining;
         let has_retry_after = connection.retry_after().is_some();
         if let Some(reason) =

@@ -66,7 +66,9 @@ fn fit(short: &Record, long: &Record, long_words: usize) -> Calibration {
     let tokens_per_word = (f64::from(many) - f64::from(few)) / (long_words - SHORT_PROBE_WORDS) as f64;
     // No tokenizer is outside this range: the server reports a constant, or cut the prompt.
     if !(0.5..=16.0).contains(&tokens_per_word) {
-        return uncalibrated;
+        // A count that grew at all is no constant, and the short probe still shows the template.
+        let overhead = if many > few { (f64::from(few) - SHORT_PROBE_WORDS as f64).max(0.0) } else { 0.0 };
+        return Calibration { overhead, ..uncalibrated };
     }
     let overhead = (f64::from(few) - tokens_per_word * SHORT_PROBE_WORDS as f64).max(0.0);
     Calibration { overhead, tokens_per_word, ..uncalibrated }

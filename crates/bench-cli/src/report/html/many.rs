@@ -7,8 +7,8 @@ use crate::analysis::compare::{LoadRanking, Ranking};
 use crate::analysis::history::{self, History};
 use crate::data::text::brief;
 use crate::data::tuning::{Goal, Score, Trial, Tuning};
+use crate::report::history as wording;
 use crate::report::words::{self, change, figure_name, with_unit};
-use crate::report::{history as wording, tuning};
 
 const MOST_CHARTS: usize = 24;
 const MOST_BARS: usize = 24;
@@ -49,9 +49,9 @@ fn capacities(ranking: &Ranking) -> Chart {
 
 fn standings(load: &LoadRanking) -> Option<Chart> {
     let (figure, runs) = (load.ranked_by?, &load.runs[..load.runs.len().min(MOST_BARS)]);
-    let (first, mut series) = (runs.first()?.point.level(figure)?, Vec::new());
+    let (first, mut series) = (runs.first()?.value?, Vec::new());
     for (row, standing) in runs.iter().enumerate() {
-        let Some(value) = standing.point.level(figure) else { continue };
+        let Some(value) = standing.value.filter(|_| standing.rank.is_some()) else { continue };
         let against = standing.ratio.map(|ratio| format!(", {}", change(ratio))).unwrap_or_default();
         let tip = format!("{}: {}{against}", standing.run, with_unit(figure, value));
         series.push(Series::new(
@@ -67,7 +67,7 @@ fn standings(load: &LoadRanking) -> Option<Chart> {
     }
     let unit = with_unit(figure, 1.0).trim_start_matches(|c: char| !c.is_alphabetic()).to_owned();
     Some(Chart {
-        title: format!("{} at {}", figure_name(figure), load.point),
+        title: format!("{} at {}", crate::report::ranking::ranked_by(load)?, load.point),
         caption: format!(
             "{} is better. Intervals are against the first.",
             if figure.more_is_better() { "More" } else { "Less" }
@@ -123,7 +123,7 @@ fn builds(history: &History, number: usize, series: &history::Series) -> Chart {
 }
 
 pub fn tuning(tuning: &Tuning) -> Vec<Chart> {
-    let scores = tuning::scores(tuning);
+    let (scores, front) = (tuning.speeds(), tuning.front());
     let marks = |is_shown: &dyn Fn(&Score) -> bool| -> Vec<Mark> {
         let mark = |(trial, score, [user, all]): &(&Trial, &Score, [f64; 2])| {
             let load = words::offered(&score.load.pattern);
@@ -147,7 +147,12 @@ pub fn tuning(tuning: &Tuning) -> Vec<Chart> {
         x: Axis::new("tok/s for a user", Scale::FromZero),
         y: Axis::new("tok/s in all", Scale::FromZero),
         series: vec![
-            Series::new("the front", NEUTRAL, Shape::Line, marks(&|score| tuning.is_on_the_front(score))),
+            Series::new(
+                "the front",
+                NEUTRAL,
+                Shape::Line,
+                marks(&|score| front.iter().any(|(_, own, _)| std::ptr::eq(*own, score))),
+            ),
             Series::new("meets the SLOs", GOOD, Shape::Verdicts, marks(&|score| score.missed.is_none())),
             Series::new("misses them", ALARM, Shape::Verdicts, marks(&|score| score.missed.is_some())),
             Series::new(

@@ -1,50 +1,17 @@
 //! `corrupt-output`: answers turn to garbage, or hold another request's text.
-//!
-//! Equal answers prove nothing, and a weak model repeats itself at any load. So only what no healthy model writes
-//! counts by itself, and the rest only as a shift against the lightest load.
 
 use serde_json::json;
-use statrs::distribution::{DiscreteCDF, Hypergeometric};
 
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{Scope, finished, numbers, title};
+use crate::analysis::judge::{flawed, garbage, lightest};
 use crate::analysis::stats::Step;
 use crate::data::answer::Flaw;
 use crate::data::experiment::Experiment;
 
-/// A model may write a row of exclamation marks once or twice.
-const FEWEST_FLAWED: u64 = 3;
-const LEAST_DEGENERATE_SHARE: f64 = 0.005;
-/// A shift must at least double the share of flawed answers, to this share, and be no likelier than this by chance.
-const LEAST_SHIFTED_SHARE: f64 = 0.05;
-const MOST_CHANCE: f64 = 1e-4;
-/// Up to so many in flight is light, whatever the run's lightest step was.
-const LIGHT_LOAD: u64 = 4;
-/// An answer of this length shows noise as well as any longer one.
-const CHARS_TO_SHOW_NOISE: f64 = 100.0;
-
-fn flawed(step: &Step, flaw: Flaw) -> u64 {
-    step.summary.flawed_answers.get(&flaw).copied().unwrap_or(0)
-}
-
 pub fn judge(scope: &Scope) -> Outcome {
-    let showing =
-        |flaw| -> Vec<&Step> { scope.steps.iter().copied().filter(|step| flawed(step, flaw) > 0).collect() };
-    let leaking = showing(Flaw::ForeignMarker);
-    if !leaking.is_empty() {
-        return Outcome::Found(finding(scope, Flaw::ForeignMarker, &leaking));
-    }
-    let degenerate = showing(Flaw::Degenerate);
-    let (count, answers) = totals(&degenerate, Flaw::Degenerate);
-    if count >= FEWEST_FLAWED && count as f64 >= LEAST_DEGENERATE_SHARE * answers as f64 {
-        return Outcome::Found(finding(scope, Flaw::Degenerate, &degenerate));
-    }
-    for flaw in [Flaw::Noise, Flaw::Repetition] {
-        let mut shifted = showing(flaw);
-        shifted.retain(|step| has_shifted(scope, step, flaw));
-        if !shifted.is_empty() {
-            return Outcome::Found(finding(scope, flaw, &shifted));
-        }
+    if let Some((flaw, steps)) = garbage(&scope.steps) {
+        return Outcome::Found(finding(scope, flaw, &steps));
     }
     let answers: u64 = scope.steps.iter().map(|step| step.summary.requests.ok).sum();
     match scope.of(Experiment::Ladder).iter().map(|step| step.summary.peak_in_flight).max() {
@@ -55,46 +22,9 @@ pub fn judge(scope: &Scope) -> Outcome {
     }
 }
 
-/// The flawed answers of the steps, and all.
-fn totals(steps: &[&Step], flaw: Flaw) -> (u64, u64) {
-    (
-        steps.iter().map(|step| flawed(step, flaw)).sum(),
-        steps.iter().map(|step| step.summary.requests.ok).sum(),
-    )
-}
-
-fn lightest<'a>(scope: &Scope<'a>) -> Vec<&'a Step> {
-    let least = scope.steps.iter().map(|step| step.summary.peak_in_flight).min().unwrap_or(0);
-    scope.steps.iter().copied().filter(|step| step.summary.peak_in_flight <= least.max(LIGHT_LOAD)).collect()
-}
-
-fn has_shifted(scope: &Scope, step: &Step, flaw: Flaw) -> bool {
-    // The longer a weak model goes on, and the more random words it was given, the sooner it loses its way.
-    let lengths = step.summary.mean_lengths;
-    let chars = |step: &Step| step.lengths.output_chars.mean();
-    let is_comparable = |light: &&Step| {
-        let own = light.summary.mean_lengths;
-        let is_as_long = match flaw {
-            Flaw::Noise => chars(light) >= chars(step).map(|chars| 0.9 * chars.min(CHARS_TO_SHOW_NOISE)),
-            _ => {
-                own.output >= lengths.output.map(|tokens| 0.9 * tokens)
-                    && own.input >= lengths.input.map(|tokens| 0.5 * tokens)
-            }
-        };
-        is_as_long && 2 * light.summary.peak_in_flight <= step.summary.peak_in_flight
-    };
-    let light: Vec<&Step> = lightest(scope).into_iter().filter(is_comparable).collect();
-    let ((before, few), (now, many)) = (totals(&light, flaw), totals(&[step], flaw));
-    let share = now as f64 / many.max(1) as f64;
-    // Were the flawed answers spread at random over both, would the light steps have got so few?
-    let chance = Hypergeometric::new(few + many, before + now, few).map_or(1.0, |spread| spread.cdf(before));
-    now >= FEWEST_FLAWED
-        && share >= LEAST_SHIFTED_SHARE.max(2.0 * before as f64 / few.max(1) as f64)
-        && chance <= MOST_CHANCE
-}
-
 fn finding(scope: &Scope, flaw: Flaw, steps: &[&Step]) -> Details {
-    let ((count, answers), (alone, few)) = (totals(steps, flaw), totals(&lightest(scope), flaw));
+    let lightest = lightest(&scope.steps);
+    let ((count, answers), (alone, few)) = (flawed(steps, flaw), flawed(&lightest, flaw));
     let first = steps.iter().min_by_key(|step| step.summary.peak_in_flight).unwrap_or(&steps[0]);
     let (what, cause) = match flaw {
         Flaw::ForeignMarker => (
@@ -112,7 +42,7 @@ fn finding(scope: &Scope, flaw: Flaw, steps: &[&Step]) -> Details {
         Some(Experiment::HangUps) => "after hang-ups".into(),
         _ => format!("from {} on", title(first)),
     };
-    let light = if lightest(scope).len() < scope.steps.len() {
+    let light = if lightest.len() < scope.steps.len() {
         format!(", against {alone} of {few} at the lightest load")
     } else {
         String::new()

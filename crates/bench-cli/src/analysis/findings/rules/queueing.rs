@@ -13,7 +13,6 @@ use crate::analysis::findings::signals::admission::{
 };
 use crate::analysis::findings::signals::backlog::Backlog;
 use crate::analysis::findings::signals::batch::Batch;
-use crate::analysis::findings::signals::failures::is_refusal;
 use crate::analysis::findings::signals::freezes::{cache_was_full, freezes, preemptions};
 use crate::analysis::findings::signals::speed::Speed;
 use crate::analysis::stats::{Step, mean};
@@ -127,7 +126,7 @@ fn by_metrics(scope: &Scope) -> Option<Details> {
 fn without_cap(steps: &[&Step], at_once: u64) -> Outcome {
     /// Fewer would not even exceed the four slots that llama.cpp has by default.
     const FEWEST_TELLING_USERS: u64 = 5;
-    let refused = steps.iter().flat_map(|step| &step.sample).filter(|record| is_refusal(record)).count();
+    let refused = steps.iter().flat_map(|step| &step.sample).filter(|record| record.is_refused()).count();
     let users = steps.iter().map(|step| step.summary.peak_in_flight).max().unwrap_or(0);
     let answered = |step: &&Step| step.summary.peak_in_flight.min(step.summary.requests.ok);
     match steps.last() {

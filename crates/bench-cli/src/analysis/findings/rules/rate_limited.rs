@@ -1,20 +1,24 @@
 //! `rate-limited`: the server, or a gateway, refuses requests beyond some rate.
 
+use std::collections::HashMap;
+
 use serde_json::json;
 
 use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, is_users_load, numbers};
-use crate::analysis::findings::signals::failures::{REFUSALS, passing_per_s, proven_rate_limit};
+use crate::analysis::findings::scope::{Scope, finished, is_users_load, numbers};
+use crate::analysis::findings::signals::failures::{passing_per_s, proven_rate_limit};
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
+use crate::data::record::FaultKind;
 use crate::data::text::figure;
+use crate::data::units::to_seconds;
 
 /// A server that says 429 only beyond so many requests in flight is protecting itself.
 const AMPLE_IN_FLIGHT: u64 = 128;
 
 pub fn judge(scope: &Scope) -> Outcome {
     let proven = proven_rate_limit(scope);
-    let kinds = &REFUSALS[..if proven.is_some() { 2 } else { 1 }];
+    let kinds = &FaultKind::REFUSALS[..if proven.is_some() { 2 } else { 1 }];
     let refused = |step: &Step| -> u64 {
         kinds.iter().filter_map(|kind| step.summary.errors.get(&kind.to_string())).sum()
     };
@@ -28,7 +32,7 @@ pub fn judge(scope: &Scope) -> Outcome {
     let count: u64 = steps.iter().map(|step| refused(step)).sum();
     let sent: u64 = steps.iter().map(|step| step.summary.requests.sent).sum();
     let is_tested = !scope.of(Experiment::Refusals).is_empty() && scope.is_diagnosis();
-    let over_the_step = || worst.summary.requests_per_s.filter(|_| is_users_load(worst));
+    let over_the_step = || served_per_s(worst).filter(|_| is_users_load(worst));
     let rate = proven.or_else(|| passing_per_s(worst).filter(|_| !is_tested)).or_else(over_the_step);
     let (cause, advice) = match rate.map(|rate| (figure(rate), 60.0 * rate)) {
         Some((rate, a_minute)) => (
@@ -61,6 +65,21 @@ pub fn judge(scope: &Scope) -> Outcome {
         steps: numbers(&steps),
     };
     Outcome::Found(details.costing(count as f64 / sent.max(1) as f64, "requests"))
+}
+
+/// Users who were refused sleep on requests that they have already taken, and so draw out the step with no load.
+/// The rate is therefore of the time until the last user came back for more.
+fn served_per_s(step: &Step) -> Option<f64> {
+    let while_asking = || {
+        step.summary.concurrency?;
+        let mut last_ends = HashMap::new();
+        let until =
+            step.sample.iter().filter_map(|record| last_ends.insert(record.user, record.end_us)).max()?;
+        let seconds = to_seconds(until.checked_sub(step.sample.first()?.start_us)?);
+        let served = finished(step).filter(|record| record.end_us <= until).count();
+        (served > 0 && seconds > 0.0).then(|| served as f64 / seconds)
+    };
+    while_asking().or(step.summary.requests_per_s)
 }
 
 #[cfg(test)]

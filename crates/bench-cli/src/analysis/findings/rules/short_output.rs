@@ -51,12 +51,6 @@ pub fn judge(scope: &Scope) -> Outcome {
     })
 }
 
-/// Whether answers ended early although `ignore_eos` was sent, by a count that can be trusted.
-pub fn breaks_ignore_eos(scope: &Scope) -> bool {
-    scope.target.dialect.holds_length()
-        && scope.steps.iter().any(|step| step.summary.counts_tokens() && shortfall(step).is_some())
-}
-
 fn shortfall(step: &Step) -> Option<(&Step, f64, f64)> {
     // Tool calls and JSON are meant to end by themselves.
     if step.plan.workload.constraints.is_some() {

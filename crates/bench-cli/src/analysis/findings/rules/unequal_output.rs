@@ -3,16 +3,11 @@
 use serde_json::json;
 
 use crate::analysis::findings::outcome::{Details, Severity};
+use crate::analysis::judge::differ_beyond_chance;
 use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{Moments, mean};
 use crate::data::text::figure;
-
-const LEAST_RATIO: f64 = 1.2;
-/// Sampled answers vary, so the difference must be this many standard errors.
-const LEAST_T_SCORE: f64 = 4.0;
-/// With fewer answers, their spread is unknown.
-const FEWEST_ANSWERS: u64 = 4;
 
 /// The answers of two sides that were asked the same.
 pub struct AnswerLengths {
@@ -66,12 +61,7 @@ impl AnswerLengths {
 
     fn differ_beyond_chance(&self) -> bool {
         let [long, short] = self.by_length();
-        let variance_of_mean =
-            |side: &Side| side.lengths.variance().unwrap_or(0.0) / side.lengths.count as f64;
-        self.sides.iter().all(|side| side.lengths.count >= FEWEST_ANSWERS)
-            && self.ratio() >= LEAST_RATIO
-            && long.mean - short.mean
-                >= LEAST_T_SCORE * (variance_of_mean(long) + variance_of_mean(short)).sqrt()
+        differ_beyond_chance(short.lengths, long.lengths)
     }
 
     pub fn details(&self, steps: Vec<usize>) -> Details {

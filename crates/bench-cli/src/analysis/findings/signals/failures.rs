@@ -8,15 +8,8 @@ use crate::data::experiment::Experiment;
 use crate::data::record::{FaultKind, Record};
 use crate::data::units::{SECOND, to_ms};
 
-/// 429 says so; nginx's `limit_req` answers 503, as a full queue does.
-pub const REFUSALS: [FaultKind; 2] = [FaultKind::Http(429), FaultKind::Http(503)];
-
 pub fn kind(record: &Record) -> Option<FaultKind> {
     record.error.as_ref().map(|fault| fault.kind)
-}
-
-pub fn is_refusal(record: &Record) -> bool {
-    kind(record).is_some_and(|kind| REFUSALS.contains(&kind))
 }
 
 fn size(record: &Record) -> u32 {
@@ -147,10 +140,10 @@ fn was_broken_off(record: &Record) -> bool {
 pub fn passing_per_s(step: &Step) -> Option<f64> {
     const LEAST_REFUSED_SHARE: f64 = 0.1;
     // By then the burst allowance is used up.
-    let from = step.sample.iter().find(|record| is_refusal(record))?.start_us;
+    let from = step.sample.iter().find(|record| record.is_refused())?.start_us;
     let later: Vec<&Record> = step.sample.iter().filter(|record| record.start_us > from).collect();
     let seconds = Some(later.last()?.start_us - from).filter(|span| *span >= SECOND)? as f64 / SECOND as f64;
-    let refused = later.iter().filter(|record| is_refusal(record)).count();
+    let refused = later.iter().filter(|record| record.is_refused()).count();
     (refused as f64 >= LEAST_REFUSED_SHARE * later.len() as f64)
         .then(|| (later.len() - refused) as f64 / seconds)
 }

@@ -8,6 +8,7 @@ use super::disagreement::{Disagreement, Subject};
 use super::metrics::{self, Load};
 use super::sent::{Sent, could_hit, counted_prompt};
 use crate::analysis::stats::server::{ServerAccumulator, ServerFigure, ServerSummary};
+use crate::data::defect::DefectKind;
 use crate::data::plan::{Plan, StepPlan};
 use crate::data::record::Record;
 use crate::data::timeline::ServerSample;
@@ -22,7 +23,7 @@ pub struct CrossCheck {
     /// The requests with a disagreement that bars a pass.
     pub implausible: u64,
     /// The user takes the replies' counts as they are.
-    pub allows_miscounts: bool,
+    allows_miscounts: bool,
     is_partial: bool,
 }
 
@@ -62,7 +63,7 @@ impl CrossCheck {
             ),
             counts,
             sent: Sent::new(step),
-            allows_miscounts: plan.gate.allow.iter().any(|name| name == "implausible-counts"),
+            allows_miscounts: DefectKind::ImplausibleCounts.is_among(&plan.gate.allow),
             is_partial: plan.partial_shards().is_some(),
             ..Self::default()
         }

@@ -28,7 +28,7 @@ const MOST_TOKENS_A_CHAR: f64 = 4.0;
 /// A token holds at least a byte, and a template adds a few for each message.
 const MOST_TOKENS_A_BYTE: f64 = 2.0;
 /// Over a whole prompt, even of indented code.
-const MOST_BYTES_A_TOKEN: f64 = 16.0;
+pub const MOST_BYTES_A_TOKEN: f64 = 16.0;
 /// No server cuts a prompt to less, so a smaller count of a long one is no truncation.
 const SMALLEST_CONTEXT: f64 = 64.0;
 /// Random words that were sized by the server's own count come within a few percent of it.
@@ -39,7 +39,7 @@ const SPARE_TOKENS: f64 = 64.0;
 
 #[derive(Debug, Default)]
 pub struct CountCheck {
-    limit_is_replaced: bool,
+    pub limit_is_replaced: bool,
     pub prompt_is_replaced: bool,
     pub calibration: Calibration,
     /// A corpus's lengths are right only on average.

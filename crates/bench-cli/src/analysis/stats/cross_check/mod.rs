@@ -12,4 +12,5 @@ mod tests;
 
 pub use cache::{CacheCounts, HitSource, NOTABLE_UNPLANNED_SHARE};
 pub use check::{Checked, CrossCheck};
+pub use counts::{CountCheck, MOST_BYTES_A_TOKEN};
 pub use disagreement::{Disagreement, Subject};

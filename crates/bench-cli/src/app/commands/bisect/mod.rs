@@ -114,6 +114,9 @@ impl Bisection<'_> {
             Some((Verdict::Pass, _)) => Err(Failure::usage(
                 "--bad is no worse than --good, so there is nothing to find; check that the workload shows the regression",
             )),
+            _ if let Some(obstacle) = Comparison::so_far(&run).and_then(|mut ends| ends.obstacles.pop()) => {
+                Err(Failure { exit: Exit::Inconclusive, message: format!("--bad cannot be held against --good: {obstacle}") })
+            }
             _ => Err(Failure {
                 exit: Exit::Inconclusive,
                 message: "--bad cannot be told from --good, so the search would follow noise; raise --max-repeats or --requests".into(),
@@ -138,7 +141,9 @@ impl Bisection<'_> {
                 break suspects;
             };
             terminal::say(&format!("\n{} commits are left; trying {}", suspects.len(), commit.describe()));
-            let is_open = |so_far: &Comparison| regression.judge(so_far) == Verdict::Inconclusive;
+            let is_open = |so_far: &Comparison| {
+                regression.judge(so_far) == Verdict::Inconclusive && !so_far.has_broken_work()
+            };
             let verdict = match self.measure(context, &commit, &folder.join(commit.short()), is_open).await {
                 Ok(run) => Comparison::so_far(&run).map_or(Verdict::Inconclusive, |revision| {
                     let verdict = regression.judge(&revision);

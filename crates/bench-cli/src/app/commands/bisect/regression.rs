@@ -1,6 +1,7 @@
 //! The regression that is searched for, and whether a revision has it.
 
 use crate::analysis::compare::{BOUND_RISK, Comparison, FigureCheck};
+use crate::data::defect::DefectKind;
 use crate::data::verdict::Verdict;
 
 /// The checks that the bad revision fails. Others are ignored, so that their noise holds up nothing.
@@ -8,6 +9,7 @@ pub struct Regression {
     checks: Vec<FigureCheck>,
     /// The point and the SLO.
     slos: Vec<(String, String)>,
+    broken_work: Vec<DefectKind>,
 }
 
 impl Regression {
@@ -21,10 +23,14 @@ impl Regression {
                 .cloned()
                 .collect(),
             slos: slos.map(|slo| (slo.point.clone(), slo.slo.to_string())).collect(),
+            broken_work: new_defects(ends).collect(),
         }
     }
 
     pub fn judge(&self, revision: &Comparison) -> Verdict {
+        if new_defects(revision).any(|kind| self.broken_work.contains(&kind)) {
+            return Verdict::Fail;
+        }
         let checks = self.checks.iter().map(|wanted| {
             let same = |check: &&FigureCheck| (check.pair, check.metric) == (wanted.pair, wanted.metric);
             revision.checks.iter().find(same).map_or(Verdict::Inconclusive, |check| match check.verdict {
@@ -34,8 +40,15 @@ impl Regression {
         });
         let slos =
             revision.slos.iter().filter(|slo| self.slos.contains(&(slo.point.clone(), slo.slo.to_string())));
-        checks.chain(slos.map(|slo| slo.verdict)).max().unwrap_or(Verdict::Inconclusive)
+        // A revision that is broken in another way may hide the regression.
+        let is_sound = revision.obstacles.is_empty() && !revision.has_broken_work();
+        let floor = if is_sound { Verdict::Pass } else { Verdict::Inconclusive };
+        checks.chain(slos.map(|slo| slo.verdict)).fold(floor, Verdict::max)
     }
+}
+
+fn new_defects<'a>(comparison: &'a Comparison) -> impl Iterator<Item = DefectKind> + 'a {
+    comparison.pairs.iter().flat_map(|pair| pair.new_defects()).map(|defect| defect.kind)
 }
 
 /// On a noisy machine a revision may never be shown to lie within the limit, though it clearly lacks a large

@@ -8,7 +8,7 @@ use super::grid::{self, Knob};
 use super::trials::{Bench, Task};
 use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
-use crate::app::cli::{self, Flags, ShardFlags};
+use crate::app::cli::{self, Flags, Scenario, ShardFlags};
 use crate::app::commands::measure::{Context, with_context};
 use crate::app::planner::DraftPlan;
 use crate::app::terminal;
@@ -31,7 +31,7 @@ Examples:
                 --rate 8/s --slo 'ttft.p90<1s' --slo 'tpot.p90<50ms' --out runs/tune
   llmbench tune --engine '--slots {slots}' --try slots=4,16,64 --model builtin:simulated --slo 'ttft.p90<500ms'
 
-Exit codes: 0 a setting meets the SLOs, 1 none does, 3 none could be measured, 4 the winner did not hold up.")]
+Exit codes: 0 a setting meets the SLOs, 1 none does, 3 none could be measured, 4 the winner was not shown to meet them.")]
 #[command(mut_args(ShardFlags::hidden))]
 #[command(mut_arg("url", |flag| flag.help("Where a command without {port} will listen")))]
 pub struct Tune {
@@ -189,13 +189,10 @@ async fn confirm(
 impl Ledger {
     /// Goes on with the tuning in the bench's folder, or begins one there.
     fn open(bench: &Bench, first: &DraftPlan, settings: &[Setting]) -> Result<Self> {
-        // These have no bearing on a score.
-        let shared =
-            bench.flags.iter().filter(|(name, _)| !["wait", "otlp", "api-key", "commit"].contains(name));
-        let shared = shared.flat_map(|(name, values)| {
-            values.iter().map(move |value| format!("--{name}={}", value.to_string_lossy()))
-        });
-        let mut shared_flags = secrets::scrub_arguments(bench.scenario.clone().into_iter().chain(shared));
+        let scenario = bench.scenario.as_deref().map(Scenario::load).transpose()?;
+        let mut shared_flags = secrets::scrub_arguments(bench.scenario.clone());
+        shared_flags.extend(bench.flags.that_bear_on_figures());
+        shared_flags.extend(scenario.iter().flat_map(Scenario::as_flags));
         let hidden = secrets::hidden_settings(&bench.template.1);
         if !hidden.is_empty() {
             let what = format!("the hidden values of --{}", bench.template.0);
@@ -212,7 +209,7 @@ impl Ledger {
         let llmbench = env!("CARGO_PKG_VERSION").into();
         let mut header =
             Header { format: FORMAT, llmbench, origin_unix_us: unix_now(), plan, ..Header::default() };
-        tuning.workload = first.steps[0].workload.clone();
+        (tuning.workload, tuning.allowed) = (first.steps[0].workload.clone(), first.gate.allow.clone());
         let documents = match earlier(&bench.folder, &tuning)? {
             Some((origin_unix_us, earlier)) => {
                 let grid: Vec<Setting> = settings.iter().map(|setting| bench.saved(setting)).collect();

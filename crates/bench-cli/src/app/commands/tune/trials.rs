@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
+use itertools::Itertools;
+
 use super::grid;
+use crate::analysis::findings::{Code, Severity};
 use crate::analysis::run::Run;
 use crate::analysis::tuning::HOPELESS;
 use crate::app::cli::{self, Flags, Scenario};
@@ -17,6 +20,8 @@ use crate::data::secrets;
 use crate::data::text::{self, brief};
 use crate::data::tuning::{Goal, Score, Setting, Trial, TrialOutcome};
 use crate::data::units::{Rate, SECOND, Span};
+use crate::data::verdict::Verdict;
+use crate::data::work_done::WorkDone;
 
 /// A scout is this many times shorter than its step.
 const SCOUT_SHORTER: u64 = 4;
@@ -159,6 +164,8 @@ impl Bench {
         };
         let saved = save(&mut session, measured.is_ok());
         measured.and(saved)?;
+        let doubts = doubts_of(&session.run);
+        trial.scores.iter_mut().for_each(|score| score.doubts.extend(doubts.clone()));
         let first_error =
             || session.run.steps.iter().find_map(|step| step.summary.error_samples.values().next());
         let is_unanswered = session.run.steps.iter().all(|step| step.summary.requests.ok == 0);
@@ -189,7 +196,22 @@ fn at_capacity(run: &Run) -> Option<Score> {
     if let (Pattern::Rate { rate, .. }, Some(safe)) = (&mut score.load.pattern, capacity.rate_per_s) {
         *rate = Rate::each_second(safe);
     }
+    if capacity.verdict != Verdict::Pass {
+        (score.undecided, score.doubts) = (true, vec![capacity.summary.clone()]);
+    }
     Some(score)
+}
+
+/// What the report of a setting's own run would warn of. A search goes past the limit on purpose.
+fn doubts_of(run: &Run) -> Vec<String> {
+    let fit = run.model().and_then(|model| model.figures.fit.doubt.as_ref());
+    let fit = fit.map(|doubt| format!("The server model does not explain its run: {doubt}."));
+    let findings = run.findings().into_iter().filter(|finding| finding.severity > Severity::Info);
+    let findings = findings
+        .map(|finding| finding.code)
+        .filter(|code| run.header.capacity.is_none() || *code != Code::Overloaded);
+    let names = findings.map(Code::name).unique().join(", ");
+    fit.into_iter().chain((!names.is_empty()).then(|| format!("Its run has findings: {names}."))).collect()
 }
 
 /// A short form of the step; `None` where that would save too little.
@@ -268,8 +290,11 @@ async fn holds_half_of(
     let step = session.measure(scout_of(&whole).unwrap_or(whole)).await?;
     // A floor on throughput may well be missed at half the load.
     let mut checks = step.summary.slo.iter().flat_map(|slo| &slo.checks);
-    let missed =
-        checks.find(|check| check.verdict.exit() == Exit::Failed && !check.slo.figure.more_is_better());
+    // The best so far may be so only because it does less.
+    let does_more_work = best.work.defects_against(&WorkDone::of(&[step]), &[]).next().is_some();
+    let missed = checks.find(|check| {
+        check.verdict == Verdict::Fail && !check.slo.figure.more_is_better() && !does_more_work
+    });
     if let Some(missed) = missed {
         let note = format!(
             "it misses {} ({}) at {}, half of the best capacity",

@@ -3,7 +3,6 @@
 use super::gentle::Budget;
 use super::sizing::{Limits, Speed};
 use super::steps::{FEW_TOKENS, is_refused, one_by_one, quickest, span};
-use crate::analysis::findings::signals::failures::is_refusal;
 use crate::analysis::findings::signals::stream::{ALWAYS, Stream};
 use crate::analysis::findings::{self, Code, Scope, first_output_ms, last_output_ms};
 use crate::analysis::stats::{Step, quantile};
@@ -123,7 +122,7 @@ impl<'a> Diagnosis<'a> {
 
     /// Whether the server has answered 429 or 503.
     pub fn was_refused(&self) -> bool {
-        self.session.run.steps.iter().flat_map(|step| &step.sample).any(is_refusal)
+        self.session.run.steps.iter().flat_map(|step| &step.sample).any(|record| record.is_refused())
     }
 
     pub fn expected_s(&self, step: &StepPlan) -> f64 {
@@ -132,7 +131,7 @@ impl<'a> Diagnosis<'a> {
 
     pub async fn measure(&mut self, mut step: StepPlan) -> Result<&Step, Stop> {
         let earlier = &self.session.run.steps;
-        if earlier.last().is_some_and(|last| last.sample.iter().any(is_refusal)) {
+        if earlier.last().is_some_and(|last| last.sample.iter().any(|record| record.is_refused())) {
             step.pause = span(to_seconds(step.pause.0).max(BREATHER_S));
         }
         // Where requests hang, every step would last until its deadline.

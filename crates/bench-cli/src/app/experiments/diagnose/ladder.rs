@@ -4,7 +4,7 @@ use super::diagnosis::{Diagnosis, Stop};
 use super::steps::{FEW_TOKENS, burst, is_refused, one_by_one, span};
 use crate::analysis::findings::signals::admission::{limit, most_tokens};
 use crate::analysis::findings::signals::batch::Batch;
-use crate::analysis::findings::signals::failures::{is_refusal, passing_per_s};
+use crate::analysis::findings::signals::failures::passing_per_s;
 use crate::analysis::findings::signals::freezes::{freezes, preemptions};
 use crate::analysis::findings::{Code, is_swamped};
 use crate::analysis::stats::Step;
@@ -37,7 +37,7 @@ struct Rung {
 
 impl Rung {
     fn of(step: &Step) -> Self {
-        let refused = step.sample.iter().filter(|record| is_refusal(record)).count();
+        let refused = step.sample.iter().filter(|record| record.is_refused()).count();
         Self {
             batch: Batch::of(step),
             limit: limit(step).map(|limit| (limit.admitted as u32, limit.is_cap, limit.tokens() as u32)),

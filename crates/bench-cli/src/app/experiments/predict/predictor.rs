@@ -26,7 +26,6 @@ pub struct Predictor<'a> {
     source: &'a Source,
     folder: Option<&'a mut Folder>,
     run: Run,
-    prediction: Prediction,
     /// Where the next step begins on the run's clock.
     now: Micros,
     /// The step that most needs measuring: by how far it goes beyond the sources, then by how wide its range is.
@@ -42,7 +41,7 @@ impl<'a> Predictor<'a> {
             steps: Vec::new(),
             ..plan
         };
-        let header = Header {
+        let mut header = Header {
             format: FORMAT,
             llmbench: env!("CARGO_PKG_VERSION").into(),
             origin_unix_us: unix_now(),
@@ -52,13 +51,17 @@ impl<'a> Predictor<'a> {
         let in_doubt = model.figures.fit.doubt.iter().map(|doubt| {
             format!("The model does not explain its source: {doubt}. Take these figures for rough guesses, and measure instead.")
         });
-        let prediction = Prediction {
+        header.prediction = Some(Prediction {
             sources: learnt.sources.clone(),
             server_model: model.figures.clone(),
             warnings: in_doubt.chain(learnt.warnings.iter().cloned()).collect(),
             ..Prediction::default()
-        };
-        Self { learnt, source, folder, run: Run::new(header), prediction, now: 0, least_known: None }
+        });
+        Self { learnt, source, folder, run: Run::new(header), now: 0, least_known: None }
+    }
+
+    fn prediction(&mut self) -> &mut Prediction {
+        self.run.header.prediction.get_or_insert_default()
     }
 
     pub fn predict(&mut self, plan: StepPlan) -> Result<()> {
@@ -97,12 +100,22 @@ impl<'a> Predictor<'a> {
             unsent: played.unsent,
             ..StepEnd::default()
         }))?;
-        self.run.push(figures);
 
-        let summary = &self.run.steps[step].summary;
         let mut beyond = reach.at(played.peaks).beyond(&model.reach, &model.server);
         beyond.extend(unmodelled(&plan).map(|words| Excess { times: 1.5, words: words.into() }));
         let distance = beyond.iter().map(|excess| excess.times).fold(1.0, f64::max);
+        let context = self.learnt.target.context_tokens.filter(|context| longest > *context);
+        let refused = context.map(|context| {
+            format!(
+                "it has requests of {longest} tokens, which the server's context of {context} would refuse"
+            )
+        });
+        let beyond = refused.into_iter().chain(beyond.into_iter().map(|excess| excess.words)).collect();
+        // The judge looks at that as the step enters the run.
+        self.prediction().steps.push(PredictedStep { beyond, ..PredictedStep::default() });
+        self.run.push(figures);
+
+        let summary = &self.run.steps[step].summary;
         let range = ranges(model, &server, &|| self.source.traffic(&plan), summary, distance)?;
         let doubt = [distance, range.e2e_ms.map_or(1.0, |[low, high]| high / low)];
         if self.least_known.as_ref().is_none_or(|(known, _)| doubt > *known) {
@@ -124,11 +137,9 @@ impl<'a> Predictor<'a> {
                 ),
             ));
         }
-        if let Some(context) = self.learnt.target.context_tokens.filter(|context| longest > *context) {
-            self.prediction.warnings.push(format!("Step {step} has requests of {longest} tokens, which the server's context of {context} would refuse."));
-        }
-        let beyond = beyond.into_iter().map(|excess| excess.words).collect();
-        self.prediction.steps.push(PredictedStep { beyond, range, breakdown_ms: parts.breakdown(summary) });
+        let breakdown_ms = parts.breakdown(summary);
+        let predicted = &mut self.prediction().steps[step];
+        (predicted.range, predicted.breakdown_ms) = (range, breakdown_ms);
         Ok(())
     }
 
@@ -143,8 +154,7 @@ impl<'a> Predictor<'a> {
                 })?;
             }
             let summary = "No rate is predicted to meet the SLOs: a request misses them even alone.".into();
-            self.run.header.capacity =
-                Some(Capacity { verdict: Verdict::Fail, summary, ..Capacity::default() });
+            self.run.header.capacity = Some(Capacity::none(Verdict::Fail, summary));
             return Ok(());
         };
         let range = [limit.safe, limit.highest].map(three_figures);
@@ -155,18 +165,15 @@ impl<'a> Predictor<'a> {
             duration: Some(duration),
             ..Load::default()
         };
-        self.predict(self.typical_draw(&StepPlan {
-            load,
-            label: Some("capacity".into()),
-            ..template.clone()
-        }))?;
-
-        let is_sure = model.figures.fit.explains_run;
-        let beyond = limit.reach.beyond(&model.reach, &model.server);
-        let caveat = beyond
-            .first()
-            .map(|excess| format!(" It is extrapolated: {}.", excess.words))
-            .unwrap_or_default();
+        let step =
+            self.typical_draw(&StepPlan { load, label: Some(Capacity::LABEL.into()), ..template.clone() });
+        self.predict(step)?;
+        if let Some(defect) = self.run.steps.last().and_then(|step| step.summary.defects.first()) {
+            let summary =
+                format!("No capacity can be predicted, as {defect}. Measure more, or use `llmbench search`.");
+            self.run.header.capacity = Some(Capacity::none(Verdict::Inconclusive, summary));
+            return Ok(());
+        }
         let floor = self.run.steps.last().and_then(|step| {
             step.summary
                 .slo
@@ -178,16 +185,10 @@ impl<'a> Predictor<'a> {
         let mut capacity = Capacity {
             rate_per_s: Some(range[0]),
             range: Some(range),
-            verdict: if floor.is_some() {
-                Verdict::Fail
-            } else if is_sure {
-                Verdict::Pass
-            } else {
-                Verdict::Inconclusive
-            },
+            verdict: if floor.is_some() { Verdict::Fail } else { Verdict::Pass },
             passing_step: Some(self.run.steps.len() - 1),
             summary: format!(
-                "Predicted capacity: rate {}/s; the limit lies between that and {}/s.{caveat}",
+                "Predicted capacity: rate {}/s; the limit lies between that and {}/s.",
                 range[0], range[1]
             ),
             ..Capacity::default()
@@ -216,10 +217,9 @@ impl<'a> Predictor<'a> {
     }
 
     pub fn finish(mut self) -> Run {
-        self.prediction.measure_next = self.least_known.map(|(_, flags)| flags);
-        let mut run = self.run;
-        (run.header.complete, run.header.prediction) = (true, Some(self.prediction));
-        run
+        self.prediction().measure_next = self.least_known.take().map(|(_, flags)| flags);
+        self.run.header.complete = true;
+        self.run
     }
 }
 

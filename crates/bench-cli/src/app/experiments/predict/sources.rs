@@ -2,18 +2,24 @@
 
 use std::path::PathBuf;
 
+use itertools::Itertools;
+use serde_json::json;
+
+use crate::analysis::difference::differences;
 use crate::analysis::model::{Model, Observed, error_on_table, from_records, from_table};
 use crate::analysis::run::Run;
 use crate::data::exit::{Failure, Result};
 use crate::data::folder::SavedRun;
 use crate::data::measured_load::MeasuredLoad;
-use crate::data::plan::{TargetPlan, Workload};
+use crate::data::plan::{TargetPlan, Workload, model_name};
 use crate::data::secrets;
 use crate::data::units::{Lengths, Micros};
 use crate::load::results::{self, Measured};
 
 /// Answers under this share of their limit are worth a warning.
 const SHORT_ANSWERS: f64 = 0.95;
+/// The model has about so many values, and would fit fewer requests whatever they showed.
+const FEWEST_REQUESTS: usize = 8;
 
 pub struct Learnt {
     pub model: Model,
@@ -26,18 +32,22 @@ pub struct Learnt {
 }
 
 impl Learnt {
-    pub fn from_files(paths: &[PathBuf]) -> Result<Self> {
+    /// `allowed` is as for `--allow`.
+    pub fn from_files(paths: &[PathBuf], allowed: &[String]) -> Result<Self> {
         let (mut runs, mut loads) = (Vec::new(), Vec::new());
         for path in paths {
             if path.is_dir() || path.ends_with("run.json") {
                 let saved = SavedRun::open(path)?;
-                let run = Run::replay(saved.header.clone(), saved.events()?)?;
+                let mut header = saved.header.clone();
+                header.plan.gate.allow.extend_from_slice(allowed);
+                let run = Run::replay(header, saved.events()?)?;
                 check(&run).map_err(|cause| Failure::usage(format!("{} {cause}", path.display())))?;
                 runs.push(run);
             } else {
                 loads.extend(results::read(path)?);
             }
         }
+        check_one_server(&runs, &loads, allowed)?;
         Self::new(
             &runs,
             &loads,
@@ -74,10 +84,19 @@ impl Learnt {
             let doubt = error_on_table(&model.server, &rows)
                 .doubt
                 .map(|doubt| format!("on the loads that have only means, {doubt}"));
-            let fit = &mut model.figures.fit;
-            fit.doubt = fit.doubt.take().or(doubt);
-            fit.explains_run = fit.doubt.is_none();
+            model.figures.fit.doubt = model.figures.fit.doubt.take().or(doubt);
         }
+        let steps = || runs.iter().flat_map(|run| &run.steps);
+        let broken = steps()
+            .find_map(|step| Some(format!("at {}, {}", step.plan.title(), step.summary.broken_work()?)));
+        let answered =
+            observed.iter().flat_map(|stretch| stretch.records).filter(|record| record.is_ok()).count();
+        let too_few = (1..FEWEST_REQUESTS).contains(&answered).then(|| {
+            format!("it has only {answered} of the {FEWEST_REQUESTS} answers that it takes to check a fit")
+        });
+        let fit = &mut model.figures.fit;
+        fit.doubt = broken.or(fit.doubt.take()).or(too_few);
+        fit.explains_run = fit.doubt.is_none();
         let share = model.server.mean_length_factor();
         if share < SHORT_ANSWERS {
             warnings.push(format!(
@@ -86,19 +105,9 @@ impl Learnt {
             ));
         }
         let targets: Vec<&TargetPlan> = runs.iter().flat_map(|run| &run.plan().targets).collect();
-        let mut names: Vec<&str> = targets
-            .iter()
-            .map(|target| &*target.model)
-            .chain(loads.iter().filter_map(|load| load.model.as_deref()))
-            .collect();
-        names.dedup();
-        if let [first, second, ..] = names[..] {
-            warnings.push(format!(
-                "The sources measured different models, {first} and {second}, and are taken for one server."
-            ));
-        }
+        let name = loads.iter().find_map(|load| load.model.as_deref());
         let unnamed = || TargetPlan {
-            model: names.first().map_or_else(|| sources.join(", "), |name| secrets::redact_in_name(name)),
+            model: name.map_or_else(|| sources.join(", "), secrets::redact_in_name),
             ..TargetPlan::default()
         };
         let target = targets
@@ -106,6 +115,25 @@ impl Learnt {
             .map_or_else(unnamed, |target| TargetPlan { metrics_url: None, ..(*target).clone() });
         Ok(Self { model, target, workload: last_workload(runs, loads), sources, warnings })
     }
+}
+
+/// Refuses to pool what may be two servers.
+fn check_one_server(runs: &[Run], loads: &[Measured], allowed: &[String]) -> Result<()> {
+    let targets = || runs.iter().flat_map(|run| &run.plan().targets);
+    // A server that llmbench starts has a new port each time.
+    let servers = targets().map(|target| match &target.serve {
+        Some(command) => json!({"serve": command, "model": target.model_name()}),
+        None => json!({"url": target.urls(), "model": target.model_name()}),
+    });
+    let models = (targets().map(|target| &*target.model))
+        .chain(loads.iter().filter_map(|load| load.model.as_deref()))
+        .map(|model| json!({"model": secrets::redact_in_name(model_name(model))}));
+    let mut all =
+        (servers.tuple_windows().chain(models.tuple_windows())).flat_map(|(a, b)| differences(&a, &b));
+    all.find(|difference| !difference.is_among(allowed)).map_or(Ok(()), |difference| {
+        let words = difference.between("one source", "another") + &difference.allowance();
+        Err(Failure::usage(format!("a model is of one server, but {words}")))
+    })
 }
 
 fn check(run: &Run) -> Result<(), &'static str> {

@@ -1,8 +1,8 @@
 //! A search by measurement alone: it narrows the boundary from both sides, and confirms each.
 
 use super::bracket::{Axis, Bracket, Trial};
-use super::judge::{is_narrow, measure, why_too_high};
 use super::steps::Search;
+use super::too_high::{caveat, is_narrow, measure, why_too_high};
 use crate::analysis::run::Run;
 use crate::analysis::sizing::three_figures;
 use crate::analysis::stats::Step;
@@ -57,25 +57,26 @@ impl Search {
         });
         let verdict_of =
             |step: &Step| step.summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
-        let is_in_doubt =
-            |step: &Step| verdict_of(step) == Verdict::Inconclusive && step.summary.client.is_limited();
-        let (verdict, caveat) = match low.map(verdict_of) {
+        let is_in_doubt = |step: &Step| {
+            verdict_of(step) == Verdict::Inconclusive
+                && (step.summary.client.is_limited() || step.summary.was_stalled())
+        };
+        let (verdict, caveat) = match low {
             _ if bracket.next().is_some() => {
-                (Verdict::Inconclusive, " The boundary kept moving, so this is not confirmed.")
+                (Verdict::Inconclusive, " The boundary kept moving, so this is not confirmed.".into())
             }
             _ if high.is_some_and(is_in_doubt) => (
                 Verdict::Inconclusive,
-                " The load generator lagged at that load, so the server may carry more.",
+                " The load generator lagged at that load, so the server may carry more.".into(),
             ),
-            Some(Verdict::Inconclusive) => (
-                Verdict::Inconclusive,
-                " There were too few samples to confirm it; raise --requests or --duration.",
-            ),
-            Some(Verdict::Fail) => {
-                (Verdict::Fail, " But its throughput is below the SLO's floor, so no load meets them all.")
+            Some(low) => (verdict_of(low), caveat(low, verdict_of(low))),
+            // Work that may have been cut short for an innocent reason is no proof of a miss.
+            None if high
+                .is_some_and(|step| step.summary.broken_work().is_some_and(|it| !it.kind.fails())) =>
+            {
+                (Verdict::Inconclusive, String::new())
             }
-            Some(Verdict::Pass) => (Verdict::Pass, ""),
-            None => (Verdict::Fail, ""),
+            None => (Verdict::Fail, String::new()),
         };
         let passed = low.and_then(load_of);
         let share = if low.is_some_and(|step| is_narrow(run, step)) { NARROW_SHARE } else { SAFE_SHARE };
@@ -92,7 +93,9 @@ impl Search {
             (Some(low), None) => format!("Capacity: at least {}, {ceiling}.", low.plan.load.pattern),
             (None, beyond) => format!("No load meets the SLOs: even {}.", beyond.unwrap_or_default()),
         };
-        let found = low.filter(|_| verdict != Verdict::Fail).map(|step| &step.summary);
+        let found = low
+            .map(|step| &step.summary)
+            .filter(|step| verdict != Verdict::Fail && step.broken_work().is_none());
         Capacity {
             concurrency: found.and_then(|step| step.concurrency),
             rate_per_s: found.and_then(|step| step.rate_per_s).and(safe),
@@ -100,7 +103,7 @@ impl Search {
             verdict,
             passing_step: found.map(|step| step.step),
             failing_step: high.map(|step| step.summary.step),
-            summary: summary + caveat,
+            summary: summary + &caveat,
             ..Capacity::default()
         }
     }

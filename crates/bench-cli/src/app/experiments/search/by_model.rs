@@ -2,8 +2,8 @@
 //! model plays the long runs that nobody has time to measure, and a hard step at the safe rate confirms it.
 
 use super::bracket::{Bracket, Trial};
-use super::judge::{measure, why_too_high};
 use super::steps::Search;
+use super::too_high::{caveat, measure, why_too_high};
 use crate::analysis::model::{Model, RateLimit, rate_limit};
 use crate::analysis::run::Run;
 use crate::analysis::sizing::three_figures;
@@ -156,13 +156,6 @@ impl Search {
         let rate_of = |step: &usize| run.steps[*step].summary.rate_per_s.unwrap_or(0.0);
         let verdict =
             run.steps[passing].summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
-        let caveat = match verdict {
-            Verdict::Pass => "",
-            Verdict::Inconclusive => {
-                " There were too few samples to confirm it; raise --requests or --duration."
-            }
-            Verdict::Fail => " But its throughput is below the SLO's floor, so no load meets them all.",
-        };
         let is_capped = rate >= three_figures(self.highest);
         let summary = if is_capped {
             format!("Capacity: at least rate {rate}/s, the limit of the search (--max).")
@@ -178,7 +171,7 @@ impl Search {
             verdict,
             passing_step: holds.then_some(passing),
             failing_step: (0..passing).filter(misses).min_by(|a, b| rate_of(a).total_cmp(&rate_of(b))),
-            summary: summary + caveat,
+            summary: summary + &caveat(&run.steps[passing], verdict),
             ..Capacity::default()
         }
     }
@@ -189,8 +182,9 @@ fn trusted(run: &Run) -> Option<&Model> {
         step.summary.slo.as_ref().is_some_and(|slo| slo.verdict == Verdict::Inconclusive)
             && step.summary.client.is_limited()
     });
-    run.model()
-        .filter(|model| model.figures.fit.explains_run && model.figures.step_ms.is_some() && !is_lagged)
+    // The model knows only how long work takes, and not at which load it stops being done.
+    let is_sound = !is_lagged && run.steps.iter().all(|step| step.summary.broken_work().is_none());
+    run.model().filter(|model| model.figures.fit.explains_run && model.figures.step_ms.is_some() && is_sound)
 }
 
 /// Whether the last step also meets its limits without its start, when the server was empty.

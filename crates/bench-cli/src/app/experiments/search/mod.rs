@@ -3,11 +3,11 @@
 mod bracket;
 mod by_bracket;
 mod by_model;
-mod judge;
 mod run;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod too_high;
 
 pub use bracket::Axis;
 pub use steps::Search;

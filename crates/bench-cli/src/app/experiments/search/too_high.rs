@@ -5,21 +5,29 @@ use crate::analysis::run::Run;
 use crate::analysis::stats::{SloCheck, Step, deviation, mean, samples_of};
 use crate::app::session::Session;
 use crate::app::terminal;
-use crate::data::exit::Result;
+use crate::data::exit::{Failure, Result};
 use crate::data::metric::{Figure, Statistic};
 use crate::data::plan::StepPlan;
 use crate::data::record::Record;
 use crate::data::slo::Slo;
+use crate::data::verdict::Verdict;
 
 /// A step is cut into so many stretches, each long enough to hold whole queues.
 const STRETCHES: usize = 6;
 /// Student's t for 90% on one side, with that many.
 const SURE: f64 = 1.48;
 
-/// Measures the step, and says why its load is too high, if it is.
+/// Measures the step, and says why its load is too high, if it is. Fails if the server is gone for good.
 pub async fn measure(session: &mut Session, step: StepPlan) -> Result<Option<String>> {
-    session.measure(step).await?;
+    let was_down = session.run.server_down().is_some();
+    if session.measure(step.clone()).await?.summary.was_stalled() {
+        session.measure(step).await?;
+    }
     let (run, index) = (&session.run, session.run.steps.len() - 1);
+    // A load may bring a server down that is back for the next, lighter one.
+    if let Some(down) = run.server_down().filter(|_| was_down) {
+        return Err(Failure::cannot_measure(down));
+    }
     let failure = why_too_high(run, index);
     terminal::say(&format!("  {}", failure.as_deref().unwrap_or("meets the SLOs")));
     Ok(failure)
@@ -28,6 +36,9 @@ pub async fn measure(session: &mut Session, step: StepPlan) -> Result<Option<Str
 /// Why a step's load is too high, if it is. A floor on throughput says nothing of that, and is judged at the end.
 pub fn why_too_high(run: &Run, index: usize) -> Option<String> {
     let step = &run.steps[index].summary;
+    if let Some(defect) = step.broken_work() {
+        return Some(format!("is not served: {defect}"));
+    }
     let is_missed = |check: &&SloCheck| {
         !matches!(check.slo.figure, Figure::Throughput | Figure::Requests) && !check.looks_met
     };
@@ -40,6 +51,20 @@ pub fn why_too_high(run: &Run, index: usize) -> Option<String> {
             .iter()
             .any(|finding| finding.code == Code::Overloaded && finding.steps.contains(&index));
     (is_overloaded || step.stopped.is_some()).then(|| "overloads the server".into())
+}
+
+/// What to say of a confirming step whose SLOs have this verdict.
+pub fn caveat(step: &Step, verdict: Verdict) -> String {
+    match (verdict, step.summary.defects.first()) {
+        (Verdict::Pass, _) => String::new(),
+        (_, Some(defect)) => format!(" It is not confirmed: {defect}."),
+        (Verdict::Inconclusive, None) => {
+            " There were too few samples to confirm it; raise --requests or --duration.".into()
+        }
+        (Verdict::Fail, None) => {
+            " But its throughput is below the SLO's floor, so no load meets them all.".into()
+        }
+    }
 }
 
 /// Whether the step met an SLO too narrowly to expect another to. Requests that arrive together wait together, so the
