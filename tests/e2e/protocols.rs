@@ -122,3 +122,32 @@ fn a_connection_that_ends_with_its_reply_is_replaced_and_nothing_is_sent_twice()
     let run = Sandbox::new().measure(&format!("sweep --url {} {LOAD} --mode non-stream", mock.url));
     assert_eq!((&run["steps"][0]["requests"]["ok"], mock.load().len()), (&json!(4), 4));
 }
+
+#[test]
+fn the_rerank_route_is_spoken_in_the_shape_that_its_server_takes() {
+    for (field, api) in [("texts", "tei-rerank"), ("documents", "rerank")] {
+        let mock = Mock::start(move |request, wire| {
+            let is_taken = request.head.starts_with("post /rerank ");
+            let Some(texts) = request.body[field].as_array().filter(|_| is_taken) else {
+                return wire.refuse(400, "a field is missing");
+            };
+            let words = texts.iter().flat_map(|text| text.as_str().unwrap().split_whitespace());
+            let tokens = words.count() + 8 * texts.len();
+            let scores: Vec<_> =
+                (0..texts.len()).map(|index| json!({"index": index, "score": 0.5})).collect();
+            let body = json!(scores).to_string();
+            wire.send(&format!(
+                "HTTP/1.1 200 OK\r\nx-compute-tokens: {tokens}\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            ));
+        });
+        let sandbox = Sandbox::new();
+        let run = sandbox
+            .measure(&format!("sweep --url {}/rerank -c 1 -n 2 --batch 2 --input-tokens 50", mock.url));
+        assert_eq!(run["plan"]["targets"][0]["api"], api);
+        assert!(
+            sandbox.lines("run/requests.jsonl").iter().all(|record| record["input_tokens"] == 100),
+            "{api}"
+        );
+    }
+}

@@ -3,4 +3,5 @@
 
 mod protocols;
 pub mod server;
+mod vllm_client;
 mod workloads;

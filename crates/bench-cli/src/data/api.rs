@@ -94,6 +94,12 @@ pub struct Dialect {
     /// The header that names a session in each of its requests, so that a router can keep it on one replica.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_header: Option<String>,
+    /// The server refuses what it attached to its own answers, so only their text and calls go back.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub plain_answers: bool,
+    /// As `vllm bench serve` does, take chunks without text for an answer, and send on at once after a failure.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub like_vllm_client: bool,
 }
 
 impl Dialect {

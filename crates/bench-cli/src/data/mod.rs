@@ -31,4 +31,5 @@ pub mod tuning;
 pub mod turns;
 pub mod units;
 pub mod verdict;
+pub mod vllm_view;
 pub mod work_done;

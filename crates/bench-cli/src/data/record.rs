@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::answer::{Flaw, SavedText};
 use crate::data::plan::TokenSource;
 use crate::data::units::Micros;
+use crate::data::vllm_view::VllmView;
 use crate::data::{secrets, text};
 
 /// The `finish_reason` of an answer that ran to its limit, whatever the API calls that.
@@ -109,6 +110,9 @@ pub struct Record {
     /// Where that is unknown and chunks hold several tokens: the first chunk's share of them, by its text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estimated_first_chunk_tokens: Option<u32>,
+    /// A tool parser swallowed an unknown number of tokens before the first chunk, so there is no TPOT.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub first_chunk_unsized: bool,
     pub output_chars: u64,
     /// The texts to embed or the documents to rank.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -130,6 +134,8 @@ pub struct Record {
     /// The tokens that each chunk added to the server's count. Empty if that is unknown, or one for every chunk.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub chunk_tokens: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vllm: Option<Box<VllmView>>,
 }
 
 fn is_zero(time: &Micros) -> bool {
@@ -260,7 +266,13 @@ impl Record {
         ]
         .into_iter()
         .flatten();
-        moments.chain(optional).chain(&mut self.chunks_us).for_each(|at| *at = at.saturating_add(by));
+        let vllm =
+            self.vllm.iter_mut().flat_map(|view| view.also_timed_us.iter_mut().chain(&mut view.untimed_us));
+        moments
+            .chain(optional)
+            .chain(&mut self.chunks_us)
+            .chain(vllm)
+            .for_each(|at| *at = at.saturating_add(by));
     }
 
     pub fn is_ok(&self) -> bool {
@@ -333,7 +345,7 @@ impl Record {
     /// The tokens that came after the first chunk; the divisor of TPOT.
     pub fn later_tokens(&self) -> Option<u32> {
         let first = self.first_chunk_tokens.or(self.estimated_first_chunk_tokens).unwrap_or(1);
-        self.timed_tokens()?.checked_sub(first).filter(|tokens| *tokens > 0)
+        self.timed_tokens()?.checked_sub(first).filter(|tokens| *tokens > 0 && !self.first_chunk_unsized)
     }
 
     /// In microseconds, with a fraction.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::message::ToolCall;
 use super::schema::{Misfit, Schema};
+use super::tool_layouts;
 
 /// Ten times the tools of the largest agents.
 const LARGEST_FILE: u64 = 4 << 20;
@@ -50,18 +51,9 @@ impl From<&str> for ToolChoice {
 }
 
 impl Tools {
-    /// Takes the forms of the chat, Responses and Anthropic APIs.
     pub fn parse(list: Vec<Value>, choice: Option<&Value>) -> Result<Self, String> {
-        let function = |(mut tool, number): (Value, usize)| {
-            let mut function = if tool["function"].is_object() { tool["function"].take() } else { tool };
-            let is_named = function["name"].as_str().is_some_and(|name| !name.is_empty());
-            let fields = function.as_object_mut().filter(|_| is_named);
-            let fields = fields.ok_or_else(|| format!("tool {number} is not a function with a `name`"))?;
-            fields.shift_remove("type");
-            if let Some(schema) = fields.shift_remove("input_schema") {
-                fields.insert("parameters".into(), schema);
-            }
-            Ok(function)
+        let function = |(tool, number): (Value, usize)| {
+            tool_layouts::function(tool).map_err(|cause| format!("tool {number} {cause}"))
         };
         let choice = choice.and_then(|choice| {
             let name = choice["function"]["name"].as_str().or(choice["name"].as_str());
@@ -93,13 +85,10 @@ impl Constraints {
 
     /// `given` is a file's path, or the JSON itself.
     pub fn of_tools(given: &str, choice: ToolChoice) -> Result<Self, String> {
-        let list = match read_json(given)? {
-            Value::Array(list) => list,
-            Value::Object(object) if object.get("tools").is_some_and(Value::is_array) => {
-                object["tools"].as_array().cloned().unwrap_or_default()
-            }
-            one => vec![one],
-        };
+        let list = tool_layouts::listed(read_json(given)?);
+        for (tool, number) in list.iter().zip(1..) {
+            tool_layouts::check_parameters(tool).map_err(|cause| format!("tool {number} {cause}"))?;
+        }
         let tools = Tools { choice: Some(choice), ..Tools::parse(list, None)? };
         match &tools.choice {
             _ if tools.functions.is_empty() => return Err("it lists no tool".into()),
@@ -112,7 +101,11 @@ impl Constraints {
         }
         let mut constraints = Self::default();
         for function in &tools.functions {
-            let schema = function.get("parameters").cloned().unwrap_or(json!({"type": "object"}));
+            let schema = function
+                .get("parameters")
+                .filter(|schema| !schema.is_null())
+                .cloned()
+                .unwrap_or(json!({"type": "object"}));
             constraints
                 .compile(schema)
                 .map_err(|cause| format!("the parameters of {}: {cause}", function["name"]))?;
@@ -251,7 +244,7 @@ mod tests {
             let call = |&(name, arguments): &(&str, &str)| ToolCall {
                 name: name.into(),
                 arguments: arguments.into(),
-                id: String::new(),
+                ..ToolCall::default()
             };
             let calls: Vec<ToolCall> = calls.iter().map(call).collect();
             Constraints::of_tools(&list, choice.into())

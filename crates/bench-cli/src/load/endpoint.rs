@@ -13,7 +13,7 @@ use crate::data::server_notes::ServerNotes;
 use crate::data::units::Micros;
 use crate::load::monitors::gpu::Gpus;
 use crate::load::monitors::server_metrics::Source;
-use crate::load::protocol::{Ask, Reply};
+use crate::load::protocol::{Ask, Repeats, Reply};
 use crate::load::tokenizer::Tokenizer;
 use crate::load::transport::{Connection, Request, Transport};
 use crate::load::workload::{Prompt, Words};
@@ -75,6 +75,11 @@ impl Endpoint {
             stream,
             dialect: &self.plan.dialect,
             constraints: prompt.constraints.as_deref(),
+            repeats: Repeats {
+                start: prompt.shared_tokens > 0,
+                prefix_bytes: prompt.prefix_bytes,
+                whole: prompt.is_continued,
+            },
         };
         let protocol = self.plan.api.protocol();
         let mut body = protocol.body(&ask);

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::media::Media;
 
@@ -30,7 +31,12 @@ pub enum Part {
     Reasoning(String),
     Media(Box<Media>),
     ToolCall(ToolCall),
-    ToolResult { call_id: String, text: String },
+    ToolResult {
+        call_id: String,
+        text: String,
+    },
+    /// The whole answer as its server gave it, in the JSON of that server's API.
+    Given(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +45,9 @@ pub struct ToolCall {
     pub name: String,
     /// JSON, as the model wrote it.
     pub arguments: String,
+    /// What else the server gave with it, such as a signature.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub attached: Map<String, Value>,
 }
 
 impl ToolCall {
@@ -54,7 +63,7 @@ impl Part {
         match self {
             Self::Text(text) | Self::Reasoning(text) | Self::ToolResult { text, .. } => Some(text.into()),
             Self::ToolCall(call) => Some(format!("{} {}", call.name, call.arguments).into()),
-            Self::Media(_) => None,
+            Self::Media(_) | Self::Given(_) => None,
         }
     }
 }
@@ -121,6 +130,15 @@ impl Message {
         self.parts.iter().filter_map(|part| if let Part::ToolCall(call) = part { Some(call) } else { None })
     }
 
+    pub fn has_given(&self) -> bool {
+        matches!(self.parts.last(), Some(Part::Given(_)))
+    }
+
+    /// The answer as its server gave it.
+    pub fn given(&self) -> Option<Value> {
+        if let Some(Part::Given(json)) = self.parts.last() { serde_json::from_str(json).ok() } else { None }
+    }
+
     /// The id of the call that a tool's message answers.
     pub fn answered_call(&self) -> Option<&str> {
         if let Some(Part::ToolResult { call_id, .. }) = self.parts.first() { Some(call_id) } else { None }
@@ -130,6 +148,7 @@ impl Message {
     pub fn size(&self) -> usize {
         let size = |part: &Part| match part {
             Part::Media(media) => media.bytes().len(),
+            Part::Given(json) => json.len(),
             other => other.text().map_or(0, |text| text.len()),
         };
         size_of::<Self>() + self.parts.iter().map(|part| size_of::<Part>() + size(part)).sum::<usize>()

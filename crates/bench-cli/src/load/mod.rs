@@ -23,5 +23,6 @@ pub mod schedule;
 mod schema;
 pub mod target;
 pub mod tokenizer;
+mod tool_layouts;
 pub mod transport;
 pub mod workload;

@@ -58,6 +58,7 @@ fn bytes_of(record: &Record) -> usize {
     size_of::<Record>()
         + size_of_val(&record.chunks_us[..])
         + size_of_val(&record.chunk_tokens[..])
+        + record.vllm.as_ref().map_or(0, |view| view.bytes())
         + record.error.as_ref().map_or(0, |fault| fault.message.len())
 }
 

@@ -50,30 +50,22 @@ impl Bench {
             check_not_the_users(&path, result.append_result)?;
         }
         let (run, folder) = sweep::measure(draft, None)?;
-        let is_shown =
-            ["goodput", "percentile-metrics", "metric-percentiles"].iter().any(|flag| flags.given.has(flag));
-        if is_shown || is_saved {
-            let saved = SavedRun::open(&folder)?;
-            let figures = vllm::first_figures(&run, &options, saved.events()?)?;
-            if is_shown {
-                terminal::print(&vllm::summary(&figures, &options))?;
-            }
-            if is_saved {
-                let model =
-                    flags.server.model.as_ref().or(run.plan().model.as_ref()).map_or("", String::as_str);
-                let began = jiff::Timestamp::from_microsecond(run.header.origin_unix_us.cast_signed());
-                let date = began.unwrap_or_default().strftime("%Y%m%d-%H%M%S").to_string();
-                let path = result_path(&flags, model, &date);
-                check_not_the_users(&path, result.append_result)?;
-                save(&path, result.append_result, &run, &options, &saved).map_err(|error| {
-                    Failure::cannot_measure(format!(
-                        "cannot write {}: {error}\nThe figures are in: llmbench report {} --format vllm",
-                        path.display(),
-                        folder.display()
-                    ))
-                })?;
-                terminal::say(&format!("vLLM's result file: {}", path.display()));
-            }
+        let saved = SavedRun::open(&folder)?;
+        terminal::print(&vllm::summary(&vllm::first_figures(&run, &options, saved.events()?)?, &options))?;
+        if is_saved {
+            let model = flags.server.model.as_ref().or(run.plan().model.as_ref()).map_or("", String::as_str);
+            let began = jiff::Timestamp::from_microsecond(run.header.origin_unix_us.cast_signed());
+            let date = began.unwrap_or_default().strftime("%Y%m%d-%H%M%S").to_string();
+            let path = result_path(&flags, model, &date);
+            check_not_the_users(&path, result.append_result)?;
+            save(&path, result.append_result, &run, &options, &saved).map_err(|error| {
+                Failure::cannot_measure(format!(
+                    "cannot write {}: {error}\nThe figures are in: llmbench report {} --format vllm",
+                    path.display(),
+                    folder.display()
+                ))
+            })?;
+            terminal::say(&format!("vLLM's result file: {}", path.display()));
         }
         Ok(sweep::exit_code(&run))
     }

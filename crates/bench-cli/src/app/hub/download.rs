@@ -1,5 +1,6 @@
 //! Fetches single files of one revision, unless the cache has them.
 
+use std::cell::Cell;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use reqwest::{Method, Response, StatusCode, redirect::Policy};
 
 use super::cache::{self, Cache};
 use super::environment::Environment;
-use super::name::{Name, is_plain};
+use super::name::{Name, is_plain, is_plain_path};
 use crate::app::terminal;
 use crate::data::exit::{Failure, Result};
 use crate::data::text;
@@ -31,6 +32,8 @@ pub struct Download<'a> {
     cache: Cache,
     /// Every file comes from one commit: the cached one, if there is one.
     commit: Option<String>,
+    /// The hub has answered the token with 401, so it is no longer sent.
+    is_token_refused: Cell<bool>,
     /// Stops a download as soon as it shows itself useless.
     pub preview: Preview,
 }
@@ -41,7 +44,14 @@ impl<'a> Download<'a> {
             .ok_or_else(|| Failure::usage(format!("{name} is not a name on the Hugging Face hub")))?;
         let cache = Cache::new(&environment.cache, name.repository);
         let commit = cache.commit_of(name.revision);
-        Ok(Self { environment, name, cache, commit, preview: |_, _| Ok(true) })
+        Ok(Self {
+            environment,
+            name,
+            cache,
+            commit,
+            is_token_refused: Cell::new(false),
+            preview: |_, _| Ok(true),
+        })
     }
 
     pub fn cached(&self, file: &str) -> Option<PathBuf> {
@@ -56,7 +66,7 @@ impl<'a> Download<'a> {
 
     /// `None` where the hub has no such file.
     pub async fn optional_file(&mut self, file: &str) -> Result<Option<PathBuf>> {
-        if !is_plain(file) {
+        if !is_plain_path(file) {
             return Err(self.failure(format!("{file:?} is not a plain file name")));
         }
         if self.commit.is_none() {
@@ -153,12 +163,28 @@ impl<'a> Download<'a> {
             client = client.no_proxy();
         }
         let url = format!("{endpoint}/{}/resolve/{revision}/{file}", self.name.repository);
-        let mut request = client.build().map_err(unreachable)?.request(method, url);
-        if let Some(token) = token {
-            request = request.bearer_auth(token);
-        }
-        let response = request.send().await.map_err(unreachable)?;
-        let access = if token.is_some() { "check that your token has access" } else { "set HF_TOKEN" };
+        let request = client.build().map_err(unreachable)?.request(method, url);
+        let with_token = token.as_ref().filter(|_| !self.is_token_refused.get()).zip(request.try_clone());
+        let response = match with_token {
+            Some((token, copy)) => Some(copy.bearer_auth(token).send().await.map_err(unreachable)?),
+            None => None,
+        };
+        // An expired token fails even a public model.
+        let response = match response {
+            Some(response) if response.status() != StatusCode::UNAUTHORIZED => response,
+            refused => {
+                if refused.is_some() {
+                    self.is_token_refused.set(true);
+                    terminal::say("note: the Hugging Face hub refuses your token; going on without it.");
+                }
+                request.send().await.map_err(unreachable)?
+            }
+        };
+        let access = match token {
+            Some(_) if self.is_token_refused.get() => "renew your token, which may have expired",
+            Some(_) => "check that your token has access",
+            None => "set HF_TOKEN",
+        };
         Err(self.refusal(match (header(&response, "x-error-code"), response.status()) {
             ("RevisionNotFound", _) => format!("it has no revision {}", revision.replace("%2F", "/")),
             ("GatedRepo", _) => format!("it is gated; accept its terms on the hub, and {access}"),

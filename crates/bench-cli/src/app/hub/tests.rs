@@ -22,6 +22,9 @@ fn answer(path: &str, headers: &HeaderMap) -> Response {
     let (repository, rest) = path[1..].split_once("/resolve/").unwrap();
     let (revision, file) = rest.split_once('/').unwrap();
     let has_token = headers.get("authorization").is_some_and(|value| *value == format!("Bearer {TOKEN}"));
+    if headers.contains_key("authorization") && !has_token {
+        return StatusCode::UNAUTHORIZED.into_response();
+    }
     let commit = match revision {
         "main" | MAIN => MAIN,
         "refs%2Fpr%2F1" | PULL_REQUEST => PULL_REQUEST,
@@ -160,6 +163,27 @@ async fn each_refusal_has_its_own_words() {
     }
     hub.environment.token = Some(TOKEN.into());
     hub.tokenizer("a/gated").await.unwrap();
+}
+
+#[tokio::test]
+async fn an_expired_token_opens_a_public_model_and_is_named_for_a_gated_one() {
+    let mut hub = Hub::start().await;
+    hub.environment.token = Some("hf_expired_73".into());
+    assert!(hub.model("a/model").await.unwrap().join("model.safetensors").is_file());
+    let failure = hub.tokenizer("a/gated").await.unwrap_err();
+    assert!(failure.message.contains("it is gated") && failure.message.contains("expired"), "{failure}");
+}
+
+#[tokio::test]
+async fn a_gguf_in_a_subfolder_lands_in_the_same_subfolder() {
+    let hub = Hub::start().await;
+    let first = hub.model("a/model/Q4/m-00002-of-00002.gguf").await.unwrap();
+    assert_eq!(
+        first,
+        hub.folder.path().join(format!("models--a--model/snapshots/{MAIN}/Q4/m-00001-of-00002.gguf"))
+    );
+    let second = fs::read_to_string(first.with_file_name("m-00002-of-00002.gguf")).unwrap();
+    assert_eq!(second, format!("Q4/m-00002-of-00002.gguf at {MAIN}"));
 }
 
 fn environment(home: &Path, variables: &str) -> Environment {

@@ -236,6 +236,7 @@ impl DraftPlan {
         Needs {
             streaming: steps().any(|step| step.mode == Mode::Stream),
             longest_prompt: steps().map(prompt).max().unwrap_or(0),
+            conversations: steps().any(|step| step.workload.mean_turns() > 1.0),
         }
     }
 

@@ -32,7 +32,7 @@ impl Pages {
     }
 
     async fn connect(self, flags: &str) -> Result<TargetPlan> {
-        let needs = Needs { streaming: true, longest_prompt: 100 };
+        let needs = Needs { streaming: true, longest_prompt: 100, conversations: false };
         Ok(TargetSpec::connect_for_test(&format!("--url h {flags}"), self, needs, Clock::simulated())
             .await?
             .plan)
@@ -202,4 +202,17 @@ async fn an_api_without_ignore_eos_is_not_held_to_it() {
         async |name| Pages::recorded(&[name]).connect("--model m").await.unwrap().dialect.holds_length();
     assert!(holds("llama.cpp/chat_stream").await);
     assert!(!holds("llama.cpp/messages_stream").await && !holds("ollama/api_chat_stream").await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn sglang_alone_has_no_ignore_eos_in_its_responses() {
+    for (owner, holds) in [("sglang", false), ("vllm", true)] {
+        let list = format!(r#"{{"data":[{{"id":"m","owned_by":"{owner}"}}]}}"#);
+        let pages = Pages::recorded(&["llama.cpp/responses_stream"]).with("/v1/models", list);
+        assert_eq!(
+            pages.connect("--api openai-responses").await.unwrap().dialect.holds_length(),
+            holds,
+            "{owner}"
+        );
+    }
 }

@@ -6,6 +6,7 @@ mod detect;
 mod driver;
 mod figures;
 mod files;
+mod history;
 mod model;
 mod preflight;
 mod shapes;
@@ -14,6 +15,7 @@ mod tasks;
 mod tools;
 mod users;
 mod verdicts;
+mod vllm_client;
 
 use std::sync::Arc;
 

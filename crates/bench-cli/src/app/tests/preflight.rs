@@ -12,7 +12,7 @@ async fn connect(
     flags: &str,
     write: impl Fn(usize, &Value) -> Script + Send + Sync + 'static,
 ) -> Result<Endpoint> {
-    let needs = Needs { streaming: true, longest_prompt: 4000 };
+    let needs = Needs { streaming: true, longest_prompt: 4000, conversations: false };
     TargetSpec::connect_for_test(flags, Scripted::new(write), needs, Clock::simulated()).await
 }
 
@@ -133,7 +133,8 @@ async fn two_choices_are_not_taken_for_an_ignored_limit() {
         let choice = |n: u64| serde_json::json!({"choices": [{"index": n % 2, "delta": {"content": " a"}}]});
         (0..16).fold(Script::ok(), |script, n| script.event(10 + n / 2, choice(n))).usage(20, 16).done()
     });
-    let (flags, needs) = (r#"--extra-body '{"n":2}'"#, Needs { streaming: true, longest_prompt: 50 });
+    let (flags, needs) =
+        (r#"--extra-body '{"n":2}'"#, Needs { streaming: true, longest_prompt: 50, conversations: false });
     let endpoint = TargetSpec::connect_for_test(flags, server.clone(), needs, Clock::simulated()).await;
     assert!(endpoint.unwrap().plan.calibration.source.is_some());
     assert_eq!(server.posts(), 2);

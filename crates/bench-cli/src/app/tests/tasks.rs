@@ -29,6 +29,7 @@ async fn answered(flags: &str, field: &'static str, reply: Value) -> StepSummary
 async fn each_shape_gives_inputs_and_tokens_a_second() {
     let ranked = json!([{"index": 1, "relevance_score": 0.5}, {"index": 0, "relevance_score": -2}]);
     let vectors = json!([{"index": 0, "embedding": [0.1, -2e-3]}, {"index": 1, "embedding": "AAAAAA=="}]);
+    let counted = |index: u32| json!({"index": index, "score": 0.5, "meta_info": {"prompt_tokens": 10}});
     for (api, field, reply, tokens_per_s) in [
         ("openai-embeddings", "input", json!({"data": vectors, "usage": {"prompt_tokens": 20}}), Some(80.0)),
         (
@@ -40,6 +41,27 @@ async fn each_shape_gives_inputs_and_tokens_a_second() {
         ("tei-embeddings", "inputs", json!([[1], [2]]), None),
         ("rerank", "documents", json!({"results": ranked, "usage": {"total_tokens": 20}}), Some(80.0)),
         ("cohere-rerank", "documents", json!({"results": ranked, "meta": {}}), None),
+        (
+            "rerank",
+            "documents",
+            json!({"results": ranked, "meta": {"tokens": {"input_tokens": 20.0}}}),
+            Some(80.0),
+        ),
+        ("rerank", "documents", json!({"results": ranked, "tokens": {"input_tokens": 20}}), Some(80.0)),
+        (
+            "rerank",
+            "documents",
+            json!({"results": ranked, "meta": {"tokens": null, "billed_units": null}}),
+            None,
+        ),
+        (
+            "rerank",
+            "documents",
+            json!({"results": ranked, "usage": {"prompt_tokens": 0, "total_tokens": 20}}),
+            Some(80.0),
+        ),
+        ("rerank", "documents", json!([counted(1), counted(0)]), Some(80.0)),
+        (r#"rerank --extra-body '{"top_n": 1}'"#, "documents", json!([counted(1)]), None),
         ("tei-rerank", "texts", json!([{"index": 1, "score": 0.5}, {"index": 0, "score": 0.1}]), None),
         (r#"rerank --extra-body '{"top_n": 1}'"#, "documents", json!({"results": [ranked[0]]}), None),
     ] {

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
+use crate::analysis::run::Run;
 use crate::analysis::stats::StepSummary;
 use crate::app::session::Session;
 use crate::data::verdict::Verdict;
@@ -112,7 +113,7 @@ async fn anthropics_results_share_one_message() {
     assert_eq!((&messages[2]["role"], &messages[3]), (&"user".into(), &Value::Null));
     assert_eq!(
         messages[2]["content"][1],
-        json!({"type": "tool_result", "tool_use_id": "y", "content": "ok"})
+        json!({"type": "tool_result", "tool_use_id": "y", "content": "ok", "cache_control": {"type": "ephemeral"}})
     );
     assert_eq!(
         (&body["tools"][0]["input_schema"]["type"], &body["tool_choice"]),
@@ -196,4 +197,73 @@ async fn the_first_answer_has_an_slo_of_its_own_which_reasoning_alone_misses() {
     let (never, _) = ask(flags, move |_| reasoning().done()).await;
     assert_eq!(verdicts(&never), [Verdict::Pass, Verdict::Fail, Verdict::Fail]);
     assert!(never.slo.unwrap().checks[2].detail.contains("4 requests reached no answer"));
+}
+
+/// Each piece is the number of the token that it comes with, a call's index, a name and arguments. The model makes
+/// a token at 100 ms, and then one every 10 ms.
+async fn called(pieces: Vec<(u64, u32, &'static str, String)>, counts_as_it_streams: bool) -> Run {
+    let server = Scripted::new(move |_, _| {
+        let event = |script: Script, (token, index, name, arguments): &(u64, u32, &str, String)| {
+            let call = json!({"index": index, "function": {"name": name, "arguments": arguments}});
+            let usage = counts_as_it_streams.then(|| json!({"completion_tokens": token + 1}));
+            script.event(
+                100 + 10 * token,
+                json!({"choices": [{"delta": {"tool_calls": [call]}}], "usage": usage}),
+            )
+        };
+        pieces.iter().fold(Script::ok(), event).usage(55, pieces[pieces.len() - 1].0 + 1).done()
+    });
+    Session::simulate(&format!("--tools {TOOLS} -c 2 -n 8 --input-tokens 50"), server).await
+}
+
+fn tpot_ms(run: &Run) -> Option<f64> {
+    run.steps[0].summary.latencies.tpot_ms.as_ref().map(|tpot| tpot.mean.round())
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_a_parser_holds_back_give_the_true_tpot_or_none_and_are_not_blamed_on_a_proxy() {
+    let arguments = || json!({"a": "the morning and the evening of each day this week"}).to_string();
+    let name_then_arguments = || vec![(19, 0, "f", String::new()), (39, 0, "", arguments())];
+    let whole_calls = || vec![(29, 0, "f", arguments()), (59, 1, "f", arguments())];
+    for (pieces, counts, tpot) in [
+        (name_then_arguments(), false, None),
+        (name_then_arguments(), true, Some(10.0)),
+        (whole_calls(), false, None),
+        (whole_calls(), true, Some(10.0)),
+        (vec![(39, 0, "f", arguments())], false, None),
+    ] {
+        let run = called(pieces, counts).await;
+        assert_eq!(tpot_ms(&run), tpot);
+        let findings = run.findings();
+        let finding = findings.iter().find(|finding| finding.code.name() == "buffered-stream").unwrap();
+        assert!(finding.message.contains("tool parser") && !finding.advice.contains("proxy"), "{finding:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streamed_call_has_a_tpot_unless_its_markup_is_much_of_it() {
+    for (markup, tokens, tpot) in [(0, 30, Some(10.0)), (12, 30, None), (12, 400, Some(10.0))] {
+        let pieces =
+            (markup..tokens).map(|token| (token, 0, if token == markup { "f" } else { "" }, " a".into()));
+        assert_eq!(tpot_ms(&called(pieces.collect(), false).await), tpot, "{markup} of {tokens}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_are_held_to_the_parameters_of_an_mcp_tool() {
+    let tools = r#"'{"tools": [{"name": "f", "inputSchema": {"type": "object", "required": ["town"]}, "annotations": {}}]}'"#;
+    let (summary, body) = ask(&format!("--tools {tools} -n 8 --slo 'valid_share>=95%'"), |_| {
+        Script::ok()
+            .delta(10, json!({"tool_calls": [{"function": {"name": "f", "arguments": "{\"colour\":7}"}}]}))
+            .done()
+    })
+    .await;
+    assert_eq!(
+        (summary.work.valid_share, summary.slo.unwrap().checks[0].verdict),
+        (Some(0.0), Verdict::Fail)
+    );
+    assert_eq!(
+        body["tools"][0]["function"],
+        json!({"name": "f", "parameters": {"type": "object", "required": ["town"]}})
+    );
 }

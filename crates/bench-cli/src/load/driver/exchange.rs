@@ -28,6 +28,8 @@ pub struct Exchange<'a> {
     pub deadline: Option<Micros>,
     /// Hang up once this many chunks have come.
     pub most_chunks: Option<usize>,
+    /// The answer will be sent back in a later turn.
+    pub keeps_answer: bool,
     pub stop: &'a CancellationToken,
 }
 
@@ -65,6 +67,9 @@ impl Exchange<'_> {
     ) -> (Reply, bool) {
         let plan = &self.endpoint.plan;
         let mut decoder = Decoder::new(plan.api, &plan.dialect, record.streamed);
+        if self.keeps_answer && !plan.dialect.plain_answers {
+            decoder.keep_answer(plan.api);
+        }
         let mut reply = Reply::new(record);
         let (deadline, timeout, idle_timeout) =
             (self.deadline.unwrap_or(Micros::MAX), plan.timeout, plan.idle_timeout);
@@ -87,6 +92,7 @@ impl Exchange<'_> {
         if !is_ok && !matches!(ending, Err(Fault { kind: FaultKind::Http(_), .. })) {
             connection.close();
         }
+        reply.given = decoder.take_given();
         reply.conclude(ending, ended);
         (reply, is_ok && decoder.has_ended())
     }
@@ -120,6 +126,7 @@ impl Exchange<'_> {
         let mut arrival = Arrival { at: reply.record.start_us, stamp: None };
         arrival.update(connection, self.clock, self.clock.now());
         reply.record.first_byte_us = Some(arrival.at);
+        reply.record.input_tokens = connection.input_tokens();
         reply.record.kernel_stamped = arrival.stamp.is_some();
         loop {
             let read = tokio::select! {
@@ -138,6 +145,7 @@ impl Exchange<'_> {
             let (now, last_read) = (self.clock.now(), arrival.at);
             arrival.update(connection, self.clock, now);
             let Some(bytes) = read else {
+                reply.note_whole_body();
                 decoder.finish(|update| reply.take(update, last_read))?;
                 return Ok((Outcome::Ok, arrival.at));
             };

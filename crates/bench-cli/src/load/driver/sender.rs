@@ -82,7 +82,7 @@ impl Sender {
             if let Some(asked) = retry_after.filter(|asked| *asked > LONGEST_RETRY_AFTER) {
                 self.step
                     .give_up(format!("the server asks for a wait of {}", text::roughly(asked.as_secs_f64())));
-            } else {
+            } else if retry_after.is_some() || !self.step.drive.endpoint.plan.dialect.like_vllm_client {
                 let backoff = self.backoff.after_failure(retry_after);
                 let time_left = self.step.deadline.unwrap_or(Micros::MAX).saturating_sub(last.end_us);
                 last.backoff_us = backoff.min(time_left);
@@ -171,6 +171,7 @@ impl Sender {
             clock: drive.clock,
             deadline: step.deadline.into_iter().chain(hang_up).min(),
             most_chunks,
+            keeps_answer: prompt.is_continued,
             stop: &self.stop,
         };
         let connection = &mut *self.connections[self.replica];

@@ -170,7 +170,7 @@ fn audio_format(bytes: &[u8]) -> Result<(&'static str, Option<Micros>), String> 
         [0x1a, 0x45, 0xdf, 0xa3, ..] => "webm",
         _ => return Err("it is not WAV, MP3, FLAC, Ogg, M4A or WebM audio".into()),
     };
-    Ok((format, None))
+    Ok((format, super::length::of_sound(bytes)))
 }
 
 /// Absent for a compressed WAV, and for one written to a pipe, whose header has no length.

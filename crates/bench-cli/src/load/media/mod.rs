@@ -2,6 +2,7 @@
 
 mod folders;
 mod item;
+mod length;
 mod picture;
 mod sound;
 

@@ -29,7 +29,7 @@ const OPTIONAL: [Optional; 4] = [
     Optional { copy: |to, from| to.chunk_usage = from.chunk_usage && to.stream_usage, loss: None },
 ];
 
-fn is_rejection(fault: &Fault) -> bool {
+pub fn is_rejection(fault: &Fault) -> bool {
     matches!(fault.kind, FaultKind::Http(400 | 422))
 }
 

@@ -4,6 +4,7 @@ mod calibrate;
 mod detect;
 mod dialect;
 mod discover;
+mod history;
 pub mod metrics;
 mod notice;
 mod probe;
@@ -35,6 +36,8 @@ pub struct Needs {
     pub streaming: bool,
     /// In tokens; it sizes the calibration probe.
     pub longest_prompt: u32,
+    /// Answers may be sent back in later turns.
+    pub conversations: bool,
 }
 
 pub struct Preflight<'a> {
@@ -169,8 +172,12 @@ impl Preflight<'_> {
             Err(error) if !self.api_is_fixed => {
                 self.probe_others(draft, served, &error, timeout).await.ok_or(error)?
             }
-            probed => probed?,
+            Err(error) => self.probe_same_route(draft, served, &error, timeout).await.ok_or(error)?,
+            Ok(probed) => probed,
         };
+        if self.needs.conversations {
+            history::settle(&mut prober, &short).await;
+        }
         calibrate::calibrate(&mut prober, &short, self.needs.longest_prompt).await;
         discover::after_first_use(&mut prober.endpoint).await;
         let plan = &prober.endpoint.plan;
@@ -214,6 +221,23 @@ impl Preflight<'_> {
         let mut prober = Prober::new(endpoint, self.needs.streaming, self.clock, timeout).await;
         let short = dialect::settle(&mut prober).await.map_err(ProbeError::Fault)?;
         Ok((prober, short))
+    }
+
+    /// A route does not always tell its API, and a server refuses a request in the other's shape.
+    async fn probe_same_route(
+        &self,
+        draft: &Endpoint,
+        served: &[ServedModel],
+        error: &ProbeError,
+        timeout: Micros,
+    ) -> Option<(Prober, Record)> {
+        let is_refusal = matches!(error, ProbeError::Fault(fault) if dialect::is_rejection(fault));
+        let api = draft.plan.api.protocol().shares_route_with().filter(|_| is_refusal)?;
+        let mut other = draft.speaking(api);
+        other.plan.dialect.without_v1 = true;
+        let probed = self.probe(other, served, timeout).await.ok()?;
+        log::info!("The server refuses {} at this route, and takes {api}.", draft.plan.api);
+        Some(probed)
     }
 
     /// The first other API in which the server produces output.

@@ -8,7 +8,7 @@ use crate::data::units::{MILLISECOND, Micros, SECOND, to_ms};
 use crate::load::clock::Clock;
 use crate::load::driver::Exchange;
 use crate::load::endpoint::Endpoint;
-
+use crate::load::message::Message;
 use crate::load::transport::Connection;
 use crate::load::transport::http::SHORTEST_IDLE;
 use crate::load::workload::Prompt;
@@ -26,7 +26,9 @@ pub struct Prober {
     connection: Box<dyn Connection>,
     /// The last probe ended well, so its connection should serve again.
     connected: bool,
-    output_tokens: u32,
+    pub output_tokens: u32,
+    /// The last prompt and the answer to it, if it got one.
+    pub last_exchange: Option<Vec<Message>>,
     /// How long a probe may take; `PROBE_TIMEOUT` once the server has given output.
     timeout: Micros,
 }
@@ -37,7 +39,16 @@ impl Prober {
         connection.open().await;
         endpoint.connect_lead = (3 * (clock.now() - began)).clamp(5 * MILLISECOND, 2 * SECOND);
         let output_tokens = LIMITS[0].max(endpoint.plan.api.protocol().fewest_tokens());
-        Self { endpoint, stream, clock, connection, connected: false, output_tokens, timeout }
+        Self {
+            endpoint,
+            stream,
+            clock,
+            connection,
+            connected: false,
+            output_tokens,
+            last_exchange: None,
+            timeout,
+        }
     }
 
     /// `false` if there is no higher limit to try.
@@ -65,20 +76,25 @@ impl Prober {
     }
 
     async fn ask_once(&mut self, words: usize) -> Result<Record, Fault> {
+        let text = self.endpoint.words.sample(words, &mut rand::rng());
+        self.send(Prompt::probe(self.endpoint.plan.api.task(), &text, self.output_tokens), words).await
+    }
+
+    /// `words` is about how many the prompt has.
+    pub async fn send(&mut self, prompt: Prompt, words: usize) -> Result<Record, Fault> {
         if self.connected {
             // Lets a server's closing of the connection be told from a reset.
             tokio::time::sleep(SHORTEST_IDLE).await;
         }
-        let text = self.endpoint.words.sample(words, &mut rand::rng());
         let (output_tokens, protocol) = (self.output_tokens, self.endpoint.plan.api.protocol());
         let choices = self.endpoint.extra_body.as_ref().map_or(1, |extra| protocol.choices(extra));
-        let prompt = Prompt::probe(self.endpoint.plan.api.task(), &text, output_tokens);
         let request = self.endpoint.request(&prompt, self.stream);
         let exchange = Exchange {
             endpoint: &self.endpoint,
             clock: self.clock,
             deadline: Some(self.clock.now() + self.timeout),
             most_chunks: Some(choices.saturating_mul(2 * u64::from(output_tokens)) as usize),
+            keeps_answer: true,
             stop: &CancellationToken::new(),
         };
         let planned = Record { planned_us: self.clock.now(), ..prompt.record(self.stream) };
@@ -93,6 +109,7 @@ impl Prober {
             self.endpoint.transport.stop_reusing();
         }
         self.connected = reply.record.is_ok();
+        self.last_exchange = reply.as_message(1).map(|answer| [&prompt.messages[..], &[answer]].concat());
         let prompt = reply.record.input_tokens.is_none().then(|| prompt.text());
         let record = self.endpoint.count_tokens(reply, prompt);
         self.endpoint

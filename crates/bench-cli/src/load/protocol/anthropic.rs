@@ -7,10 +7,11 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use url::Url;
 
+use super::anthropic_messages;
 use super::ask::Ask;
-use super::chat_messages;
 use super::discovery::{ListResult, ServedModel, Server, openai_models};
 use super::finish::finish_reason;
+use super::given::Gather;
 use super::headers::bearer;
 use super::interface::{Accepts, Parser, Protocol, Vendor};
 use super::json::{self, Text, non_empty};
@@ -18,7 +19,6 @@ use super::update::{CallPiece, Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::record::Fault;
 use crate::load::constraints::{ToolChoice, Tools};
-use crate::load::message::{Message, Part, Role};
 
 const ROUTE: &str = "/v1/messages";
 const HOST: &str = "api.anthropic.com";
@@ -33,20 +33,11 @@ impl Protocol for Messages {
     fn body(&self, ask: &Ask) -> Value {
         let mut body = json!({"model": ask.model, "max_tokens": ask.output_tokens, "stream": ask.stream});
         ask.add_sampling(&mut body);
-        let (system, turns): (Vec<_>, Vec<_>) =
-            ask.messages.iter().partition(|message| message.role == Role::System);
-        if !system.is_empty() {
-            let texts: Vec<String> = system.iter().map(|message| message.said()).collect();
-            body["system"] = texts.join("\n\n").into();
-        }
-        // The results of an answer's calls share the one message that follows it.
-        body["messages"] = turns
-            .chunk_by(|one, next| one.role == Role::Tool && next.role != Role::Assistant)
-            .map(message)
-            .collect();
+        anthropic_messages::add(&mut body, ask.messages);
         if let Some(tools) = ask.tools() {
             add_tools(&mut body, tools);
         }
+        anthropic_messages::mark_for_cache(&mut body, ask);
         if let Some(format) = ask.format() {
             body["output_config"]["format"] = json!({"type": "json_schema", "schema": format["schema"]});
         }
@@ -76,6 +67,10 @@ impl Protocol for Messages {
         Box::new(Reader::default())
     }
 
+    fn gather(&self) -> Option<Gather> {
+        Some(anthropic_messages::gather)
+    }
+
     fn routes(&self) -> &'static [&'static str] {
         &[ROUTE]
     }
@@ -96,37 +91,6 @@ impl Protocol for Messages {
     fn identify<'a>(&'a self, server: &'a dyn Server) -> BoxFuture<'a, Option<Vec<ServedModel>>> {
         Box::pin(async move { openai_models(server).await.ok().filter(|models| !models.is_empty()) })
     }
-}
-
-fn message(group: &[&Message]) -> Value {
-    let mut json =
-        json!({"role": if group[0].role == Role::Assistant { Role::Assistant } else { Role::User }});
-    json["content"] = match (group.len(), &group[0].parts[..]) {
-        (1, [Part::Text(text)]) => text.as_str().into(),
-        _ => group.iter().flat_map(|message| &message.parts).filter_map(block).collect(),
-    };
-    json
-}
-
-/// Reasoning is left out, since the API takes it back only with its signature.
-fn block(part: &Part) -> Option<Value> {
-    let plain = |id: &str| id.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
-    Some(match part {
-        Part::Text(text) if !text.is_empty() => json!({"type": "text", "text": text}),
-        Part::Media(image) => match image.link() {
-            Some(url) => json!({"type": "image", "source": {"type": "url", "url": url}}),
-            None => {
-                json!({"type": "image", "source": {"type": "base64", "media_type": image.mime_type(), "data": image.base64()}})
-            }
-        },
-        Part::ToolCall(call) => {
-            json!({"type": "tool_use", "id": plain(&call.id), "name": call.name, "input": chat_messages::arguments(call)})
-        }
-        Part::ToolResult { call_id, text } => {
-            json!({"type": "tool_result", "tool_use_id": plain(call_id), "content": text})
-        }
-        Part::Text(_) | Part::Reasoning(_) => return None,
-    })
 }
 
 fn add_tools(body: &mut Value, tools: &Tools) {
@@ -168,6 +132,8 @@ struct Reply<'a> {
 /// A block of content, or a change to one or to the message.
 #[derive(Deserialize)]
 struct Block<'a> {
+    #[serde(borrow, rename = "type")]
+    kind: Option<Text<'a>>,
     #[serde(borrow)]
     text: Option<Text<'a>>,
     #[serde(borrow)]
@@ -209,6 +175,8 @@ struct Reader {
     new: Option<u32>,
     written: Option<u32>,
     cached: Option<u32>,
+    /// The current block calls a tool that the server runs itself, so no result is owed for it.
+    is_servers_call: bool,
 }
 
 impl Reader {
@@ -242,15 +210,27 @@ impl Parser for Reader {
         };
         let mut stop_reason = reply.stop_reason;
         for block in reply.content.into_iter().flatten().chain(reply.content_block).chain(reply.delta) {
+            let kind = json::text(block.kind);
+            if !kind.is_empty() && !kind.ends_with("_delta") {
+                self.is_servers_call = kind.ends_with("_tool_use");
+            }
             update.text += json::text(block.text);
             update.reasoning += json::text(block.thinking);
             let whole =
                 block.input.filter(|input| !input.is_empty()).map(|input| Value::Object(input).to_string());
             let (name, arguments) =
                 (json::text(block.name), whole.or(non_empty(block.partial_json).map(Into::into)));
-            if !name.is_empty() || arguments.is_some() {
+            if self.is_servers_call {
+                update.tool_call.to_mut().extend([&*name, arguments.as_deref().unwrap_or_default()]);
+            } else if !name.is_empty() || arguments.is_some() {
                 let (id, arguments) = (block.id.unwrap_or_default(), arguments.unwrap_or_default());
-                update.add_call(CallPiece { index: reply.index, id, name: name.into(), arguments });
+                update.add_call(CallPiece {
+                    index: reply.index,
+                    id,
+                    name: name.into(),
+                    arguments,
+                    ..CallPiece::default()
+                });
             }
             stop_reason = block.stop_reason.or(stop_reason);
         }

@@ -16,6 +16,18 @@ pub struct Ask<'a> {
     pub stream: bool,
     pub dialect: &'a Dialect,
     pub constraints: Option<&'a Constraints>,
+    pub repeats: Repeats,
+}
+
+/// What a prompt has in common with others on purpose, for APIs that cache only what they are told to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Repeats {
+    /// It begins as another does.
+    pub start: bool,
+    /// The length of the shared prefix in its first message, or 0.
+    pub prefix_bytes: usize,
+    /// A later turn begins with all of it.
+    pub whole: bool,
 }
 
 impl Ask<'_> {

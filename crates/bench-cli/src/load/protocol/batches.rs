@@ -13,10 +13,10 @@ use super::ask::{Ask, UNNAMED_MODEL};
 use super::discovery::{Answer, ServedModel, Server, page, tokens};
 use super::framing::Framing;
 use super::interface::{ModelField, Parser, Protocol};
-use super::json::{self, Count};
+use super::json;
 use super::update::{Update, Usage};
 use super::{ollama, openai};
-use crate::data::api::Dialect;
+use crate::data::api::{Api, Dialect};
 use crate::data::record::{Fault, FaultKind};
 use crate::load::message::Message;
 
@@ -101,6 +101,11 @@ impl Protocol for Batches {
         }
     }
 
+    /// vLLM and Infinity serve Jina's shape at TEI's route.
+    fn shares_route_with(&self) -> Option<Api> {
+        (self.ranks && self.family == Family::Tei).then_some(Api::Rerank)
+    }
+
     fn models<'a>(&'a self, server: &'a dyn Server) -> Answer<'a, Vec<ServedModel>> {
         Box::pin(async move {
             match self.family {
@@ -123,16 +128,30 @@ impl Protocol for Batches {
 struct Reply<'a> {
     #[serde(borrow, alias = "embeddings", alias = "results")]
     data: Vec<&'a RawValue>,
-    usage: Option<Counts>,
-    prompt_eval_count: Count,
+    usage: Value,
+    /// Cohere's place for the counts.
+    meta: Value,
+    /// SiliconFlow's.
+    tokens: Value,
+    prompt_eval_count: Value,
     error: Option<IgnoredAny>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Counts {
-    prompt_tokens: Count,
-    total_tokens: Count,
+impl Reply<'_> {
+    /// What was read comes before what is billed.
+    fn input_tokens(&self) -> Option<u32> {
+        let places = [&self.usage, &self.meta["tokens"], &self.tokens, &self.meta["billed_units"]];
+        places.into_iter().find_map(input_tokens).or(count(&self.prompt_eval_count))
+    }
+}
+
+fn input_tokens(counts: &Value) -> Option<u32> {
+    ["prompt_tokens", "input_tokens", "total_tokens"].into_iter().find_map(|name| count(&counts[name]))
+}
+
+/// Servers fill a count that they lack with 0, and Cohere writes its own with a fraction.
+fn count(number: &Value) -> Option<u32> {
+    json::Count::deserialize(number).ok()?.get().filter(|count| *count > 0)
 }
 
 #[derive(Deserialize)]
@@ -142,6 +161,9 @@ struct Item<'a> {
     embedding: Option<&'a RawValue>,
     #[serde(alias = "relevance_score")]
     score: Option<f64>,
+    /// SGLang counts each pair apart.
+    #[serde(default)]
+    meta_info: Value,
 }
 
 struct Reader;
@@ -157,12 +179,13 @@ impl Parser for Reader {
         if reply.error.is_some() {
             return Err(json::stream_error(message));
         }
-        let mut answered = BTreeSet::new();
+        let (mut answered, mut sum_of_results) = (BTreeSet::new(), Some(0_u32));
         for (place, result) in reply.data.iter().enumerate() {
-            let (index, has_value) = match serde_json::from_str::<Item>(result.get())
-                .ok()
-                .filter(|_| result.get().starts_with('{'))
-            {
+            let item = Some(result.get()).filter(|json| json.starts_with('{'));
+            let item = item.and_then(|json| serde_json::from_str::<Item>(json).ok());
+            let tokens = item.as_ref().and_then(|item| input_tokens(&item.meta_info));
+            sum_of_results = sum_of_results.zip(tokens).map(|(sum, tokens)| sum.saturating_add(tokens));
+            let (index, has_value) = match item {
                 Some(item) => (
                     item.index.unwrap_or(place),
                     item.score.is_some() || item.embedding.is_some_and(is_vector),
@@ -179,11 +202,12 @@ impl Parser for Reader {
                 format!("the result for input {index} {problem}"),
             ));
         }
-        let counted = reply.usage.and_then(|usage| usage.prompt_tokens.get().or(usage.total_tokens.get()));
+        let counted = reply.input_tokens();
         Ok(Update {
             results: Some(answered.len() as u32),
             last_result: answered.last().map(|index| *index as u64),
-            usage: Usage { input: counted.or(reply.prompt_eval_count.get()), ..Usage::default() },
+            usage: Usage { input: counted.or(sum_of_results), ..Usage::default() },
+            counts_by_result: counted.is_none(),
             ..Update::end()
         })
     }

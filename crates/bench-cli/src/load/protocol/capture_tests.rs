@@ -83,6 +83,7 @@ fn every_api_carries_a_whole_conversation() {
             stream,
             dialect: &dialect,
             constraints: None,
+            repeats: Default::default(),
         };
         format!("{api} {} {}", api.protocol().route(&ask), api.protocol().body(&ask))
     };

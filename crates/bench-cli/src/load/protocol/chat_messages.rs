@@ -1,7 +1,10 @@
 //! Messages, tools and schemas as OpenAI's chat API spells them. Other APIs borrow parts of that.
 
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
+use super::given;
+use super::json::List;
 use crate::load::constraints::{ToolChoice, Tools};
 use crate::load::media::MediaKind;
 use crate::load::message::{Message, Part, ToolCall};
@@ -20,11 +23,57 @@ pub fn message(message: &Message) -> Value {
             _ => {}
         }
     }
-    let call = |call: &ToolCall| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
-    if message.calls().next().is_some() {
-        json["tool_calls"] = message.calls().map(call).collect();
-    }
+    add_calls(
+        &mut json,
+        message,
+        |call| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}),
+    );
+    add_given(&mut json, message);
     json
+}
+
+/// `spell` writes what every call has.
+pub fn add_calls(json: &mut Value, message: &Message, spell: fn(&ToolCall) -> Value) {
+    let whole = |call: &ToolCall| {
+        let mut json = spell(call);
+        given::attach(&mut json, &call.attached);
+        json
+    };
+    if message.calls().next().is_some() {
+        json["tool_calls"] = message.calls().map(whole).collect();
+    }
+}
+
+/// Adds whatever else the server gave with an answer.
+pub fn add_given(json: &mut Value, message: &Message) {
+    let Some(Value::Object(mut fields)) = message.given() else { return };
+    // Replies have empty lists, such as `annotations`, that strict servers refuse in a request.
+    fields.retain(|_, value| !value.as_array().is_some_and(Vec::is_empty));
+    if let Some(parts) = fields.get("content").filter(|content| content.is_array()) {
+        json["content"] = parts.clone();
+    }
+    given::attach(json, &fields);
+}
+
+pub fn gather(answer: &mut Value, message: &str) {
+    #[derive(Deserialize)]
+    struct Reply {
+        choices: List<Choice>,
+    }
+    #[derive(Deserialize)]
+    struct Choice {
+        delta: Option<Map<String, Value>>,
+        message: Option<Map<String, Value>>,
+    }
+    if let Ok(Reply { choices: List { first: Some(choice), .. } }) = serde_json::from_str(message) {
+        gather_piece(answer, choice.delta.or(choice.message).unwrap_or_default());
+    }
+}
+
+pub fn gather_piece(answer: &mut Value, mut piece: Map<String, Value>) {
+    // Calls are joined apart, each with what is attached to it.
+    piece.retain(|name, _| !["role", "tool_calls", "function_call"].contains(&name.as_str()));
+    given::join(given::fields(answer), piece);
 }
 
 fn part(part: &Part) -> Option<Value> {

@@ -1,7 +1,8 @@
 //! Turns the bytes of one reply into updates, and decides whether the reply ended well.
 
-use super::finish::Finish;
+use super::finish;
 use super::framing::{Framer, Frames, Framing};
+use super::given::Given;
 use super::interface::Parser;
 use super::json;
 use super::update::Update;
@@ -30,19 +31,35 @@ struct Progress {
     finished: bool,
     ended: bool,
     has_output: bool,
+    like_vllm_client: bool,
+    given: Option<Given>,
 }
 
 impl Progress {
+    fn read(
+        &mut self,
+        parser: &mut dyn Parser,
+        message: &str,
+        on_update: &mut impl FnMut(Update),
+    ) -> Result<bool, Fault> {
+        let update = parser.parse(message)?;
+        if let Some(given) = &mut self.given {
+            given.add(message)?;
+        }
+        self.note(update, on_update)
+    }
+
     /// Tells whether more is wanted.
     fn note(&mut self, update: Update, on_update: &mut impl FnMut(Update)) -> Result<bool, Fault> {
         let mut fault = None;
+        self.has_output |= self.like_vllm_client && update.vllm.is_some_and(|reading| reading.is_timed);
         for choice in update.choices() {
             self.has_output |= choice.has_output();
             let Some(reason) = &choice.finish_reason else { continue };
             self.finished = true;
-            if Finish::of(reason) == Finish::Error {
-                let message = format!("the server finished with the reason \"{reason}\"");
-                fault = Some(Fault::new(FaultKind::StreamError, message));
+            // vLLM's client reads on to the counts. The request fails when it is concluded.
+            if !self.like_vllm_client {
+                fault = finish::error_in(reason).or(fault);
             }
         }
         self.ended = update.end;
@@ -61,9 +78,23 @@ impl Decoder {
                 framing => Cutter::Text(Box::new(Framer::new(if stream { framing } else { Framing::Whole }))),
             },
             parser: protocol.parser(dialect),
-            progress: Progress { finished: protocol.ends_unmarked(), ..Progress::default() },
+            progress: Progress {
+                finished: protocol.ends_unmarked(),
+                like_vllm_client: dialect.like_vllm_client,
+                ..Progress::default()
+            },
             opening: Vec::new(),
         }
+    }
+
+    /// Also keeps the answer as the server gives it, which costs a second reading of each message.
+    pub fn keep_answer(&mut self, api: Api) {
+        self.progress.given = api.protocol().gather().map(Given::new);
+    }
+
+    /// That answer, as JSON.
+    pub fn take_given(&mut self) -> Option<String> {
+        self.progress.given.take()?.into_json()
     }
 
     /// Whether the protocol's end marker has come; whatever follows it is ignored.
@@ -83,7 +114,7 @@ impl Decoder {
                 if !progress.has_output {
                     opening.extend(bytes.iter().take(LONGEST_OPENING - opening.len()));
                 }
-                framer.feed(bytes, &mut |message| progress.note(parser.parse(message)?, &mut on_update))?;
+                framer.feed(bytes, &mut |message| progress.read(&mut **parser, message, &mut on_update))?;
             }
             Cutter::Binary(frames) => {
                 frames.feed(bytes, |frame| progress.note(parser.parse_frame(frame)?, &mut on_update))?
@@ -98,7 +129,7 @@ impl Decoder {
         match cutter {
             _ if progress.ended => {}
             Cutter::Text(framer) => {
-                framer.finish(&mut |message| progress.note(parser.parse(message)?, &mut on_update))?;
+                framer.finish(&mut |message| progress.read(&mut **parser, message, &mut on_update))?;
                 progress.finished |= framer.is_whole();
             }
             Cutter::Binary(frames) => frames.finish()?,
@@ -107,7 +138,7 @@ impl Decoder {
     }
 
     fn check_ending(&self) -> Result<(), Fault> {
-        let Progress { finished, ended, has_output } = self.progress;
+        let Progress { finished, ended, has_output, .. } = self.progress;
         let (kind, problem) = match (finished || ended, has_output) {
             (true, true) => return Ok(()),
             (true, false) => (FaultKind::Empty, "the answer ended without any output"),

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use super::json::{Text, non_empty};
+pub use crate::data::record::AT_LIMIT;
+use crate::data::record::{Fault, FaultKind};
 
-/// The finish reason of an answer that reached its limit, whatever the API calls that.
-pub const AT_LIMIT: &str = "length";
 /// What some servers write until the answer ends.
 const UNFINISHED: [&str; 3] = ["null", "none", "not_finished"];
 /// The ends that the APIs document: by the model, a stop string, a tool call, a limit or a content filter.
@@ -36,6 +36,13 @@ impl Finish {
             Self::Unknown
         }
     }
+}
+
+/// The fault of an answer whose reason tells of an error.
+pub fn error_in(reason: &str) -> Option<Fault> {
+    (Finish::of(reason) == Finish::Error).then(|| {
+        Fault::new(FaultKind::StreamError, format!("the server finished with the reason \"{reason}\""))
+    })
 }
 
 pub fn is_given(reason: &str) -> bool {

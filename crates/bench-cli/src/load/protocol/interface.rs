@@ -9,6 +9,7 @@ use url::Url;
 use super::ask::Ask;
 use super::discovery::{Answer, ListResult, ServedModel, Server};
 use super::framing::Framing;
+use super::given::Gather;
 use super::headers;
 use super::metrics::{METRICS_PATH, Quantity, Series};
 use super::update::Update;
@@ -121,6 +122,11 @@ pub trait Protocol: Sync {
 
     fn parser(&self, dialect: &Dialect) -> Box<dyn Parser>;
 
+    /// In an API that has conversations, what keeps an answer in the form in which `body` sends it back.
+    fn gather(&self) -> Option<Gather> {
+        None
+    }
+
     // Recognising the API in a URL.
 
     /// The whole routes that a user may give as the URL. Gateways may put another name in place of `/v1`.
@@ -173,6 +179,11 @@ pub trait Protocol: Sync {
 
     /// An API of the same servers with the same replies, for a model that has no chat template.
     fn fallback(&self) -> Option<Api> {
+        None
+    }
+
+    /// An API of other servers that has the same route, and another request.
+    fn shares_route_with(&self) -> Option<Api> {
         None
     }
 

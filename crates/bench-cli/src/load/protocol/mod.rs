@@ -3,8 +3,10 @@
 //! `registry.rs`. None opens a connection.
 
 mod anthropic;
+mod anthropic_messages;
 mod ask;
 mod batches;
+mod calls;
 #[cfg(test)]
 mod capture_tests;
 mod chat_messages;
@@ -15,6 +17,7 @@ mod decoder_tests;
 mod discovery;
 mod finish;
 mod framing;
+mod given;
 mod headers;
 mod interface;
 mod json;
@@ -32,6 +35,7 @@ mod reply;
 mod reply_tests;
 mod response_id;
 mod responses;
+mod responses_reply;
 mod sglang;
 #[cfg(test)]
 pub mod testing;
@@ -42,8 +46,9 @@ mod triton;
 mod triton_grpc;
 mod triton_model;
 mod update;
+mod vllm_client;
 
-pub use ask::{Ask, UNNAMED_MODEL};
+pub use ask::{Ask, Repeats, UNNAMED_MODEL};
 pub use decoder::Decoder;
 pub use discovery::{ListResult, MODEL_LIST, ServedModel, Server, openai_models};
 pub use finish::AT_LIMIT;

@@ -9,6 +9,7 @@ use super::ask::Ask;
 use super::chat_messages;
 use super::discovery::{Answer, ServedModel, Server, entries, page, tokens};
 use super::framing::Framing;
+use super::given::Gather;
 use super::interface::{Accepts, Parser, Protocol};
 use super::json::{self, Text, non_empty};
 use super::openai_reply::{ToolCall, add_calls};
@@ -66,6 +67,16 @@ impl Protocol for Ollama {
         Box::new(Reader)
     }
 
+    fn gather(&self) -> Option<Gather> {
+        Some(|answer, message| {
+            if let Ok(Value::Object(mut reply)) = serde_json::from_str(message)
+                && let Some(Value::Object(piece)) = reply.swap_remove("message")
+            {
+                chat_messages::gather_piece(answer, piece);
+            }
+        })
+    }
+
     fn routes(&self) -> &'static [&'static str] {
         &[CHAT, GENERATE]
     }
@@ -98,12 +109,15 @@ impl Protocol for Ollama {
 fn message(message: &Message) -> Value {
     let mut json = json!({"role": message.role, "content": message.said()});
     add_images(&mut json, message.media());
-    if message.calls().next().is_some() {
-        let calls = message.calls().map(
-            |call| json!({"function": {"name": call.name, "arguments": chat_messages::arguments(call)}}),
-        );
-        json["tool_calls"] = calls.collect();
+    if let Some(call_id) = message.answered_call() {
+        json["tool_call_id"] = call_id.into();
     }
+    chat_messages::add_calls(
+        &mut json,
+        message,
+        |call| json!({"id": call.id, "function": {"name": call.name, "arguments": chat_messages::arguments(call)}}),
+    );
+    chat_messages::add_given(&mut json, message);
     json
 }
 

@@ -6,6 +6,7 @@ use url::Url;
 
 use super::ask::Ask;
 use super::chat_messages;
+use super::given::Gather;
 use super::headers::bearer;
 use super::interface::{Accepts, Parser, Protocol};
 use super::metrics::{Quantity, Series};
@@ -48,7 +49,11 @@ impl Protocol for Chat {
     }
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
-        Box::new(Reader::default())
+        Box::new(Reader::of_chat())
+    }
+
+    fn gather(&self) -> Option<Gather> {
+        Some(chat_messages::gather)
     }
 
     fn routes(&self) -> &'static [&'static str] {
@@ -144,6 +149,7 @@ mod tests {
             stream: true,
             dialect: &dialect,
             constraints: None,
+            repeats: Default::default(),
         };
         assert_eq!(
             Chat.body(&ask),
@@ -165,6 +171,7 @@ mod tests {
             stream,
             dialect: &dialect,
             constraints: None,
+            repeats: Default::default(),
         };
         assert_eq!(Chat.body(&ask(true))["stream_options"], json!({"include_usage": true}));
         assert!(Chat.body(&ask(false)).get("stream_options").is_none());

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::finish::{AT_LIMIT, finish_reason};
 use super::interface::Parser;
 use super::json::{self, Count, LONGEST_LIST, List, Text};
-use super::update::{CallPiece, Update, Usage};
+use super::update::{CallPiece, Update, Usage, VllmReading};
 use crate::data::record::{Fault, FaultKind};
 
 #[derive(Deserialize)]
@@ -56,6 +56,27 @@ struct Content<'a> {
     reasoning_details: Option<Box<Value>>,
     tool_calls: Option<Vec<ToolCall>>,
     function_call: Option<Box<Function>>,
+    #[serde(rename = "role", deserialize_with = "is_present")]
+    has_role: bool,
+}
+
+fn is_present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<bool, D::Error> {
+    IgnoredAny::deserialize(field).map(|_| true)
+}
+
+impl Content<'_> {
+    /// vLLM's client takes an empty text for a token that has none, unless it comes with the role.
+    fn is_timed_by_vllm(&self) -> bool {
+        let holds_any = |parts: &Parts| match parts {
+            Parts::None => false,
+            Parts::Plain(text) => !text.is_empty(),
+            Parts::Typed(parts) => !parts.as_array().is_some_and(Vec::is_empty),
+        };
+        [&self.content, &self.reasoning, &self.reasoning_content].into_iter().any(holds_any)
+            || self.tool_calls.as_ref().is_some_and(|calls| !calls.is_empty())
+            || self.function_call.is_some()
+            || matches!(self.content, Parts::Plain(_)) && !self.has_role
+    }
 }
 
 /// A string, or typed parts of which some may be reasoning.
@@ -134,18 +155,22 @@ fn add_part(part: &Value, update: &mut Update, is_reasoning: bool) {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct ToolCall {
     #[serde(default)]
     index: Count,
     id: Option<String>,
     function: Option<Function>,
+    #[serde(flatten)]
+    attached: Map<String, Value>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Function {
     name: Option<String>,
     arguments: Option<Value>,
+    #[serde(flatten)]
+    attached: Map<String, Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -235,9 +260,14 @@ pub struct Reader {
     by_choice: BTreeMap<u32, Usage>,
     /// A `usage` has come, which says more than `timings`.
     has_usage: bool,
+    is_chat: bool,
 }
 
 impl Reader {
+    pub fn of_chat() -> Self {
+        Self { is_chat: true, ..Self::default() }
+    }
+
     fn choice<'a>(&mut self, choice: Choice<'a>) -> Result<Update<'a>, Fault> {
         if let Some(error) = choice.error {
             return Err(Fault::new(FaultKind::StreamError, json::error_text(&error.to_string())));
@@ -269,7 +299,7 @@ impl Reader {
         }
         let older_call = content
             .function_call
-            .map(|function| vec![ToolCall { index: Count::default(), id: None, function: Some(*function) }]);
+            .map(|function| vec![ToolCall { function: Some(*function), ..ToolCall::default() }]);
         if let Some(calls) = content.tool_calls.filter(|calls| !calls.is_empty()).or(older_call) {
             add_calls(&mut update, calls);
         }
@@ -295,7 +325,14 @@ impl Parser for Reader {
             return Err(json::stream_error(message));
         }
         let List { first, rest } = reply.choices.unwrap_or(List { first: None, rest: Vec::new() });
-        let mut update = self.choice(first.unwrap_or_default())?;
+        let is_timed =
+            |first: &Choice| !self.is_chat || first.delta.as_ref().is_some_and(Content::is_timed_by_vllm);
+        let vllm = Some(VllmReading {
+            is_timed: first.as_ref().is_some_and(is_timed),
+            output_tokens: reply.usage.as_ref().and_then(|counts| counts.completion_tokens.get()),
+            needs_end: false,
+        });
+        let mut update = Update { vllm, ..self.choice(first.unwrap_or_default())? };
         for choice in rest {
             let other = self.choice(choice)?;
             if other.usage != Usage::default() {
@@ -313,8 +350,11 @@ impl Parser for Reader {
 }
 
 pub fn add_calls(update: &mut Update, calls: Vec<ToolCall>) {
-    for ToolCall { index, id, function } in calls {
-        let (name, arguments) = function.map_or((None, None), |function| (function.name, function.arguments));
+    for ToolCall { index, id, function, mut attached } in calls {
+        let Function { name, arguments, attached: of_function } = function.unwrap_or_default();
+        if !of_function.is_empty() {
+            attached.insert("function".into(), of_function.into());
+        }
         let arguments = match arguments {
             Some(Value::String(fragment)) => fragment,
             whole => whole.map(|whole| whole.to_string()).unwrap_or_default(),
@@ -324,6 +364,7 @@ pub fn add_calls(update: &mut Update, calls: Vec<ToolCall>) {
             id: id.unwrap_or_default(),
             name: name.unwrap_or_default(),
             arguments,
+            attached,
         });
     }
 }

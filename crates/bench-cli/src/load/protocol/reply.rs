@@ -1,16 +1,20 @@
 //! Gathers a reply's updates into its record. No I/O: every update comes with the time of its read.
 
-use super::finish::Finish;
+use serde::de::IgnoredAny;
+
+use super::calls::Calls;
+use super::finish::{self, Finish};
 use super::framing::SIZE_LIMIT;
 use super::json::LONGEST_LIST;
 use super::quotes;
 use super::tokens::{self, Chunk};
-use super::update::{CallPiece, Update};
+use super::update::Update;
+use super::vllm_client::VllmClient;
 use crate::data::plan::TokenSource;
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
 use crate::data::units::{Micros, SECOND};
 use crate::data::{secrets, text};
-use crate::load::message::{Message, ToolCall};
+use crate::load::message::{Message, Part, Role, ToolCall};
 
 const LONGEST_FINISH_REASON: usize = 40;
 
@@ -22,10 +26,12 @@ pub struct Reply {
     pub reasoning: String,
     /// All output of the other choices, once concluded.
     pub other_text: String,
-    /// Those of the first choice, each joined from its pieces.
+    /// Those of the same choice, once concluded.
     pub calls: Vec<ToolCall>,
-    /// Where in `text` the calls begin.
-    calls_from: Option<usize>,
+    /// `text` without the calls, where it has any.
+    said: Option<String>,
+    /// The answer as the server gave it, if it is to be sent back.
+    pub given: Option<String>,
     seen: Seen,
 }
 
@@ -35,8 +41,8 @@ struct Seen {
     /// One for each of the record's `chunks_us`.
     chunks: Vec<Chunk>,
     finished_choices: Vec<u32>,
-    /// One for each call.
-    call_indices: Vec<Option<u32>>,
+    calls: Calls,
+    vllm: VllmClient,
     results: u32,
     last_result: Option<u64>,
     choices_shared_a_message: bool,
@@ -58,12 +64,14 @@ impl Reply {
         if counted.is_some() && counted != self.record.output_tokens {
             self.seen.counted_us = at;
         }
+        self.seen.vllm.take(&update, at);
         self.seen.choices_shared_a_message |= !update.other_choices.is_empty();
         update.choices().for_each(|choice| self.take_choice(choice, counted, at));
         let record = &mut self.record;
         record.output_tokens = counted.or(record.output_tokens);
         record.reasoning_tokens = positive(update.usage.reasoning).or(record.reasoning_tokens);
-        record.input_tokens = positive(update.usage.input).or(record.input_tokens);
+        let covers_all = !update.counts_by_result || update.results == record.inputs;
+        record.input_tokens = positive(update.usage.input).filter(|_| covers_all).or(record.input_tokens);
         record.cached_tokens = update.usage.cached.or(record.cached_tokens);
         record.audio_us =
             record.audio_us.or(update.audio_s.map(|seconds| (seconds * SECOND as f64) as Micros));
@@ -73,36 +81,37 @@ impl Reply {
 
     /// The answer without its tool calls.
     pub fn said(&self) -> &str {
-        self.calls_from.and_then(|from| self.text.get(..from)).unwrap_or(&self.text)
+        self.said.as_ref().unwrap_or(&self.text)
     }
 
-    fn take_call(&mut self, piece: &CallPiece) {
-        let known = match piece.index {
-            Some(_) => self.seen.call_indices.iter().rposition(|index| *index == piece.index),
-            None => self.calls.len().checked_sub(1).filter(|_| piece.name.is_empty()),
-        };
-        // Gemini gives all its calls one index.
-        let is_another = |call: &ToolCall| {
-            !piece.name.is_empty() && !call.id.is_empty() && !piece.id.is_empty() && call.id != piece.id
-        };
-        match known.map(|place| &mut self.calls[place]).filter(|call| !is_another(call)) {
-            Some(call) => {
-                // Some servers repeat the name with every piece, and some send it in pieces too.
-                if call.name != piece.name {
-                    call.name += &piece.name;
-                }
-                if call.id.is_empty() {
-                    call.id.clone_from(&piece.id);
-                }
-                call.arguments += &piece.arguments;
+    /// The answer as a later turn holds it: absent after a failure or an empty one. `place` is where it will
+    /// stand, and keeps made-up ids apart.
+    pub fn as_message(&self, place: usize) -> Option<Message> {
+        let text =
+            Some(self.said()).filter(|text| !text.trim().is_empty()).map(|text| Part::Text(text.into()));
+        let call = |(call, place): (&ToolCall, usize)| {
+            let mut call = call.clone();
+            if call.id.is_empty() {
+                call.id = ToolCall::id_for(place);
             }
-            None if self.seen.call_indices.len() < LONGEST_LIST => {
-                let CallPiece { index, id, name, arguments } = piece.clone();
-                self.calls.push(ToolCall { id, name, arguments });
-                self.seen.call_indices.push(index);
+            // Servers refuse a history with arguments that are not JSON.
+            if serde_json::from_str::<IgnoredAny>(&call.arguments).is_err() {
+                call.arguments = "{}".into();
             }
-            None => {}
+            Part::ToolCall(call)
+        };
+        let calls = self.calls.iter().filter(|call| !call.name.is_empty()).zip(place..).map(call);
+        let mut parts: Vec<Part> = text.into_iter().chain(calls).collect();
+        if !self.record.is_ok() || parts.is_empty() {
+            return None;
         }
+        parts.extend(self.given.clone().map(Part::Given));
+        Some(Message { role: Role::Assistant, parts })
+    }
+
+    /// Call when the body has ended as HTTP asks, whatever it held.
+    pub fn note_whole_body(&mut self) {
+        self.seen.vllm.has_whole_body = true;
     }
 
     /// Fails unless each input got its result. `top_n` is the most results that the request asked for.
@@ -123,10 +132,7 @@ impl Reply {
     }
 
     fn take_choice(&mut self, update: &Update, counted: Option<u32>, at: Micros) {
-        for piece in update.calls.iter().filter(|_| update.choice == 0) {
-            self.calls_from.get_or_insert(self.text.len() + update.text.len());
-            self.take_call(piece);
-        }
+        update.calls.iter().for_each(|piece| self.seen.calls.add(update.choice, piece));
         let (record, seen) = (&mut self.record, &mut self.seen);
         if update.has_output() {
             let text_bytes = update.text.len() + update.tool_call.len();
@@ -138,6 +144,7 @@ impl Reply {
                 choice: update.choice,
                 counted: counted.unwrap_or(0),
                 text_bytes: text_bytes as u32,
+                call_bytes: update.tool_call.len() as u32,
                 reasoning_bytes: update.reasoning.len() as u32,
             });
             // A count from before this chunk is out of date.
@@ -172,14 +179,25 @@ impl Reply {
         let mut seen = std::mem::take(&mut self.seen);
         self.record.end_us = at;
         self.record.output_chars = (self.text.chars().count() + self.reasoning.chars().count()) as u64;
-        if seen.has_several_choices() {
+        let followed = seen.chunks.first().filter(|_| seen.has_several_choices()).map(|chunk| chunk.choice);
+        if followed.is_some() {
             self.follow_first_choice(&mut seen.chunks);
+            // It holds the pieces of all choices.
+            self.given = None;
         }
+        self.calls = seen.calls.of_choice(followed);
+        self.said = without_calls(&self.text, &seen.chunks);
+        let vllm_completes = seen.vllm.completes(&ending);
         let is_whole = ending == Ok(Outcome::Ok);
         let output = tokens::Output { chunks: &seen.chunks, text: &self.text, reasoning: &self.reasoning };
         output.place_tokens(&mut self.record, seen.finish_us, is_whole.then_some(seen.counted_us));
         let fault = if is_whole { self.cut_short() } else { None };
         let record = &mut self.record;
+        // Only where llmbench stands in for vLLM's client does an answer without any text end well.
+        if is_whole && record.chunks_us.is_empty() {
+            let tokens = record.output_tokens.map_or(usize::MAX, |tokens| tokens as usize);
+            record.chunks_us.extend(seen.vllm.timed_us.iter().take(tokens));
+        }
         (record.outcome, record.error) = match fault.map_or(ending, Err) {
             Ok(outcome) => (outcome, None),
             Err(fault) => (Outcome::Failed, Some(fault)),
@@ -187,6 +205,7 @@ impl Reply {
         record.input_source = record.input_tokens.map(|_| TokenSource::Server);
         record.output_source = record.output_tokens.map(|_| TokenSource::Server);
         record.tool_calls = record.tool_calls.map(|_| self.calls.len() as u32);
+        record.vllm = seen.vllm.view(record, vllm_completes);
         record.chunks_us.shrink_to_fit();
     }
 
@@ -228,13 +247,15 @@ impl Reply {
         record.output_tokens = record.output_tokens.filter(|tokens| *tokens as usize >= all.len());
     }
 
-    /// The fault of an answer that ended before its limit, for a reason that no API documents.
+    /// The fault of an answer that ended in an error, or before its limit for a reason that no API documents.
     fn cut_short(&self) -> Option<Fault> {
         /// Of English text; it stands in for a count that the server left out.
         const BYTES_A_TOKEN: usize = 4;
         let record = &self.record;
-        let reason =
-            record.finish_reason.as_deref().filter(|reason| Finish::of(reason) == Finish::Unknown)?;
+        let reason = record.finish_reason.as_deref()?;
+        if Finish::of(reason) != Finish::Unknown {
+            return finish::error_in(reason);
+        }
         let estimate = record.chunks_us.len().max((self.text.len() + self.reasoning.len()) / BYTES_A_TOKEN);
         let tokens =
             record.output_tokens.map_or(estimate as u32, |tokens| tokens / record.choices.unwrap_or(1));
@@ -245,6 +266,16 @@ impl Reply {
             Fault::new(FaultKind::StreamError, message)
         })
     }
+}
+
+/// Absent where `text` holds no call.
+fn without_calls(mut text: &str, chunks: &[Chunk]) -> Option<String> {
+    let said = |chunk: &Chunk| {
+        let own;
+        (own, text) = text.split_at_checked(chunk.text_bytes as usize).unwrap_or_default();
+        own.get(..(chunk.text_bytes - chunk.call_bytes) as usize).unwrap_or_default()
+    };
+    chunks.iter().any(|chunk| chunk.call_bytes > 0).then(|| chunks.iter().map(said).collect())
 }
 
 impl Seen {

@@ -1,20 +1,18 @@
 //! OpenAI's Responses API.
 
 use http::{HeaderMap, HeaderValue};
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use url::Url;
 
 use super::ask::Ask;
-use super::chat_messages;
-use super::finish::finish_reason;
+use super::discovery::{Answer, Server, openai_models};
+use super::given::{self, Gather};
 use super::interface::{Accepts, Parser, Protocol};
-use super::json::{self, Text};
-use super::openai;
-use super::update::{CallPiece, Update, Usage};
+use super::responses_reply::{self, Reader};
+use super::{chat_messages, openai};
 use crate::data::api::Dialect;
-use crate::data::record::{Fault, FaultKind};
+use crate::data::plan::TargetPlan;
+use crate::data::server_notes::Software;
 use crate::load::message::{self, Message, Role};
 
 const ROUTE: &str = "/v1/responses";
@@ -60,7 +58,25 @@ impl Protocol for Responses {
     }
 
     fn parser(&self, _: &Dialect) -> Box<dyn Parser> {
-        Box::new(Reader)
+        Box::new(Reader::default())
+    }
+
+    fn gather(&self) -> Option<Gather> {
+        Some(responses_reply::gather)
+    }
+
+    /// SGLang's request has no `ignore_eos`, and drops one without a word, so no probe can tell.
+    fn configure<'a>(&'a self, server: &'a dyn Server, plan: &'a mut TargetPlan, _: bool) -> Answer<'a, ()> {
+        Box::pin(async move {
+            let models = openai_models(server).await.unwrap_or_default();
+            plan.dialect.lacks_ignore_eos =
+                models.iter().any(|model| model.software == Some(Software::Sglang));
+            Ok(())
+        })
+    }
+
+    fn has_ignore_eos(&self, dialect: &Dialect) -> bool {
+        !dialect.lacks_ignore_eos
     }
 
     fn routes(&self) -> &'static [&'static str] {
@@ -95,195 +111,9 @@ fn items(message: &Message) -> Vec<Value> {
     };
     let said = Some(said).filter(|said| said["content"] != "" || message.calls().next().is_none());
     let calls = message.calls().map(|call| json!({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}));
-    said.into_iter().chain(calls).collect()
-}
-
-/// An event of a stream. A whole reply reads as one without a type.
-#[derive(Deserialize)]
-struct Event<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Option<Text<'a>>,
-    #[serde(borrow)]
-    delta: Option<Text<'a>>,
-    #[serde(borrow)]
-    response: Option<&'a RawValue>,
-    #[serde(borrow)]
-    item: Option<&'a RawValue>,
-    output_index: Option<u32>,
-}
-
-#[derive(Deserialize)]
-struct Response<'a> {
-    #[serde(borrow)]
-    status: Option<Text<'a>>,
-    #[serde(borrow)]
-    incomplete_details: Option<Incomplete<'a>>,
-    #[serde(borrow)]
-    output: Option<Vec<Item<'a>>>,
-    usage: Option<Counts>,
-    error: Option<Value>,
-}
-
-#[derive(Deserialize)]
-struct Incomplete<'a> {
-    #[serde(borrow)]
-    reason: Option<Text<'a>>,
-}
-
-#[derive(Deserialize)]
-struct Item<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Option<Text<'a>>,
-    #[serde(borrow)]
-    content: Option<Vec<Part<'a>>>,
-    #[serde(borrow)]
-    summary: Option<Vec<Part<'a>>>,
-    #[serde(borrow)]
-    arguments: Option<Text<'a>>,
-    call_id: Option<String>,
-    name: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Part<'a> {
-    #[serde(borrow)]
-    text: Option<Text<'a>>,
-    #[serde(borrow)]
-    refusal: Option<Text<'a>>,
-}
-
-#[derive(Deserialize)]
-struct Counts {
-    input_tokens: Option<u32>,
-    output_tokens: Option<u32>,
-    input_tokens_details: Option<InputDetails>,
-    output_tokens_details: Option<OutputDetails>,
-}
-
-#[derive(Deserialize)]
-struct OutputDetails {
-    reasoning_tokens: Option<u32>,
-}
-
-#[derive(Deserialize)]
-struct InputDetails {
-    cached_tokens: Option<u32>,
-}
-
-struct Reader;
-
-impl Parser for Reader {
-    fn parse<'a>(&mut self, message: &'a str) -> Result<Update<'a>, Fault> {
-        // Not this API's end, though some servers send it after theirs.
-        if json::is_done(message) {
-            return Ok(Update::default());
-        }
-        let event: Event = json::parse(message)?;
-        let (delta, response) = (json::text(event.delta), event.response.map_or("{}", RawValue::get));
-        let mut update = Update::default();
-        Ok(match &*json::text(event.kind) {
-            "response.output_text.delta" | "response.refusal.delta" => Update { text: delta, ..update },
-            "response.reasoning_text.delta" | "response.reasoning_summary_text.delta" => {
-                Update { reasoning: delta, ..update }
-            }
-            "response.output_item.added" => {
-                let item: Item = json::parse(event.item.map_or("{}", RawValue::get))?;
-                if let Some(name) = item.name {
-                    let id = item.call_id.unwrap_or_default();
-                    update.add_call(CallPiece {
-                        index: event.output_index,
-                        id,
-                        name,
-                        arguments: String::new(),
-                    });
-                }
-                update
-            }
-            "response.function_call_arguments.delta" => {
-                update.add_call(CallPiece {
-                    index: event.output_index,
-                    arguments: delta.into(),
-                    ..CallPiece::default()
-                });
-                update
-            }
-            "response.completed" | "response.incomplete" => {
-                // It repeats the text of the deltas.
-                let Update { usage, finish_reason, .. } = whole(response)?;
-                Update { usage, finish_reason, ..Update::end() }
-            }
-            "response.failed" => return Err(json::stream_error(response)),
-            "error" => return Err(json::stream_error(message)),
-            "" => whole(message)?,
-            _ => update,
-        })
-    }
-}
-
-fn whole(message: &str) -> Result<Update<'_>, Fault> {
-    let response: Response = json::parse(message)?;
-    if response.error.is_some() {
-        return Err(json::stream_error(message));
-    }
-    if let Some(status @ ("failed" | "cancelled")) = response.status.as_ref().map(|status| &*status.0) {
-        return Err(Fault::new(FaultKind::StreamError, format!("the response has the status \"{status}\"")));
-    }
-    let reason = response.incomplete_details.and_then(|details| details.reason).or(response.status);
-    let mut update = Update {
-        usage: response.usage.map_or_else(Usage::default, |counts| Usage {
-            input: counts.input_tokens,
-            cached: counts.input_tokens_details.and_then(|details| details.cached_tokens),
-            output: counts.output_tokens,
-            reasoning: counts.output_tokens_details.and_then(|details| details.reasoning_tokens),
-        }),
-        finish_reason: finish_reason(reason, "max_output_tokens"),
-        ..Update::default()
-    };
-    for item in response.output.into_iter().flatten() {
-        if let Some(arguments) = item.arguments {
-            let (id, name) = (item.call_id.unwrap_or_default(), item.name.unwrap_or_default());
-            update.add_call(CallPiece { index: None, id, name, arguments: arguments.0.into() });
-        }
-        let text =
-            if json::text(item.kind) == "reasoning" { &mut update.reasoning } else { &mut update.text };
-        for part in item.summary.into_iter().chain(item.content).flatten() {
-            *text += json::text(part.text.or(part.refusal));
-        }
-    }
-    Ok(update)
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::data::api::Api;
-    use crate::data::record::FaultKind;
-    use crate::load::protocol::testing::{Answer, events, read};
-
-    const DELTA: &str = r#"{"type":"response.output_text.delta","delta":"Good"}"#;
-    const RESPONSE: &str = r#"{"status":"incomplete","error":null,"incomplete_details":{"reason":"max_output_tokens"},"output":[{"type":"reasoning","summary":[{"text":"hm"}]},{"type":"message","content":[{"type":"output_text","text":"Good"}]}],"usage":{"input_tokens":9,"output_tokens":16}}"#;
-
-    #[test]
-    fn reaching_the_limit_is_a_normal_end_in_both_modes() {
-        let stream = events(&[
-            r#"{"type":"response.reasoning_summary_text.delta","delta":"hm"}"#,
-            DELTA,
-            r#"{"type":"response.output_text.done","text":"Good"}"#,
-            &format!(r#"{{"type":"response.incomplete","response":{RESPONSE}}}"#),
-        ]);
-        let answer = |chunks| Ok(Answer::of("hmGood", chunks).counts(9, 16).because("length"));
-        assert_eq!(read(Api::OpenaiResponses, true, stream), answer(2));
-        assert_eq!(read(Api::OpenaiResponses, false, RESPONSE), answer(1));
-    }
-
-    #[test]
-    fn only_a_terminal_event_is_a_success() {
-        for (last, fault) in [
-            (r#"{"type":"response.failed","response":{"error":{"message":"oom"}}}"#, FaultKind::StreamError),
-            (r#"{"type":"error","code":"x","message":"oom"}"#, FaultKind::StreamError),
-            (r#"{"error":{"message":"oom"}}"#, FaultKind::StreamError),
-            ("[DONE]", FaultKind::Truncated),
-        ] {
-            assert_eq!(read(Api::OpenaiResponses, true, events(&[DELTA, last])), Err(fault), "{last}");
-        }
+    let own = said.into_iter().chain(calls).collect();
+    match message.given() {
+        Some(Value::Array(items)) => given::with_own_calls(items, own, "function_call"),
+        _ => own,
     }
 }

@@ -114,6 +114,7 @@ pub fn request(api: Api, dialect: &Dialect, stream: bool) -> (String, Bytes) {
         stream,
         dialect,
         constraints: None,
+        repeats: Default::default(),
     };
     let protocol = api.protocol();
     (protocol.route(&ask), protocol.encode(&ask, protocol.body(&ask)))

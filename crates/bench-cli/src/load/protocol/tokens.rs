@@ -13,6 +13,12 @@ const SHORTEST_TAIL: u32 = 2;
 /// Where only times show a tail, a smaller one could as well be a late finish reason.
 const SMALLEST_TAIL_SHARE: f64 = 0.02;
 const SHORTEST_TAIL_TIME: Micros = 5 * MILLISECOND;
+/// The most tokens that a tool parser swallows before it tells a call's name: a tag, a key, and the name itself.
+const LONGEST_MARKUP: f64 = 24.0;
+/// With fewer chunks a parser has held a call back, for any number of tokens.
+const FEWEST_CHUNKS_OF_A_STREAMED_CALL: usize = 8;
+/// A TPOT that the markup could move by more than this share is not given.
+const LARGEST_DOUBT: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Chunk {
@@ -20,6 +26,8 @@ pub struct Chunk {
     /// The count of output that came with it; 0 if none did.
     pub counted: u32,
     pub text_bytes: u32,
+    /// The part of those, at their end, that is of tool calls.
+    pub call_bytes: u32,
     pub reasoning_bytes: u32,
 }
 
@@ -49,6 +57,7 @@ impl Output<'_> {
         if record.first_chunk_tokens.is_none() {
             record.estimated_first_chunk_tokens =
                 self.first_share(record, tail.map_or(0, |(tokens, _)| tokens));
+            record.first_chunk_unsized = record.streamed && self.begins_with_held_call(record);
         }
         let tails = tail.map_or(0, |(tokens, _)| tokens.saturating_mul(record.choices.unwrap_or(1)));
         record.textless_tokens = Some(hidden.saturating_add(tails)).filter(|tokens| *tokens > 0);
@@ -116,9 +125,24 @@ impl Output<'_> {
         by_then.checked_sub(record.reasoning_tokens?).filter(|tokens| *tokens > 0)
     }
 
-    /// The same by its share of the text, where chunks clearly hold several tokens.
+    /// The chunks that TPOT covers.
+    fn timed(&self, record: &Record) -> Option<&[Chunk]> {
+        self.chunks.get(self.chunks.len().checked_sub(record.timed_chunks().len())?..)
+    }
+
+    /// Whether the first of those is of a tool call, behind too many tokens that no text shows.
+    fn begins_with_held_call(&self, record: &Record) -> bool {
+        let Some((timed, tokens)) = self.timed(record).zip(record.timed_tokens()) else { return false };
+        // The end token has no chunk in any answer.
+        let unseen = f64::from(tokens) - timed.len() as f64 - 1.0;
+        let is_streamed = timed.len() >= FEWEST_CHUNKS_OF_A_STREAMED_CALL;
+        let doubt = if is_streamed { unseen.min(LONGEST_MARKUP) } else { unseen };
+        timed.first().is_some_and(|first| first.call_bytes > 0) && doubt > LARGEST_DOUBT * f64::from(tokens)
+    }
+
+    /// The tokens in the first chunk by its share of the text, where chunks clearly hold several tokens.
     fn first_share(&self, record: &Record, tail: u32) -> Option<u32> {
-        let timed = self.chunks.get(self.chunks.len().checked_sub(record.timed_chunks().len())?..)?;
+        let timed = self.timed(record)?;
         let tokens = f64::from(record.timed_tokens()?.saturating_sub(tail));
         if timed.len() < 2 || tokens < TOLERANCE * timed.len() as f64 {
             return None;

@@ -88,6 +88,8 @@ impl Protocol for Transcription {
 #[derive(Default)]
 struct Reader {
     has_text: bool,
+    /// Pieces have come of a text that a later event repeats whole.
+    has_deltas: bool,
 }
 
 impl Parser for Reader {
@@ -107,21 +109,25 @@ impl Parser for Reader {
             return Err(json::stream_error(message));
         }
         let (choice, usage) = (&reply["choices"][0], &reply["usage"]);
-        let end = reply["text"].is_string() || reply["type"] == "done";
-        if !end && reply["type"].is_null() && reply["choices"].is_null() {
+        let end = reply["type"].as_str().is_some_and(|kind| kind.ends_with("done"));
+        // Without a type it is the whole reply, or a segment of a stream that has no end marker.
+        let may_be_last = reply["type"].is_null() && reply["text"].is_string();
+        if !may_be_last && reply["type"].is_null() && reply["choices"].is_null() {
             return Err(Fault::new(FaultKind::BadResponse, format!("no transcript: {message}")));
         }
-        // The last of the typed events repeats the others' text.
-        let whole = reply["text"].as_str().filter(|_| !self.has_text);
-        let text =
-            reply["delta"].as_str().or(choice["delta"]["content"].as_str()).or(whole).unwrap_or_default();
+        // A segment repeats its deltas, and the last event all that came before it.
+        let is_repeated = if end { self.has_text } else { self.has_deltas };
+        let delta = reply["delta"].as_str().or(choice["delta"]["content"].as_str());
+        self.has_deltas = delta.is_some() || self.has_deltas && !reply["text"].is_string();
+        let text = delta.or(reply["text"].as_str().filter(|_| !is_repeated)).unwrap_or_default();
         self.has_text |= !text.is_empty();
         let count = |names: [&str; 2]| names.into_iter().find_map(|name| discovery::tokens(&usage[name]));
         Ok(Update {
             text: text.to_owned().into(),
             // A sound without speech has an empty transcript, which is no failure.
-            results: (end && !self.has_text).then_some(1),
-            audio_s: usage["seconds"].as_f64().or(reply["duration"].as_f64()),
+            results: ((end || may_be_last) && !self.has_text).then_some(1),
+            // `usage` is what is billed, in whole seconds.
+            audio_s: [&reply["duration"], &usage["seconds"]].into_iter().find_map(seconds),
             usage: Usage {
                 input: count(["prompt_tokens", "input_tokens"]),
                 output: count(["completion_tokens", "output_tokens"]),
@@ -130,6 +136,7 @@ impl Parser for Reader {
             finish_reason: choice["finish_reason"]
                 .as_str()
                 .filter(|reason| is_given(reason))
+                .or(may_be_last.then_some("stop"))
                 .map(|reason| reason.to_owned().into()),
             end,
             ..Update::default()
@@ -137,11 +144,49 @@ impl Parser for Reader {
     }
 }
 
+/// Some servers write it as a string.
+fn seconds(length: &Value) -> Option<f64> {
+    let seconds = length.as_f64().or_else(|| length.as_str()?.trim().parse().ok());
+    seconds.filter(|seconds| seconds.is_finite() && *seconds > 0.0)
+}
+
 #[cfg(test)]
 mod tests {
+    use super::{Parser, Reader};
     use crate::data::api::Api;
     use crate::data::record::FaultKind;
-    use crate::load::protocol::testing::{events, read};
+    use crate::load::protocol::testing::{Answer, events, read};
+
+    #[test]
+    fn every_segment_of_a_stream_is_read_once() {
+        let segment =
+            |text: &str| format!(r#"{{"type":"transcript.text.segment","speaker":"A","text":"{text}"}}"#);
+        let (first, second) = (segment("Hi"), segment(" you"));
+        let done =
+            r#"{"type":"transcript.text.done","text":"Hi you","usage":{"input_tokens":9,"output_tokens":2}}"#;
+        let delta = r#"{"type":"transcript.text.delta","delta":"Hi"}"#;
+        for stream in [&[&*first, &second, done][..], &[delta, &first, &second, done]] {
+            assert_eq!(
+                read(Api::Transcription, true, events(stream)),
+                Ok(Answer::of("Hi you", 2).counts(9, 2))
+            );
+        }
+        assert_eq!(read(Api::Transcription, true, events(&[&first])), Err(FaultKind::Truncated));
+        let untyped = events(&[r#"{"text":"Hi"}"#, r#"{"text":" you"}"#]);
+        assert_eq!(read(Api::Transcription, true, untyped).unwrap().text, "Hi you");
+    }
+
+    #[test]
+    fn the_exact_length_comes_before_the_billed_one() {
+        for (reply, seconds) in [
+            (r#"{"text":"a","duration":2.1,"usage":{"seconds":3}}"#, Some(2.1)),
+            (r#"{"text":"a","duration":"2.1"}"#, Some(2.1)),
+            (r#"{"text":"a","duration":0,"usage":{"seconds":3}}"#, Some(3.0)),
+            (r#"{"text":"a","duration":"NaN"}"#, None),
+        ] {
+            assert_eq!(Reader::default().parse(reply).unwrap().audio_s, seconds, "{reply}");
+        }
+    }
 
     #[test]
     fn each_form_of_reply_gives_its_transcript_once() {

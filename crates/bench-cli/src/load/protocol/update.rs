@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use serde_json::{Map, Value};
+
 /// What one message says. However many kinds of output it holds, it is one chunk.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Update<'a> {
@@ -17,6 +19,10 @@ pub struct Update<'a> {
     /// The length of the sound, as the server measured it.
     pub audio_s: Option<f64>,
     pub usage: Usage,
+    /// `usage` is a sum over the results, and so is too low if some were left out.
+    pub counts_by_result: bool,
+    /// Absent in the APIs that `vllm bench serve` does not speak.
+    pub vllm: Option<VllmReading>,
     /// After this, a cleanly ended body is a success.
     pub finish_reason: Option<Cow<'a, str>>,
     /// The protocol's own end marker.
@@ -56,6 +62,19 @@ pub struct CallPiece {
     pub id: String,
     pub name: String,
     pub arguments: String,
+    /// Its other fields.
+    pub attached: Map<String, Value>,
+}
+
+/// How the client of `vllm bench serve` reads a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct VllmReading {
+    /// It takes the message for a token, whether or not that has text.
+    pub is_timed: bool,
+    /// The count as the server wrote it.
+    pub output_tokens: Option<u32>,
+    /// It fails a stream of this API that lacks its last event.
+    pub needs_end: bool,
 }
 
 /// The server's running totals; absent means unknown.

@@ -65,6 +65,11 @@ pub trait Connection: Send {
         None
     }
 
+    /// The prompt's tokens, if the latest reply's head counted them.
+    fn input_tokens(&self) -> Option<u32> {
+        None
+    }
+
     /// How long the latest reply asked its client to wait.
     fn retry_after(&self) -> Option<Duration> {
         None

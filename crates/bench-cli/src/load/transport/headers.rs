@@ -1,4 +1,4 @@
-//! Reads the times in a reply's headers.
+//! Reads the times and counts in a reply's headers.
 
 use std::time::Duration;
 
@@ -23,6 +23,12 @@ pub fn retry_after(headers: &HeaderMap, now: Timestamp) -> Option<Duration> {
     let until =
         || date(value)?.duration_since(headers.get(DATE).and_then(date).unwrap_or(now)).try_into().ok();
     number(value, 1.0).or_else(until)
+}
+
+/// The prompt's tokens, which TEI's own routes and TGI's whole replies tell nowhere else.
+pub fn input_tokens(headers: &HeaderMap) -> Option<u32> {
+    let count = ["x-compute-tokens", "x-prompt-tokens"].into_iter().find_map(|name| headers.get(name))?;
+    count.to_str().ok()?.trim().parse().ok().filter(|tokens| *tokens > 0)
 }
 
 fn date(value: &HeaderValue) -> Option<Timestamp> {

@@ -51,11 +51,20 @@ pub struct HttpConnection<B> {
     is_reading: bool,
     reuse: Reuse,
     retry_after: Option<Duration>,
+    input_tokens: Option<u32>,
 }
 
 impl<B: Backend> HttpConnection<B> {
     pub fn new(peer: Arc<Peer>, backend: B) -> Self {
-        Self { peer, backend, idle_since: None, is_reading: false, reuse: Reuse::Ready, retry_after: None }
+        Self {
+            peer,
+            backend,
+            idle_since: None,
+            is_reading: false,
+            reuse: Reuse::Ready,
+            retry_after: None,
+            input_tokens: None,
+        }
     }
 
     async fn send_or_resend(&mut self, request: &Request) -> Result<Parts, Fault> {
@@ -77,6 +86,7 @@ impl<B: Backend> HttpConnection<B> {
         let status = head.status.as_u16();
         self.peer.clock_lead_s.get_or_init(|| headers::clock_lead_s(&head.headers, Timestamp::now()));
         self.retry_after = headers::retry_after(&head.headers, Timestamp::now());
+        self.input_tokens = headers::input_tokens(&head.headers);
         if let Some(location) = head.headers.get(LOCATION).filter(|_| head.status.is_redirection()) {
             let location = secrets::without_credentials(&String::from_utf8_lossy(location.as_bytes()));
             return Err(Fault::new(
@@ -140,6 +150,10 @@ impl<B: Backend> Connection for HttpConnection<B> {
 
     fn received_at(&self) -> Option<SystemTime> {
         self.backend.received_at()
+    }
+
+    fn input_tokens(&self) -> Option<u32> {
+        self.input_tokens
     }
 
     fn retry_after(&self) -> Option<Duration> {

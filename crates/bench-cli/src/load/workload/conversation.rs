@@ -44,6 +44,10 @@ pub struct Prompt {
     pub shared_tokens: u32,
     /// Of the last answer, which a chat template may keep or drop.
     pub resent_reasoning: Option<ResentReasoning>,
+    /// The length of the shared prefix that was written into its first message, or 0.
+    pub prefix_bytes: usize,
+    /// A later turn adds to it.
+    pub is_continued: bool,
     /// An experiment's hang-up.
     pub hang_up_after: Option<Micros>,
     /// A user's.
@@ -92,6 +96,24 @@ pub enum History {
 }
 
 impl Conversation {
+    /// Tells each prompt whether a later turn adds to it, and each such turn the prefix that it begins with.
+    pub(super) fn link_turns(&mut self) {
+        let mut is_continued = vec![false; self.follow_ups.len() + 1];
+        for (turn, before) in self.follow_ups.iter_mut().zip(0..) {
+            if turn.history != History::Included {
+                turn.prompt.prefix_bytes = self.opening.prefix_bytes;
+                for earlier in
+                    turn.after.as_deref().unwrap_or(&[before]).iter().filter(|earlier| **earlier <= before)
+                {
+                    is_continued[*earlier as usize] = true;
+                }
+            }
+        }
+        self.prompts_mut()
+            .zip(is_continued)
+            .for_each(|(prompt, is_continued)| prompt.is_continued = is_continued);
+    }
+
     pub fn prompts_mut(&mut self) -> impl Iterator<Item = &mut Prompt> {
         std::iter::once(&mut self.opening).chain(self.follow_ups.iter_mut().map(|turn| &mut turn.prompt))
     }
@@ -154,7 +176,7 @@ impl Prompt {
         let has_media = self.messages.iter().any(|message| message.media().next().is_some());
         let bytes = self.messages.iter().map(|message| message.text().len());
         let bytes = match (self.task, &self.messages[..]) {
-            _ if has_media || self.constraints.is_some() => return None,
+            _ if has_media || self.constraints.is_some() || self.resent_reasoning.is_some() => return None,
             (Task::Rerank, [query, documents @ ..]) => {
                 bytes.skip(1).sum::<usize>() + query.text().len() * documents.len()
             }

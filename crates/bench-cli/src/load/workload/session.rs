@@ -1,11 +1,9 @@
 //! A conversation under way. It is handed each reply, and tells which requests are then ready. No I/O and no clock.
 
-use serde::de::IgnoredAny;
-
 use super::conversation::{History, Prompt, ResentReasoning, Turn};
 use super::lengths::BYTES_A_TOKEN;
 use crate::data::units::Micros;
-use crate::load::message::{Message, Part, Role, ToolCall};
+use crate::load::message::{Message, Role};
 use crate::load::protocol::Reply;
 
 /// What a tool returns where the workload has nothing for it.
@@ -96,7 +94,7 @@ impl Turn {
             }
             History::Recorded => {}
             History::Live => {
-                let answer = answer(reply, history.len());
+                let answer = reply.as_message(history.len());
                 let (said, reasoning) = answer.as_ref().map_or((0, 0), |_| said_and_reasoning_tokens(reply));
                 let shared = resent.map_or(last.shared_tokens, |input| input.saturating_add(said));
                 let own_bytes: usize = prompt.messages.iter().map(|message| message.text().len()).sum();
@@ -125,23 +123,6 @@ fn said_and_reasoning_tokens(reply: &Reply) -> (u32, u32) {
     let reasoning = record.reasoning_tokens.unwrap_or(by_text as u32).min(output);
     let choices = record.choices.unwrap_or(1).max(1);
     ((output - reasoning) / choices, reasoning / choices)
-}
-
-/// Absent after a failure or an empty answer. `place` is where it will stand, and keeps made-up ids apart.
-fn answer(reply: &Reply, place: usize) -> Option<Message> {
-    let text = Some(reply.said()).filter(|text| !text.trim().is_empty()).map(|text| Part::Text(text.into()));
-    let call = |(call, place): (&ToolCall, usize)| {
-        // Servers refuse a history with arguments that are not JSON.
-        let is_json = serde_json::from_str::<IgnoredAny>(&call.arguments).is_ok();
-        Part::ToolCall(ToolCall {
-            id: if call.id.is_empty() { ToolCall::id_for(place) } else { call.id.clone() },
-            name: call.name.clone(),
-            arguments: if is_json { call.arguments.clone() } else { "{}".into() },
-        })
-    };
-    let calls = reply.calls.iter().filter(|call| !call.name.is_empty()).zip(place..).map(call);
-    let parts: Vec<Part> = text.into_iter().chain(calls).collect();
-    (reply.record.is_ok() && !parts.is_empty()).then_some(Message { role: Role::Assistant, parts })
 }
 
 /// Every call of the answer gets a result. A result that no call takes is said by the user.

@@ -70,6 +70,7 @@ pub fn conversations(step: &StepPlan, builder: PromptBuilder) -> Conversations {
         opening.shared_tokens = opening
             .shared_tokens
             .saturating_add(tools.map_or(0, |tools| tools.bytes / (BYTES_A_TOKEN - 1)) as u32);
+        conversation.link_turns();
         for prompt in conversation.prompts_mut() {
             prompt.task = task;
             prompt.output_tokens = if task.generates() { prompt.output_tokens } else { 0 };

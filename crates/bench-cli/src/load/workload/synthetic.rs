@@ -59,8 +59,10 @@ impl Synthetic {
             self.builder.append_shared(&mut text, group.into(), shared_words);
             (words, shared_tokens) = (words - shared_words, prefix.tokens.min(input_tokens));
         }
+        let prefix_bytes = text.len();
         self.builder.append_fresh(&mut text, words);
         Prompt {
+            prefix_bytes,
             messages: vec![Message::user(text)],
             input_tokens: Some(input_tokens),
             output_tokens,

@@ -5,54 +5,18 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::options::{Latency, Options};
+use super::request::{Request, Timing};
 use crate::analysis::run::Run;
 use crate::analysis::stats::{Histogram, Step};
 use crate::data::api::Api;
 use crate::data::plan::Pattern;
-use crate::data::record::Record;
+use crate::data::record::{Outcome, Record};
 use crate::data::units::{Micros, SECOND, to_seconds};
 
 /// Exact to the microsecond up to a quarter of a second, since vLLM states every digit.
 const SIGNIFICANT_FIGURES: u8 = 5;
-
-/// One request's times.
-#[derive(Clone, Copy)]
-pub struct Timing {
-    /// When the step's first request was sent.
-    began: Micros,
-    all_arrive_at_once: bool,
-}
-
-impl Timing {
-    pub fn new(step: &Step, options: &Options) -> Self {
-        let began = step.sample.iter().map(|record| record.start_us).min().unwrap_or(0);
-        Self { began, all_arrive_at_once: options.all_arrive_at_once }
-    }
-
-    /// In microseconds. A request has many gaps, and so no one ITL.
-    pub fn of(self, record: &Record, latency: Latency) -> Option<f64> {
-        let since_send = |at: Option<Micros>| Some(at?.saturating_sub(record.start_us) as f64);
-        match latency {
-            Latency::Ttft => since_send(record.chunks_us.first().copied().filter(|_| record.streamed)),
-            Latency::E2el => since_send(record.last_output_us()),
-            Latency::Tpot => {
-                let later_tokens = record.output_tokens?.checked_sub(1).filter(|tokens| *tokens > 0)?;
-                Some(
-                    (self.of(record, Latency::E2el)? - self.of(record, Latency::Ttft)?)
-                        / f64::from(later_tokens),
-                )
-            }
-            Latency::Itl => None,
-            Latency::ClientQueue if self.all_arrive_at_once => {
-                Some(record.start_us.saturating_sub(self.began) as f64)
-            }
-            Latency::ClientQueue => Some(record.queued_us as f64),
-            Latency::E2elWithClientQueue => {
-                Some(self.of(record, Latency::E2el)? + self.of(record, Latency::ClientQueue)?)
-            }
-        }
-    }
-}
+/// Far above the six hours that vLLM allows a request. It bounds the work on a damaged record.
+const MOST_SECONDS_OPEN: usize = 86_400;
 
 pub struct Figures<'a> {
     run: &'a Run,
@@ -63,7 +27,13 @@ pub struct Figures<'a> {
     /// For each of the options' latencies, over the successful requests.
     times: Vec<Histogram>,
     good: u64,
-    chunks_by_second: BTreeMap<u64, u64>,
+    completed: u64,
+    failed: u64,
+    /// Of the completed requests. Unknown once one of them has no count.
+    input_tokens: Option<u64>,
+    output_tokens: Option<u64>,
+    /// The tokens that came in each second, and the requests that were open at any time in it.
+    seconds: BTreeMap<u64, (f64, u64)>,
     /// In a ramp, when each whole rate was first planned.
     reached: BTreeMap<u64, Micros>,
 }
@@ -79,7 +49,11 @@ impl<'a> Figures<'a> {
             ended: timing.began,
             times: vec![Histogram::with_figures(SIGNIFICANT_FIGURES); options.latencies.len()],
             good: 0,
-            chunks_by_second: BTreeMap::new(),
+            completed: 0,
+            failed: 0,
+            input_tokens: Some(0),
+            output_tokens: Some(0),
+            seconds: BTreeMap::new(),
             reached: BTreeMap::new(),
         }
     }
@@ -90,21 +64,37 @@ impl<'a> Figures<'a> {
             let first = self.reached.entry(ramp.rate_at(record.index) as u64).or_insert(record.planned_us);
             *first = record.planned_us.min(*first);
         }
-        if !record.is_ok() {
+        let request = self.timing.of(record);
+        if !request.is_completed() {
+            self.failed += u64::from(record.outcome != Outcome::CutOff);
             return;
         }
+        self.completed += 1;
+        let sum = |sum: Option<u64>, tokens: Option<u32>| Some(sum? + u64::from(tokens?));
+        self.input_tokens = sum(self.input_tokens, request.input_tokens());
+        self.output_tokens = sum(self.output_tokens, request.output_tokens());
         for (latency, times) in self.options.latencies.iter().zip(&mut self.times) {
             match latency {
-                Latency::Itl => record.gaps().for_each(|gap| times.add(gap as f64)),
-                _ => self.timing.of(record, *latency).into_iter().for_each(|micros| times.add(micros)),
+                Latency::Itl => request.gaps().for_each(|gap| times.add(gap as f64)),
+                _ => request.latency(*latency).into_iter().for_each(|micros| times.add(micros)),
             }
         }
         // An answer of one token has no TPOT, and meets any limit on it.
-        let misses =
-            |latency, ms: f64| self.timing.of(record, latency).is_some_and(|micros| micros > ms * 1e3);
+        let misses = |latency, ms: f64| request.latency(latency).is_some_and(|micros| micros > ms * 1e3);
         self.good += u64::from(!self.options.goodput.iter().any(|limit| misses(limit.latency, limit.ms)));
-        for at in record.chunks_us.iter().filter(|_| record.streamed) {
-            *self.chunks_by_second.entry(at.saturating_sub(self.timing.began) / SECOND).or_default() += 1;
+        self.add_to_seconds(&request);
+    }
+
+    /// vLLM spreads a request's tokens evenly over its chunks.
+    fn add_to_seconds(&mut self, request: &Request) {
+        let second = |at: Micros| at.saturating_sub(self.timing.first_completed) / SECOND;
+        let Some(last) = request.chunks_us.last() else { return };
+        let each = f64::from(request.output_tokens().unwrap_or(0)) / request.chunks_us.len() as f64;
+        for at in request.chunks_us.iter() {
+            self.seconds.entry(second(*at)).or_default().0 += each;
+        }
+        for open in (second(request.record.start_us)..=second(*last)).take(MOST_SECONDS_OPEN) {
+            self.seconds.entry(open).or_default().1 += 1;
         }
     }
 
@@ -189,7 +179,8 @@ impl<'a> Figures<'a> {
     fn totals(&self) -> Map<String, Value> {
         let (summary, duration) = (&self.step.summary, to_seconds(self.ended - self.timing.began));
         let per_second = |count: u64| count as f64 / duration;
-        let (inputs, outputs) = (self.step.lengths.input.total(), self.step.lengths.output.total());
+        let (inputs, outputs) = (self.input_tokens, self.output_tokens);
+        let peak_tokens = self.seconds.values().map(|(tokens, _)| *tokens).fold(0.0, f64::max);
         let goodput = if self.options.goodput.is_empty() {
             summary.slo.as_ref().and_then(|slo| slo.goodput_per_s)
         } else {
@@ -197,17 +188,16 @@ impl<'a> Figures<'a> {
         };
         fields(json!({
             "duration": duration,
-            "completed": summary.requests.ok,
-            "failed": summary.requests.failed,
+            "completed": self.completed,
+            "failed": self.failed,
             "total_input_tokens": inputs,
             "total_output_tokens": outputs,
-            "request_throughput": per_second(summary.requests.ok),
+            "request_throughput": per_second(self.completed),
             "request_goodput": goodput,
             "output_throughput": outputs.map(per_second),
             "total_token_throughput": outputs.map(|outputs| per_second(outputs + inputs.unwrap_or(0))),
-            // vLLM takes chunks for tokens here.
-            "max_output_tokens_per_s": self.chunks_by_second.values().max(),
-            "max_concurrent_requests": summary.peak_in_flight,
+            "max_output_tokens_per_s": outputs.map(|_| peak_tokens),
+            "max_concurrent_requests": self.seconds.values().map(|(_, open)| *open).max().unwrap_or(0),
             "rtfx": 0.0,
         }))
     }

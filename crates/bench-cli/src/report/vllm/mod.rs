@@ -3,6 +3,7 @@
 
 mod figures;
 mod options;
+mod request;
 #[cfg(test)]
 mod tests;
 mod write;

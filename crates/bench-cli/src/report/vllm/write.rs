@@ -6,8 +6,9 @@ use std::iter::Peekable;
 use itertools::Itertools;
 use serde_json::{Map, Value, json};
 
-use super::figures::{Figures, Timing};
+use super::figures::Figures;
 use super::options::{Latency, Options};
+use super::request::{Request, Timing};
 use crate::analysis::run::Run;
 use crate::analysis::stats::Step;
 use crate::data::event::{Entry, Event};
@@ -18,20 +19,20 @@ use crate::data::units::to_seconds;
 use crate::report::grid::Grid;
 
 /// A list's key, and its entry for one request. vLLM writes 0 for what a failed request lacks.
-type List = (&'static str, fn(Timing, &Record) -> Value);
+type List = (&'static str, fn(&Request) -> Value);
 
 const LISTS: [List; 2] = [
-    ("latencies", |timing, record| seconds(timing.of(record, Latency::E2el))),
-    ("queue_times", |timing, record| seconds(timing.of(record, Latency::ClientQueue))),
+    ("latencies", |request| seconds(request.latency(Latency::E2el))),
+    ("queue_times", |request| seconds(request.latency(Latency::ClientQueue))),
 ];
 
 const DETAILED_LISTS: [List; 6] = [
-    ("input_lens", |_, record| json!(record.input_tokens.or(record.asked_input_tokens))),
-    ("output_lens", |_, record| json!(if record.is_ok() { record.output_tokens } else { Some(0) })),
-    ("start_times", |_, record| json!(to_seconds(record.start_us))),
-    ("ttfts", |timing, record| seconds(timing.of(record, Latency::Ttft))),
-    ("itls", |_, record| record.gaps().map(to_seconds).collect()),
-    ("errors", |_, record| json!(record.error.as_ref().map(ToString::to_string).unwrap_or_default())),
+    ("input_lens", |request| json!(request.input_tokens())),
+    ("output_lens", |request| json!(request.output_tokens())),
+    ("start_times", |request| json!(to_seconds(request.record.start_us))),
+    ("ttfts", |request| seconds(request.latency(Latency::Ttft))),
+    ("itls", |request| request.gaps().map(to_seconds).collect()),
+    ("errors", |request| json!(request.error())),
 ];
 
 fn seconds(micros: Option<f64>) -> Value {
@@ -60,7 +61,7 @@ pub fn write<Events: Iterator<Item = Result<Entry>>>(
             write!(out, ",\"{key}\":[")?;
             for (place, record) in records(step, events).enumerate() {
                 let separator = if place == 0 { "" } else { "," };
-                write!(out, "{separator}{}", entry(timing, &record.map_err(io::Error::other)?))?;
+                write!(out, "{separator}{}", entry(&timing.of(&record.map_err(io::Error::other)?)))?;
             }
             write!(out, "]")?;
         }
@@ -78,7 +79,7 @@ pub fn first_figures(
     run.steps.first().map_or(Ok(Map::new()), |step| figures(run, step, options, &mut events.peekable()))
 }
 
-/// The latencies and the goodput of `first_figures`, for a terminal.
+/// The counts, latencies and goodput of `first_figures`, for a terminal.
 pub fn summary(figures: &Map<String, Value>, options: &Options) -> String {
     let figure = |key: &str| figures.get(key).and_then(Value::as_f64).map_or("-".into(), text::figure);
     let percentiles = options.percentiles.iter().map(|percent| format!("p{percent}"));
@@ -95,7 +96,15 @@ pub fn summary(figures: &Map<String, Value>, options: &Options) -> String {
         [] => String::new(),
         _ => format!("\nRequest goodput: {} req/s\n", figure("request_goodput")),
     };
-    format!("\nBy vLLM's definitions, timed from the actual send:\n\n{}{goodput}", grid.render())
+    let count = |key: &str| figures.get(key).and_then(Value::as_u64).unwrap_or(0);
+    format!(
+        "\nBy vLLM's definitions, {} requests were completed and {} failed, at {} output tokens a second.\n\
+         Timed from the actual send:\n\n{}{goodput}",
+        count("completed"),
+        count("failed"),
+        figure("output_throughput"),
+        grid.render()
+    )
 }
 
 fn figures(

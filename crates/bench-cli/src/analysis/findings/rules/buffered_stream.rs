@@ -7,7 +7,9 @@ use crate::analysis::findings::outcome::{Details, Outcome, Severity};
 use crate::analysis::findings::scope::{
     Scope, finished, first_output_ms, last_output_ms, least, most, numbers, stall_explains, title,
 };
-use crate::analysis::findings::signals::clumps::{Clumps, SHORTEST_HOLD_MS, answer_tokens, clumps};
+use crate::analysis::findings::signals::clumps::{
+    Clumps, SHORTEST_HOLD_MS, answer_tokens, clumps, is_held_by_tool_parser,
+};
 use crate::analysis::stats::{Step, median};
 use crate::data::experiment::Experiment;
 use crate::data::plan::Mode;
@@ -54,7 +56,12 @@ pub fn judge(scope: &Scope) -> Outcome {
         };
     };
     let (title, wait) = (title(step), milliseconds(clumps.wait_ms));
-    let seen = if clumps.is_whole {
+    let seen = if is_held_by_tool_parser(step) {
+        format!(
+            "At {title}, tool calls arrived in pieces of about {:.0} tokens, each after {wait}",
+            clumps.tokens
+        )
+    } else if clumps.is_whole {
         format!(
             "At {title}, each answer of {:.0} tokens arrived all at once, after {wait}. It is held back until it \
              is done, so TTFT includes decoding and TPOT means nothing",
@@ -76,29 +83,33 @@ pub fn judge(scope: &Scope) -> Outcome {
 fn outcome(
     scope: &Scope,
     seen: String,
-    evidence: serde_json::Value,
+    mut evidence: serde_json::Value,
     steps: &[&Step],
     held_ms: f64,
 ) -> Outcome {
-    let finding = Details {
-        severity: Severity::Warning,
-        message: format!("{seen}."),
-        evidence,
-        advice: format!(
-            "Measure the server without its proxy. In nginx set `proxy_buffering off` and leave text/event-stream \
-             out of `gzip_types`. In the server, look for a stream interval{} or a frontend that collects the answer \
-             first.",
-            settings(
-                scope,
-                &[
-                    (Vllm, "--stream-interval"),
-                    (Sglang, "--stream-interval"),
-                    (TensorrtLlm, "stream_interval"),
-                ]
-            )
-        ),
-        steps: numbers(steps),
+    let (message, advice) = if steps.iter().all(|step| is_held_by_tool_parser(step)) {
+        evidence["tool_parser"] = true.into();
+        (
+            format!(
+                "{seen}. The server's tool parser holds a call back until it can read it, so TTFT includes \
+                 decoding and ITL shows the parser, not the model."
+            ),
+            "Judge tool calls by E2E. For the model's own pace, measure the same load without tools.".into(),
+        )
+    } else {
+        let intervals =
+            [(Vllm, "--stream-interval"), (Sglang, "--stream-interval"), (TensorrtLlm, "stream_interval")];
+        (
+            format!("{seen}."),
+            format!(
+                "Measure the server without its proxy. In nginx set `proxy_buffering off` and leave text/event-stream \
+                 out of `gzip_types`. In the server, look for a stream interval{} or a frontend that collects the answer \
+                 first.",
+                settings(scope, &intervals)
+            ),
+        )
     };
+    let finding = Details { severity: Severity::Warning, message, evidence, advice, steps: numbers(steps) };
     let longest_ms = most(steps.iter().flat_map(|step| finished(step)).filter_map(first_output_ms));
     let finding = finding.costing(held_ms / longest_ms.unwrap_or(held_ms), "TTFT");
     Outcome::found_unless(stall_explains(steps, held_ms), finding)

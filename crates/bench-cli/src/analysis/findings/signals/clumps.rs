@@ -57,3 +57,13 @@ fn clumps_of(record: &Record) -> Option<Clumps> {
     };
     (each >= FEWEST_IN_A_CLUMP && clumps.wait_ms >= SHORTEST_HOLD_MS).then_some(clumps)
 }
+
+/// Whether the step's answers are tool calls that came in few chunks. A buffer on the way would pass on every chunk
+/// late, where a tool parser writes one for many tokens.
+pub fn is_held_by_tool_parser(step: &Step) -> bool {
+    let is_held = |record: &&Record| {
+        record.tool_calls > Some(0)
+            && answer_tokens(record) >= FEWEST_IN_A_CLUMP * record.chunks_us.len() as f64
+    };
+    2 * finished(step).filter(is_held).count() > finished(step).count()
+}

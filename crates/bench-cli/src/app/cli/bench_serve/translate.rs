@@ -49,6 +49,7 @@ impl BenchServeFlags {
         let mut spec = run_spec(&[flags.settings()?])?;
         for sweep in &mut spec.sweeps {
             dataset.complete(self, sweep)?;
+            sweep.target.dialect.like_vllm_client = true;
             for load in &mut sweep.loads {
                 if let Some(ramp) = self.ramp(load) {
                     load.pattern = Pattern::Ramp(ramp);

@@ -152,7 +152,8 @@ impl Model {
         let (model, flags) = (self.clone(), format!("--warmup 0 {flags}"));
         let server = Scripted::new(move |number, body| model.answer(number, body));
         let mut session = Session::simulated(&flags, server.clone());
-        let needs = Needs { streaming: !flags.contains("embeddings"), longest_prompt: 200 };
+        let needs =
+            Needs { streaming: !flags.contains("embeddings"), longest_prompt: 200, conversations: false };
         let mut endpoint =
             TargetSpec::connect_for_test(&flags, server.clone(), needs, session.clock).await.unwrap();
         endpoint.metrics = self.metrics.clone().map(|metrics| {

@@ -249,7 +249,12 @@ fn call(call: &Value) -> Result<Part, String> {
     let name = pick(function, "name tool_name").map(plain).ok_or("a tool call has no `name`")?;
     let arguments = pick(function, "arguments input args").map(plain).filter(|json| !json.is_empty());
     let id = pick(call, "call_id tool_call_id tool_use_id id").map(plain).unwrap_or_default();
-    Ok(Part::ToolCall(ToolCall { id, name, arguments: arguments.unwrap_or("{}".into()) }))
+    Ok(Part::ToolCall(ToolCall {
+        id,
+        name,
+        arguments: arguments.unwrap_or("{}".into()),
+        ..ToolCall::default()
+    }))
 }
 
 /// ShareGPT's `function_call` holds its calls as JSON in a text.

@@ -26,8 +26,10 @@ pub fn on_a_paused_clock<T>(work: impl Future<Output = T>) -> T {
 /// With no `only`, a whole diagnosis. Also gives the simulated seconds that it took.
 pub fn diagnosis(profile: &Profile, only: &[&str], options: &Options) -> (Run, f64) {
     on_a_paused_clock(async {
-        let (clock, needs) =
-            (Clock::simulated(), Needs { streaming: true, longest_prompt: CALIBRATION_TOKENS });
+        let (clock, needs) = (
+            Clock::simulated(),
+            Needs { streaming: true, longest_prompt: CALIBRATION_TOKENS, conversations: false },
+        );
         let endpoint =
             TargetSpec::connect_for_test("--url localhost:1", Server::start(profile.clone()), needs, clock);
         let checks =
