@@ -213,6 +213,7 @@ fn sweep_points_to_the_command_that_has_vllms_defaults() {
     {
         sandbox.run(&format!("{line} --dry-run")).exits(2).says(pointer);
     }
+    sandbox.run("sweep --serv x").exits(2).says("'--serve'");
     sandbox.run("sweep --max-concurrency 4 --dry-run").exits(2).says("use --concurrency");
     for (line, code) in
         [("sweep --model m --rate 1/s --max-concurrency 2 --dry-run", 0), ("sweep --nonsense", 2)]

@@ -159,3 +159,9 @@ fn bench_serve_sends_openais_key_anywhere_as_vllm_does_and_says_so() {
     assert!(mock.load()[0].head.contains("bearer hush-openai\r\n"));
     assert!(!sandbox.run(&line).exits(0).stderr.contains("OPENAI_API_KEY"));
 }
+
+#[test]
+fn values_to_try_that_are_refused_are_not_quoted() {
+    let ran = Sandbox::new().run(r#"tune --serve 's {port} {x}' --try 'x=hush1Xk2,"hush2Zq7'"#);
+    assert!(!ran.exits(2).says("no partner").stderr.contains("hush"), "{}", ran.stderr);
+}

@@ -66,3 +66,10 @@ fn a_vllm_whose_batch_is_still_filling_is_not_overloaded() {
     report.exits(0).says("16/41");
     assert!(!report.stdout.contains("overloaded"), "{}", report.stdout);
 }
+
+/// Saved from llama.cpp with a cache for each slot. Over two short rounds of probes, its TPOT wandered by a tenth.
+#[test]
+fn a_llama_cpp_whose_speed_wanders_is_not_polluted() {
+    let run = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/llama.cpp-wandering");
+    Sandbox::new().run(&format!("report '{run}'")).exits(0).says("[passed] slot-pollution");
+}

@@ -104,6 +104,10 @@ pub fn parse() -> Result<Command> {
         }
         // clap quotes what it rejects, and that may be a key behind a mistyped flag.
         crate::data::secrets::register_in_arguments(&arguments());
+        if error.get(ContextKind::InvalidArg).is_some_and(|flag| flag.to_string().starts_with("--try ")) {
+            let values = error.get(ContextKind::InvalidValue).map(ToString::to_string).unwrap_or_default();
+            crate::data::secrets::register_in_command(&shlex::try_quote(&values).unwrap_or_default());
+        }
         let command = arguments().into_iter().nth(1).unwrap_or_default();
         let unknown = error
             .get(ContextKind::InvalidArg)
@@ -112,7 +116,8 @@ pub fn parse() -> Result<Command> {
         let name = unknown.as_ref().and_then(|unknown| unknown.strip_prefix("--"));
         let measures = ["sweep", "run", "search", "predict", "diagnose", "ab", "bisect", "tune"];
         let setting = name.filter(|_| measures.contains(&command.as_str()));
-        let is_vllms = setting.is_some_and(cli::is_vllm_flag);
+        let begins_one_of_ours = |name: &str| cli::Flags::names().iter().any(|own| own.starts_with(name));
+        let is_vllms = setting.is_some_and(|name| cli::is_vllm_flag(name) && !begins_one_of_ours(name));
         let is_stray_run = command == "gate" && unknown.is_some() && name.is_none();
         let meant = if is_stray_run { Some("baseline") } else { setting.and_then(cli::setting_for) };
         if let Some(flag) = meant {

@@ -14,7 +14,7 @@ const SHORTEST_SOUGHT: usize = 6;
 
 /// `$NAME` and `${NAME}`, which the shell fills in, and `{name}`, which llmbench does.
 static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?-u)\$\{(\w+)\}|\$([A-Z_][A-Z0-9_]*\b|\d\b)|\{[A-Za-z_][\w.-]*\}")
+    Regex::new(r"(?-u)\$\{(\w+)\}|\$([A-Z_][A-Z0-9_]*\b|\d\b)|\$$|\{[A-Za-z_][\w.-]*\}")
         .expect("the pattern is valid")
 });
 

@@ -16,7 +16,7 @@ const LABEL_KEYS: &str = "affinity cache caching column content dedup extra fiel
                           lora message output partition prefix prompt public route routing shard sort text";
 /// As the last word, these name a choice, a file or an amount.
 const SETTINGS: &str = "algorithm alias backend device devices dir dtype engine executor file format home host image \
-                        impl kv len length level m method mode model module name parser path policy quant quantization \
+                        impl kv len length level m method mode model module name parser path policy port quant quantization \
                         revision routing scheduler size strategy target template tokenizer tokens type";
 
 fn is_among(list: &str, word: &str) -> bool {

@@ -14,8 +14,8 @@ const MOST_WORDS: usize = 3;
 const MOST_LETTERS: usize = 24;
 /// Enough for a size in bytes.
 const MOST_DIGITS: usize = 12;
-/// Enough for a port.
-const MOST_DIGITS_IN_A_VARIABLE: usize = 5;
+/// Four may be a PIN.
+const MOST_DIGITS_IN_A_VARIABLE: usize = 3;
 
 /// Where a value stands, from the place that is likeliest to hold a secret. Each admits more than the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -175,7 +175,7 @@ fn an_echo_of_a_part_of_a_key_is_recognised() {
 #[test]
 fn a_commands_value_is_hidden_whatever_its_name() {
     for (command, shown) in [
-        ("DB_LOGIN=swordfish X=hunter2 N=123456 s --port {port}", "DB_LOGIN=# X=# N=# s --port {port}"),
+        ("DB_LOGIN=swordfish X=hunter2 N=4821 s --port {port}", "DB_LOGIN=# X=# N=# s --port {port}"),
         ("A='one two --three' s --b 'open the door' --c=p@ss --d hunter2", "A=# s --b # --c=# --d #"),
         ("s --login swordfish --pin 4929123456781234 -phunter2", "s --login # --pin # #"),
         ("s --db-pass abc --license '#abc1234' dGVzdA==", "s --db-pass # --license # #"),
@@ -201,7 +201,7 @@ fn ordinary_settings_stay_in_a_command() {
         "CUDA_VISIBLE_DEVICES=0,1 VLLM_ATTENTION_BACKEND=FLASHINFER HF_TOKEN=$HF_TOKEN exec my-server -tp 2",
         "python3 -m sglang.launch_server --model-path meta-llama/Llama-3.1-8B --host 0.0.0.0 --mem-fraction=0.85",
         "build/bin/llama-server -m /models/m-Q4_K_M.gguf -ctk q8_0 -fa off -no-kvu --cache-ram -1 >log.txt 2>&1",
-        "cmake -B build -DGGML_CUDA=ON && cmake --build build -j8",
+        "cmake -B build -DGGML_CUDA=ON && cmake --build build -j8 && PORT=8000 s -t $(nproc)",
         r#"s --speculative-config '{"method": "ngram", "num_speculative_tokens": {n}}' --bytes 21474836480"#,
         "docker run --gpus all -p {port}:8000 -v ~/.cache:/root/.cache --shm-size 16g vllm/vllm-openai:v0.6.0",
         "s --scheduling-policy round-robin --error-rate 25% --rate 2/s --eps 1e-5 --to http://localhost:{port}/v1",

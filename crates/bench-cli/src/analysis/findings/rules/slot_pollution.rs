@@ -10,6 +10,9 @@ use crate::analysis::findings::signals::serial::{Part, Round};
 use crate::analysis::stats::{Step, median, quantile};
 use crate::data::server_notes::Software::*;
 
+/// Two whole rounds. Over fewer probes, a machine's own speed wanders by a tenth.
+const FEWEST_FOR_A_SLIGHT_CLIMB: usize = 20;
+
 pub fn judge(scope: &Scope) -> Outcome {
     let rounds = Round::all(scope);
     for (repeated, part) in
@@ -90,8 +93,9 @@ fn after_every_fill(rounds: &[Round], part: Part) -> Option<Climb> {
         climbing >= 2 || (was_used && climbing == 1 && pooled.is_gradual && pooled.rises(1.3, 10.0));
     let has_shape = pooled.is_gradual || pooled.levels_off_at().is_some_and(|slots| slots <= 3);
     // A slight climb needs more rounds to stand out than a steep one.
-    let is_enough =
-        pooled.rises(1.2, 3.0) || (pooled.rises(1.1, 3.0) && 2 * climbing > series.len() && t_score >= 10.0);
+    let probes: usize = series.iter().filter(|times| climbs(times)).map(Vec::len).sum();
+    let is_often_seen = 2 * climbing > series.len() && probes >= FEWEST_FOR_A_SLIGHT_CLIMB && t_score >= 10.0;
+    let is_enough = pooled.rises(1.2, 3.0) || (pooled.rises(1.1, 3.0) && is_often_seen);
     let is_clear = (is_enough && t_score >= 6.0 && is_repeated)
         || (pooled.rises(1.12, 5.0) && is_fast_only_after_fills(&series, pooled));
     (is_clear && has_shape && outlasts_idling(rounds, part, pooled))
