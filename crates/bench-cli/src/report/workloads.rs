@@ -212,8 +212,11 @@ pub fn headlines(run: &Run) -> Vec<String> {
 /// Where prompts repeat on purpose, or enough was cached to show in TTFT.
 pub fn cache_hits(step: &Step) -> Option<String> {
     const NOTICEABLE: f64 = 0.05;
+    /// Rows that merely begin with the same word share less.
+    const BY_CHANCE: f64 = 0.01;
     let summary = &step.summary;
-    let rate = summary.cache_hit_rate.filter(|rate| step.shares_prefixes || *rate >= NOTICEABLE)?;
+    let shares_prefixes = step.shares_prefixes && summary.work.possible_cache_hit_rate >= Some(BY_CHANCE);
+    let rate = summary.cache_hit_rate.filter(|rate| shares_prefixes || *rate >= NOTICEABLE)?;
     // The chat template hits too, and is no part of what the prompts share.
     let most =
         summary.work.possible_cache_hit_rate.filter(|most| (100.0 * most).round() >= (100.0 * rate).round());

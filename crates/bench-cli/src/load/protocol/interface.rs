@@ -206,7 +206,7 @@ pub trait Protocol: Sync {
 
     /// Where the server's own port may have a Prometheus page. trtllm-serve has JSON at the first.
     fn metrics_paths(&self) -> &'static [&'static str] {
-        &[METRICS_PATH, "/prometheus/metrics"]
+        &[METRICS_PATH, "/prometheus/metrics", "/engine_metrics"]
     }
 
     /// How far above the server's own port its metrics are, if it has a port for them.

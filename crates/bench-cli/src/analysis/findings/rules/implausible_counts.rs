@@ -27,8 +27,7 @@ fn finding(all: &[(&Step, &Disagreement)]) -> Option<Details> {
         ),
         Subject::ServerMetrics => (
             "Some of the server's own figures rest on that page",
-            "Give each server its own --url, so that each page is read, or name with --metrics-url one that shows \
-             them all, such as SMG's /engine_metrics.",
+            "Give each server its own --url, so that each page is read, or name with --metrics-url one that shows them all.",
         ),
     };
     let what = match requests {

@@ -44,8 +44,13 @@ pub fn doubts(server: &ServerSummary, samples: &[ServerSample], load: &Load) -> 
         Some(doubt(format!("the metrics page gives {name} of {percent:.0}%"), figures))
     };
     let acceptance = server.speculation.and_then(|speculation| speculation.acceptance_rate);
+    // Counters decide where there are any. At a rate, streams may pile up in a slow frontend behind an idle engine.
+    let counted = server.prompt_tokens.zip(load.sent.prompt_tokens());
+    let part = counted
+        .map_or_else(|| lacks_requests(&held, load), |(theirs, (ours, _))| lacks_prompts(theirs, ours, load));
+    let has_all_prompts = counted.is_some() && part.is_none();
     let doubts = [
-        shows_a_part(server, &held, load).map(|seen| {
+        part.map(|seen| {
             // What it does show of preemptions has happened.
             let figures: &[_] = if server.preemptions > Some(0.0) {
                 &[Requests, Hits]
@@ -53,6 +58,12 @@ pub fn doubts(server: &ServerSummary, samples: &[ServerSample], load: &Load) -> 
                 &[Requests, Hits, Preemptions]
             };
             doubt(format!("{seen}, so it shows only some of the servers, or lags"), figures)
+        }),
+        lacks_requests(&held, load).filter(|_| has_all_prompts && load.sent.is_closed_loop).map(|seen| {
+            doubt(
+                format!("{seen}, so its gauges show only some ranks, or the frontend lags its engine"),
+                &[Requests],
+            )
         }),
         repeats_requests(server, &held, load).map(|seen| doubt(seen, &[Requests])),
         beyond_all("a cache hit rate", server.prefix_hit_rate, &[Hits]),
@@ -75,18 +86,18 @@ pub fn counts_other_prompts(server: &ServerSummary, load: &Load) -> Option<Doubt
     })
 }
 
-/// Counters decide where there are any, since a slow frontend goes on streaming what its engine has finished.
-fn shows_a_part(server: &ServerSummary, held: &[f64], load: &Load) -> Option<String> {
-    if let Some((theirs, (ours, _))) = server.prompt_tokens.zip(load.sent.prompt_tokens()) {
-        return (theirs < LEAST_SHARE_SHOWN * (ours - load.sent.counted.max()?)).then(|| {
-            format!("the metrics page counted {theirs:.0} of the {ours:.0} prompt tokens that were answered")
-        });
-    }
+fn lacks_prompts(theirs: f64, ours: f64, load: &Load) -> Option<String> {
+    (theirs < LEAST_SHARE_SHOWN * (ours - load.sent.counted.max()?)).then(|| {
+        format!("the metrics page counted {theirs:.0} of the {ours:.0} prompt tokens that were answered")
+    })
+}
+
+fn lacks_requests(held: &[f64], load: &Load) -> Option<String> {
     let (most, streams) = (held.iter().copied().reduce(f64::max)?, load.mean_streams);
     (held.len() >= FEWEST_READINGS && streams >= FEWEST_STREAMS && most < LEAST_SHARE_SHOWN * streams).then(
         || {
             format!(
-                "the metrics page never had more than {most:.0} requests, while {streams:.1} were streaming"
+                "the metrics page counted at most {most:.0} of the {streams:.1} requests that were streaming"
             )
         },
     )

@@ -19,6 +19,7 @@ pub struct Sent {
     estimated: Moments,
     /// The users' first requests, which the server's counters hold and the step's records do not.
     lead_in: u64,
+    pub is_closed_loop: bool,
     pub most_choices: u32,
     /// The prompts whose repeated part is known, and the rest of them, which no cache can have seen.
     pub judged_tokens: f64,
@@ -45,7 +46,11 @@ pub fn counted_prompt(record: &Record) -> Option<u32> {
 
 impl Sent {
     pub fn new(plan: &StepPlan) -> Self {
-        Self { lead_in: plan.load.lead_in_requests(), ..Self::default() }
+        Self {
+            lead_in: plan.load.lead_in_requests(),
+            is_closed_loop: plan.load.pattern.concurrency().is_some(),
+            ..Self::default()
+        }
     }
 
     pub fn add(&mut self, record: &Record, could_hit: Option<f64>) {

@@ -4,16 +4,20 @@ use super::Subject;
 use crate::analysis::findings::fixtures::{closed, request};
 use crate::analysis::stats::{Step, StepAccumulator};
 use crate::data::event::Event;
-use crate::data::plan::Plan;
+use crate::data::plan::{Pattern, Plan, StepPlan};
 use crate::data::timeline::ServerSample;
 
 /// Four streams of 100 prompt tokens each, throughout six such readings.
-fn beside(sample: ServerSample) -> Step {
-    let mut step = StepAccumulator::new(&Plan { steps: vec![closed(4, 100, 300)], ..Plan::default() }, 0);
+fn measured(plan: StepPlan, sample: ServerSample) -> Step {
+    let mut step = StepAccumulator::new(&Plan { steps: vec![plan], ..Plan::default() }, 0);
     (0..4)
         .for_each(|_| step.add(Event::Request(Box::new(request(0, 100, (1..=300).map(|token| 10 * token))))));
     (0..6).for_each(|_| step.add(Event::Server(sample)));
     step.finish()
+}
+
+fn beside(sample: ServerSample) -> Step {
+    measured(closed(4, 100, 300), sample)
 }
 
 #[test]
@@ -27,9 +31,17 @@ fn running_requests_match_our_own() {
     };
     assert!(stands(4.0, None) && stands(4.0, Some(400.0)));
     assert!(!stands(2.0, None) && !stands(2.0, Some(200.0)), "one of two servers");
-    assert!(stands(1.0, Some(400.0)), "the engine is ahead of its frontend");
+    assert!(!stands(1.0, Some(400.0)), "the gauge of one of four ranks");
     assert!(!stands(32.0, Some(400.0)), "eight ranks were added up");
     assert!(stands(32.0, Some(3200.0)) && stands(7.0, Some(400.0)), "other traffic");
+}
+
+#[test]
+fn at_a_rate_an_engine_may_be_ahead_of_its_frontend() {
+    let mut plan = closed(4, 100, 300);
+    plan.load.pattern = Pattern::Rate { rate: "4/s".parse().unwrap(), burstiness: None };
+    let sample = ServerSample { running: Some(1.0), prompt_tokens: Some(400.0), ..ServerSample::default() };
+    assert_eq!(measured(plan, sample).summary.disagreements, []);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::data::record::{Fault, FaultKind};
 use crate::data::timeline::ServerSample;
 use crate::load::clock::Clock;
-use crate::load::protocol::Series;
+use crate::load::protocol::{Quantity, Series};
 use crate::load::transport::{self, Transport};
 use page::Page;
 use reading::Reading;
@@ -52,7 +52,16 @@ impl Source {
 
     pub async fn survey(&self) -> Result<Content, Fault> {
         let texts = promptly(self.texts()).await?;
-        Ok(if texts.iter().any(|text| !Page::of(text).is_empty()) {
+        let pages: Vec<Page> = texts.iter().map(|text| Page::of(text)).collect();
+        if pages
+            .iter()
+            .any(|page| page.sum(Quantity::Refreshes).is_some() && page.sum(Quantity::Running).is_none())
+        {
+            log::info!(
+                "note: trtllm-serve publishes its queue and KV cache only with enable_iter_perf_stats."
+            );
+        }
+        Ok(if pages.iter().any(|page| !page.is_empty()) {
             Content::Known
         } else if texts.iter().flat_map(|text| text.lines()).any(|line| Series::parse(line).is_some()) {
             Content::Unknown
