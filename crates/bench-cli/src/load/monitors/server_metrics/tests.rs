@@ -49,6 +49,16 @@ fn recorded_pages_of_single_servers_are_understood() {
     assert_eq!(last(&["", &capture("sglang/metrics").body]).speculation, None);
 }
 
+/// Six streams on two data-parallel engines, with three drafts a step that are each kept with a chance of 0.7.
+#[test]
+fn vllms_engines_add_up_their_requests_hits_and_drafts() {
+    let page = capture("vllm/metrics_two_engines_drafting").body;
+    assert_eq!(Page::of(&page).0.len(), 2);
+    let both = last(&["", &page]);
+    assert_eq!((both.running, both.prefix_hit_rate), (Some(6.0), Some(16_896.0 / 24_485.0)));
+    assert_eq!(both.speculation, speculation(978.0 / 1938.0, (646.0 + 978.0) / 646.0));
+}
+
 #[test]
 fn a_routers_page_keeps_its_workers_apart_and_counts_each_prompt_once() {
     let page = capture("smg/engine_metrics").body;
