@@ -165,3 +165,43 @@ fn values_to_try_that_are_refused_are_not_quoted() {
     let ran = Sandbox::new().run(r#"tune --serve 's {port} {x}' --try 'x=hush1Xk2,"hush2Zq7'"#);
     assert!(!ran.exits(2).says("no partner").stderr.contains("hush"), "{}", ran.stderr);
 }
+
+#[test]
+fn an_answer_in_a_broken_reply_is_saved_only_with_save_text() {
+    const EVENTS: [&str; 8] = [
+        "data: {\"choices\":[{\"delta\":{\"content\":\"hush syntax\"}]}\n\n",
+        "data: {\"choices\":\"hush type\"}\n\n",
+        "data: hush plain\n\n",
+        "hush unframed\n",
+        "data: {\"choices\":[{\"delta\":{\"content\":\"hush cut",
+        "data: {\"choices\":[{\"delta\":{\"speech\":\"hush unknown\"}}]}\n\ndata: [DONE]\n\n",
+        "data: {\"error\":{\"code\":500},\"choices\":[{\"text\":\"hush beside\"}]}\n\n",
+        "data: {\"choices\":[{\"text\":\"hush is what I said\"}]}\n\ndata: {\"error\":\"bad call: hush is what I said\"}\n\n",
+    ];
+    let mock = Mock::after_probes(|request, wire| match request.number % 10 {
+        8 => wire.json(500, &json!({"status": "failed", "partial": "hush partial"})),
+        9 => wire.answer(request),
+        place => {
+            wire.begin_stream();
+            wire.chunk(EVENTS[place]);
+            wire.send("0\r\n\r\n");
+        }
+    });
+    let (sandbox, line) =
+        (Sandbox::new(), format!("sweep --url {} -c 10 -n 10 --input-tokens 1 --output-tokens 2", mock.url));
+    assert_nowhere(&sandbox, &line, &["hush"]);
+    let records = sandbox.read("run/requests.jsonl");
+    for cause in [
+        "not the JSON of this API (expected",
+        "speech: …",
+        "code: 500",
+        "bad call: [answer]",
+        "status: failed",
+    ] {
+        assert!(records.contains(cause), "{cause} in {records}");
+    }
+    sandbox.measure(&format!("{line} --save-text"));
+    for text in ["hush syntax", "hush type", "hush plain", "hush unframed", "hush unknown"] {
+        assert!(sandbox.read("run/requests.jsonl").contains(text), "{text}");
+    }
+}

@@ -178,15 +178,35 @@ pub enum Reuse {
 pub struct Fault {
     pub kind: FaultKind,
     pub message: String,
+    /// What the server sent that could not be understood. It may hold the answer, and so is not in the message.
+    #[serde(skip)]
+    reply: Option<Box<str>>,
 }
 
 impl Fault {
     const LONGEST_MESSAGE: usize = 400;
 
     pub fn new(kind: FaultKind, message: impl AsRef<str>) -> Self {
+        Self { kind, message: Self::excerpt(message.as_ref()), reply: None }
+    }
+
+    pub fn about(self, reply: &str) -> Self {
+        Self { reply: Some(Self::excerpt(reply).into()).filter(|_| !reply.trim().is_empty()), ..self }
+    }
+
+    /// With the reply that it is about in its message, for where an answer may be shown.
+    pub fn with_reply(mut self) -> Self {
+        self.message.extend(self.reply.take().map(|reply| format!("; the reply: {reply}")));
+        self
+    }
+
+    pub fn without_reply(self) -> Self {
+        Self { reply: None, ..self }
+    }
+
+    fn excerpt(text: &str) -> String {
         // Redacted before it is cut, or half a key could remain.
-        let message = text::excerpt(&secrets::redact(message.as_ref()), Self::LONGEST_MESSAGE);
-        Self { kind, message: text::printable(&message) }
+        text::printable(&text::excerpt(&secrets::redact(text), Self::LONGEST_MESSAGE))
     }
 }
 

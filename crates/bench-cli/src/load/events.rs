@@ -9,7 +9,7 @@ use super::endpoint::Endpoint;
 use super::protocol::{AT_LIMIT, Reply};
 use crate::data::answer::SavedText;
 use crate::data::event::{Entry, Event};
-use crate::data::record::Phase;
+use crate::data::record::{Fault, Phase};
 use crate::data::secrets;
 use crate::data::units::Micros;
 
@@ -29,6 +29,8 @@ impl Finished {
     fn read_text(&mut self, endpoint: &Endpoint) {
         let reply = &mut self.reply;
         reply.record.flaw = answer_check::flaw(reply);
+        let settle = if endpoint.saves_text { Fault::with_reply } else { Fault::without_reply };
+        reply.record.error = reply.record.error.take().map(settle);
         reply.record.text = self.prompt.as_ref().filter(|_| endpoint.saves_text).map(|prompt| {
             let [prompt, answer, reasoning] =
                 [prompt, &reply.text, &reply.reasoning].map(|text| secrets::redact(text));

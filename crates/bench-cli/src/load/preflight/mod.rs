@@ -64,7 +64,7 @@ impl ProbeError {
     /// Whether the model is of a kind that generates no text.
     fn is_wrong_task(&self) -> bool {
         const WORDS: [&str; 3] = ["does not support", "not a chat model", "embedding"];
-        let Self::Fault(Fault { kind: FaultKind::Http(_), message }) = self else { return false };
+        let Self::Fault(Fault { kind: FaultKind::Http(_), message, .. }) = self else { return false };
         WORDS.iter().any(|words| message.to_lowercase().contains(words))
     }
 }
@@ -355,5 +355,7 @@ fn explain(error: &ProbeError, draft: &Endpoint, served: &[ServedModel]) -> Fail
         }
         _ => CHECK_URL.into(),
     };
+    // It is the reply to a prompt of llmbench's own.
+    let fault = fault.clone().with_reply();
     Failure::cannot_measure(format!("cannot measure {url}: {fault} [{}]\n{advice}", fault.kind))
 }

@@ -144,9 +144,9 @@ impl Decoder {
             (true, false) => (FaultKind::Empty, "the answer ended without any output"),
             (false, _) => (FaultKind::Truncated, "the stream ended with no finish reason or end marker"),
         };
-        let words = json::words_in(&String::from_utf8_lossy(&self.opening));
-        let said =
-            if has_output || words.is_empty() { String::new() } else { format!("; the server sent {words}") };
-        Err(Fault::new(kind, format!("{problem}{said}")))
+        let opening = if has_output { "".into() } else { String::from_utf8_lossy(&self.opening) };
+        let words = json::words_in(&opening);
+        let said = if words.is_empty() { words } else { format!("; the server sent {words}") };
+        Err(Fault::new(kind, format!("{problem}{said}")).about(&opening))
     }
 }

@@ -74,17 +74,47 @@ pub fn is_done(message: &str) -> bool {
 
 pub fn parse<'a, T: Deserialize<'a>>(message: &'a str) -> Result<T, Fault> {
     serde_json::from_str(message).map_err(|error| {
-        Fault::new(FaultKind::BadResponse, format!("not the JSON of this API ({error}): {message}"))
+        // Before what it expected, serde quotes what it found.
+        let cause = error.to_string();
+        let cause =
+            cause.rsplit_once(", expected ").map_or(cause.clone(), |(_, due)| format!("expected {due}"));
+        let page = if is_page(message) { format!(": {message}") } else { String::new() };
+        let fault = Fault::new(FaultKind::BadResponse, format!("not the JSON of this API ({cause}){page}"));
+        if page.is_empty() { fault.about(message) } else { fault }
     })
+}
+
+/// Whether it is a web server's page, and so no model's answer.
+fn is_page(body: &str) -> bool {
+    let start = body.trim_start().as_bytes();
+    ["<!doctype html", "<html", "<h1>"]
+        .iter()
+        .any(|tag| start.get(..tag.len()).is_some_and(|own| own.eq_ignore_ascii_case(tag.as_bytes())))
 }
 
 /// The fault for a message that reports an error under status 200.
 pub fn stream_error(message: &str) -> Fault {
-    Fault::new(FaultKind::StreamError, error_text(message))
+    let words = Some(error_text(message)).filter(|words| !words.is_empty());
+    Fault::new(FaultKind::StreamError, words.as_deref().unwrap_or("an error without a message"))
 }
 
-/// The server's own words, out of any of the shapes that errors come in.
+/// The server's own words about a failure. What stands beside them may be the answer so far, and is left out.
 pub fn error_text(body: &str) -> String {
+    let json = without_framing(body);
+    error_words(json).unwrap_or_else(|| if json.starts_with('{') { words_in(json) } else { json.to_owned() })
+}
+
+/// The same for a request that was refused. It has no answer, so a body of an unknown shape is given whole.
+pub fn refusal_text(body: &str) -> String {
+    error_words(without_framing(body)).unwrap_or_else(|| body.trim().to_owned())
+}
+
+fn without_framing(body: &str) -> &str {
+    body.trim().trim_start_matches("data:").trim_start()
+}
+
+/// Out of any of the shapes that errors come in.
+fn error_words(json: &str) -> Option<String> {
     fn words(value: &Value) -> Option<String> {
         match value {
             Value::String(text) => Some(text.clone()),
@@ -92,22 +122,28 @@ pub fn error_text(body: &str) -> String {
             _ => ["error", "message", "detail"].iter().find_map(|key| words(value.get(key)?)),
         }
     }
-    let body = body.trim();
-    let json = body.strip_prefix("data:").unwrap_or(body);
-    serde_json::from_str(json).ok().as_ref().and_then(words).unwrap_or_else(|| body.to_owned())
+    words(&serde_json::from_str(json).ok()?)
 }
 
-/// What a reply without output says, wherever in its messages that stands.
+/// What a reply says about itself, wherever in its messages that stands. Any other text may be the answer, so of
+/// that it gives only the field's name.
 pub fn words_in(body: &str) -> String {
     /// Fields that every reply has, and that explain nothing.
     const ROUTINE: &str = "id object model model_name model_version created_at role type system_fingerprint \
                            service_tier obfuscation generation_settings prompt";
+    /// The endings of the fields that explain.
+    const EXPLAINING: [&str; 7] = ["code", "detail", "error", "message", "msg", "reason", "status"];
     fn gather(name: &str, value: &Value, words: &mut Vec<String>) {
+        let explains = EXPLAINING.iter().any(|ending| name.to_ascii_lowercase().ends_with(ending));
         match value {
             _ if ROUTINE.split(' ').any(|routine| routine == name) => {}
+            // Whatever the fields of an answer are called, they explain nothing.
+            Value::Object(_) | Value::Array(_) if ["content", "arguments", "input"].contains(&name) => {}
             Value::Object(fields) => fields.iter().for_each(|(name, value)| gather(name, value, words)),
             Value::Array(items) => items.iter().for_each(|item| gather(name, item, words)),
-            Value::String(text) if !text.is_empty() => words.push(format!("{name}: {text}")),
+            Value::String(text) if !text.is_empty() => {
+                words.push(format!("{name}: {}", if explains { text } else { "…" }))
+            }
             Value::Number(number) if name.ends_with("code") || name == "reasoning_tokens" => {
                 words.push(format!("{name}: {number}"))
             }
@@ -117,13 +153,14 @@ pub fn words_in(body: &str) -> String {
     let mut words = Vec::new();
     match serde_json::from_str(body) {
         Ok(whole) => gather("body", &whole, &mut words),
+        Err(_) if is_page(body) => return body.trim().to_owned(),
         Err(_) => {
             for line in body.lines().filter(|line| !line.starts_with(':') && !line.starts_with("event:")) {
                 let message = line.strip_prefix("data:").unwrap_or(line).trim();
                 match serde_json::from_str(message) {
                     Ok(value) => gather("data", &value, &mut words),
                     Err(_) if message.is_empty() || is_done(message) => {}
-                    Err(_) => words.push(message.to_owned()),
+                    Err(_) => words.push("text that is not JSON".to_owned()),
                 }
             }
         }

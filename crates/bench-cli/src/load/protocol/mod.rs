@@ -54,6 +54,6 @@ pub use discovery::{ListResult, MODEL_LIST, ServedModel, Server, openai_models};
 pub use finish::AT_LIMIT;
 pub use framing::SIZE_LIMIT;
 pub use interface::{Accepts, ModelField};
-pub use json::error_text;
+pub use json::{error_text, refusal_text};
 pub use metrics::{METRICS_PATH, Quantity, Series};
 pub use reply::Reply;

@@ -1,16 +1,15 @@
-//! Removes from a server's message what it quotes of a prompt.
+//! Removes from a server's message what it quotes of a prompt or an answer.
 //!
 //! Servers escape, re-space and shorten what they quote, so only letters and digits are compared.
 
 use std::ops::Range;
 
-const STAND_IN: &str = "[prompt]";
 /// In letters and digits. A shorter run could be a word that the prompt and the message share by chance.
 const SHORTEST_QUOTE: usize = 12;
 /// A prompt shorter than that is removed where it stands whole, unless it is only a short word.
 const SHORTEST_PROMPT: usize = 5;
 
-pub fn remove<'a>(message: &str, prompts: impl Iterator<Item = &'a str>) -> String {
+pub fn remove<'a>(message: &str, prompts: impl Iterator<Item = &'a str>, stand_in: &str) -> String {
     let (own, places): (Vec<char>, Vec<Range<usize>>) = letters(message).unzip();
     let mut quoted = vec![false; own.len()];
     for prompt in prompts {
@@ -28,7 +27,7 @@ pub fn remove<'a>(message: &str, prompts: impl Iterator<Item = &'a str>) -> Stri
     let (mut kept, mut copied_to) = (String::new(), 0);
     for (index, place) in places.iter().enumerate().filter(|(index, _)| quoted[*index]) {
         if index == 0 || !quoted[index - 1] {
-            kept.extend([&message[copied_to..place.start], STAND_IN]);
+            kept.extend([&message[copied_to..place.start], stand_in]);
         }
         copied_to = place.end;
     }
@@ -78,16 +77,19 @@ mod tests {
             ),
             ("the patient server takes no more".into(), "the patient server takes no more"),
         ] {
-            assert_eq!(remove(&message, ["Be brief.", prompt].into_iter()), kept);
+            assert_eq!(remove(&message, ["Be brief.", prompt].into_iter(), "[prompt]"), kept);
         }
-        assert_eq!(remove("bad input 'my PIN 12'", ["my PIN 12"].into_iter()), "bad input '[prompt]'");
+        assert_eq!(
+            remove("bad input 'my PIN 12'", ["my PIN 12"].into_iter(), "[prompt]"),
+            "bad input '[prompt]'"
+        );
     }
 
     proptest! {
         #[test]
         fn any_text_is_safe(message in r"(\\|u|n|0|é|\+| |ab){0,30}", prompt in r"(\\|u|0|é|ab){0,30}") {
-            prop_assert_eq!(remove(&message, std::iter::empty()), message.clone());
-            remove(&message, [prompt.as_str(), message.as_str()].into_iter());
+            prop_assert_eq!(remove(&message, std::iter::empty(), ""), message.clone());
+            remove(&message, [prompt.as_str(), message.as_str()].into_iter(), "");
         }
     }
 }

@@ -209,11 +209,13 @@ impl Reply {
         record.chunks_us.shrink_to_fit();
     }
 
-    /// Takes out of a failure's message what it quotes of the prompt, which a run folder must not hold.
+    /// Takes out of a failure's message what it quotes of the prompt or the answer, which a run folder must not hold.
     pub fn hide_prompt(&mut self, messages: &[Message]) {
         if let Some(fault) = &mut self.record.error {
             let texts: Vec<_> = messages.iter().map(Message::text).collect();
-            fault.message = quotes::remove(&fault.message, texts.iter().map(|text| &**text));
+            let message = quotes::remove(&fault.message, texts.iter().map(|text| &**text), "[prompt]");
+            let answers = [&*self.text, &self.reasoning, &self.other_text];
+            fault.message = quotes::remove(&message, answers.into_iter(), "[answer]");
         }
     }
 

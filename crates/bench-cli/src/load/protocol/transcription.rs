@@ -113,7 +113,11 @@ impl Parser for Reader {
         // Without a type it is the whole reply, or a segment of a stream that has no end marker.
         let may_be_last = reply["type"].is_null() && reply["text"].is_string();
         if !may_be_last && reply["type"].is_null() && reply["choices"].is_null() {
-            return Err(Fault::new(FaultKind::BadResponse, format!("no transcript: {message}")));
+            return Err(Fault::new(
+                FaultKind::BadResponse,
+                format!("no transcript in {}", json::words_in(message)),
+            )
+            .about(message));
         }
         // A segment repeats its deltas, and the last event all that came before it.
         let is_repeated = if end { self.has_text } else { self.has_deltas };

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::connection::{Connection, Request, Transport};
 use crate::data::record::{Fault, FaultKind};
-use crate::load::protocol::{SIZE_LIMIT, error_text};
+use crate::load::protocol::{SIZE_LIMIT, error_text, refusal_text};
 
 pub async fn read(connection: &mut dyn Connection) -> Option<Result<Bytes, Fault>> {
     std::future::poll_fn(|cx| connection.poll_read(cx)).await
@@ -25,7 +25,8 @@ pub async fn begin(connection: &mut dyn Connection, request: &Request) -> Result
             break;
         }
     }
-    let words = error_text(&String::from_utf8_lossy(&body));
+    let read = if status < 500 { refusal_text } else { error_text };
+    let words = read(&String::from_utf8_lossy(&body));
     let reason = || {
         http::StatusCode::from_u16(status)
             .ok()
