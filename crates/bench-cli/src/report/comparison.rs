@@ -6,6 +6,7 @@ use super::grid::Grid;
 use super::{doubts, words};
 use crate::analysis::compare::{Comparison, FigureCheck, SHARED_MACHINE_NOISE};
 use crate::analysis::point::Point;
+use crate::analysis::stats::mean;
 use crate::data::metric::Figure;
 use crate::data::verdict::Verdict;
 
@@ -24,10 +25,30 @@ pub fn document(comparison: &Comparison) -> Document {
     let (mut lines, candidate) = (verdict(comparison), comparison.candidate.run);
     let headline = lines.remove(0);
     lines.extend(deciding(comparison));
+    lines.extend(cache_hits(comparison));
     lines.extend(comparison.outdated_baselines.clone());
     let facts = [words::workloads([candidate]), sides(comparison), words::date(candidate)].concat();
     let answer = Answer { verdict: comparison.verdict, headline, lines, facts, ..Answer::default() };
     Document { title, answer, findings, sections }
+}
+
+/// The point at which the sides' hit rates lie furthest apart, if that is far enough to move TTFT.
+fn cache_hits(comparison: &Comparison) -> Option<String> {
+    const NOTICEABLE_GAP: f64 = 0.05;
+    let rate = |points: &[Point]| {
+        mean(points.iter().flat_map(|point| &point.steps).filter_map(|step| step.summary.cache_hit_rate))
+    };
+    let rates = comparison.pairs.iter().filter_map(|pair| {
+        Some((&pair.title, rate(&pair.baselines)?, rate(std::slice::from_ref(&pair.candidate))?))
+    });
+    let (title, before, after) = rates.max_by(|a, b| (a.1 - a.2).abs().total_cmp(&(b.1 - b.2).abs()))?;
+    ((after - before).abs() >= NOTICEABLE_GAP).then(|| {
+        format!(
+            "At {title}, the prefix cache hit rate went from {:.0}% to {:.0}%.",
+            100.0 * before,
+            100.0 * after
+        )
+    })
 }
 
 /// The checks that failed, or without a gate the largest changes.

@@ -130,7 +130,9 @@ impl CountCheck {
         // Another model of a mix has a template of its own.
         let is_sized = self.lengths_are_exact && record.turn == 0 && record.model.is_none();
         let asked = f64::from(record.asked_input_tokens.filter(|_| is_sized)?).max(templates);
-        let (cached, near) = (f64::from(record.cached_tokens.unwrap_or(0)), SAME_LENGTH * asked);
+        // A server that leaves its hits out of the count may not tell them at all.
+        let cached = f64::from(record.cached_tokens.unwrap_or(record.shared_tokens));
+        let near = SAME_LENGTH * asked;
         if tokens > MOST_OVER_THE_LENGTH_ASKED * asked + SPARE_TOKENS {
             Some(format!("{tokens} input tokens for a prompt of {asked:.0}"))
         } else if asked - tokens <= near.max(SPARE_TOKENS) {

@@ -3,11 +3,12 @@
 use serde_json::{Value, json};
 
 use super::model::{Model, Work, input_and_cached, lookups};
+use crate::analysis::compare::{Comparison, Named, Terms};
 use crate::analysis::findings::Severity;
 use crate::analysis::findings::fixtures::codes;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{HitSource, StepSummary, Subject};
-use crate::report::{self, Colour, Format};
+use crate::report::{self, Colour, ComparisonFormat, Format};
 
 const SOME_SHARE: &str =
     "-c 1 -n 20 --input-tokens 1000 --shared-prefix 800 --prefix-share 30% --output-tokens 4 --seed 1";
@@ -223,6 +224,28 @@ async fn a_count_of_input_fits_the_prompt_that_was_sent() {
         without_cached.measure("-c 1 -n 10 --input-tokens 1000 --shared-prefix 320 --output-tokens 4").await;
     assert_raised(&run, Subject::InputTokens, Severity::Info, "leaves out the 320 cached");
     assert_eq!((figures(&run).cache_hit_rate, figures(&run).input_tokens), (None, None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_of_the_computed_tokens_alone_is_not_the_prompts() {
+    let model =
+        Model::telling(|_, work| Work { input: work.input - work.cached.unwrap(), cached: None, ..work });
+    let run = model.measure(ALL_SHARE).await;
+    assert_raised(&run, Subject::InputTokens, Severity::Info, "200 input tokens for a prompt of 1000");
+    assert_eq!(figures(&run).input_tokens, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_comparison_says_where_the_hit_rate_changed() {
+    let hitting = one_engine().measure(ALL_SHARE).await;
+    let missing = Model::telling(|_, work| Work { cached: Some(0), ..work }).measure(ALL_SHARE).await;
+    let says = |candidate: &Run| {
+        let (old, new) = (Named { name: "old", run: &hitting }, Named { name: "new", run: candidate });
+        let comparison = Comparison::of_runs(vec![old], new, &Terms::default()).unwrap();
+        report::render_comparison(&comparison, ComparisonFormat::Markdown, Colour::Off)
+    };
+    assert!(says(&missing).contains("the prefix cache hit rate went from 72% to 0%"), "{}", says(&missing));
+    assert!(!says(&hitting).contains("hit rate went"));
 }
 
 #[tokio::test(start_paused = true)]
