@@ -3,6 +3,7 @@
 
   prediction.py vllm SEED...     the real vLLM over a stand-in card, with costs, limits and loads drawn from each seed
   prediction.py llama.cpp|engine SEED...     SmolLM2 on this CPU
+  prediction.py agents,drafts,sglang,router,dynamo,split SEED...     any of these, in a network namespace with only loopback
   prediction.py table FILE       a CSV of many servers; each shape of request is predicted from the others
   prediction.py search           a search on the real vLLM, and fresh long runs at the rate that it gives
 
@@ -14,9 +15,7 @@ import csv
 import json
 import math
 import os
-import random
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -24,39 +23,23 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-TOOLS = Path(os.environ.get("TOOLS", Path.home() / ".cache/llmbench-ci"))
-LLMBENCH = os.environ.get("LLMBENCH", str(ROOT / "target/release/llmbench"))
+from deployments import DEPLOYMENTS, LLMBENCH, MODEL, PORTS, Case, Costs, Json, Process, draw, vllm
+
 FIGURES = ("tpot_ms", "output_tokens_per_s", "ttft_ms")
 # The most median error for each figure.
 TARGETS = {"vllm": (0.05, 0.05, 0.15), "llama.cpp": (0.12, 0.12, 0.25), "engine": (0.12, 0.12, 0.25), "table": (0.08, 1, math.inf)}
-STEP_SECONDS = 16
-
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Costs:
-    """In milliseconds, as tests/servers/vllm/standin.py takes them. For a real model they only size the loads."""
-
-    step: float
-    prefill: float
-    request: float
-    kv: float
-    running: int = 256
-    kv_tokens: int = 400_000
-
-    def rate(self, users: int, prompt: int, answer: int) -> float:
-        batch = max(1, min(users, self.running, self.kv_tokens // (prompt + answer)))
-        step = self.step + batch * (self.request + self.kv * (prompt + answer / 2))
-        return 1000 * batch / (answer * step + batch * prompt * self.prefill)
+TARGETS |= dict.fromkeys(DEPLOYMENTS, (0.05, 1, 0.12))
+# Of a deployment: the most for a load that is not marked, for a hit rate and for a cache's size.
+MOST_UNMARKED, MOST_HIT_ERROR, MOST_CACHE_ERROR = 0.3, 0.05, 0.05
+LEAST_RIGHT_LAYOUTS = 0.9
+# Below the ports that the system hands out.
+FIRST_PORTS = iter(range(20_000 + os.getpid() % 10 * 1000, 32_000, PORTS))
 
 
 @dataclass(frozen=True)
@@ -66,6 +49,7 @@ class Outcome:
     figure: str
     error: float
     is_in_range: bool
+    is_marked: bool
 
 
 def llmbench(*arguments: object) -> None:
@@ -91,46 +75,40 @@ def fetch(url: str) -> str:
 
 
 @contextmanager
-def serving(command: Callable[[int], list[str]], environment: dict[str, str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
-    server = subprocess.Popen(command(port), env=os.environ | environment, stdout=quiet, stderr=quiet, start_new_session=True)
+def running(process: Process) -> Iterator[None]:
+    environment, quiet = os.environ | {"MODEL_DIR": MODEL} | process.environment, subprocess.DEVNULL
+    server = subprocess.Popen(process.command, env=environment, stdout=quiet, stderr=quiet, start_new_session=True)
     try:
-        llmbench("sweep", "--url", url, "--wait", "5min", "--requests", 2, "--output-tokens", 8, "--out", tempfile.mkdtemp())
-        yield url
+        yield
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
 
 
-def vllm(costs: Costs, options: list[str]) -> tuple[Callable[[int], list[str]], dict[str, str]]:
-    start = [str(ROOT / "tests/servers/vllm/start.sh"), str(TOOLS / "vllm"), str(TOOLS / "llama.cpp/model")]
-    values = {"STEP_MS": costs.step, "PREFILL_MS": costs.prefill, "REQUEST_MS": costs.request, "KV_MS": costs.kv}
-    environment = {f"STANDIN_{name}": str(value) for name, value in (values | {"KV_TOKENS": costs.kv_tokens}).items()}
-    return lambda port: [*start, str(port), "--max-num-seqs", str(costs.running), *options], environment
+def wait_for(process: Process) -> str:
+    """Dynamo answers before it has a model, and a router before it has its workers."""
+    url, give_up = f"http://127.0.0.1:{process.port}", time.monotonic() + 600
+    while time.monotonic() < give_up:
+        with tempfile.TemporaryDirectory() as folder:
+            sweep = [LLMBENCH, "sweep", "--url", url, "--requests", "2", "--output-tokens", "8", "--out", folder]
+            if subprocess.run(sweep, capture_output=True, check=False).returncode == 0:
+                return url
+        time.sleep(2)
+    sys.exit(f"this server did not start: {process.command}")
 
 
-def between(rng: random.Random, low: float, high: float) -> float:
-    return math.exp(rng.uniform(math.log(low), math.log(high)))
-
-
-def draw_loads(rng: random.Random, costs: Costs, most_users: int, longest_prompt: int) -> list[Json]:
-    """Three closed loops and two rates, each of about STEP_SECONDS."""
-    loads: list[Json] = []
-    while len(loads) < 5:
-        users, prompt, answer = (round(between(rng, *span)) for span in ((2, most_users), (80, longest_prompt), (24, 256)))
-        rate, is_fixed = costs.rate(users, prompt, answer), rng.random() < 0.5
-        if not 2 * users <= rate * STEP_SECONDS or rate < 0.8:
-            continue
-        lengths = {"input-tokens": prompt, "output-tokens": answer}
-        load: Json = {name: size if is_fixed else f"{size * 2 // 3}..{size * 4 // 3}" for name, size in lengths.items()}
-        if len(loads) < 3:
-            load |= {"concurrency": users, "requests": round(rate * STEP_SECONDS / users) * users}
-        else:
-            load |= {"rate": f"{rate * rng.uniform(0.5, 0.9):.2f}/s", "duration": f"{STEP_SECONDS}s"}
-        loads.append(load | {"seed": rng.randrange(1000)})
-    return loads
+@contextmanager
+def serving(case: Case) -> Iterator[str]:
+    with ExitStack() as servers:
+        for worker in case.workers:
+            servers.enter_context(running(worker))
+        for worker in case.workers:
+            wait_for(worker)
+        servers.enter_context(running(case.front))
+        url = wait_for(case.front)
+        # The first of Dynamo's workers is enough for an answer.
+        time.sleep(10 * ("WORKERS" in case.front.environment))
+        yield url
 
 
 def vllm_times(url: str) -> list[float]:
@@ -143,29 +121,12 @@ def vllm_times(url: str) -> list[float]:
 
 def measure(kind: str, seed: int, folder: Path) -> None:
     """Lets llmbench learn the server, and then runs the loads."""
-    rng, environment = random.Random(seed), dict[str, str]()
-    model = str(TOOLS / "llama.cpp/q8_0.gguf")
-    command: Callable[[int], list[str]]
-    if kind == "vllm":
-        spans = ((6, 30), (0.03, 0.2), (0.02, 0.3), (5e-5, 3e-4))
-        step, prefill, request, kv = (between(rng, *span) for span in spans)
-        costs = Costs(step, prefill, request, kv, rng.choice([16, 32, 64, 256]), rng.choice([36_000, 60_000, 400_000]))
-        options = ["--max-num-batched-tokens", str(rng.choice([512, 1024, 2048, 3000, 8192]))]
-        options += rng.choice([[], [], [], ["--stream-interval", "4"], ["--no-async-scheduling"]])
-        (command, environment), loads = vllm(costs, options), draw_loads(rng, costs, 96, 4000)
-        print(f"seed {seed}: {costs} {' '.join(options)}", flush=True)
-    else:
-        slots = rng.choice([4, 8, 16])
-        loads = draw_loads(rng, Costs(12, 2, 3, 0.002, slots), 24, 600)
-        start = [str(ROOT / "tests/servers/llama.cpp/start.sh"), str(TOOLS / "llama.cpp")]
-        command = {
-            "llama.cpp": lambda port: [*start, str(port), "q8_0", "-np", str(slots), "-c", str(2048 * slots)],
-            "engine": lambda port: [LLMBENCH, "serve", "--model", model, "--port", str(port), "--slots", str(slots)],
-        }[kind]
+    case = draw(kind, seed, next(FIRST_PORTS))
+    loads = case.loads
     folder.mkdir(parents=True)
     steps = ["[[steps]]\n" + "".join(f"{name} = {json.dumps(value)}\n" for name, value in load.items()) for load in loads]
     (folder / "loads.toml").write_text("\n".join(steps))
-    with serving(command, environment) as url:
+    with serving(case) as url:
         llmbench("predict", "--url", url, "--scenario", folder / "loads.toml", "--out", folder / "live")
         for number, load in enumerate(loads):
             time.sleep(1)
@@ -180,7 +141,7 @@ def compare(name: str, predicted: Json, truth: dict[str, float]) -> list[Outcome
     outcomes = []
     for figure, true in truth.items():
         (low, high), own = predicted["range"][figure], mean_of(predicted, figure)
-        outcomes.append(Outcome(figure, own / true - 1, low <= true <= high))
+        outcomes.append(Outcome(figure, own / true - 1, low <= true <= high, predicted["extrapolated"]))
     shown = "  ".join(f"{one.figure} {one.error:+6.1%}{' ' if one.is_in_range else '*'}" for one in outcomes)
     print(f"{name:44} {shown}{'  extrapolated' * predicted['extrapolated']}", flush=True)
     return outcomes
@@ -199,24 +160,43 @@ def breakdown_error(step: Json, times: Path) -> float:
     return float(max(misses) / step["ttft_ms"]["mean"])
 
 
-def servers(kind: str, seeds: list[int], keep: Path) -> bool:
-    folders = {seed: keep / f"{kind}-{seed}" for seed in seeds}
-    # The stand-in sleeps, so two can share the machine.
-    with ThreadPoolExecutor(2 if kind == "vllm" else 1) as pool:
-        list(pool.map(lambda seed: measure(kind, seed, folders[seed]), [seed for seed in seeds if not folders[seed].exists()]))
-    outcomes, breakdowns = [], []
-    for seed, folder in folders.items():
-        run = predict(folder / "live/measured", "--scenario", folder / "loads.toml")
-        print(f"seed {seed}:", {name: value for name, value in run["server_model"].items() if value is not None})
+def servers(kinds: list[str], seeds: list[int], keep: Path, at_once: int) -> bool:
+    folders = {(kind, seed): keep / f"{kind}-{seed}" for seed in seeds for kind in kinds}
+    # A stand-in sleeps, so several can share the machine.
+    with ThreadPoolExecutor(1 if {"llama.cpp", "engine"} & set(kinds) else at_once) as pool:
+        list(pool.map(lambda case: measure(*case, folders[case]), [case for case, folder in folders.items() if not folder.exists()]))
+    outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    breakdowns, hit_errors, cache_errors, layouts = [], [], [], []
+    for (kind, seed), folder in folders.items():
+        run, case = predict(folder / "live/measured", "--scenario", folder / "loads.toml"), draw(kind, seed, 0)
+        model = run["server_model"]
+        print(f"{kind} {seed}: {case.words}\n  learnt:", {name: value for name, value in model.items() if value is not None})
+        if case.truth:
+            layouts.append(all(model[key] == case.truth[key] for key in ("replicas", "prefill_workers")))
+            cache_errors.append(abs((model["kv_tokens"] or 0) / case.truth["kv_tokens"] - 1))
         for number, predicted in enumerate(run["steps"]):
             step = read_run(folder / str(number))["steps"][0]
             load, lengths = step["concurrency"] or f"{step['rate_per_s']}/s", step["mean_lengths"]
             name = f"  {load} at {lengths['input']:.0f} in, {lengths['output']:.0f} out"
-            outcomes += compare(name, predicted, {figure: mean_of(step, figure) for figure in FIGURES})
+            # A split deployment's replies count the hits of the worker that decodes, which computes no prompt.
+            if "turns" in case.loads[number] and kind != "split":
+                hits = [one["cache_hit_rate"] or 0 for one in (predicted, step)]
+                hit_errors.append(abs(hits[0] - hits[1]))
+                name += f", hits {hits[0]:.0%} for {hits[1]:.0%}"
+            predicted["extrapolated"] |= not model["fit"]["explains_run"]
+            outcomes[kind] += compare(name, predicted, {figure: mean_of(step, figure) for figure in FIGURES})
             breakdowns += [breakdown_error(step, times) for times in folder.glob(f"{number}.times")]
+    met = [summarise(kind, outcomes[kind]) for kind in kinds]
     if breakdowns:
         print("breakdown against vLLM's times, as a share of TTFT:", " ".join(f"{error:.1%}" for error in sorted(breakdowns)))
-    return summarise(kind, outcomes) and statistics.median(breakdowns or [0]) <= 0.1
+        met.append(statistics.median(breakdowns) <= 0.1)
+    if layouts:
+        print(f"{sum(layouts)} of {len(layouts)} layouts are right; the worst cache size is off by {max(cache_errors):.1%}")
+        met += [statistics.mean(layouts) >= LEAST_RIGHT_LAYOUTS, max(cache_errors) <= MOST_CACHE_ERROR]
+    if hit_errors:
+        print(f"hit rates of {len(hit_errors)} loads: off by {statistics.median(hit_errors):.1%}, and at worst {max(hit_errors):.1%}")
+        met.append(max(hit_errors) <= MOST_HIT_ERROR)
+    return all(met)
 
 
 def table(path: Path) -> bool:
@@ -244,23 +224,28 @@ def table(path: Path) -> bool:
 
 
 def summarise(kind: str, outcomes: list[Outcome]) -> bool:
-    is_met = True
+    is_met, fewest_held = True, 0.72 if kind in DEPLOYMENTS else 0.7
     for figure, target in zip(FIGURES, TARGETS[kind], strict=True):
         if own := [one for one in outcomes if one.figure == figure]:
-            error, held = statistics.median(abs(one.error) for one in own), statistics.mean(one.is_in_range for one in own)
-            print(f"{figure}: median error {error:.1%} over {len(own)} loads (target {target:.0%}); in range {held:.0%}")
-            is_met &= error <= target
+            error, worst = statistics.median(abs(one.error) for one in own), max(abs(one.error) for one in own)
+            unmarked = max((abs(one.error) for one in own if not one.is_marked), default=0)
+            print(f"{kind} {figure}: median error {error:.1%} over {len(own)} loads (target {target:.0%})", end="; ")
+            print(f"worst {worst:.1%}, unmarked {unmarked:.1%}; in range {statistics.mean(one.is_in_range for one in own):.0%}")
+            is_met &= error <= target and (unmarked <= MOST_UNMARKED or kind not in DEPLOYMENTS)
     held = statistics.mean(one.is_in_range for one in outcomes)
-    print(f"the ranges hold {held:.0%} of {len(outcomes)} figures (target 70 to 90%)")
-    return is_met and 0.7 <= held <= 0.9
+    print(f"{kind}: the ranges hold {held:.0%} of {len(outcomes)} figures (target {fewest_held:.0%} to 90%)")
+    return is_met and fewest_held <= held <= 0.9
 
 
 def search(keep: Path) -> bool:
     workload = ["--input-tokens", "1000", "--output-tokens", "128", "--slo", "ttft.p95<800ms"]
-    command, environment = vllm(Costs(15, 0.1, 0.05, 0.0001), [])
+
+    def server() -> Case:
+        return Case("", vllm(next(FIRST_PORTS), Costs(15, 0.1, 0.05, 0.0001)), [])
+
     began = time.monotonic()
     if not (keep / "search").exists():
-        with serving(command, environment) as url:
+        with serving(server()) as url:
             began = time.monotonic()
             llmbench("search", "--url", url, "--by", "rate", *workload, "--out", keep / "search")
     seconds, capacity = time.monotonic() - began, read_run(keep / "search")["capacity"]
@@ -268,7 +253,7 @@ def search(keep: Path) -> bool:
 
     def long_run(factor: float, seed: int) -> bool:
         rate, folder = f"{capacity['rate_per_s'] * factor:.3f}/s", keep / f"long-{seed}"
-        with serving(command, environment) as url:
+        with serving(server()) as url:
             llmbench("sweep", "--url", url, "--rate", rate, "--duration", "10min", "--seed", seed, *workload, "--out", folder)
         step = read_run(folder)["steps"][0]
         print(f"ten minutes at {rate}: TTFT p95 {step['ttft_ms']['p95']:.0f} ms", flush=True)
@@ -282,17 +267,20 @@ def search(keep: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=[*TARGETS, "search"])
+    parser.add_argument("kind")
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--keep", type=Path)
+    parser.add_argument("--at-once", type=int, default=2, help="how many cases share the machine")
     options = parser.parse_args()
+    if unknown := set(options.kind.split(",")) - {*TARGETS, "search"}:
+        parser.error(f"there is no kind {unknown.pop()}")
     with tempfile.TemporaryDirectory() as scratch:
         keep = options.keep or Path(scratch)
         if options.kind == "table":
             return int(not table(Path(options.cases[0])))
         if options.kind == "search":
             return int(not search(keep))
-        return int(not servers(options.kind, [int(seed) for seed in options.cases], keep))
+        return int(not servers(options.kind.split(","), [int(seed) for seed in options.cases], keep, options.at_once))
 
 
 if __name__ == "__main__":

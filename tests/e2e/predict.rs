@@ -15,6 +15,9 @@ const TABLE: &str = "concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms
 32,200,200,330,20.3
 ";
 
+/// One more row, which fills the cache as far as a queue of long prompts does.
+const FULL_CACHE: &str = "16,2000,200,750,32\n";
+
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
@@ -106,13 +109,42 @@ fn vllms_result_file_is_a_source() {
 #[test]
 fn a_target_rate_gives_replicas_and_their_cost() {
     let sandbox = Sandbox::new();
-    sandbox.write("table.csv", TABLE);
+    sandbox.write("table.csv", format!("{TABLE}{FULL_CACHE}"));
     let run = sandbox.measure("predict table.csv --input-tokens 2000 --output-tokens 20 --slo 'ttft.p90<750ms' --target-rate 10/s --price 3/h");
     let capacity = &run["capacity"];
     let (rate, replicas) = (number(&capacity["rate_per_s"]), number(&capacity["replicas"]));
     // A prompt takes 0.2 s, so 5 a second is the most.
     assert!((1.2..4.8).contains(&rate) && capacity["range"][0] == capacity["rate_per_s"], "{capacity}");
     assert_eq!((replicas, number(&capacity["cost_per_hour"])), ((10.0 / rate).ceil(), replicas * 3.0));
+}
+
+#[test]
+fn a_capacity_goes_no_further_than_the_measurements() {
+    let sandbox = Sandbox::new();
+    sandbox.write("table.csv", TABLE);
+    let run =
+        sandbox.measure("predict table.csv --input-tokens 2000 --output-tokens 20 --slo 'ttft.p90<750ms'");
+    assert_eq!(run["steps"][0]["extrapolated"], false);
+    assert!(
+        run["capacity"]["summary"].as_str().unwrap().contains("beyond what was measured"),
+        "{}",
+        run["capacity"]
+    );
+}
+
+#[test]
+fn the_capacity_for_sessions_is_in_users() {
+    let sandbox = Sandbox::new();
+    let engine = Engine::start("--model builtin:simulated --sim-step-ms 10 --slots 4");
+    let load = "--input-tokens 100..300 --output-tokens 10..30 --turns 3 --turn-tokens 20";
+    sandbox.run(&format!("sweep --url {} {load} -c 1,12 -n 72 --out measured", engine.url)).exits(0);
+    sandbox.run(&format!("predict measured {load} --think-time 1s --slo 'ttft.p90<300ms' --out run"));
+    let run = sandbox.json("run/run.json");
+    assert!(
+        run["steps"][0]["concurrency"].is_u64() && run["capacity"]["rate_per_s"].is_null(),
+        "{}",
+        run["capacity"]
+    );
 }
 
 #[test]

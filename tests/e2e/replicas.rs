@@ -1,4 +1,4 @@
-//! Several `--url`s.
+//! Several `--url`s, and the workers behind one.
 
 use serde_json::json;
 
@@ -47,4 +47,56 @@ fn a_replica_that_is_down_or_named_twice_stops_the_run_before_any_load() {
     sandbox.run(&format!("sweep --url {0} --url {0}/v1", mock.url)).exits(2).says("twice");
     sandbox.run(&format!("diagnose --url {} --url {closed}", mock.url)).exits(2).says("one server");
     assert!(mock.load().is_empty());
+}
+
+#[test]
+fn the_workers_behind_a_router_are_reported_and_priced_and_never_contacted() {
+    let workers = [(); 3].map(|()| Mock::healthy());
+    let urls = workers.each_ref().map(|worker| worker.url.clone());
+    let list = json!({"workers": urls.each_ref().map(|url| json!({"url": url, "is_healthy": true}))});
+    let named = urls.clone();
+    let router = Mock::start(move |request, wire| {
+        let head = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked";
+        wire.send(&format!("{head}\r\nx-smg-routed-worker-id: {}\r\n\r\n", named[request.number % 3]));
+        wire.words(request.output_tokens());
+        wire.end_stream();
+    })
+    .with_page("/workers", list);
+    let sandbox = Sandbox::new();
+    let ran = sandbox.run(&format!("sweep --url {} -c 1 -n 9 --price 1.2/h --out run", router.url));
+    ran.exits(0).says("has 3 workers").says("--metrics-url").says(&urls[2]);
+    let step = &sandbox.json("run/run.json")["steps"][0];
+    let groups = step["by_replica"].as_array().unwrap();
+    assert!(
+        groups.len() == 3
+            && groups
+                .iter()
+                .all(|own| own["requests"]["ok"] == 3 && urls.iter().any(|url| own["name"] == *url))
+    );
+    let [cost, rate] =
+        ["cost_per_million_output_tokens", "output_tokens_per_s"].map(|key| step[key].as_f64().unwrap());
+    assert!((cost * rate - 1000.0).abs() < 1e-6, "{step}");
+    assert!(workers.iter().all(|worker| worker.heads().is_empty()));
+    assert!(router.load().iter().all(|request| request.body["nvext"].is_null()));
+}
+
+#[test]
+fn a_server_that_looks_like_dynamo_and_refuses_its_extras_gets_none() {
+    let strict = Mock::start(|request, wire| {
+        if request.body["nvext"].is_null() { wire.answer(request) } else { wire.refuse(400, "unknown field") }
+    })
+    .with_page("/health", json!({"instances": []}));
+    let run = Sandbox::new().measure(&format!("sweep --url {} -c 1 -n 4", strict.url));
+    assert_eq!(run["steps"][0]["requests"]["ok"], 4);
+}
+
+#[test]
+fn metrics_url_repeats_for_each_workers_page() {
+    let engines = [(); 2].map(|()| Engine::start("--model builtin:simulated --sim-step-ms 1"));
+    let [first, second] = engines.each_ref().map(|engine| format!("{}/metrics", engine.url));
+    let sweep =
+        format!("sweep --url {} -n 2 --output-tokens 4 --metrics-url {first} --metrics-url", engines[0].url);
+    let run = Sandbox::new().measure(&format!("{sweep} {second}"));
+    assert_eq!(run["plan"]["targets"][0]["metrics_url"], format!("{first}, {second}"));
+    Sandbox::new().run(&format!("{sweep} none")).exits(2).says("not both");
 }

@@ -10,14 +10,14 @@ const INPUT_TOKENS: u64 = 64;
 const OUTPUT_TOKENS: u64 = 16;
 
 /// A sweep in both modes in which every request succeeded.
-struct Sweep {
-    run: Value,
-    records: Vec<Value>,
+pub struct Sweep {
+    pub run: Value,
+    pub records: Vec<Value>,
 }
 
 impl Sweep {
     #[track_caller]
-    fn of(url: &str, flags: &str, api: &str) -> Self {
+    pub fn of(url: &str, flags: &str, api: &str) -> Self {
         let sandbox = Sandbox::new();
         let run = sandbox.measure(&format!(
             "sweep --url {url} {flags} --mode both --repeats 1 --concurrency 2 --requests {REQUESTS} --warmup 0 \
@@ -47,7 +47,7 @@ impl Sweep {
 
     /// The server counted, and the prompts had the length asked for.
     #[track_caller]
-    fn has_counts(&self) -> &Self {
+    pub fn has_counts(&self) -> &Self {
         for record in &self.records {
             assert_eq!([&record["input_source"], &record["output_source"]], ["server"; 2], "{record}");
             assert!(record["input_tokens"].as_u64().unwrap().abs_diff(INPUT_TOKENS) <= 4, "{record}");
@@ -59,7 +59,7 @@ impl Sweep {
     }
 
     #[track_caller]
-    fn has_full_answers(&self) -> &Self {
+    pub fn has_full_answers(&self) -> &Self {
         for step in self.steps() {
             assert_eq!(step["output_tokens"], REQUESTS * OUTPUT_TOKENS, "{}", self.target()["api"]);
         }

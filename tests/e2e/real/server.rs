@@ -111,11 +111,39 @@ impl RealServer {
         Self::start("vllm", port, &arguments, ("/v1/models", "smollm2"))
     }
 
+    /// SGLang itself over a stand-in for the card, as `smollm2`. It needs a network with only loopback.
+    pub fn sglang() -> Self {
+        let port = free_ports();
+        Self::start("sglang", port, &[port.to_string()], ("/v1/models", "smollm2"))
+    }
+
+    /// Dynamo over two of NVIDIA's mock workers, and so many that only prefill. It needs such a network too, in which
+    /// its further ports are free.
+    pub fn dynamo(prefill_workers: usize) -> Self {
+        let (port, workers) = (free_ports(), [("PREFILL_WORKERS", prefill_workers.to_string())]);
+        let arguments = [port.to_string(), "--max-model-len".into(), "4096".into()];
+        let mut server = Self::start_with("dynamo", port, &arguments, &workers, ("/v1/models", "smollm2"));
+        for worker in 0..2 + prefill_workers as u16 {
+            server.wait_for(port, ("/health", &format!(":{}/", port + 20 + worker)));
+        }
+        server
+    }
+
     fn start(name: &str, port: u16, arguments: &[String], sign_of_life: (&str, &str)) -> Self {
+        Self::start_with(name, port, arguments, &[], sign_of_life)
+    }
+
+    fn start_with(
+        name: &str,
+        port: u16,
+        arguments: &[String],
+        variables: &[(&str, String)],
+        sign_of_life: (&str, &str),
+    ) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || log.as_file().try_clone().unwrap();
         let mut command = Command::new(script(&format!("{name}/start.sh")));
-        command.arg(installed(name)).args(arguments).process_group(0);
+        command.arg(installed(name)).args(arguments).envs(variables.iter().cloned()).process_group(0);
         let child = command.stdin(Stdio::null()).stdout(output()).stderr(output()).spawn().unwrap();
         let mut server = Self { url: format!("http://127.0.0.1:{port}"), port, child, log };
         server.wait_for(port, sign_of_life);

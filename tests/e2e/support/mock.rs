@@ -99,11 +99,12 @@ impl Wire {
     }
 }
 
-/// Lists the model `mock`, has no other GET route, and hands every POST to the test.
+/// Lists the model `mock`, has no other GET route unless it is given one, and hands every POST to the test.
 pub struct Mock {
     pub url: String,
     posts: Arc<Mutex<Vec<Request>>>,
     heads: Arc<Mutex<Vec<String>>>,
+    pages: Arc<Mutex<Vec<(String, Value)>>>,
 }
 
 impl Mock {
@@ -127,15 +128,23 @@ impl Mock {
             url: format!("http://{}", listener.local_addr().unwrap()),
             posts: Arc::default(),
             heads: Arc::default(),
+            pages: Arc::default(),
         };
         let (handle, posts, heads) = (Arc::new(handle), mock.posts.clone(), mock.heads.clone());
+        let pages = mock.pages.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (handle, posts, heads) = (handle.clone(), posts.clone(), heads.clone());
-                std::thread::spawn(move || converse(Wire(stream), &*handle, &posts, &heads));
+                let (handle, posts, heads, pages) =
+                    (handle.clone(), posts.clone(), heads.clone(), pages.clone());
+                std::thread::spawn(move || converse(Wire(stream), &*handle, &posts, &heads, &pages));
             }
         });
         mock
+    }
+
+    pub fn with_page(self, route: &str, page: Value) -> Self {
+        self.pages.lock().unwrap().push((format!("get {route} "), page));
+        self
     }
 
     /// Of every request, in lower case.
@@ -154,6 +163,7 @@ fn converse(
     handle: &dyn Fn(&Request, &mut Wire),
     posts: &Mutex<Vec<Request>>,
     heads: &Mutex<Vec<String>>,
+    pages: &Mutex<Vec<(String, Value)>>,
 ) -> Option<()> {
     wire.0.set_nodelay(true).ok()?;
     let mut on_connection = 0;
@@ -179,6 +189,9 @@ fn converse(
             handle(&request, &mut wire);
         } else if head.lines().next()?.contains("/v1/models") {
             wire.json(200, &json!({"data": [{"id": "mock"}]}));
+        } else if let Some((_, page)) = pages.lock().unwrap().iter().find(|(line, _)| head.starts_with(line))
+        {
+            wire.json(200, page);
         } else {
             wire.refuse(404, "no such route");
         }

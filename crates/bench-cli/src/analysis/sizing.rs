@@ -1,8 +1,12 @@
 //! From a capacity to the replicas that a rate needs, and to what tokens cost.
 
+use itertools::Itertools;
+
 use super::run::Run;
 use super::stats::Step;
+use crate::data::deployment::layout_in_words;
 use crate::data::header::Capacity;
+use crate::data::model::Prediction;
 use crate::data::text::figure;
 use crate::data::units::Rate;
 
@@ -18,20 +22,33 @@ pub fn money(amount: f64) -> String {
 }
 
 impl Run {
-    /// At the step's own throughput, with every replica paid for.
+    /// The workers that decoded in that step, and those that only prefilled. Each URL has at least one.
+    fn workers(&self, step: &Step) -> [usize; 2] {
+        if let Some(Prediction { server_model, .. }) = &self.header.prediction {
+            return [server_model.replicas.max(1), server_model.prefill_workers];
+        }
+        let [stated, prefilling] = self.header.deployment(step.plan.target).layout();
+        let urls = self.target_of(step).map_or(1, |target| target.urls().len());
+        let of_target = self.steps.iter().filter(|other| other.plan.target == step.plan.target);
+        let named = of_target.map(|other| other.summary.by_replica.len()).max().unwrap_or(0);
+        let prefilled =
+            step.sample.iter().filter_map(|record| record.prefill_worker.as_ref()).unique().count();
+        [stated.max(urls).max(named), prefilling.max(prefilled)]
+    }
+
+    /// At the step's own throughput, with every worker paid for.
     pub fn cost_per_million_output_tokens(&self, step: &Step) -> Option<f64> {
-        let replicas = self.target_of(step)?.urls().len();
         let is_whole = self.plan().partial_shards().is_none() && step.summary.broken_work().is_none();
         let is_in_doubt =
             self.header.prediction.as_ref().is_some_and(|made| !made.server_model.fit.explains_run);
         self.plan()
             .price_per_hour
             .filter(|_| is_whole && !is_in_doubt)?
-            .a_million_tokens(replicas, step.summary.output_tokens_per_s?)
+            .a_million_tokens(self.workers(step).iter().sum(), step.summary.output_tokens_per_s?)
     }
 }
 
-/// Adds the replicas and the cost to a capacity. Each URL counts as a replica, whatever stands behind it.
+/// Adds the replicas and the cost to a capacity. A replica is a worker, and split pools grow in proportion.
 pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>) {
     let Some(step) = capacity.passing_step.and_then(|step| run.steps.get(step)) else { return };
     let turns = step.summary.requests.sent as f64
@@ -43,18 +60,25 @@ pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>) {
     else {
         return;
     };
-    let measured_replicas = run.target_of(step).map_or(1, |target| target.urls().len());
+    let [decoding, prefilling] = run.workers(step);
+    let measured_replicas = decoding + prefilling;
     let (mut replicas, mut served) = (measured_replicas, rate);
     if let Some(target) = target_rate {
-        let each = rate / measured_replicas as f64;
-        (replicas, served) =
-            ((target.per_second() / each - 1e-9).ceil().max(1.0) as usize, target.per_second());
-        let headroom = replicas as f64 * each / served - 1.0;
+        let copies = target.per_second() / rate;
+        let layout =
+            [decoding, prefilling].map(|workers| (workers as f64 * copies - 1e-9).ceil().max(0.0) as usize);
+        let layout = [layout[0].max(1), layout[1]];
+        (replicas, served) = (layout[0].saturating_add(layout[1]), target.per_second());
+        let pools = layout.into_iter().zip([decoding, prefilling]).filter(|(_, measured)| *measured > 0);
+        let growth = pools.map(|(needed, measured)| needed as f64 / measured as f64).fold(f64::MAX, f64::min);
+        let headroom = growth / copies - 1.0;
         (capacity.target_rate_per_s, capacity.replicas, capacity.headroom) =
             (Some(served), Some(replicas), Some(headroom));
         let noun = if replicas == 1 { "replica" } else { "replicas" };
+        let needed =
+            layout_in_words(layout).filter(|_| prefilling > 0).unwrap_or(format!("{replicas} {noun}"));
         capacity.summary +=
-            &format!(" A rate of {target} needs {replicas} {noun}, with {:.0}% headroom.", headroom * 100.0);
+            &format!(" A rate of {target} needs {needed}, with {:.0}% headroom.", headroom * 100.0);
         if capacity.rate_per_s.is_none() {
             capacity.summary +=
                 " Users who wait for their answers never pile up as arrivals do; --by rate is safer.";

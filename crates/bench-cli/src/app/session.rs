@@ -103,7 +103,7 @@ impl Session {
         let first = self.endpoints.first();
         Server::before_any_load(
             first.map(|first| first.costs).unwrap_or_default(),
-            first.map_or(1, |first| first.replica_count()),
+            &first.map(|first| first.notes.deployment).unwrap_or_default(),
         )
     }
 

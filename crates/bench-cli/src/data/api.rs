@@ -97,6 +97,9 @@ pub struct Dialect {
     /// The server refuses what it attached to its own answers, so only their text and calls go back.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub plain_answers: bool,
+    /// Ask for each request's workers in `nvext`, which Dynamo takes and strict servers refuse.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub asks_for_workers: bool,
     /// As `vllm bench serve` does, take chunks without text for an answer, and send on at once after a failure.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub like_vllm_client: bool,

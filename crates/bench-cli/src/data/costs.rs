@@ -16,10 +16,22 @@ pub enum Term {
     RequestPastBend,
     /// A token in the context of a step's request.
     KvToken,
+    /// Minus the square of a step's KV tokens: more of them are read with more of the card at once.
+    KvSaturation,
+    /// A request in a step whose answer is held to a grammar.
+    GrammarRequest,
+    /// A step with prompt tokens, which runs without a recorded graph.
+    PromptStep,
     PromptToken,
+    /// The square of a step's prompt tokens.
+    PromptTokensSquared,
     /// A prompt token and an earlier one that it attends to.
     AttendedPair,
     Prompt,
+    /// A prompt with images or sound to encode.
+    MediaPrompt,
+    /// A token that comes back from the cache's slower tier.
+    LoadedToken,
     /// The way to the scheduler and back, which holds up no other request.
     RoundTrip,
     /// A prompt token on that way, where it is uploaded and tokenized.
@@ -27,6 +39,13 @@ pub enum Term {
 }
 
 const TERMS: usize = Term::SentToken as usize + 1;
+
+/// What the requests of a load have besides text.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Extras {
+    pub has_media: bool,
+    pub has_grammar: bool,
+}
 
 /// A number for each term: how much was done, or what one of it costs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -52,7 +71,19 @@ impl Work {
             (Term::StepPastBend, past_bend.min(1.0)),
             (Term::RequestPastBend, past_bend),
             (Term::KvToken, kv_tokens),
+            (Term::KvSaturation, -kv_tokens * kv_tokens),
         ])
+    }
+
+    /// What it adds that so many prompt tokens are spread evenly over so many steps.
+    pub fn prompt_steps(steps: f64, tokens: f64) -> Self {
+        Self::of(&[(Term::PromptStep, steps), (Term::PromptTokensSquared, tokens * tokens / steps)])
+    }
+
+    pub fn with_extras(mut self, extras: Extras) -> Self {
+        self[Term::MediaPrompt] = if extras.has_media { self[Term::Prompt] } else { 0.0 };
+        self[Term::GrammarRequest] = if extras.has_grammar { self[Term::Request] } else { 0.0 };
+        self
     }
 
     /// The part of a prompt of `length` tokens that lies between two places in it.
@@ -69,7 +100,10 @@ impl Work {
     }
 
     pub fn prefill_alone(self) -> Self {
-        Self::of(&[Term::PromptToken, Term::AttendedPair, Term::Prompt].map(|term| (term, self[term])))
+        use Term::*;
+        let terms =
+            [PromptStep, PromptToken, PromptTokensSquared, AttendedPair, Prompt, MediaPrompt, LoadedToken];
+        Self::of(&terms.map(|term| (term, self[term])))
     }
 }
 
@@ -156,9 +190,17 @@ impl Costs {
         sum
     }
 
+    /// One step without its prompt tokens. Past the top of their curve, more KV tokens cost no less.
+    pub fn step_work(&self, requests: f64, kv_tokens: f64) -> Work {
+        let saturation = self.each[Term::KvSaturation];
+        let top =
+            if saturation > 0.0 { self.each[Term::KvToken] / (2.0 * saturation) } else { f64::INFINITY };
+        Work::step(requests, kv_tokens.min(top), self.bend)
+    }
+
     /// A step that only decodes.
     pub fn step_ms(&self, requests: f64, kv_tokens: f64) -> f64 {
-        self.ms(&Work::step(requests, kv_tokens, self.bend))
+        self.ms(&self.step_work(requests, kv_tokens))
     }
 
     /// What a whole prompt adds to the steps that compute it.

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::deployment::Deployment;
 use crate::data::model::Prediction;
 use crate::data::plan::Plan;
 use crate::data::server_notes::ServerNotes;
@@ -39,6 +40,13 @@ pub struct Header {
     pub best: Option<Setting>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tuning: Option<Tuning>,
+}
+
+impl Header {
+    /// What that target states about itself.
+    pub fn deployment(&self, target: usize) -> Deployment {
+        self.servers.get(target).map(|notes| notes.deployment).unwrap_or_default()
+    }
 }
 
 /// The answer of a search, as `run.json` holds it.

@@ -5,6 +5,7 @@ pub mod api;
 pub mod costs;
 pub mod data_file;
 pub mod defect;
+pub mod deployment;
 pub mod event;
 pub mod exit;
 pub mod experiment;

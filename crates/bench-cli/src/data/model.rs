@@ -14,17 +14,46 @@ pub struct ModelFigures {
     /// The running requests' tokens take none of that budget.
     pub budget_is_for_prompts: Option<bool>,
     pub max_running: Option<u32>,
+    /// One worker's cache, with shared blocks counted once.
     pub kv_tokens: Option<u64>,
+    /// Its slower tier.
+    pub host_kv_tokens: Option<u64>,
     /// The size of the KV cache by the server's own gauge, which needs no load that fills it.
     pub kv_tokens_by_metrics: Option<u64>,
     /// The part of the shared prompt tokens that was not computed again.
     pub prefix_reuse: Option<f64>,
     pub round_trip_ms: Option<f64>,
     pub tokens_per_chunk: Option<f64>,
+    /// What a step with drafts gives each request, on average.
+    pub tokens_per_step: Option<f64>,
+    pub scheduler: Option<Scheduler>,
+    /// The workers that decode.
     pub replicas: usize,
+    pub prefill_workers: usize,
+    /// Among the workers that compute prompts.
+    pub routing: Option<RoutingKind>,
     /// Batch sizes and their steps' times without KV tokens, where these do not lie on a line.
     pub batch_curve_ms: Option<Vec<(u32, f64)>>,
     pub fit: Agreement,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scheduler {
+    /// Prompts share their steps with the streams.
+    #[default]
+    Mixed,
+    /// Prompts have steps of their own, during which the streams stand still.
+    PrefillFirst,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RoutingKind {
+    RoundRobin,
+    Random,
+    LeastLoaded,
+    CacheAware,
 }
 
 /// How well the model gives back the measurements that it came from. Errors are shares of the measured means.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
 use crate::data::api::{Api, Dialect, Task};
+use crate::data::costs::Extras;
 use crate::data::data_file::DataFile;
 use crate::data::experiment::Experiment;
 use crate::data::gate::GatePlan;
@@ -300,6 +301,15 @@ pub struct Workload {
     pub constraints: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cancel: Option<Cancel>,
+}
+
+impl Workload {
+    pub fn extras(&self) -> Extras {
+        Extras {
+            has_media: self.images.is_some() || self.audio.is_some(),
+            has_grammar: self.constraints.is_some(),
+        }
+    }
 }
 
 /// The synthetic images of each request.

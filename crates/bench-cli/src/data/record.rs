@@ -30,6 +30,15 @@ pub struct Record {
     /// The server's URL, where there are several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replica: Option<String>,
+    /// The worker behind that URL which made the answer, if the reply names it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<Box<str>>,
+    /// The one that computed the prompt, if that was another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill_worker: Option<Box<str>>,
+    /// From the end of its work to the first token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handover_us: Option<Micros>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<u32>,
     pub planned_us: Micros,
@@ -75,6 +84,9 @@ pub struct Record {
     pub asked_output_tokens: u32,
     /// How much of the prompt repeats an earlier one on purpose.
     pub shared_tokens: u32,
+    /// Which of the workload's shared prefixes a session's first prompt begins with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefix_group: Option<u32>,
     /// The length of the prompt's text. Absent if it has more than text: media, tools or a schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_bytes: Option<u32>,
@@ -293,6 +305,14 @@ impl Record {
             .chain(&mut self.chunks_us)
             .chain(vllm)
             .for_each(|at| *at = at.saturating_add(by));
+    }
+
+    /// Its replica and worker, as far as they are known.
+    pub fn served_by(&self) -> Option<String> {
+        match (&self.replica, &self.worker) {
+            (Some(replica), Some(worker)) => Some(format!("{replica} {worker}")),
+            (replica, worker) => replica.as_deref().or(worker.as_deref()).map(str::to_owned),
+        }
     }
 
     pub fn is_ok(&self) -> bool {

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::api::Api;
+use super::deployment::Deployment;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -10,6 +11,8 @@ pub struct ServerNotes {
     pub software: Option<Software>,
     /// How long each test request waited for its first output. The first includes the tries that were given up.
     pub test_ttft_ms: Vec<f64>,
+    #[serde(skip_serializing_if = "Deployment::is_unknown")]
+    pub deployment: Deployment,
 }
 
 /// It chooses which flags a finding's advice names, and plays no part in what is found.

@@ -56,6 +56,7 @@ impl Endpoint {
     /// Shares the load with `other`. Their metrics add up, and so are of use only if every replica has them.
     pub fn add_replica(&mut self, other: Self) {
         self.plan.replicas = [self.plan.urls(), other.plan.urls()].concat();
+        self.notes.deployment = self.notes.deployment.beside(other.notes.deployment);
         self.connect_lead = self.connect_lead.max(other.connect_lead);
         self.metrics = self.metrics.take().zip(other.metrics.clone()).map(|(own, added)| own.and(added));
         self.others.push(other);

@@ -17,7 +17,7 @@ use crate::load::endpoint::Endpoint;
 use crate::load::location::Location;
 use crate::load::monitors::gpu::GpuChoice;
 use crate::load::preflight::metrics::{self, MetricsChoice};
-use crate::load::preflight::{Needs, Preflight};
+use crate::load::preflight::{Needs, Preflight, deployment};
 use crate::load::process::Process;
 use crate::load::tokenizer::Tokenizer;
 use crate::load::transport::Transport;
@@ -78,7 +78,8 @@ impl TargetSpec {
         }
         endpoint.metrics =
             metrics::locate(&self.metrics, &self.http, key.as_ref(), address, &endpoint).await?;
-
+        let owns_metrics = self.replicas.is_empty() || self.metrics == MetricsChoice::Find;
+        deployment::ask(&mut endpoint, owns_metrics, needs.streaming, clock).await;
         endpoint.plan.clock_lead_s = endpoint.transport.clock_lead_s();
         endpoint.plan.http2 |= endpoint.plan.api.protocol().is_grpc();
         Ok(endpoint)

@@ -6,8 +6,9 @@ use super::words;
 use crate::analysis::run::Run;
 use crate::analysis::sizing::money;
 use crate::analysis::stats::Step;
+use crate::data::deployment::layout_in_words;
 use crate::data::header::Capacity;
-use crate::data::model::{Breakdown, ModelFigures, TpotParts, TtftParts};
+use crate::data::model::{Breakdown, ModelFigures, RoutingKind, Scheduler, TpotParts, TtftParts};
 use crate::data::text::{figure, milliseconds};
 
 /// Each part of a mean in milliseconds, by its name in a sentence.
@@ -52,7 +53,10 @@ pub fn sections(run: &Run) -> [Section; 4] {
     let steps = run.steps.iter().zip(&explanation.breakdowns).filter(matters);
     [
         Section::new("Where the time goes", steps.filter_map(line)),
-        Section::new("Server model", figures.and_then(in_words).map(Block::Text)),
+        Section::new(
+            "Server model",
+            [deployment_in_words, in_words].into_iter().filter_map(|words| words(figures?)).map(Block::Text),
+        ),
         Section::new("Prediction", prediction(run)),
         Section::new("Cost", [costs(run)]),
     ]
@@ -90,6 +94,26 @@ fn waiting_for(step: &Step, model: Option<&ModelFigures>) -> &'static str {
         _ if at_once > slots => " for a slot",
         _ => " in the queue",
     }
+}
+
+/// Absent for one worker that does nothing unusual.
+fn deployment_in_words(model: &ModelFigures) -> Option<String> {
+    let routing = model.routing.map(|routing| match routing {
+        RoutingKind::RoundRobin => "requests go to them in turn",
+        RoutingKind::Random => "requests go to them at random",
+        RoutingKind::LeastLoaded => "requests go to the least loaded",
+        RoutingKind::CacheAware => "requests go where their prefixes are",
+    });
+    let parts = [
+        layout_in_words([model.replicas, model.prefill_workers]),
+        routing.map(str::to_owned),
+        (model.scheduler == Some(Scheduler::PrefillFirst))
+            .then(|| "prompts go first, while the streams wait".into()),
+        model.tokens_per_step.map(|tokens| format!("drafts give {tokens:.2} tokens a step")),
+        model.host_kv_tokens.map(|tokens| format!("the host keeps {tokens} KV tokens of each worker")),
+    ];
+    let parts: Vec<String> = parts.into_iter().flatten().collect();
+    (!parts.is_empty()).then(|| format!("Deployment: {}.", parts.join("; ")))
 }
 
 fn in_words(model: &ModelFigures) -> Option<String> {

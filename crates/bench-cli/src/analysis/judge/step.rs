@@ -17,6 +17,8 @@ const MOST_ANSWER_MISSING: f64 = 0.1;
 const LEAST_VALID: f64 = 0.5;
 /// The share of their time for which users may be kept out. It is well within what a search resolves.
 const MOST_KEPT_OUT: f64 = 0.02;
+/// Whoever accepts this share of errors measures a server that sheds load on purpose, and the waits that follow.
+const MEANT_TO_SHED: f64 = 0.25;
 /// A stall of llmbench spoils a step if it is longer than a busy machine's hiccup, and than this share of the step.
 const SHORTEST_STALL_MS: f64 = 1000.0;
 const MOST_STALLED: f64 = 0.05;
@@ -71,7 +73,8 @@ fn of_the_server(step: &Step, slos: &[Slo]) -> impl Iterator<Item = Defect> {
         step.ends.iter().find_map(|end| Some(format!("the server went down: {}", end.server_down.as_ref()?)));
     let unserved = (summary.concurrency.zip(summary.duration_s))
         .map(|(users, seconds)| (shortfall.kept_out_s / seconds / f64::from(users)).min(1.0))
-        .filter(|share| *share > MOST_KEPT_OUT && down.is_none() && !accepts(Figure::Errors, *share))
+        .filter(|share| *share > MOST_KEPT_OUT && down.is_none())
+        .filter(|share| !accepts(Figure::Errors, share.min(MEANT_TO_SHED)))
         .map(|share| format!("users were refused and waited for {:.0}% of their time", share * 100.0));
     let miscounts =
         (summary.implausible_counts > 0).then(|| "the server's token counts cannot be right".into());

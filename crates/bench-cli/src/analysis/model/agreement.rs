@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::fitted::rounded;
-use super::observed::Observed;
 use super::play::{Detail, Served, play};
 use super::server::{LENGTH_FACTORS, Server};
-use super::timeline::prompt_tokens;
+use super::stretch::{Request, Stretch};
 use super::traffic::{Call, Session, Traffic};
 use crate::analysis::stats::mean;
 use crate::data::model::Agreement;
@@ -29,6 +28,8 @@ pub struct Misses {
     pub each_ttft: f64,
     pub tpot: Option<f64>,
     pub weight: f64,
+    /// The sum of the TPOTs that the model gave, in milliseconds, and their number.
+    pub own_tpots: [f64; 2],
 }
 
 impl Misses {
@@ -40,24 +41,25 @@ impl Misses {
             each_ttft: 0.0,
             tpot,
             weight,
+            own_tpots: [0.0; 2],
         }
     }
 }
 
-pub fn replay(server: &Server, observed: &Observed) -> Option<Misses> {
+/// With `keeps_workers`, each request goes where it went, and not where the router would send it.
+pub fn replay(server: &Server, observed: &Stretch, keeps_workers: bool) -> Option<Misses> {
     // A user of a closed loop keeps its place in the queue however fast the server is, and so does its session here.
-    let mut chains: BTreeMap<usize, Vec<&Record>> = BTreeMap::new();
-    for (place, record) in observed.records.iter().enumerate().filter(|(_, record)| !record.is_failed()) {
+    let mut chains: BTreeMap<usize, Vec<&Request>> = BTreeMap::new();
+    for (place, record) in observed.requests.iter().enumerate().filter(|(_, record)| !record.is_failed()) {
         chains
             .entry(if observed.is_closed_loop { record.user as usize } else { place })
             .or_default()
             .push(record);
     }
-    let mut chains: Vec<Vec<&Record>> = chains.into_values().collect();
+    let mut chains: Vec<Vec<&Request>> = chains.into_values().collect();
     chains.sort_by_key(|chain| chain[0].start_us);
-    let replicas = observed.replicas();
-    let sessions = chains.iter().map(|chain| session(chain, &replicas));
-    let mut pairs: Vec<(&Record, Record)> = Vec::new();
+    let sessions = chains.iter().map(|chain| session(chain, keeps_workers, server.front().cache.reuse));
+    let mut pairs: Vec<(&Request, Record)> = Vec::new();
     let mut compare = |Served { record: own, .. }| {
         let measured = chains[own.index as usize][own.turn as usize];
         let is_whole = measured.is_ok()
@@ -66,13 +68,10 @@ pub fn replay(server: &Server, observed: &Observed) -> Option<Misses> {
         pairs.extend(is_whole.then_some((measured, own)));
         Ok(())
     };
-    play(
-        &Server { replicas: replicas.len(), length_factors: [1.0; LENGTH_FACTORS], ..*server },
-        Traffic::open(sessions),
-        Detail::FirstAndLast,
-        &mut compare,
-    )
-    .ok()?;
+    let as_asked = [1.0; LENGTH_FACTORS];
+    let server = Server { length_factors: as_asked, grammar_length_factors: as_asked, ..*server };
+    let traffic = Traffic { extras: observed.extras, ..Traffic::open(sessions) };
+    play(&server, traffic, Detail::FirstAndLast, &mut compare).ok()?;
     let means = |of: fn(&Record) -> Option<f64>| {
         let both = || pairs.iter().filter_map(|(measured, own)| of(measured).zip(of(own)));
         Some([mean(both().map(|pair| pair.0))?, mean(both().map(|pair| pair.1))?])
@@ -84,13 +83,17 @@ pub fn replay(server: &Server, observed: &Observed) -> Option<Misses> {
     );
     Some(Misses {
         each_ttft: apart / ttft[0].max(SHORT_TTFT_MS),
+        own_tpots: pairs
+            .iter()
+            .filter_map(|(_, own)| own.tpot())
+            .fold([0.0; 2], |[sum, count], tpot| [sum + tpot / 1e3, count + 1.0]),
         ..Misses::new(ttft, means(Record::tpot), (pairs.len() as f64).sqrt())
     })
 }
 
-fn session(chain: &[&Record], replicas: &[Option<&str>]) -> Session {
+fn session(chain: &[&Request], keeps_workers: bool, reuse: f64) -> Session {
     let at = chain[0].start_us;
-    let call = |(turn, record): (usize, &&Record)| {
+    let call = |(turn, record): (usize, &&Request)| {
         // A sub-agent runs beside its user's other requests, and keeps its own time.
         let before = turn.checked_sub(1).filter(|before| chain[*before].end_us <= record.start_us);
         // A count far past the limit is wrong, and could take minutes to play.
@@ -98,12 +101,14 @@ fn session(chain: &[&Record], replicas: &[Option<&str>]) -> Session {
             record.output_tokens.filter(|tokens| record.is_ok() && tokens / 4 <= record.asked_output_tokens);
         Call {
             shared_tokens: record.shared_tokens,
-            shares_own_history: record.turn > 0,
+            prefix: record.path[..1].iter().copied().filter(|prefix| prefix.tokens > 0).collect(),
+            history: record.path.last().map(|own| own.strand),
+            known_hit: (!record.is_traced).then(|| record.hit(reuse) as u32),
             after: before.map(|before| before as u32).into_iter().collect(),
             pause: record.start_us.saturating_sub(before.map_or(at, |before| chain[before].end_us)),
             hang_up_after: (!record.is_ok()).then(|| record.end_us.saturating_sub(record.start_us)),
-            replica: replicas.iter().position(|replica| *replica == record.replica.as_deref()),
-            ..Call::new(prompt_tokens(record) as u32, output.unwrap_or(record.asked_output_tokens))
+            workers: keeps_workers.then_some([record.prefill_worker, record.worker]),
+            ..Call::new(record.prompt_tokens() as u32, output.unwrap_or(record.asked_output_tokens))
         }
     };
     Session { at, calls: chain.iter().enumerate().map(call).collect() }

@@ -1,7 +1,7 @@
 //! Splits a step's mean TTFT and TPOT into their parts.
 
 use super::placement::Placement;
-use super::timeline::prompt_tokens;
+use super::stretch::prompt_tokens;
 use crate::analysis::stats::StepSummary;
 use crate::data::costs::{Costs, Term, Work};
 use crate::data::model::{Breakdown, TpotParts, TtftParts};
@@ -27,6 +27,7 @@ impl Parts {
         [waiting_ms, prefill_ms]: [f64; 2],
         decoding: Work,
         costs: &Costs,
+        tokens_per_step: f64,
     ) {
         if let Some(ttft) = record.ttft().map(to_ms) {
             let prefill = prefill_ms.clamp(0.0, ttft);
@@ -39,9 +40,9 @@ impl Parts {
         }
         if let Some((tpot, tokens)) = record.tpot().zip(record.later_tokens().map(f64::from)) {
             // A preempted request sat some of those steps out, and that time is a pause.
-            let each_token = decoding * (1.0 / decoding[Term::Step].max(tokens));
+            let each_token = decoding * (1.0 / (decoding[Term::Step] * tokens_per_step).max(tokens));
             let others_prefill = costs.ms(&each_token.prefill_alone());
-            let base = costs.step_ms(1.0, prompt_tokens(record) + tokens / 2.0);
+            let base = costs.step_ms(1.0, prompt_tokens(record) + tokens / 2.0) / tokens_per_step;
             let batch = (costs.ms(&each_token) - others_prefill - base).max(0.0);
             self.tpot
                 .iter_mut()
@@ -51,7 +52,7 @@ impl Parts {
         }
     }
 
-    pub(super) fn add_placed(&mut self, placement: &Placement, costs: &Costs) {
+    pub(super) fn add_placed(&mut self, placement: &Placement, costs: &Costs, tokens_per_step: f64) {
         let timeline = placement.timeline;
         let mut done = vec![Work::default()];
         (0..timeline.rounds.len())
@@ -81,8 +82,29 @@ impl Parts {
             let scheduled_ms = (timeline.rounds[*start].begin_ms - ahead_ms).max(seen_ms);
             let first_token_ms = timeline.rounds[stint.first_round].end_ms.min(to_ms(*first));
             let decoding = done[last_round + 1] - done[stint.first_round + 1];
-            self.add(record, [scheduled_ms - seen_ms, first_token_ms - scheduled_ms], decoding, costs);
+            self.add(
+                record,
+                [scheduled_ms - seen_ms, first_token_ms - scheduled_ms],
+                decoding,
+                costs,
+                tokens_per_step,
+            );
         }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.ttft.iter_mut().zip(other.ttft).for_each(|(sum, ms)| *sum += ms);
+        self.tpot.iter_mut().zip(other.tpot).for_each(|(sum, ms)| *sum += ms);
+        (self.first_tokens, self.streams) =
+            (self.first_tokens + other.first_tokens, self.streams + other.streams);
+    }
+
+    /// These are of the pool that decodes, whose first step is a part of the way from the one that prefills.
+    pub(super) fn after(mut self, prefill: &Self) -> Self {
+        let [waiting, first_step, overhead] = self.ttft;
+        let before = prefill.ttft.map(|sum| sum * self.first_tokens / prefill.first_tokens.max(1.0));
+        self.ttft = [before[0] + waiting, before[1], before[2] + first_step + overhead];
+        self
     }
 
     /// Parts that add up to the step's own means, which may be of more requests than were added.

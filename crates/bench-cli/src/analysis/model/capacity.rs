@@ -1,4 +1,4 @@
-//! The highest rate at which a long run meets its SLOs, by the model.
+//! The highest load at which a long run meets its SLOs, by the model.
 //!
 //! Near the limit a queue takes minutes to form and to drain, so neighbouring requests fare alike, and a short run is
 //! one sample however many requests it has. The model can afford many long ones.
@@ -6,15 +6,17 @@
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+use super::cache::tokens_of;
 use super::fitted::Model;
 use super::play::{Detail, Served, play};
 use super::reach::Reach;
 use super::server::Server;
 use super::traffic::{Call, Session, Traffic};
 use crate::analysis::stats::{deviation, mean, quantile, samples_of};
+use crate::data::costs::Extras;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::slo::Slo;
-use crate::data::units::{Micros, SECOND};
+use crate::data::units::{Micros, SECOND, to_seconds};
 
 /// The length of the run that a capacity has to hold for.
 const LONG_RUN: Micros = 600 * SECOND;
@@ -36,9 +38,18 @@ const RESOLUTION: f64 = 1.02;
 /// A server that misses its SLOs at this share of its throughput misses them alone.
 const LEAST_USE: f64 = 0.002;
 
-/// In sessions a second.
+/// As for a search.
+const MOST_USERS: f64 = 4096.0;
+
+/// What a load is counted in.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct RateLimit {
+pub enum Unit {
+    SessionsASecond,
+    Users,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LoadLimit {
     /// Nine long runs in ten, or more, meet the SLOs here.
     pub safe: f64,
     /// Half do.
@@ -49,16 +60,18 @@ pub struct RateLimit {
     pub reach: Reach,
 }
 
-/// Draws the sessions of one run, arriving at one a second.
-pub type Draw<'a> = &'a dyn Fn(u64) -> Box<dyn Iterator<Item = Session>>;
-
-/// Absent if no rate meets the SLOs. Each run has arrivals and a server of its own.
-pub fn rate_limit(model: &Model, slos: &[Slo], draw: Draw) -> Option<RateLimit> {
+/// Absent if no load meets the SLOs. Each run has a server of its own, and sessions from `draw` at one a second.
+pub fn load_limit(
+    model: &Model,
+    slos: &[Slo],
+    unit: Unit,
+    draw: &dyn Fn(u64) -> Traffic<'static>,
+) -> Option<LoadLimit> {
     let mut rng = ChaCha8Rng::seed_from_u64(0);
     let (mut limits, mut reaches) = (Vec::new(), Vec::<Reach>::new());
     for run in 0..SPREAD_RUNS {
         let near = mean(limits.iter().copied()).map(f64::exp);
-        let (limit, reach) = model.draw_any(&mut rng).rate_limit(slos, draw(run), near)?;
+        let (limit, reach) = model.draw_any(&mut rng).load_limit(slos, unit, draw(run), near)?;
         limits.push(limit.ln());
         reaches.push(reach);
     }
@@ -66,7 +79,7 @@ pub fn rate_limit(model: &Model, slos: &[Slo], draw: Draw) -> Option<RateLimit> 
     let (mut safe, mut missed) = ((likely - spread).exp(), Vec::new());
     for run in (SPREAD_RUNS..).take(SAFE_RUNS.0 as usize) {
         let server = model.draw_any(&mut rng);
-        let mut run = LongRun::new(&server, slos, draw(run));
+        let mut run = LongRun::new(&server, slos, unit, draw(run));
         if run.meets_slos(safe).is_none() {
             missed.push(run.limit(Some(safe)).map_or(0.0, |(limit, _)| limit));
             missed.sort_by(f64::total_cmp);
@@ -78,7 +91,7 @@ pub fn rate_limit(model: &Model, slos: &[Slo], draw: Draw) -> Option<RateLimit> 
     }
     let error = model.tpot_error.hypot(LEAST_ERROR);
     reaches.sort_by(|a, b| a.running.total_cmp(&b.running));
-    Some(RateLimit {
+    Some(LoadLimit {
         safe: safe * (-error - CHANCE_MARGIN * spread).exp(),
         likely: likely.exp(),
         highest: (likely + 2.0 * spread.hypot(error)).exp(),
@@ -89,6 +102,11 @@ pub fn rate_limit(model: &Model, slos: &[Slo], draw: Draw) -> Option<RateLimit> 
 impl Server {
     /// The largest share of its limit that any latency reaches under that traffic, and what that asked of the server.
     pub fn strain(&self, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
+        self.strain_from(0, slos, traffic)
+    }
+
+    /// The same for the requests from a moment on.
+    fn strain_from(&self, from: Micros, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
         let latencies: Vec<(&Slo, Metric, Statistic)> = (slos.iter())
             .filter_map(|slo| {
                 if let Figure::Latency(metric, statistic) = slo.figure {
@@ -104,6 +122,7 @@ impl Server {
             samples
                 .iter_mut()
                 .zip(&latencies)
+                .filter(|_| record.planned_us >= from)
                 .for_each(|(samples, (_, metric, _))| samples.extend(samples_of(&record, *metric)));
             reach.add(&record);
             Ok(())
@@ -121,47 +140,61 @@ impl Server {
         Some((samples.into_iter().zip(latencies).filter_map(share).fold(0.0, f64::max), reach.at(peaks)))
     }
 
-    /// The highest rate at which one long run of these sessions meets the SLOs. `near` is where to look first.
-    pub fn rate_limit(
+    /// The highest load at which one long run of these sessions meets the SLOs. `near` is where to look first.
+    pub fn load_limit(
         &self,
         slos: &[Slo],
-        sessions: impl Iterator<Item = Session>,
+        unit: Unit,
+        sessions: Traffic,
         near: Option<f64>,
     ) -> Option<(f64, Reach)> {
-        LongRun::new(self, slos, sessions).limit(near)
+        LongRun::new(self, slos, unit, sessions).limit(near)
     }
 }
 
-struct LongRun<'a, Rest> {
+struct LongRun<'a> {
     server: &'a Server,
     slos: &'a [Slo],
+    unit: Unit,
+    extras: Extras,
     drawn: Vec<Session>,
     calls: usize,
-    rest: Rest,
+    rest: Box<dyn Iterator<Item = Session> + 'a>,
+    /// A session's time on the idle server, with its pauses.
+    session_s: f64,
 }
 
-impl<'a, Rest: Iterator<Item = Session>> LongRun<'a, Rest> {
-    fn new(server: &'a Server, slos: &'a [Slo], sessions: Rest) -> Self {
-        Self { server, slos, drawn: Vec::new(), calls: 0, rest: sessions }
+impl<'a> LongRun<'a> {
+    fn new(server: &'a Server, slos: &'a [Slo], unit: Unit, traffic: Traffic<'a>) -> Self {
+        let (extras, rest) = (traffic.extras, traffic.sessions);
+        let mut run = Self { server, slos, unit, extras, drawn: Vec::new(), calls: 0, rest, session_s: 0.0 };
+        run.draw_until(100 * SECOND);
+        let pauses = |session: &Session| session.calls.iter().map(|call| to_seconds(call.pause)).sum::<f64>();
+        run.session_s = run.busy_s() + mean(run.drawn.iter().map(pauses)).unwrap_or(0.0);
+        run
     }
 
     fn limit(&mut self, near: Option<f64>) -> Option<(f64, Reach)> {
         let server = self.server;
-        self.draw_until(100 * SECOND);
-        let calls = || self.drawn.iter().flat_map(|session| &session.calls);
+        let calls = || self.drawn.iter().flat_map(|session| session.calls.iter());
         let each = |of: &dyn Fn(&Call) -> f64| mean(calls().map(of));
-        let reused = |call: &Call| f64::from(call.shared_tokens.min(call.input_tokens)) * server.prefix_reuse;
+        let reused =
+            |call: &Call| f64::from(call.shared_tokens.min(call.input_tokens)) * server.front().cache.reuse;
         let computed = each(&|call| f64::from(call.input_tokens) - reused(call))?;
-        let held = each(&|call| {
-            f64::from(call.input_tokens) - if call.shares_own_history { 0.0 } else { reused(call) }
-        })?;
+        let held =
+            each(&|call| f64::from(call.input_tokens) - reused(call).min(tokens_of(&call.prefix) as f64))?;
         let output = each(&|call| (f64::from(call.output_tokens) * server.mean_length_factor()).max(1.0))?;
         let most =
             MOST_USE * server.most_rate(computed, held + output / 2.0, output) * self.drawn.len() as f64
                 / self.calls as f64;
 
+        // Users queue without bound, so only a latency limits them.
+        let (first, most) = match self.unit {
+            Unit::SessionsASecond => (most, most),
+            Unit::Users => ((most * self.session_s).clamp(1.0, MOST_USERS), MOST_USERS),
+        };
         let (mut low, mut high) = (None::<(f64, Reach)>, None::<f64>);
-        let (mut rate, mut stride) = near.map_or((most, 1.5), |near| (near.min(most), RESOLUTION.powi(2)));
+        let (mut rate, mut stride) = near.map_or((first, 1.5), |near| (near.min(most), RESOLUTION.powi(2)));
         loop {
             match self.meets_slos(rate) {
                 Some(reach) => low = Some((rate, reach)),
@@ -174,7 +207,7 @@ impl<'a, Rest: Iterator<Item = Session>> LongRun<'a, Rest> {
                 (Some((low, _)), Some(high)) => (low * high).sqrt(),
                 (Some(_), None) if rate >= most => return low,
                 (Some(_), None) => (rate * stride).min(most),
-                (None, _) if rate < most * LEAST_USE && self.requests_hardly_meet(rate) => return None,
+                (None, _) if self.is_least(rate, most) => return None,
                 (None, _) => rate / stride,
             };
             stride = (stride * stride).min(4.0);
@@ -191,25 +224,46 @@ impl<'a, Rest: Iterator<Item = Session>> LongRun<'a, Rest> {
         }
     }
 
-    /// Whether requests hardly meet at that rate, so that a lower one cannot help.
-    fn requests_hardly_meet(&self, rate: f64) -> bool {
+    /// A session's time on the idle server, without its pauses.
+    fn busy_s(&self) -> f64 {
         let alone = |call: &Call| {
-            self.server.costs.seconds_alone(call.input_tokens.into(), call.output_tokens.into())
+            let computed = f64::from(call.input_tokens.saturating_sub(call.shared_tokens));
+            self.server.seconds_alone(computed, call.output_tokens.into())
         };
-        let seconds = self.drawn.iter().flat_map(|session| &session.calls).map(alone).sum::<f64>();
-        rate * seconds / (self.drawn.len() as f64) < 0.05
+        mean(self.drawn.iter().map(|session| session.calls.iter().map(alone).sum())).unwrap_or(0.0)
+    }
+
+    /// Whether requests hardly meet at that load, so that a lower one cannot help.
+    fn is_least(&self, load: f64, most: f64) -> bool {
+        match self.unit {
+            Unit::SessionsASecond => load < most * LEAST_USE && load * self.busy_s() < 0.05,
+            Unit::Users => load <= 1.0,
+        }
     }
 
     /// If it does, with what it asked of the server.
-    fn meets_slos(&mut self, rate: f64) -> Option<Reach> {
-        /// Even at a low rate, a percentile needs requests.
+    fn meets_slos(&mut self, load: f64) -> Option<Reach> {
+        /// Even at a low load, a percentile needs requests.
         const FEWEST_SESSIONS: f64 = 100.0;
-        let until = (LONG_RUN as f64 * rate).max(FEWEST_SESSIONS * SECOND as f64) as Micros;
+        let users = (self.unit == Unit::Users).then(|| load.round().max(1.0));
+        // Users start one by one over a session's time, which is not judged, since no steady load starts together.
+        let (rate, ramp) =
+            users.map_or((load, 0), |users| (users / self.session_s, (self.session_s * 1e6) as Micros));
+        let sessions =
+            (to_seconds(LONG_RUN + ramp) * rate).max(FEWEST_SESSIONS).max(2.0 * users.unwrap_or(0.0));
+        let until = (sessions * SECOND as f64) as Micros;
         self.draw_until(until);
         let sessions = self.drawn.iter().take_while(|session| session.at <= until);
         let sessions =
             sessions.map(|session| Session { at: (session.at as f64 / rate) as Micros, ..session.clone() });
-        let (strain, reach) = self.server.strain(self.slos, Traffic::open(sessions))?;
+        let traffic = Traffic {
+            users: users.map(|users| users as u32),
+            extras: self.extras,
+            ..Traffic::open(sessions)
+        };
+        // Too few sessions were drawn to keep so many users busy.
+        let from = if users.is_some_and(|users| 2.0 * users > self.drawn.len() as f64) { 0 } else { ramp };
+        let (strain, reach) = self.server.strain_from(from, self.slos, traffic)?;
         (strain < 1.0).then_some(reach)
     }
 }

@@ -1,5 +1,8 @@
 //! A run's models, one for each server, and where the time of each step went.
 
+use std::collections::BTreeMap;
+
+use super::breakdown::Parts;
 use super::fitted::Model;
 use super::from_records::from_records;
 use super::observed::Observed;
@@ -29,10 +32,15 @@ impl Explanation {
         // One shard's requests are only a part of each batch.
         for target in (0..header.plan.targets.len()).filter(|_| header.plan.partial_shards().is_none()) {
             let own = steps.iter().enumerate().filter(|(_, step)| step.plan.target == target);
-            let (places, observed): (Vec<usize>, Vec<Observed>) =
-                own.filter_map(|(place, step)| Some((place, Observed::of(step)?))).unzip();
-            let (model, parts) = from_records(&observed).unzip();
+            let (places, observed): (Vec<usize>, Vec<Observed>) = own
+                .flat_map(|(place, step)| Observed::of(step).into_iter().map(move |own| (place, own)))
+                .unzip();
+            let (model, parts) = from_records(&observed, &header.deployment(target)).unzip();
+            let mut of_steps = BTreeMap::<usize, Parts>::new();
             for (place, parts) in places.into_iter().zip(parts.unwrap_or_default()) {
+                of_steps.entry(place).or_default().merge(&parts);
+            }
+            for (place, parts) in of_steps {
                 explanation.breakdowns[place] = Some(parts.breakdown(&steps[place].summary));
             }
             explanation.models.push(model);

@@ -8,7 +8,17 @@ use crate::data::costs::{Costs, Term, Work};
 
 /// Every server has these. The others must earn their place.
 const USUAL_TERMS: [Term; 5] = [Term::Step, Term::PromptToken, Term::Request, Term::KvToken, Term::RoundTrip];
-const FURTHER_TERMS: [Term; 4] = [Term::AttendedPair, Term::Prompt, Term::SentToken, Term::RootOfBatch];
+/// A server has these as soon as its load has such work.
+const TERMS_OF_A_LOAD: [Term; 3] = [Term::MediaPrompt, Term::GrammarRequest, Term::LoadedToken];
+const FURTHER_TERMS: [Term; 7] = [
+    Term::AttendedPair,
+    Term::Prompt,
+    Term::PromptStep,
+    Term::PromptTokensSquared,
+    Term::SentToken,
+    Term::RootOfBatch,
+    Term::KvSaturation,
+];
 /// Decoding rounds are added up to so many chunks of a stream, since the jitter at a span's two ends stays the same.
 const SPAN_CHUNKS: f64 = 12.0;
 /// A span ends after so many rounds even within a prompt, or a server that always prefills would give just one.
@@ -90,7 +100,10 @@ impl FittedCosts {
     }
 
     pub fn with_usual_terms(spans: &[Span]) -> Option<Self> {
-        Self::with_terms(spans, &USUAL_TERMS, None)
+        let is_there = |term: &Term| spans.iter().any(|span| span.work[*term] > 0.0);
+        let terms: Vec<Term> =
+            USUAL_TERMS.into_iter().chain(TERMS_OF_A_LOAD.into_iter().filter(is_there)).collect();
+        Self::with_terms(spans, &terms, None)
     }
 
     /// Adds the terms that the run calls for, the most useful first.
@@ -171,6 +184,10 @@ impl FittedCosts {
         self.round_trip_shift_ms += ms - std::mem::replace(&mut self.costs.each[Term::RoundTrip], ms);
     }
 
+    pub fn has(&self, term: Term) -> bool {
+        self.terms.contains(&term)
+    }
+
     /// Whether the measurements pin the term's cost down.
     pub fn shows(&self, term: Term) -> bool {
         let place = self.terms.iter().position(|own| *own == term);
@@ -182,6 +199,9 @@ impl FittedCosts {
     pub fn draw(&self, rng: &mut impl rand::Rng) -> Costs {
         let mut costs = costs_of(&self.terms, &self.estimate.draw(rng), self.costs.bend);
         costs.each[Term::RequestPastBend] = costs.each[Term::RequestPastBend].max(-costs.each[Term::Request]);
+        if !self.has(Term::LoadedToken) {
+            costs.each[Term::LoadedToken] = self.costs.each[Term::LoadedToken] * rng.random_range(0.0..2.0);
+        }
         costs.each[Term::RoundTrip] = (costs.each[Term::RoundTrip] + self.round_trip_shift_ms).max(0.0);
         costs
     }

@@ -4,11 +4,10 @@
 use itertools::Itertools;
 
 use super::agreement::replay;
-use super::observed::Observed;
-use super::server::Server;
+use super::server::{Pool, Prompts};
+use super::stretch::{Request, Stretch};
 use crate::analysis::stats::{mean, quantile};
 use crate::data::costs::Term;
-use crate::data::record::Record;
 use crate::data::units::{MILLISECOND, to_ms};
 
 /// So many requests must have queued at the frontend.
@@ -21,7 +20,7 @@ const LONGEST_WAKING_MS: f64 = 12.0;
 const MOST_STEPS: usize = 8;
 const MOST_REQUESTS: usize = 300;
 
-fn has_early_header(record: &&Record) -> bool {
+fn has_early_header(record: &&Request) -> bool {
     record
         .first_byte_us
         .zip(record.chunks_us.first())
@@ -30,8 +29,8 @@ fn has_early_header(record: &&Record) -> bool {
 
 /// How long a header takes that no burst holds up. A server that tokenizes first sends it as the request reaches
 /// the scheduler, and then this is about the round trip.
-pub fn header_ms(observed: &[Observed]) -> Option<f64> {
-    let early = observed.iter().flat_map(|stretch| stretch.records).filter(has_early_header);
+pub fn header_ms(observed: &[Stretch]) -> Option<f64> {
+    let early = observed.iter().flat_map(|stretch| &stretch.requests).filter(has_early_header);
     quantile(
         early.filter_map(|record| Some(to_ms(record.first_byte_us?.saturating_sub(record.start_us)))),
         0.25,
@@ -40,22 +39,17 @@ pub fn header_ms(observed: &[Observed]) -> Option<f64> {
 
 /// The time for which each request keeps the frontend from the next. It shows in how the replies' headers follow
 /// each other after a burst, where those are sent before the first token.
-pub fn intake_ms(observed: &[Observed]) -> f64 {
-    let header = |record: &Record| record.first_byte_us.map_or(0.0, to_ms);
-    let early = || observed.iter().flat_map(|stretch| stretch.records).filter(has_early_header);
+pub fn intake_ms(observed: &[Stretch]) -> f64 {
+    let header = |record: &Request| record.first_byte_us.map_or(0.0, to_ms);
+    let early = || observed.iter().flat_map(|stretch| &stretch.requests).filter(has_early_header);
     let Some(alone_ms) = early().map(|record| header(record) - to_ms(record.start_us)).reduce(f64::min)
     else {
         return 0.0;
     };
     let mut gaps = Vec::new();
     for stretch in observed {
-        for replica in stretch.replicas() {
-            let mut own: Vec<&Record> = stretch
-                .records
-                .iter()
-                .filter(has_early_header)
-                .filter(|record| record.replica.as_deref() == replica)
-                .collect();
+        for mut own in stretch.by_worker() {
+            own.retain(has_early_header);
             own.sort_by_key(|record| record.first_byte_us);
             let queued = own
                 .array_windows()
@@ -70,14 +64,14 @@ pub fn intake_ms(observed: &[Observed]) -> f64 {
 
 /// Whether requests that reach an idle engine together mostly share their first step, as in llama.cpp. Elsewhere the
 /// first one starts alone, and stays a step ahead of the others for good.
-fn gathers_bursts(observed: &[Observed]) -> bool {
+fn gathers_bursts(observed: &[Stretch]) -> bool {
     let mut votes = [0, 0];
-    for stretch in observed.iter().filter(|stretch| stretch.replicas().len() == 1) {
+    for stretch in observed.iter().filter(|stretch| stretch.by_worker().count() == 1) {
         let mut busy_until = 0;
-        for (place, first) in stretch.records.iter().enumerate() {
+        for (place, first) in stretch.requests.iter().enumerate() {
             let is_together =
-                |other: &&Record| to_ms(other.start_us.saturating_sub(first.start_us)) < LONGEST_WAKING_MS;
-            let burst: Vec<&Record> = stretch.records[place..]
+                |other: &&Request| to_ms(other.start_us.saturating_sub(first.start_us)) < LONGEST_WAKING_MS;
+            let burst: Vec<&Request> = stretch.requests[place..]
                 .iter()
                 .take_while(|other| busy_until <= first.start_us && is_together(other))
                 .collect();
@@ -97,32 +91,32 @@ fn gathers_bursts(observed: &[Observed]) -> bool {
 }
 
 /// What is still open about a server, each with the values to try, the likeliest first.
-#[derive(Default)]
 pub struct Open {
     pub plans_ahead: Vec<bool>,
     pub round_trip_ms: Vec<f64>,
+    pub prompts: Vec<Prompts>,
     pub token_budget: Vec<u32>,
 }
 
 /// `server` with the values under which the measured requests get their own TTFTs most nearly.
-pub fn settle(server: Server, open: &Open, observed: &[Observed]) -> Server {
+pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
     let some = observed.iter().step_by(observed.len().div_ceil(MOST_STEPS).max(1));
-    let some: Vec<Observed> = some.map(|stretch| stretch.first(MOST_REQUESTS)).collect();
-    let error = |server: &Server| {
+    let some: Vec<Stretch> = some.map(|stretch| stretch.first(MOST_REQUESTS)).collect();
+    let error = |server: &Pool| {
         mean(
             some.iter()
-                .filter_map(|stretch| replay(server, stretch))
+                .filter_map(|stretch| replay(&(*server).into(), stretch, true))
                 .map(|misses| misses.ttft + misses.each_ttft),
         )
     };
-    // `Server { .., ..server }` within these closures crashes rustc 1.95.
-    let with = |(plans_ahead, round_trip_ms): (&bool, &f64)| {
+    // `Pool { .., ..server }` within these closures crashes rustc 1.95.
+    let with = |((prompts, plans_ahead), round_trip_ms): ((&Prompts, &bool), &f64)| {
         let mut other = server;
-        other.plans_ahead = *plans_ahead;
+        (other.prompts, other.plans_ahead) = (*prompts, *plans_ahead);
         other.costs.each[Term::RoundTrip] = *round_trip_ms;
         other
     };
-    let best_of = |servers: Vec<Server>| {
+    let best_of = |servers: Vec<Pool>| {
         let tried = servers.into_iter().dedup().map(|server| (server, error(&server)));
         tried.reduce(|best, own| {
             if own.1.zip(best.1).is_some_and(|(own, best)| own < best * (1.0 - CLEAR_GAIN)) {
@@ -133,7 +127,12 @@ pub fn settle(server: Server, open: &Open, observed: &[Observed]) -> Server {
         })
     };
     // A longer round trip and a step that is chosen earlier both delay a request, so they are tried together.
-    let arrivals = open.plans_ahead.iter().cartesian_product(&open.round_trip_ms).map(with);
+    let arrivals = open
+        .prompts
+        .iter()
+        .cartesian_product(&open.plans_ahead)
+        .cartesian_product(&open.round_trip_ms)
+        .map(with);
     let server = best_of(arrivals.collect()).map_or(server, |best| best.0);
     let budgets = open.token_budget.iter().map(|budget| {
         let mut other = server;
@@ -142,10 +141,10 @@ pub fn settle(server: Server, open: &Open, observed: &[Observed]) -> Server {
     });
     let server = best_of(budgets.collect()).map_or(server, |best| best.0);
     // Prompts that are as long as the budget fill their steps alike under both kinds, but queue differently.
-    let other_kind = Server { is_prompt_budget: !server.is_prompt_budget, ..server };
+    let other_kind = Pool { is_prompt_budget: !server.is_prompt_budget, ..server };
     let server = best_of(vec![server, other_kind]).map_or(server, |best| best.0);
     let waking_ms = server.costs.step_ms(1.0, 0.0).min(LONGEST_WAKING_MS);
-    let mut gathering = Server { waking_ms, ..server };
+    let mut gathering = Pool { waking_ms, ..server };
     gathering.costs.each[Term::RoundTrip] = (server.costs.each[Term::RoundTrip] - waking_ms).max(0.0);
     if !server.plans_ahead && gathers_bursts(observed) { gathering } else { server }
 }

@@ -1,7 +1,9 @@
 //! Finds the limits on running requests and KV tokens, from the steps in which a request was left waiting.
 
+use itertools::Itertools;
+
+use super::cache::Cache;
 use super::placement::Placement;
-use super::timeline::prompt_tokens;
 use crate::analysis::stats::quantile;
 use crate::data::timeline::ServerSample;
 use crate::data::units::to_ms;
@@ -45,23 +47,20 @@ pub fn occupancy(placement: &Placement) -> Vec<Occupancy> {
         changes[to + 1][part] -= amount;
     };
     let mut waiting = Vec::new();
-    for (stint, start) in timeline.stints.iter().zip(&placement.start_rounds) {
-        // A prefix that several requests share is held once; a conversation's own history is not shared.
-        let shared =
-            if stint.record.turn == 0 { stint.cached_tokens(placement.guess.prefix_reuse) } else { 0.0 };
-        let whole = prompt_tokens(stint.record) + f64::from(stint.record.asked_output_tokens) - shared;
+    let shared = shared_tokens(placement, &mut add);
+    for ((stint, start), shared) in timeline.stints.iter().zip(&placement.start_rounds).zip(shared) {
+        let whole = stint.record.prompt_tokens() + f64::from(stint.record.asked_output_tokens);
         add(*start, stint.last_round, 0, 1.0);
         add(*start, stint.first_round, 1, stint.prompt_tokens);
-        add(*start, stint.last_round, 1, -shared);
         add(*start, stint.last_round, 2, whole);
         waiting.push((
             placement.first_chance(stint.arrived_ms),
             *start,
-            [stint.prompt_tokens - shared, whole],
+            [stint.prompt_tokens - shared, whole - shared],
         ));
     }
     for record in timeline.unanswered.iter().filter(|record| !record.is_failed()) {
-        let (prompt, until) = (prompt_tokens(record), timeline.round_at(to_ms(record.end_us)));
+        let (prompt, until) = (record.prompt_tokens(), timeline.round_at(to_ms(record.end_us)));
         waiting.push((
             placement.first_chance(to_ms(record.start_us)),
             until,
@@ -92,8 +91,37 @@ pub fn occupancy(placement: &Placement) -> Vec<Occupancy> {
     rounds
 }
 
-/// `cache_is_full` says that a stream was preempted, or that the server's gauge came near its end.
-pub fn limits(rounds: &[Occupancy], cache_is_full: bool) -> Limits {
+/// For each stint, the tokens of its prompt that others held already. Those take no room again, and so are taken
+/// off the rounds' KV tokens with `add`.
+fn shared_tokens(placement: &Placement, add: &mut impl FnMut(usize, usize, usize, f64)) -> Vec<f64> {
+    let (timeline, mut cache) = (placement.timeline, Cache::new(None, None));
+    let mut shared = vec![0.0; timeline.stints.len()];
+    let has_prefix = |place: &usize| {
+        timeline.stints[*place].record.path[0].tokens > 0 && placement.guess.prefix_reuse > 0.0
+    };
+    let moments = |place: usize| {
+        [(placement.start_rounds[place], true, place), (timeline.stints[place].last_round + 1, false, place)]
+    };
+    for (round, begins, place) in (0..shared.len()).filter(has_prefix).flat_map(moments).sorted_unstable() {
+        let (prefix, before) = (&timeline.stints[place].record.path[..1], cache.held() as f64);
+        if begins {
+            cache.hold(prefix)
+        } else {
+            cache.release(prefix)
+        }
+        let own = f64::from(prefix[0].tokens) * if begins { 1.0 } else { -1.0 };
+        let saved = own - (cache.held() as f64 - before);
+        shared[place] += if begins { saved } else { 0.0 };
+        if round < timeline.rounds.len() {
+            [1, 2].into_iter().for_each(|part| add(round, timeline.rounds.len() - 1, part, -saved));
+        }
+    }
+    shared
+}
+
+/// `cache_is_full` says that a stream was preempted, or that the server's gauge came near its end. `stated_pool` is
+/// the size that the server gives its cache.
+pub fn limits(rounds: &[Occupancy], cache_is_full: bool, stated_pool: Option<u64>) -> Limits {
     let steps = |holds: &dyn Fn(&Occupancy) -> bool| {
         rounds.iter().filter(|round| holds(round)).map(|round| round.steps).sum::<f64>()
     };
@@ -106,13 +134,16 @@ pub fn limits(rounds: &[Occupancy], cache_is_full: bool) -> Limits {
     let by_cap = |round: &Occupancy| cap_holds && at_cap(round);
 
     let pools = [0, 1].map(|kind| rounds.iter().map(|round| round.kv_tokens[kind]).fold(0.0, f64::max));
+    let pools = stated_pool.map_or(pools, |tokens| [tokens as f64; 2]);
     let by_pool = |kind: usize, round: &Occupancy| {
         round
             .turned_away
             .is_some_and(|needs| round.kv_tokens[kind] + needs[kind] > pools[kind] * (1.0 - KV_SLACK))
     };
+    let overfills = steps(&|round| round.kv_tokens[1] > pools[1] * (1.0 + KV_SLACK)) >= FEWEST_STEPS;
     let kind = usize::from(
-        steps(&|round| by_pool(1, round)) > (1.0 + OWN_SHARE) * steps(&|round| by_pool(0, round)),
+        !overfills
+            && steps(&|round| by_pool(1, round)) > (1.0 + OWN_SHARE) * steps(&|round| by_pool(0, round)),
     );
     let by_kv = |round: &Occupancy| by_pool(kind, round);
 
@@ -122,7 +153,7 @@ pub fn limits(rounds: &[Occupancy], cache_is_full: bool) -> Limits {
     }
     let (cap_steps, kv_steps) = (steps(&by_cap), steps(&by_kv));
     let stands_out = |alone: f64, all: f64| alone >= FEWEST_STEPS && alone >= OWN_SHARE * all;
-    let has_kv_limit = (cache_is_full && kv_steps >= FEWEST_STEPS)
+    let has_kv_limit = ((cache_is_full || stated_pool.is_some()) && kv_steps >= FEWEST_STEPS)
         || stands_out(steps(&|round| by_kv(round) && !by_cap(round)), kv_steps);
     // Among equal requests the two look the same, and a limit on requests is the commoner.
     let has_cap = (!has_kv_limit && cap_steps >= FEWEST_STEPS)

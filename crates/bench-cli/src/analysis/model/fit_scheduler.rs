@@ -2,12 +2,13 @@
 
 use super::fit_costs::{FittedCosts, spans};
 use super::fit_frontend::Open;
-use super::placement::{Guess, Placement};
+use super::placement::{Guess, Placement, STANDING_STILL};
 use super::regression::cauchy_loss;
-use super::server::Server;
-use super::timeline::Timeline;
+use super::server::{Pool, Prompts};
+use super::timeline::{SEVERAL_TOKENS, Timeline};
 use crate::analysis::stats::{median, quantile};
 use crate::data::costs::{Costs, Term};
+use crate::data::model::Scheduler;
 
 /// No server has a budget outside these.
 const BUDGETS: std::ops::RangeInclusive<i32> = 5..=16;
@@ -28,6 +29,7 @@ pub struct Scheduling {
     pub guess: Guess,
     /// Absent unless the run shows it.
     pub prefix_reuse: Option<f64>,
+    pub scheduler: Option<Scheduler>,
     pub open: Open,
 }
 
@@ -79,26 +81,53 @@ impl Trial {
     }
 }
 
-/// `header_ms` is how soon replies begin, where that is before their first tokens.
-pub fn scheduling(timelines: &[Timeline], header_ms: Option<f64>) -> Option<Scheduling> {
-    let stints = || timelines.iter().flat_map(|timeline| &timeline.stints).filter(|stint| !stint.is_resumed);
-    let sharing =
-        || stints().filter(|stint| f64::from(stint.record.shared_tokens) > stint.prompt_tokens / 10.0);
-    let counted = sharing().filter_map(|stint| {
-        Some(f64::from(stint.record.cached_tokens?) / f64::from(stint.record.shared_tokens))
-    });
-    let mut prefix_reuse = crate::analysis::stats::mean(counted.map(|share| share.min(1.0)));
+/// Whether the streams stand still for the steps that end prompts. Absent if too few prompts met streams.
+fn scheduler(timelines: &[Timeline]) -> Option<Scheduler> {
+    let mut votes = [0, 0];
+    for timeline in timelines.iter().filter(|timeline| timeline.tokens_per_chunk < SEVERAL_TOKENS) {
+        let decoding = timeline.rounds.iter().filter(|round| round.steps >= 1.0);
+        let step_ms = quantile(decoding.map(|round| (round.end_ms - round.begin_ms) / round.steps), 0.1);
+        let ends = timeline
+            .stints
+            .iter()
+            .filter(|stint| !stint.is_resumed)
+            .map(|stint| &timeline.rounds[stint.first_round]);
+        for round in ends.filter(|round| round.streams > 0.0) {
+            // A first token that is only late on its way makes a far shorter round.
+            let is_a_step = Some((round.end_ms - round.begin_ms) / STANDING_STILL) > step_ms;
+            votes[usize::from(round.steps < STANDING_STILL && is_a_step)] += 1;
+        }
+    }
+    let likelier = if votes[1] > 2 * votes[0] { Scheduler::PrefillFirst } else { Scheduler::Mixed };
+    (votes[0] + votes[1] >= FEWEST_VOTES).then_some(likelier)
+}
+
+/// `header_ms` is how soon replies begin, where that is before their first tokens. `budget` is what the server
+/// states, and `prefix_reuse` what its counts show.
+pub fn scheduling(
+    timelines: &[Timeline],
+    header_ms: Option<f64>,
+    budget: Option<f64>,
+    mut prefix_reuse: Option<f64>,
+) -> Option<Scheduling> {
+    let scheduler = scheduler(timelines);
     let guess = Guess {
         budget: f64::INFINITY,
         is_prompt_budget: false,
-        prefix_reuse: 1.0,
+        prefix_reuse: prefix_reuse.unwrap_or(1.0),
         plans_ahead: false,
         round_trip_ms: 0.0,
+        scheduler: scheduler.unwrap_or_default(),
     };
-    let mut best = with_best_budget(timelines, guess)?;
+    let best_with = |guess| match budget {
+        Some(budget) => Trial::new(timelines, Guess { budget, ..guess }),
+        None => with_best_budget(timelines, guess),
+    };
+    let mut best = best_with(guess)?;
+    let mut requests = timelines.iter().flat_map(|timeline| &timeline.stints).map(|stint| stint.record);
     if prefix_reuse.is_none()
-        && sharing().next().is_some()
-        && let Some(without) = with_best_budget(timelines, Guess { prefix_reuse: 0.0, ..guess })
+        && requests.any(|request| request.shares_a_prefix() && request.counted_hit.is_none())
+        && let Some(without) = best_with(Guess { prefix_reuse: 0.0, ..guess })
     {
         prefix_reuse = best.beats(&without).then_some(1.0).or(without.beats(&best).then_some(0.0));
         best = if prefix_reuse == Some(0.0) { without } else { best };
@@ -117,7 +146,8 @@ pub fn scheduling(timelines: &[Timeline], header_ms: Option<f64>) -> Option<Sche
         // Current servers on GPUs all plan ahead.
         plans_ahead: plans_ahead.map_or(vec![true, false], |known| vec![known]),
         round_trip_ms: vec![usual, shortest, when_idle],
-        ..Open::default()
+        prompts: vec![Prompts::Computed],
+        token_budget: Vec::new(),
     };
     let idle_starts =
         placements.iter().flat_map(|placement| &placement.prefills).filter(|round| round.woken_by.is_some());
@@ -128,6 +158,7 @@ pub fn scheduling(timelines: &[Timeline], header_ms: Option<f64>) -> Option<Sche
     Some(Scheduling {
         guess: Guess { plans_ahead: plans_ahead.unwrap_or(false), round_trip_ms: usual, ..best.guess },
         prefix_reuse,
+        scheduler,
         open,
     })
 }
@@ -153,7 +184,7 @@ fn beside_streams<'a>(placements: &'a [Placement]) -> impl Iterator<Item = (f64,
 /// Where no step was seen to be full, the budget holds at least the largest one.
 pub fn least_budget(placements: &[Placement]) -> u32 {
     let largest = beside_streams(placements).map(|(streams, prompts)| streams + prompts).fold(0.0, f64::max);
-    (largest as u32).checked_next_power_of_two().unwrap_or(u32::MAX).max(Server::USUAL_BUDGET)
+    (largest as u32).checked_next_power_of_two().unwrap_or(u32::MAX).max(Pool::USUAL_BUDGET)
 }
 
 /// `largest` is the most prompt tokens that a round would have if none were split.

@@ -5,7 +5,7 @@ use rand_distr::StandardNormal;
 
 use super::fit_costs::FittedCosts;
 use super::reach::Reach;
-use super::server::Server;
+use super::server::{Pool, Server};
 use crate::data::costs::Term;
 use crate::data::model::ModelFigures;
 
@@ -17,7 +17,10 @@ pub struct Model {
     pub reach: Reach,
     /// How many requests each user of a table's rows sent.
     pub requests_per_user: Option<u64>,
+    /// What the measured images and sound added to each prompt.
+    pub media_tokens: u32,
     pub(super) costs: FittedCosts,
+    pub(super) prefill_costs: Option<FittedCosts>,
     /// The standard deviation of the server's whole speed from one run to the next, as a share.
     pub(super) speed_error: f64,
     /// The same for what the model misses of a mean TTFT, and of the other means.
@@ -28,19 +31,18 @@ pub struct Model {
 impl Model {
     /// A server that would have given about the same measurements. `luck` is its speed, in standard deviations.
     pub(super) fn draw(&self, luck: f64, rng: &mut impl Rng) -> Server {
-        let budget = self.server.token_budget;
-        let larger = budget.saturating_mul(1 << rng.random_range(0..3));
-        Server {
-            costs: self.costs.draw(rng),
-            seed: rng.random(),
-            slowdown: self.server.slowdown * (self.speed_error * luck).exp(),
-            token_budget: if self.figures.token_budget.is_some() || self.requests_per_user.is_some() {
-                budget
-            } else {
-                larger
-            },
-            ..self.server
-        }
+        let is_budget_known = self.figures.token_budget.is_some() || self.requests_per_user.is_some();
+        let larger = 1 << rng.random_range(0..3);
+        let mut draw = |mut pool: Pool, costs: &FittedCosts| {
+            pool.costs = costs.draw(rng);
+            pool.slowdown *= (self.speed_error * luck).exp();
+            pool.token_budget = pool.token_budget.saturating_mul(if is_budget_known { 1 } else { larger });
+            pool
+        };
+        let decode = draw(self.server.decode, &self.costs);
+        let prefill =
+            self.server.prefill.zip(self.prefill_costs.as_ref()).map(|(pool, costs)| draw(pool, costs));
+        Server { decode, prefill, seed: rng.random(), ..self.server }
     }
 
     pub(super) fn draw_any(&self, rng: &mut impl Rng) -> Server {

@@ -15,6 +15,8 @@ use crate::data::units::to_seconds;
 
 /// With so many, the second lowest and the second highest enclose 80%.
 const SERVERS: usize = 19;
+/// In a load of so many requests chance evens out, and so few servers do.
+const LONG_LOAD: (usize, usize) = (5000, 7);
 /// Half of an 80% interval, in standard deviations.
 const HALF_WIDTH: f64 = 1.2816;
 /// What the model's form is off by, as a share, for each factor of e beyond the measured loads.
@@ -26,8 +28,15 @@ const ERROR_IN_DOUBT: f64 = 0.25;
 /// and a millisecond at the frontend decides which.
 pub fn typical_server<'a>(model: &Model, traffic: &dyn Fn() -> Traffic<'a>) -> Result<Server> {
     const SEEDS: u64 = 7;
-    let servers =
-        (0..if model.server.intake_ms > 0.0 { SEEDS } else { 1 }).map(|seed| Server { seed, ..model.server });
+    let mut calls = traffic().sessions.scan(0, |calls, session| {
+        *calls += session.calls.len();
+        Some(*calls)
+    });
+    let is_long = traffic().deadline.is_none() && calls.any(|calls| calls >= LONG_LOAD.0);
+    if !model.server.has_chance() || is_long {
+        return Ok(model.server);
+    }
+    let servers = (0..SEEDS).map(|seed| Server { seed, ..model.server });
     let mut tried =
         servers.map(|server| Ok((means(&server, traffic())?[0], server))).collect::<Result<Vec<_>>>()?;
     tried.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -43,8 +52,9 @@ pub fn ranges<'a>(
     beyond: f64,
 ) -> Result<Ranges> {
     let (own, mut rng) = (means(typical, traffic())?, ChaCha8Rng::seed_from_u64(0));
-    let luck = |place: usize| Normal::standard().inverse_cdf((place + 1) as f64 / (SERVERS + 1) as f64);
-    let others = (0..SERVERS)
+    let servers = if step.requests.sent as usize >= LONG_LOAD.0 { LONG_LOAD.1 } else { SERVERS };
+    let luck = |place: usize| Normal::standard().inverse_cdf((place + 1) as f64 / (servers + 1) as f64);
+    let others = (0..servers)
         .map(|place| means(&model.draw(luck(place), &mut rng), traffic()))
         .collect::<Result<Vec<_>>>()?;
     let in_doubt = if model.figures.fit.explains_run { 0.0 } else { ERROR_IN_DOUBT };

@@ -1,29 +1,24 @@
-//! Fits the model to streams whose every chunk is known.
+//! Fits the model to streams whose every chunk is known: finds the layout, fits each pool, and checks the whole.
+
+use std::collections::BTreeMap;
 
 use super::agreement::{Misses, agreement, replay};
 use super::breakdown::Parts;
-use super::fit_costs::{FittedCosts, Span, spans};
-use super::fit_frontend::{header_ms, intake_ms, settle};
-use super::fit_limits::{Limits, Occupancy, limits, occupancy, pool_by_metrics, pool_sizes};
-use super::fit_scheduler::{Scheduling, least_budget, place, scheduling};
-use super::fitted::{Model, cost_figures, rounded};
-use super::hidden_replicas::by_engine;
+use super::fit_pool::{FittedPool, Given, fit_pool};
+use super::fitted::Model;
+use super::hidden_workers::{assign_workers, count_workers};
 use super::observed::Observed;
-use super::placement::{Guess, Placement};
 use super::reach::Reach;
-use super::server::{LENGTH_FACTORS, Server};
-use super::timeline::Stint;
-use crate::analysis::stats::{deviation, median, quantile};
-use crate::data::costs::{Costs, Term};
+use super::router::Routing;
+use super::server::{LENGTH_FACTORS, LengthFactors, Server};
+use super::stretch::{Names, Stretch, prefilled_by};
+use crate::analysis::stats::{median, quantile};
+use crate::data::deployment::Deployment;
 use crate::data::model::ModelFigures;
 use crate::data::record::Record;
 
-/// Where one engine leaves this share of the time unexplained, several are tried, and must leave this part of it.
-const WORTH_SPLITTING: (f64, f64) = (0.05, 0.5);
-/// A gauge this high says that the KV cache is what is full.
-const FULL_CACHE: f64 = 0.9;
-/// A run is cut into so many stretches to see how much the server's speed wanders.
-const STRETCHES: usize = 8;
+/// Where one worker leaves this share of the time unexplained, several are tried, and must leave this part of it.
+const WORTH_SPLITTING: (f64, f64) = (0.05, 0.6);
 /// No server repeats its speed better than this.
 const LEAST_SPEED_ERROR: f64 = 0.003;
 /// What the model misses on a new load even if it gives its own run back exactly.
@@ -31,117 +26,130 @@ const LEAST_TTFT_ERROR: f64 = 0.03;
 const LEAST_TPOT_ERROR: f64 = 0.005;
 
 /// The model, and the parts of the latencies in each of `observed`.
-pub fn from_records(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
-    let as_recorded = fit(observed)?;
+pub fn from_records(observed: &[Observed], stated: &Deployment) -> Option<(Model, Vec<Parts>)> {
+    let names = [Record::served_by, prefilled_by].map(|name| Names::of(observed, name));
+    let layout = [0, 1].map(|pool| stated.layout()[pool].max(names[pool].len()));
+    let counts =
+        || observed.iter().flat_map(|stretch| stretch.records).filter_map(|record| record.cached_tokens);
+    let no_count_is_a_miss = counts().min() > Some(0);
+    let stretches = || observed.iter().map(|own| Stretch::new(own, &names, layout, no_count_is_a_miss));
+    // URLs alone tell the workers only if there is one behind each.
+    let names_workers =
+        observed.iter().flat_map(|stretch| stretch.records).any(|record| record.worker.is_some());
+    if names[0].len() > 0 && (names_workers || names[0].len() == layout[0]) {
+        return fit(observed, stretches().collect(), stated, layout, true);
+    }
+    let by_timing = |workers: usize| {
+        let mut stretches: Vec<Stretch> = stretches().collect();
+        stretches.iter_mut().for_each(|stretch| assign_workers(stretch, workers));
+        fit(observed, stretches, stated, [workers, layout[1]], false)
+    };
+    if layout[0] > 1 {
+        return by_timing(layout[0]);
+    }
+    let as_one = fit(observed, stretches().collect(), stated, layout, true)?;
     let unexplained = |model: &Model| model.figures.fit.unexplained.unwrap_or(0.0);
-    let may_hide_replicas =
-        as_recorded.0.server.replicas == 1 && unexplained(&as_recorded.0) > WORTH_SPLITTING.0;
-    let split = may_hide_replicas.then(|| fit_by_engine(observed)).flatten();
-    let is_better = |(model, _): &(Model, _)| {
-        model.server.replicas > 1 && unexplained(model) < unexplained(&as_recorded.0) * WORTH_SPLITTING.1
+    let may_hide_workers = stated.workers.is_none() && unexplained(&as_one.0) > WORTH_SPLITTING.0;
+    let workers = may_hide_workers.then(|| count_workers(&stretches().collect::<Vec<_>>())).flatten();
+    let is_better = |(model, _): &(Model, _)| unexplained(model) < unexplained(&as_one.0) * WORTH_SPLITTING.1;
+    Some(workers.filter(|workers| *workers > 1).and_then(by_timing).filter(is_better).unwrap_or(as_one))
+}
+
+fn fit(
+    observed: &[Observed],
+    mut stretches: Vec<Stretch>,
+    stated: &Deployment,
+    [decoding, prefilling]: [usize; 2],
+    are_told: bool,
+) -> Option<(Model, Vec<Parts>)> {
+    let given = Given { stated: *stated, workers: decoding, are_told, only_decodes: prefilling > 0 };
+    let (prefill, decode) = if prefilling == 0 {
+        (None, fit_pool(&mut stretches, given)?)
+    } else {
+        let (mut front, mut back): (Vec<_>, Vec<_>) = stretches.iter().map(|own| own.split().into()).unzip();
+        let prefill = fit_pool(&mut front, Given { workers: prefilling, only_decodes: false, ..given })?;
+        (Some(prefill), fit_pool(&mut back, given)?)
     };
-    Some(split.filter(is_better).unwrap_or(as_recorded))
-}
-
-fn fit_by_engine(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
-    let records = observed.iter().map(|stretch| by_engine(stretch.records)).collect::<Option<Vec<_>>>()?;
-    fit(&observed
-        .iter()
-        .zip(&records)
-        .map(|(stretch, records)| Observed { records, ..stretch.clone() })
-        .collect::<Vec<_>>())
-}
-
-fn fit(observed: &[Observed]) -> Option<(Model, Vec<Parts>)> {
-    let (mut owners, mut timelines) = (Vec::new(), Vec::new());
-    for (owner, stretch) in observed.iter().enumerate() {
-        timelines.extend(stretch.timelines());
-        owners.resize(timelines.len(), owner);
-    }
-    let Scheduling { guess, prefix_reuse, mut open } = scheduling(&timelines, header_ms(observed))?;
-    let placements = place(&timelines, guess);
-    let mut fitted = FittedCosts::with_all_terms(&placements)?;
-    fitted.set_round_trip(guess.round_trip_ms);
-    let spans = spans(&placements, fitted.costs.bend);
-    let pace = Pace::of(&spans, &fitted.costs);
-
-    let stints = || timelines.iter().flat_map(|timeline| &timeline.stints).filter(|stint| !stint.is_resumed);
-    let Room { limits, pool_by_metrics, running, kv_tokens } = Room::of(&placements, &owners, observed);
-    let longest_prompt = stints().map(|stint| stint.prompt_tokens).fold(0.0, f64::max);
-    let reach =
-        Reach { running, kv_tokens, prompt_tokens: longest_prompt, shares_prefixes: prefix_reuse.is_some() };
-    let token_budget = guess.budget.is_finite().then_some(guess.budget as u32);
-    let tokens_per_chunk = median(timelines.iter().map(|timeline| timeline.tokens_per_chunk))?;
-    let unshared = stints()
-        .filter(|stint| stint.record.shared_tokens == 0)
-        .map(|stint: &Stint| stint.cached_tokens(0.0));
     let server = Server {
-        slowdown: pace.slowdown,
-        length_factors: length_factors(observed),
-        intake_ms: intake_ms(observed),
-        token_budget: token_budget.unwrap_or_else(|| least_budget(&placements)),
-        is_prompt_budget: guess.is_prompt_budget,
-        max_running: limits.max_running,
-        kv_tokens: limits.kv_tokens.or(pool_by_metrics),
-        reserves_output: limits.reserves_output,
-        plans_ahead: guess.plans_ahead,
-        prefix_reuse: prefix_reuse.unwrap_or(1.0),
-        template_tokens: median(unshared).unwrap_or(0.0) as u32,
-        tokens_per_chunk: tokens_per_chunk.round() as u32,
-        replicas: observed.iter().map(|stretch| stretch.replicas().len()).max()?,
-        ..Server::new(fitted.costs)
+        prefill: prefill.as_ref().map(|prefill| prefill.pool),
+        length_factors: length_factors(observed, false),
+        grammar_length_factors: length_factors(observed, true),
+        ..decode.pool.into()
     };
-    if token_budget.is_none() {
-        // Where a chunk spans several steps, what looked like one step may have been two or more.
-        let factors: &[f64] = if server.tokens_per_chunk > 1 { &[1.0, 0.5, 0.25, 2.0] } else { &[1.0, 4.0] };
-        open.token_budget =
-            factors.iter().map(|factor| (f64::from(server.token_budget) * factor) as u32).collect();
-    }
-    let server = settle(server, &open, observed);
-    let round_trip_ms = server.costs.each[Term::RoundTrip];
-    fitted.set_round_trip(round_trip_ms);
-    let budget = if server.tokens_per_chunk > 1 { server.token_budget.into() } else { guess.budget };
-    let Server { plans_ahead, is_prompt_budget, .. } = server;
-    let placements =
-        place(&timelines, Guess { plans_ahead, round_trip_ms, budget, is_prompt_budget, ..guess });
-
-    let misses: Vec<Misses> = observed.iter().filter_map(|stretch| replay(&server, stretch)).collect();
     let records = || observed.iter().flat_map(|stretch| stretch.records);
-    let failed =
-        records().filter(|record| Record::is_failed(record)).count() as f64 / records().count() as f64;
-    let figures = ModelFigures {
-        token_budget,
-        budget_is_for_prompts: token_budget.map(|_| is_prompt_budget),
-        max_running: limits.max_running,
-        kv_tokens: limits.kv_tokens,
-        kv_tokens_by_metrics: pool_by_metrics,
-        prefix_reuse: prefix_reuse.map(rounded),
-        tokens_per_chunk: Some(rounded(tokens_per_chunk)),
-        replicas: server.replicas,
-        fit: agreement(&misses, pace.unexplained, failed),
-        ..cost_figures(&fitted, &reach, median(stints().map(|stint| stint.prompt_tokens))?)
+    let failed = records().filter(|record| record.is_failed()).count() as f64 / records().count() as f64;
+    let mut fit = agreement(&misses(&server, observed, &stretches), decode.pace.unexplained, failed);
+    if prefill.iter().chain([&decode]).any(|pool| pool.routes_erratically) {
+        fit.doubt.get_or_insert("the router favours one worker and then another, by no rule that the model knows".into());
+        fit.explains_run = false;
+    }
+    let (figures, reach, parts) = match &prefill {
+        Some(prefill) => joined(prefill, &decode),
+        None => (decode.figures, decode.reach, decode.parts),
     };
-    let mut parts = vec![Parts::default(); observed.len()];
-    placements
-        .iter()
-        .zip(owners)
-        .for_each(|(placement, owner)| parts[owner].add_placed(placement, &fitted.costs));
     let model = Model {
-        ttft_error: figures.fit.ttft_error.unwrap_or(1.0).hypot(LEAST_TTFT_ERROR),
-        tpot_error: figures.fit.tpot_error.unwrap_or(1.0).hypot(LEAST_TPOT_ERROR),
-        speed_error: pace.wander.hypot(LEAST_SPEED_ERROR),
+        ttft_error: fit.ttft_error.unwrap_or(1.0).hypot(LEAST_TTFT_ERROR),
+        tpot_error: fit.tpot_error.unwrap_or(1.0).hypot(LEAST_TPOT_ERROR),
+        speed_error: decode.pace.wander.hypot(LEAST_SPEED_ERROR),
         server,
-        figures,
+        figures: ModelFigures { fit, ..figures },
         reach,
         requests_per_user: None,
-        costs: fitted,
+        media_tokens: media_tokens(observed),
+        costs: decode.costs,
+        prefill_costs: prefill.map(|prefill| prefill.costs),
     };
     Some((model, parts))
 }
 
-fn length_factors(observed: &[Observed]) -> [f64; LENGTH_FACTORS] {
-    let records = observed.iter().flat_map(|stretch| stretch.records);
-    let shares: Vec<f64> = records
+/// What concerns prompts is that of the pool which computes them.
+fn joined(prefill: &FittedPool, decode: &FittedPool) -> (ModelFigures, Reach, Vec<Parts>) {
+    let front = &prefill.figures;
+    let figures = ModelFigures {
+        prefill_workers: front.replicas,
+        prefill_ms_per_token: front.prefill_ms_per_token,
+        token_budget: front.token_budget,
+        budget_is_for_prompts: front.budget_is_for_prompts,
+        prefix_reuse: front.prefix_reuse,
+        round_trip_ms: front.round_trip_ms,
+        routing: front.routing.or(decode.figures.routing),
+        ..decode.figures.clone()
+    };
+    let reach = Reach { running: decode.reach.running, kv_tokens: decode.reach.kv_tokens, ..prefill.reach };
+    (
+        figures,
+        reach,
+        decode.parts.iter().zip(&prefill.parts).map(|(own, before)| own.clone().after(before)).collect(),
+    )
+}
+
+/// One for each stretch. Those of a long step also have to give the TPOT of all of it.
+fn misses(server: &Server, observed: &[Observed], stretches: &[Stretch]) -> Vec<Misses> {
+    let mut pools = server.prefill.iter().chain([&server.decode]).filter(|pool| pool.workers > 1);
+    let keeps_workers = pools.any(|pool| matches!(pool.routing, Routing::Random | Routing::SessionsInTurn | Routing::LongestPrefix { weighs_requests: false, .. }));
+    let mut all: Vec<(Misses, Option<(usize, f64)>)> = (stretches.iter().zip(observed))
+        .filter_map(|(stretch, observed)| Some((replay(server, stretch, keeps_workers)?, observed.part_of)))
+        .collect();
+    let mut of_steps = BTreeMap::<(usize, u64), [f64; 2]>::new();
+    for (misses, (step, tpot)) in all.iter().filter_map(|(misses, part_of)| Some((misses, (*part_of)?))) {
+        let sums = of_steps.entry((step, tpot.to_bits())).or_default();
+        *sums = [0, 1].map(|part| sums[part] + misses.own_tpots[part]);
+    }
+    for (misses, part_of) in &mut all {
+        if let Some(((step, tpot), own)) = part_of.zip(misses.tpot.as_mut()) {
+            let [sum, count] = of_steps[&(step, tpot.to_bits())];
+            *own = own.max((sum / count / tpot - 1.0).abs());
+        }
+    }
+    all.into_iter().map(|(misses, _)| misses).collect()
+}
+
+/// Those of the other answers stand in where there is none of this kind.
+fn length_factors(observed: &[Observed], has_grammar: bool) -> LengthFactors {
+    let has_any = observed.iter().any(|stretch| stretch.extras.has_grammar == has_grammar);
+    let own = observed.iter().filter(|stretch| !has_any || stretch.extras.has_grammar == has_grammar);
+    let shares: Vec<f64> = own
+        .flat_map(|stretch| stretch.records)
         .filter(|record| record.is_ok() && record.asked_output_tokens > 0)
         .filter_map(|record| Some(f64::from(record.output_tokens?) / f64::from(record.asked_output_tokens)))
         .collect();
@@ -151,69 +159,10 @@ fn length_factors(observed: &[Observed]) -> [f64; LENGTH_FACTORS] {
     })
 }
 
-/// The measured time against the fitted one.
-struct Pace {
-    slowdown: f64,
-    wander: f64,
-    unexplained: Option<f64>,
-}
-
-impl Pace {
-    fn of(spans: &[Span], costs: &Costs) -> Self {
-        // A request to an idle engine may have met it cold.
-        let busy: Vec<[f64; 2]> = spans
-            .iter()
-            .filter(|span| span.work[Term::RoundTrip] == 0.0)
-            .map(|span| [span.ms, costs.ms(&span.work)])
-            .collect();
-        let ratio = |spans: &[[f64; 2]]| {
-            let [measured, fitted] = [0, 1].map(|side| spans.iter().map(|span| span[side]).sum::<f64>());
-            Some(measured / fitted).filter(|ratio| ratio.is_finite() && *ratio > 0.0)
-        };
-        let (slowdown, mut stretches) = (ratio(&busy), Vec::new());
-        stretches.extend(busy.chunks(busy.len().div_ceil(STRETCHES).max(1)).filter_map(ratio).map(f64::ln));
-        let misplaced = |slowdown: f64| {
-            busy.iter().map(|[measured, fitted]| (measured - fitted * slowdown).abs()).sum::<f64>()
-                / busy.iter().map(|span| span[0]).sum::<f64>()
-        };
-        Self {
-            slowdown: slowdown.unwrap_or(1.0),
-            wander: deviation(&stretches),
-            unexplained: slowdown.map(misplaced),
-        }
-    }
-}
-
-/// How full the engines got, and what stopped them.
-struct Room {
-    limits: Limits,
-    pool_by_metrics: Option<u64>,
-    running: f64,
-    kv_tokens: f64,
-}
-
-impl Room {
-    fn of(placements: &[Placement], owners: &[usize], observed: &[Observed]) -> Self {
-        let (mut known, mut pools, mut is_full) = (Vec::<Occupancy>::new(), Vec::new(), false);
-        for (placement, owner) in placements.iter().zip(owners) {
-            let (rounds, samples) = (occupancy(placement), observed[*owner].server_samples);
-            known.extend(&rounds[placement.timeline.known.clone()]);
-            // The gauges of several replicas are added up.
-            if observed[*owner].replicas().len() == 1 {
-                pools.extend(pool_sizes(placement, &rounds, samples));
-            }
-            is_full |= samples
-                .iter()
-                .any(|sample| sample.kv_use >= Some(FULL_CACHE) || sample.preemptions > Some(0.0))
-                || placement.timeline.stints.iter().filter(|stint| stint.is_resumed).count() > 1;
-        }
-        let most = |of: fn(&Occupancy) -> f64| known.iter().map(of).fold(0.0, f64::max);
-        let kv_tokens = most(|round| round.kv_tokens[0]);
-        Self {
-            limits: limits(&known, is_full),
-            pool_by_metrics: pool_by_metrics(&pools).map(|pool| pool.max(kv_tokens as u64)),
-            running: most(|round| round.running),
-            kv_tokens,
-        }
-    }
+fn media_tokens(observed: &[Observed]) -> u32 {
+    let with_media =
+        observed.iter().filter(|stretch| stretch.extras.has_media).flat_map(|stretch| stretch.records);
+    let added =
+        |record: &Record| Some(f64::from(record.input_tokens?.saturating_sub(record.asked_input_tokens?)));
+    median(with_media.filter_map(added)).unwrap_or(0.0) as u32
 }

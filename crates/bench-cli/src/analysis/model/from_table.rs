@@ -10,13 +10,13 @@ use super::fitted::{Model, cost_figures};
 use super::play::{Detail, Served, play};
 use super::reach::Reach;
 use super::regression::{Estimate, Observation, Unknown, cauchy_loss};
-use super::server::{LENGTH_FACTORS, Server};
+use super::server::{LENGTH_FACTORS, Pool, Server};
 use super::traffic::{Call, Session, Traffic};
 use crate::analysis::stats::median;
 use crate::data::costs::{Costs, Term, Work};
 use crate::data::measured_load::MeasuredLoad;
 use crate::data::model::{Agreement, ModelFigures};
-use crate::data::units::{Micros, SECOND};
+use crate::data::units::{Micros, SECOND, to_ms};
 
 const TERMS: [Term; 6] =
     [Term::Step, Term::PromptToken, Term::Request, Term::RootOfBatch, Term::KvToken, Term::RoundTrip];
@@ -65,6 +65,7 @@ const SCHEDULERS: [(u32, f64); 4] = [(8192, 0.1), (2048, 0.1), (2048, 0.0), (819
 struct Played {
     ttft: Work,
     tpot: Work,
+    ttft_ms: f64,
     reach: Reach,
 }
 
@@ -80,7 +81,7 @@ pub fn from_table(rows: &[MeasuredLoad]) -> Option<Model> {
     let mut unlimited = best_fit(rows, rough_server(rows)?)?;
     let is_queued = |(row, played): &(&MeasuredLoad, &Played)| {
         row.users.is_some()
-            && row.ttft_ms > QUEUED.0 * unlimited.server.costs.ms(&played.ttft)
+            && row.ttft_ms > QUEUED.0 * unlimited.server.decode.costs.ms(&played.ttft)
             && row.share_before_first_token() > QUEUED.1
     };
     let (queued, free): (Vec<_>, Vec<_>) = rows.iter().zip(&unlimited.played).partition(is_queued);
@@ -102,7 +103,10 @@ pub fn error_on_table(server: &Server, rows: &[MeasuredLoad]) -> Agreement {
 }
 
 fn misses(row: &MeasuredLoad, played: &Played, server: &Server) -> Misses {
-    let [ttft, tpot] = [played.ttft, played.tpot].map(|work| server.costs.ms(&work) * server.slowdown);
+    let [ttft, tpot] =
+        [played.ttft, played.tpot].map(|work| server.decode.costs.ms(&work) * server.decode.slowdown);
+    // With prefill apart, that is only the work of the pool that decodes.
+    let ttft = if server.prefill.is_some() { played.ttft_ms } else { ttft };
     Misses::new([row.ttft_ms, ttft], Some([row.tpot_ms, tpot]), 1.0)
 }
 
@@ -120,8 +124,8 @@ fn model(rows: &[MeasuredLoad], Fit { server, habits, costs, played, .. }: Fit) 
         ttft_error: fit.ttft_error.unwrap_or(1.0).min(1.0).hypot(TTFT_ERROR / 2.0),
         tpot_error: fit.tpot_error.unwrap_or(1.0).hypot(TPOT_ERROR),
         figures: ModelFigures {
-            max_running: server.max_running,
-            kv_tokens: server.kv_tokens,
+            max_running: server.decode.max_running,
+            kv_tokens: server.decode.cache.tokens,
             fit,
             ..cost_figures(&costs, &reach, 0.0)
         },
@@ -131,7 +135,9 @@ fn model(rows: &[MeasuredLoad], Fit { server, habits, costs, played, .. }: Fit) 
         .map(|each| each as u64),
         server,
         reach,
+        media_tokens: 0,
         costs,
+        prefill_costs: None,
     }
 }
 
@@ -140,7 +146,7 @@ fn rough_server(rows: &[MeasuredLoad]) -> Option<Server> {
     let least = |of: fn(&MeasuredLoad) -> f64| rows.iter().map(of).reduce(f64::min);
     let (step, prefill) =
         (least(|row| row.tpot_ms)?, least(|row| row.ttft_ms / f64::from(row.input_tokens))?);
-    Some(Server { plans_ahead: true, ..Server::new(Costs::of_one_user(step / 4.0, prefill / 2.0, step)) })
+    Some(Pool { plans_ahead: true, ..Pool::new(Costs::of_one_user(step / 4.0, prefill / 2.0, step)) }.into())
 }
 
 fn best_fit(rows: &[MeasuredLoad], start: Server) -> Option<Fit> {
@@ -160,8 +166,8 @@ fn best_fit(rows: &[MeasuredLoad], start: Server) -> Option<Fit> {
 fn fit(rows: &[MeasuredLoad], start: Server, habits: Habits) -> Option<Fit> {
     let factor =
         |place: usize| 1.0 + habits.length_spread * ((2 * place + 1) as f64 / LENGTH_FACTORS as f64 - 1.0);
-    let server =
-        Server { token_budget: habits.token_budget, length_factors: std::array::from_fn(factor), ..start };
+    let mut server = Server { length_factors: std::array::from_fn(factor), ..start };
+    server.decode.token_budget = habits.token_budget;
     let played = rows
         .iter()
         .map(|row| play_row(row, &server, habits.requests_per_user))
@@ -191,7 +197,8 @@ fn fit(rows: &[MeasuredLoad], start: Server, habits: Habits) -> Option<Fit> {
             scale: row.ttft_ms * TTFT_ERROR,
         });
     }
-    let (step, prefill) = (start.costs.step_ms(1.0, 0.0), start.costs.each[Term::PromptToken].max(1e-6));
+    let (step, prefill) =
+        (start.decode.costs.step_ms(1.0, 0.0), start.decode.costs.each[Term::PromptToken].max(1e-6));
     let prior = |term: &Term| match term {
         Term::KvToken => Some((prefill * KV_SHARE_OF_PREFILL, 1.5 * prefill * KV_SHARE_OF_PREFILL)),
         Term::Request => Some((prefill.min(step / 4.0), 2.0 * prefill + step / 50.0)),
@@ -214,7 +221,8 @@ fn fit(rows: &[MeasuredLoad], start: Server, habits: Habits) -> Option<Fit> {
         .map(cauchy_loss)
         .sum();
     let costs = FittedCosts::new(&TERMS, estimate, None);
-    Some(Fit { server: Server { costs: costs.costs, ..server }, habits, costs, played, loss })
+    server.decode.costs = costs.costs;
+    Some(Fit { server, habits, costs, played, loss })
 }
 
 /// The limit that gives the queued rows their TTFTs. It is on tokens if other rows ran more requests at once.
@@ -232,13 +240,16 @@ fn with_limit(queued: &[MeasuredLoad], free: &Fit) -> Option<Server> {
     let seen = free.played.iter().fold(Reach::default(), |reach, row| reach.joined(row.reach));
     let factors = || (-STEPS..=STEPS).map(|step| 1.04_f64.powi(step));
     let caps = factors().map(|factor| (cap * factor).round()).filter(|cap| *cap >= seen.running);
-    let caps = caps.map(|cap| Server { max_running: Some(cap as u32), ..free.server });
+    let changed = |change: &dyn Fn(&mut Pool)| {
+        let mut server = free.server;
+        change(&mut server.decode);
+        server
+    };
+    let caps = caps.map(|cap| changed(&|pool| pool.max_running = Some(cap as u32)));
     let pools = factors().map(|factor| pool * factor).filter(|pool| *pool >= seen.kv_tokens * 0.9);
-    let pools = pools.flat_map(|pool| {
-        [false, true].map(|reserves_output| Server {
-            kv_tokens: Some(pool as u64),
-            reserves_output,
-            ..free.server
+    let pools = pools.flat_map(|size| {
+        [false, true].map(|reserves| {
+            changed(&|pool| (pool.cache.tokens, pool.reserves_output) = (Some(size as u64), reserves))
         })
     });
     let loss = |server: &Server| {
@@ -248,7 +259,9 @@ fn with_limit(queued: &[MeasuredLoad], free: &Fit) -> Option<Server> {
             Some(cauchy_loss(ttft / TTFT_ERROR) + cauchy_loss(tpot? / TPOT_ERROR))
         };
         // Where both fit, a limit on requests is the commoner.
-        Some(queued.iter().map(of_row).sum::<Option<f64>>()? + f64::from(server.kv_tokens.is_some()))
+        Some(
+            queued.iter().map(of_row).sum::<Option<f64>>()? + f64::from(server.decode.cache.tokens.is_some()),
+        )
     };
     caps.chain(pools)
         .filter_map(|server| Some((loss(&server)?, server)))
@@ -267,22 +280,25 @@ fn play_row(row: &MeasuredLoad, server: &Server, usual_requests_per_user: u64) -
         None => row.requests.unwrap_or(USUAL_REQUESTS).min(MOST_REQUESTS_AT_A_RATE),
     };
     let (mut rng, mut seconds) = (ChaCha8Rng::seed_from_u64(0), 0.0);
+    let calls: std::rc::Rc<[Call]> = [Call::new(row.input_tokens, row.output_tokens)].into();
     let sessions = (0..requests).map(|_| {
         let at = (seconds * SECOND as f64) as Micros;
         seconds += row.rate_per_s.map_or(0.0, |rate| rng.sample::<f64, _>(rand_distr::Exp1) / rate);
-        Session { at, calls: vec![Call::new(row.input_tokens, row.output_tokens)] }
+        Session { at, calls: calls.clone() }
     });
     let traffic =
         Traffic { users: row.users.filter(|_| row.rate_per_s.is_none()), ..Traffic::open(sessions) };
     let mut played = Played {
         ttft: Work::round_trip(row.input_tokens.into()),
         tpot: Work::default(),
+        ttft_ms: 0.0,
         reach: Reach::default(),
     };
     let mut add = |served: Served| {
         played.ttft += served.work_before_first * (1.0 / requests as f64);
         played.tpot += served.work_after_first
             * (1.0 / f64::from(served.record.later_tokens().unwrap_or(1)) / requests as f64);
+        played.ttft_ms += to_ms(served.record.ttft().unwrap_or(0)) / requests as f64;
         played.reach.add(&served.record);
         Ok(())
     };

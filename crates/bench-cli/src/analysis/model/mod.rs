@@ -1,34 +1,48 @@
-//! One model of the server: a continuous batch whose steps cost the sum of their work.
+//! One model of a deployment: routers over pools of workers, each a continuous batch with a cache of blocks, whose
+//! steps cost the sum of their work.
 //!
-//! `timeline` finds the steps in a run's chunks, `placement` puts the prompts in them, and the `fit_` files find the
-//! costs, the scheduler's habits and the limits. `from_table` does the same for means alone. `engine` and `play`
-//! send any traffic through the result.
+//! `stretch` gives a run's requests their workers and prefixes, `timeline` finds each worker's steps in their chunks,
+//! `placement` puts the prompts in them, and the `fit_` files find the costs, habits and limits. `from_table` does the
+//! same for means alone. `play` sends any traffic through the result, by `pool`, `router`, `worker` and `cache`.
 
 mod agreement;
 mod breakdown;
+mod cache;
 mod capacity;
-mod engine;
 mod explanation;
+mod fit_cache;
 mod fit_costs;
+mod fit_drafts;
 mod fit_frontend;
 mod fit_limits;
+mod fit_pool;
+mod fit_routing;
 mod fit_scheduler;
 mod fitted;
 mod forecast;
 mod from_records;
 mod from_table;
-mod hidden_replicas;
+mod hidden_workers;
+mod job;
 mod observed;
 mod placement;
 mod play;
+#[cfg(test)]
+mod play_tests;
+mod pool;
+mod prefix_tree;
 mod reach;
 mod regression;
+mod router;
 mod server;
+mod stretch;
 mod timeline;
 mod traffic;
+mod worker;
 
 pub use breakdown::Parts;
-pub use capacity::{RateLimit, rate_limit};
+pub use cache::Segment;
+pub use capacity::{LoadLimit, Unit, load_limit};
 pub use explanation::Explanation;
 pub use fitted::Model;
 pub use forecast::{ranges, typical_server};
@@ -36,6 +50,7 @@ pub use from_records::from_records;
 pub use from_table::{error_on_table, from_table};
 pub use observed::Observed;
 pub use play::{Detail, Served, play};
+pub use prefix_tree::PrefixTree;
 pub use reach::{Excess, Reach};
-pub use server::Server;
+pub use server::{Pool, Server};
 pub use traffic::{Call, Session, Traffic};

@@ -3,6 +3,10 @@
 
 use super::timeline::{Stint, Timeline};
 use crate::data::costs::{Costs, Term, Work};
+use crate::data::model::Scheduler;
+
+/// In a round in which fewer than this share of the streams got a token, they stood still.
+pub const STANDING_STILL: f64 = 0.5;
 
 /// What a placement takes the scheduler to do.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +20,7 @@ pub struct Guess {
     /// Each step is chosen while the one before it runs.
     pub plans_ahead: bool,
     pub round_trip_ms: f64,
+    pub scheduler: Scheduler,
 }
 
 impl Guess {
@@ -51,9 +56,7 @@ pub struct Placement<'a> {
 
 impl Stint<'_> {
     pub fn cached_tokens(&self, prefix_reuse: f64) -> f64 {
-        let cached =
-            self.record.cached_tokens.map_or(f64::from(self.record.shared_tokens) * prefix_reuse, f64::from);
-        cached.min(self.prompt_tokens - 1.0).max(0.0)
+        self.record.hit(prefix_reuse)
     }
 }
 
@@ -83,17 +86,22 @@ impl<'a> Placement<'a> {
             + usize::from(is_busy(under_way) && self.guess.plans_ahead && is_busy(under_way + 1))
     }
 
+    /// Whether no stream took part in a round, so that its steps cannot be seen.
+    pub fn is_unseen(&self, round: usize) -> bool {
+        let own = &self.timeline.rounds[round];
+        own.streams == 0.0 || (self.guess.scheduler == Scheduler::PrefillFirst && own.steps < STANDING_STILL)
+    }
+
     /// The prompt tokens that a round still has room for.
     pub fn room(&self, round: usize) -> f64 {
         let (own, used) = (&self.timeline.rounds[round], self.prefills[round].work[Term::PromptToken]);
         if self.guess.budget.is_infinite() {
             return f64::INFINITY;
         }
-        let steps = if own.streams == 0.0 {
-            (used / self.guess.budget).ceil()
-        } else {
-            own.steps.max(f64::from(used > 0.0))
-        };
+        if self.is_unseen(round) {
+            return (used / self.guess.budget).ceil() * self.guess.budget - used;
+        }
+        let steps = own.steps.max(f64::from(used > 0.0));
         (steps * (self.guess.budget - self.guess.taken_by(own.streams)) - used).max(0.0)
     }
 
@@ -104,10 +112,13 @@ impl<'a> Placement<'a> {
         let before_end = |start: usize| (start..end).map(|round| self.room(round)).sum::<f64>();
         // A round of several unseen steps is open to whoever arrives during its first.
         let has_steps_left = |last: usize| {
-            rounds[last].streams == 0.0
+            self.is_unseen(last)
                 && self.prefills[last].work[Term::PromptToken] > self.guess.budget
                 && stint.arrived_ms < (self.begin_ms(last) + rounds[last].end_ms) / 2.0
         };
+        // Where prompts go first, no step for the streams comes between two parts of one.
+        let goes_first = self.guess.scheduler == Scheduler::PrefillFirst;
+        let last_round = last_round.filter(|last| !goes_first || end <= last + 1);
         if let Some(last) =
             last_round.filter(|last| self.first_chance(stint.arrived_ms) <= *last || has_steps_left(*last))
             && before_end(last) < tokens
@@ -115,7 +126,7 @@ impl<'a> Placement<'a> {
             return last;
         }
         // With nothing streaming, the steps of a round cannot be seen, and it holds as many as the prompt needs.
-        if rounds[end].streams == 0.0 {
+        if goes_first || rounds[end].streams == 0.0 {
             return end;
         }
         let earliest =
@@ -131,6 +142,7 @@ impl<'a> Placement<'a> {
 
     fn fill(&mut self, stint: &Stint, start: usize) {
         let (length, mut done) = (stint.prompt_tokens, stint.cached_tokens(self.guess.prefix_reuse));
+        self.prefills[start].work[Term::LoadedToken] += stint.record.loaded.min(done);
         for round in start..=stint.first_round {
             let is_last = round == stint.first_round;
             let to = if is_last { length } else { (done + self.room(round)).min(length - 1.0).max(done) };
@@ -158,16 +170,21 @@ impl<'a> Placement<'a> {
 
     pub fn work(&self, round: usize, bend: Option<f64>) -> Work {
         let (own, prefill) = (&self.timeline.rounds[round], &self.prefills[round]);
-        let steps = if own.streams > 0.0 {
-            Work::step(own.streams + prefill.requests, own.kv_tokens + prefill.kv_tokens, bend) * own.steps
+        let tokens = prefill.work[Term::PromptToken];
+        let full_steps = (tokens / self.guess.budget).ceil().max(1.0);
+        let (steps, prompt_steps) = if self.is_unseen(round) {
+            let mean_context = prefill.kv_tokens * (full_steps + 1.0) / (2.0 * full_steps);
+            (
+                Work::step((prefill.requests / full_steps).max(1.0), mean_context, bend) * full_steps,
+                full_steps,
+            )
         } else {
-            let steps = (prefill.work[Term::PromptToken] / self.guess.budget).ceil().max(1.0);
-            let mean_context = prefill.kv_tokens * (steps + 1.0) / (2.0 * steps);
-            Work::step((prefill.requests / steps).max(1.0), mean_context, bend) * steps
+            let step = Work::step(own.streams + prefill.requests, own.kv_tokens + prefill.kv_tokens, bend);
+            (step * own.steps, full_steps.min(own.steps.round()).max(1.0))
         };
-        steps
-            + prefill.work
-            + prefill.woken_by.map_or_else(Work::default, |(_, tokens)| Work::round_trip(tokens))
+        let prompts = if tokens > 0.0 { Work::prompt_steps(prompt_steps, tokens) } else { Work::default() };
+        let way = prefill.woken_by.map_or_else(Work::default, |(_, tokens)| Work::round_trip(tokens));
+        (steps + prefill.work + prompts + way).with_extras(self.timeline.extras)
     }
 
     pub fn fitted_ms(&self, round: usize, costs: &Costs) -> f64 {

@@ -1,21 +1,27 @@
 //! Sends traffic through the modelled server, and gives the records that a run would have left.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 
+use foldhash::HashMap;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::engine::{Engine, Job, Peaks};
-use super::server::{LENGTH_FACTORS, Server};
+use super::cache::{Segment, tokens_of};
+use super::job::Job;
+use super::pool::PoolInPlay;
+use super::router::Ticket;
+use super::server::{Drafts, LENGTH_FACTORS, Server};
 use super::traffic::{Call, Session, Traffic};
+use super::worker::{Peaks, Turn};
 use crate::data::costs::Work;
 use crate::data::exit::{Failure, Result};
 use crate::data::plan::TokenSource;
 use crate::data::record::{Outcome, Record};
 use crate::data::units::{Micros, to_ms};
 
-/// Two days of steps of 10 ms, whose times take 160 MB.
-const MOST_STEPS: usize = 20_000_000;
+/// Of one worker: two days of steps of 10 ms.
+const MOST_STEPS: u64 = 20_000_000;
 /// A day at 20 a second.
 const MOST_REQUESTS: usize = 2_000_000;
 /// Sessions that are under way or behind the cap. Each takes about 2 kB, and no server holds so many.
@@ -33,14 +39,14 @@ pub struct Served {
     /// From the scheduler's first chance to take it until it did, and from there to its first token.
     pub waiting_ms: f64,
     pub prefill_ms: f64,
-    /// All that the engine did until its first token, and from there to its last.
+    /// All that its worker did until its first token, and from there to its last.
     pub work_before_first: Work,
     pub work_after_first: Work,
 }
 
 #[derive(Default)]
 pub struct Played {
-    /// Of the busiest replica.
+    /// Of the busiest worker.
     pub peaks: Peaks,
     pub end_us: Micros,
     pub was_cut: bool,
@@ -50,6 +56,8 @@ pub struct Played {
 
 enum Happening {
     Enter(Session),
+    /// A user of a closed loop starts, with whichever session is next by then.
+    Join,
     Send { session: u64, turn: usize, queued: Micros },
     Arrive(Box<Job>),
     HangUp(usize),
@@ -57,7 +65,7 @@ enum Happening {
 }
 
 struct Ongoing {
-    calls: Vec<Call>,
+    calls: Rc<[Call]>,
     /// For each call, how many it still waits for, and which wait for it.
     pending: Vec<(usize, Vec<usize>)>,
     unfinished: usize,
@@ -65,24 +73,33 @@ struct Ongoing {
     user: u32,
 }
 
+/// A request that has been sent.
+struct Flight {
+    record: Record,
+    /// The pool that has it.
+    pool: usize,
+    ticket: Ticket,
+    /// What is left for the next pool, and the worker that is to do it.
+    next: Option<(Box<Job>, Option<usize>)>,
+    waiting_ms: f64,
+    prefill_ms: f64,
+}
+
 struct Player<'a, 'b> {
     server: &'a Server,
     traffic: Traffic<'b>,
     detail: Detail,
-    engines: Vec<Engine<'a>>,
-    /// When each replica's frontend is free.
-    intake_ends_ms: Vec<f64>,
+    /// In the order in which a request passes through them.
+    pools: Vec<PoolInPlay<'a>>,
     rng: ChaCha8Rng,
     /// By time, and then in the order of being planned.
     agenda: BTreeMap<(Micros, usize), Happening>,
     planned: usize,
-    entered: u64,
     begun: u64,
     sent: usize,
     ongoing: HashMap<u64, Ongoing>,
     behind_cap: VecDeque<Session>,
-    /// Each request's record so far, with its replica.
-    in_flight: HashMap<usize, (Record, usize)>,
+    in_flight: HashMap<usize, Box<Flight>>,
     end_us: Micros,
 }
 
@@ -94,27 +111,29 @@ pub fn play(
     on_served: &mut dyn FnMut(Served) -> Result<()>,
 ) -> Result<Played> {
     let deadline = traffic.deadline.unwrap_or(Micros::MAX);
+    let in_play = |pool| PoolInPlay::new(pool, traffic.extras, detail == Detail::EveryChunk);
     let mut player = Player {
         server,
+        pools: server.prefill.iter().chain([&server.decode]).map(in_play).collect(),
         traffic,
         detail,
-        engines: (0..server.replicas.max(1)).map(|_| Engine::new(server)).collect(),
-        intake_ends_ms: vec![0.0; server.replicas.max(1)],
         rng: ChaCha8Rng::seed_from_u64(server.seed),
         agenda: BTreeMap::new(),
         planned: 0,
-        entered: 0,
         begun: 0,
         sent: 0,
-        ongoing: HashMap::new(),
+        ongoing: HashMap::default(),
         behind_cap: VecDeque::new(),
-        in_flight: HashMap::new(),
+        in_flight: HashMap::default(),
         end_us: 0,
     };
-    player.plan_entry();
+    match player.traffic.users {
+        Some(users) => player.plan_users(users)?,
+        None => player.plan_entry(),
+    }
     loop {
         let next = player.agenda.first_key_value().map_or(deadline, |((at, _), _)| deadline.min(*at));
-        if player.advance_an_engine(to_ms(next))? {
+        if player.advance_a_worker(next)? {
             continue;
         }
         let Some(due) = player.agenda.first_entry().filter(|due| due.key().0 < deadline) else { break };
@@ -131,33 +150,52 @@ impl Player<'_, '_> {
     }
 
     fn plan_entry(&mut self) {
-        if self.traffic.users.is_none_or(|users| self.entered < u64::from(users))
-            && let Some(session) = self.traffic.sessions.next()
-        {
-            self.entered += 1;
+        if let Some(session) = self.traffic.sessions.next() {
             self.plan(session.at, Happening::Enter(session));
         }
     }
 
-    /// Runs the engine that is furthest behind, if that is before `until_ms`.
-    fn advance_an_engine(&mut self, until_ms: f64) -> Result<bool> {
-        let busy = || self.engines.iter().enumerate().filter(|(_, engine)| engine.has_work());
-        let first = busy().min_by(|a, b| a.1.now_ms.total_cmp(&b.1.now_ms));
-        let Some((replica, _)) = first.filter(|(_, engine)| engine.now_ms < until_ms) else {
-            return Ok(false);
-        };
-        // What ends on another replica may send a request to this one.
-        let others = busy().filter(|(other, _)| *other != replica).map(|(_, engine)| engine.now_ms);
-        let until_ms = others.fold(until_ms, f64::min);
-        let most_steps = MOST_STEPS / self.engines.len();
-        let engine = &mut self.engines[replica];
-        let (ended, at) = (engine.advance(until_ms), micros(engine.now_ms));
-        if engine.step_ends_ms.len() > most_steps || self.sent > MOST_REQUESTS {
+    /// The first sessions' times are the users' starts.
+    fn plan_users(&mut self, users: u32) -> Result<()> {
+        let first: Vec<Session> = self.traffic.sessions.by_ref().take((users as usize).min(MOST_AT_ONCE + 1)).collect();
+        if first.len() > MOST_AT_ONCE {
+            return Err(too_many_at_once());
+        }
+        first.iter().for_each(|session| self.plan(session.at, Happening::Join));
+        let rest = std::mem::replace(&mut self.traffic.sessions, Box::new(std::iter::empty()));
+        self.traffic.sessions = Box::new(first.into_iter().chain(rest));
+        Ok(())
+    }
+
+    /// Gives the earliest worker its turn, if that is by `until`. What happens at one moment happens after the steps
+    /// that end then, and before those that begin.
+    fn advance_a_worker(&mut self, until: Micros) -> Result<bool> {
+        let turns = self.pools.iter().enumerate().flat_map(|(pool, own)| {
+            let workers = own.workers.iter().enumerate();
+            workers.filter_map(move |(place, worker)| Some((worker.next_turn()?, pool, place)))
+        });
+        let first = turns.min_by(|a, b| a.0.0.total_cmp(&b.0.0).then(a.0.1.cmp(&b.0.1)));
+        let Some(((at_ms, turn), pool, place)) = first else { return Ok(false) };
+        let (at, PoolInPlay { workers, router, .. }) = (micros(at_ms), &mut self.pools[pool]);
+        if workers[place].steps > MOST_STEPS || self.sent > MOST_REQUESTS || at == Micros::MAX {
             return Err(Failure::usage(format!(
-                "a predicted step may have {MOST_REQUESTS} requests and {MOST_STEPS} steps of the engine; lower --requests or --duration"
+                "a predicted step may have {MOST_REQUESTS} requests and {MOST_STEPS} steps of a worker; lower --requests or --duration"
             )));
         }
-        ended.into_iter().for_each(|job| self.plan(at, Happening::End(Box::new(job))));
+        match turn {
+            Turn::Plan if at < until => workers[place].plan(),
+            Turn::Finish if at <= until => {
+                let (started, ended) = workers[place].finish();
+                for id in started {
+                    self.in_flight
+                        .get_mut(&id)
+                        .into_iter()
+                        .for_each(|flight| router.first_token(&mut flight.ticket));
+                }
+                ended.into_iter().for_each(|job| self.plan(at, Happening::End(Box::new(job))));
+            }
+            _ => return Ok(false),
+        }
         Ok(true)
     }
 
@@ -170,9 +208,7 @@ impl Player<'_, '_> {
         let (job, outcome) = match happening {
             Happening::Enter(session) => {
                 if self.ongoing.len() + self.behind_cap.len() >= MOST_AT_ONCE {
-                    return Err(Failure::usage(format!(
-                        "over {MOST_AT_ONCE} requests would be waiting at once, which is the limit of a prediction; lower the load"
-                    )));
+                    return Err(too_many_at_once());
                 }
                 self.plan_entry();
                 if self.traffic.max_concurrency.is_some_and(|cap| self.ongoing.len() >= cap as usize) {
@@ -182,22 +218,26 @@ impl Player<'_, '_> {
                 }
                 return Ok(());
             }
+            Happening::Join => {
+                self.traffic.sessions.next().into_iter().for_each(|next| self.begin(at, next, self.ongoing.len() as u32));
+                return Ok(());
+            }
             Happening::Send { session, turn, queued } => {
                 self.send(at, session, turn, queued);
                 return Ok(());
             }
             Happening::Arrive(job) => {
-                if let Some((_, replica)) = self.in_flight.get(&job.id) {
-                    self.engines[*replica].submit(*job, to_ms(at));
+                if let Some(flight) = self.in_flight.get(&job.id) {
+                    self.pools[flight.pool].workers[flight.ticket.worker].submit(*job, to_ms(at));
                 }
                 return Ok(());
             }
             Happening::HangUp(id) => {
-                let aborted =
-                    self.in_flight.get(&id).and_then(|(_, replica)| self.engines[*replica].abort(id));
-                let Some(job) = aborted else { return Ok(()) };
-                (job, Outcome::CutOff)
+                let Some(flight) = self.in_flight.get(&id) else { return Ok(()) };
+                let aborted = self.pools[flight.pool].workers[flight.ticket.worker].abort(id, to_ms(at));
+                (aborted.unwrap_or(Job { id, ..Job::default() }), Outcome::CutOff)
             }
+            Happening::End(job) if self.hand_over(&job, at) => return Ok(()),
             Happening::End(job) => (*job, Outcome::Ok),
         };
         let Some(mut served) = self.served(&job, outcome, at) else { return Ok(()) };
@@ -234,52 +274,82 @@ impl Player<'_, '_> {
         /// Spreads the lengths evenly, whichever of them are taken.
         const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
         let Some(session) = self.ongoing.get(&index) else { return };
-        let (server, call, id) = (self.server, &session.calls[turn], self.sent);
-        let stretch =
-            server.length_factors[((id as f64 * GOLDEN_RATIO).fract() * LENGTH_FACTORS as f64) as usize];
+        let (server, calls, id) = (self.server, session.calls.clone(), self.sent);
+        let call = &calls[turn];
+        let factors = if self.traffic.extras.has_grammar {
+            &server.grammar_length_factors
+        } else {
+            &server.length_factors
+        };
+        let stretch = factors[((id as f64 * GOLDEN_RATIO).fract() * LENGTH_FACTORS as f64) as usize];
         let (input, output) =
-            (call.input_tokens.max(1), ((f64::from(call.output_tokens) * stretch).round() as u32).max(1));
-        let cached = ((f64::from(call.shared_tokens) * server.prefix_reuse) as u32)
-            .max(server.template_tokens)
-            .min(input - 1);
-        let shared = if call.shares_own_history { server.template_tokens.min(cached) } else { cached };
+            (call.input_tokens.max(1), ((f64::from(call.output_tokens) * stretch).round() as u64).max(1));
         let record = Record {
             index,
             user: session.user,
             turn: turn as u32,
-            turns: Some(session.calls.len() as u32).filter(|turns| *turns > 1),
+            turns: Some(calls.len() as u32).filter(|turns| *turns > 1),
             planned_us: at - queued,
             queued_us: queued,
             start_us: at,
             streamed: true,
             asked_input_tokens: Some(input),
-            asked_output_tokens: output,
+            asked_output_tokens: output as u32,
             shared_tokens: call.shared_tokens,
             input_tokens: Some(input),
             input_source: Some(TokenSource::Server),
-            cached_tokens: Some(cached).filter(|cached| *cached > 0 || call.shared_tokens > 0),
             ..Record::default()
         };
-        let replica = call.replica.unwrap_or(index as usize) % self.engines.len();
-        let round_trip_ms = server.costs.ms(&Work::round_trip(input.into()));
-        let intake_ms = server.intake_ms.min(round_trip_ms);
-        let free_ms = &mut self.intake_ends_ms[replica];
-        *free_ms = free_ms.max(to_ms(at)) + intake_ms * self.rng.sample::<f64, _>(rand_distr::Exp1);
-        let arrives = micros(*free_ms + round_trip_ms - intake_ms).max(at);
-        let hangs_up = call.hang_up_after.map(|wait| at.saturating_add(wait).max(arrives));
+        let mut job = Box::new(Job {
+            id,
+            path: path_of(call, input, id, server.front().cache.reuse > 0.0),
+            prompt: input.into(),
+            output,
+            steps: server.decode.drafts.map_or(output, |drafts| steps_with(drafts, output, &mut self.rng)),
+            shared: call.shared_tokens.into(),
+            cached: call.known_hit.map(Into::into),
+            ..Job::default()
+        });
+        let [mut worker, decoder] = call.workers.map_or([None; 2], |workers| workers.map(Some));
+        let next = server.prefill.map(|_| (job.clone(), decoder));
+        match next {
+            Some(_) => (job.output, job.steps) = (1, 1),
+            None => worker = decoder,
+        }
+        let (ticket, arrives) = self.dispatch(0, worker, index, job, at);
         self.sent += 1;
-        self.in_flight.insert(id, (record, replica));
-        self.plan(
-            arrives,
-            Happening::Arrive(Box::new(Job::new(
-                id,
-                input.into(),
-                output.into(),
-                cached.into(),
-                shared.into(),
-            ))),
-        );
+        self.in_flight
+            .insert(id, Box::new(Flight { record, pool: 0, ticket, next, waiting_ms: 0.0, prefill_ms: 0.0 }));
+        let hangs_up = call.hang_up_after.map(|wait| at.saturating_add(wait).max(arrives));
         hangs_up.into_iter().for_each(|at| self.plan(at, Happening::HangUp(id)));
+    }
+
+    /// Routes a job within a pool, and gives the time at which it arrives.
+    fn dispatch(
+        &mut self,
+        pool: usize,
+        worker: Option<usize>,
+        session: u64,
+        job: Box<Job>,
+        at: Micros,
+    ) -> (Ticket, Micros) {
+        let pool = &mut self.pools[pool];
+        let ticket = pool.route(worker, session, &job.path, &mut self.rng);
+        let arrives = micros(pool.arrival_ms(ticket.worker, to_ms(at), job.prompt, &mut self.rng)).max(at);
+        self.plan(arrives, Happening::Arrive(job));
+        (ticket, arrives)
+    }
+
+    /// Passes a request whose prompt is computed on to the pool that decodes, if that is another.
+    fn hand_over(&mut self, job: &Job, at: Micros) -> bool {
+        let Some(flight) = self.in_flight.get_mut(&job.id) else { return false };
+        let Some((next, worker)) = flight.next.take() else { return false };
+        flight.add_times(job, at);
+        let (session, from) = (flight.record.index, std::mem::take(&mut flight.ticket));
+        self.pools[0].router.end(from);
+        let (ticket, _) = self.dispatch(1, worker, session, next, at);
+        self.in_flight.entry(job.id).and_modify(|flight| (flight.pool, flight.ticket) = (1, ticket));
+        true
     }
 
     /// Sends what waited for that call, and after a session's last one lets the next session in.
@@ -310,33 +380,30 @@ impl Player<'_, '_> {
 
     /// The request as its client saw it by `at`.
     fn served(&mut self, job: &Job, outcome: Outcome, at: Micros) -> Option<Served> {
-        let (mut record, replica) = self.in_flight.remove(&job.id)?;
-        let ends = &self.engines[replica].step_ends_ms;
-        let seen = ends.partition_point(|end| micros(*end) <= at);
-        let steps = || job.runs.iter().flat_map(|run| run.start.min(seen)..run.end.min(seen));
-        let made = job.runs.iter().map(|run| run.end.min(seen).saturating_sub(run.start)).sum::<usize>();
-        let each = self.server.tokens_per_chunk.max(1) as usize;
-        record.chunks_us = match self.detail {
-            Detail::EveryChunk => (steps().enumerate())
-                .filter(|(token, _)| token.is_multiple_of(each) || token + 1 == made)
-                .map(|(_, step)| micros(ends[step]))
-                .collect(),
-            Detail::FirstAndLast => [steps().next(), steps().next_back().filter(|_| made > 1)]
-                .into_iter()
-                .flatten()
-                .map(|step| micros(ends[step]))
-                .collect(),
+        let mut flight = self.in_flight.remove(&job.id)?;
+        flight.add_times(job, at);
+        let Flight { mut record, pool, ticket, next, waiting_ms, prefill_ms } = *flight;
+        let (decode, worker) = (&self.server.decode, ticket.worker);
+        self.pools[pool].router.end(ticket);
+        // A token from a worker that only prefills does not reach the client.
+        let times = if next.is_some() { &[][..] } else { &job.token_times_ms[..] };
+        let each = decode.tokens_per_chunk.max(1) as usize;
+        let is_kept = |place: &usize| {
+            place + 1 == times.len()
+                || if self.detail == Detail::EveryChunk { place.is_multiple_of(each) } else { *place == 0 }
         };
-        if made > 0 {
+        record.chunks_us = (0..times.len()).filter(is_kept).map(|place| micros(times[place])).collect();
+        if !times.is_empty() {
             (record.first_byte_us, record.first_chunk_tokens) = (record.chunks_us.first().copied(), Some(1));
-            (record.output_tokens, record.output_source) = (Some(made as u32), Some(TokenSource::Server));
+            (record.output_tokens, record.output_source) =
+                (Some(job.made().round() as u32), Some(TokenSource::Server));
         }
         (record.outcome, record.end_us, self.end_us) = (outcome, at, self.end_us.max(at));
-        record.replica = (self.engines.len() > 1).then(|| format!("replica {}", replica + 1));
-        let scheduled_ms = job.scheduled_ms.unwrap_or(to_ms(at));
+        record.worker =
+            (decode.workers > 1 && next.is_none()).then(|| format!("replica {}", worker + 1).into());
         Some(Served {
-            waiting_ms: scheduled_ms - job.seen_ms,
-            prefill_ms: record.chunks_us.first().map_or(0.0, |first| to_ms(*first) - scheduled_ms),
+            waiting_ms,
+            prefill_ms,
             work_before_first: job.work_at_first - job.work_at_arrival,
             work_after_first: job.work_at_end - job.work_at_first,
             record,
@@ -350,7 +417,9 @@ impl Player<'_, '_> {
         on_served: &mut dyn FnMut(Served) -> Result<()>,
     ) -> Result<Played> {
         let was_cut = !self.agenda.is_empty() || !self.ongoing.is_empty();
-        let mut jobs: Vec<Job> = self.engines.iter_mut().flat_map(Engine::drain).collect();
+        let mut jobs: Vec<Job> = (self.pools.iter_mut().flat_map(|pool| &mut pool.workers))
+            .flat_map(|worker| worker.drain(to_ms(deadline)))
+            .collect();
         for happening in std::mem::take(&mut self.agenda).into_values() {
             if let Happening::Arrive(job) | Happening::End(job) = happening {
                 jobs.push(*job);
@@ -360,10 +429,17 @@ impl Player<'_, '_> {
         for job in jobs {
             self.served(&job, Outcome::CutOff, deadline).map_or(Ok(()), &mut *on_served)?;
         }
-        let most =
-            |of: fn(&Peaks) -> f64| self.engines.iter().map(|engine| of(&engine.peaks)).fold(0.0, f64::max);
+        let most = |pool: Option<&PoolInPlay>, of: fn(&Peaks) -> f64| {
+            pool.iter().flat_map(|pool| &pool.workers).map(|worker| of(&worker.peaks)).fold(0.0, f64::max)
+        };
+        let (front, decode) = (self.pools.first(), self.pools.last());
         Ok(Played {
-            peaks: Peaks { running: most(|peaks| peaks.running), kv_tokens: most(|peaks| peaks.kv_tokens) },
+            peaks: Peaks {
+                running: most(decode, |peaks| peaks.running),
+                kv_tokens: most(decode, |peaks| peaks.kv_tokens),
+                prefix_distance: most(front, |peaks| peaks.prefix_distance),
+                loads_prefixes: most(front, |peaks| peaks.loads_prefixes.into()) > 0.0,
+            },
             end_us: if was_cut { deadline } else { self.end_us },
             was_cut,
             unsent: self.behind_cap.len() as u64,
@@ -371,85 +447,43 @@ impl Player<'_, '_> {
     }
 }
 
-fn micros(ms: f64) -> Micros {
-    (ms * 1e3).round() as Micros
+fn too_many_at_once() -> Failure {
+    Failure::usage(format!(
+        "over {MOST_AT_ONCE} requests would be waiting at once, which is the limit of a prediction; lower the load"
+    ))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::data::costs::Costs;
-
-    /// A step takes 10 ms, and a prompt token 0.1 ms.
-    fn server() -> Server {
-        Server::new(Costs::of_one_user(0.0, 0.1, 10.0))
+impl Flight {
+    /// What its job in the current pool has come to by `at`.
+    fn add_times(&mut self, job: &Job, at: Micros) {
+        let scheduled_ms = job.scheduled_ms.unwrap_or(to_ms(at));
+        self.waiting_ms += if job.prompt > 0 { scheduled_ms - job.seen_ms } else { 0.0 };
+        if self.pool == 0 {
+            self.prefill_ms = job.token_times_ms.first().map_or(0.0, |first| first - scheduled_ms);
+            self.record.cached_tokens = job.cached.map(|tokens| tokens.min(job.prompt - 1) as u32);
+        }
     }
+}
 
-    /// Each request's chunks in milliseconds, for sessions of one call: a start in milliseconds, input and output.
-    fn chunks(server: &Server, calls: &[(u64, u32, u32)]) -> Vec<Vec<u64>> {
-        let session = |&(ms, input, output): &(u64, u32, u32)| Session {
-            at: ms * 1000,
-            calls: vec![Call::new(input, output)],
-        };
-        let records = records(server, Traffic::open(calls.iter().map(session)));
-        records.iter().map(|record| record.chunks_us.iter().map(|at| (at + 500) / 1000).collect()).collect()
-    }
+/// Where nothing `is_reused`, each request has its prompt to itself.
+fn path_of(call: &Call, input: u32, id: usize, is_reused: bool) -> Vec<Segment> {
+    let is_shared = is_reused && tokens_of(&call.prefix) <= input.into();
+    let mut path = Vec::with_capacity(call.prefix.len() + 1);
+    path.extend(call.prefix.iter().filter(|_| is_shared));
+    let strand = call.history.filter(|_| is_shared).unwrap_or(u64::MAX - id as u64);
+    path.push(Segment { strand, tokens: input - tokens_of(&path) as u32 });
+    path
+}
 
-    fn records(server: &Server, traffic: Traffic) -> Vec<Record> {
-        let mut records = Vec::new();
-        let mut keep = |served: Served| {
-            records.push(served.record);
-            Ok(())
-        };
-        play(server, traffic, Detail::EveryChunk, &mut keep).unwrap();
-        records.sort_by_key(|record| (record.index, record.turn));
-        records
-    }
+/// The steps that an answer takes. The number of steps in which a sum of draws reaches a length is about normal.
+fn steps_with(Drafts { mean, variance }: Drafts, output: u64, rng: &mut impl Rng) -> u64 {
+    let later = (output - 1) as f64;
+    let overshoot = (variance + mean * mean - mean) / (2.0 * mean * mean);
+    let deviation = (later * variance / mean.powi(3)).sqrt();
+    let steps = later / mean + overshoot + deviation * rng.sample::<f64, _>(rand_distr::StandardNormal);
+    1 + (steps.round() as u64).max(1).min(output - 1)
+}
 
-    #[test]
-    fn a_prompt_is_split_by_the_budget_and_holds_up_a_stream() {
-        let server = Server { token_budget: 501, ..server() };
-        assert_eq!(
-            chunks(&server, &[(0, 100, 5), (25, 700, 2)]),
-            [vec![20, 30, 90, 120, 130], vec![120, 130]]
-        );
-    }
-
-    #[test]
-    fn planning_ahead_costs_an_arrival_one_more_step() {
-        let server = Server { plans_ahead: true, ..server() };
-        assert_eq!(chunks(&server, &[(0, 100, 5), (25, 100, 1)]), [vec![20, 30, 40, 60, 70], vec![60]]);
-    }
-
-    #[test]
-    fn a_request_waits_for_a_place_and_replicas_each_have_their_own() {
-        let (server, calls) = (Server { max_running: Some(1), ..server() }, [(0, 100, 2), (0, 100, 2)]);
-        assert_eq!(chunks(&server, &calls), [[20, 30], [50, 60]]);
-        assert_eq!(chunks(&Server { replicas: 2, ..server }, &calls), [[20, 30], [20, 30]]);
-    }
-
-    #[test]
-    fn a_full_cache_preempts_the_latest_request_unless_answers_are_reserved() {
-        let (server, calls) =
-            (Server { kv_tokens: Some(206), prefix_reuse: 0.0, ..server() }, [(0, 100, 5), (0, 100, 5)]);
-        assert_eq!(chunks(&server, &calls), [[30, 40, 50, 60, 70], [30, 40, 50, 90, 100]]);
-        assert_eq!(
-            chunks(&Server { reserves_output: true, ..server }, &calls),
-            [[20, 30, 40, 50, 60], [80, 90, 100, 110, 120]]
-        );
-    }
-
-    #[test]
-    fn a_call_waits_for_those_before_it_and_the_deadline_cuts_off_the_rest() {
-        let second = Call { after: vec![0], pause: 5000, shared_tokens: 100, ..Call::new(200, 50) };
-        let session = Session { at: 0, calls: vec![Call::new(100, 2), second] };
-        let traffic =
-            Traffic { users: Some(1), deadline: Some(70_000), ..Traffic::open(std::iter::repeat(session)) };
-        let [first, second] = &records(&server(), traffic)[..] else { panic!() };
-        assert!(first.is_ok() && second.outcome == Outcome::CutOff);
-        assert_eq!(
-            (second.start_us, &second.chunks_us[..], second.end_us),
-            (35_000, &[55_000, 65_000][..], 70_000)
-        );
-    }
+fn micros(ms: f64) -> Micros {
+    (ms * 1e3).round() as Micros
 }

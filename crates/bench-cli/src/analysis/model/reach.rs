@@ -1,19 +1,23 @@
 //! How far a load went, so that a prediction can say where it leaves what was measured.
 
-use super::engine::Peaks;
 use super::server::Server;
+use super::worker::Peaks;
 use crate::data::record::Record;
 
 /// A line is trusted this far past its last point.
 const TRUSTED: f64 = 1.3;
 
-/// On one replica.
+/// On one worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Reach {
     pub running: f64,
     pub kv_tokens: f64,
     pub prompt_tokens: f64,
     pub shares_prefixes: bool,
+    /// The tokens that entered the cache between two uses of a prefix that stayed in it.
+    pub prefix_distance: f64,
+    /// Prefixes came back from the cache's slower tier.
+    pub loads_prefixes: bool,
 }
 
 /// A way in which a predicted load goes further than any measured one.
@@ -31,7 +35,8 @@ impl Reach {
     }
 
     pub fn at(self, peaks: Peaks) -> Self {
-        Self { running: peaks.running, kv_tokens: peaks.kv_tokens, ..self }
+        let Peaks { running, kv_tokens, prefix_distance, loads_prefixes } = peaks;
+        Self { running, kv_tokens, prefix_distance, loads_prefixes, ..self }
     }
 
     pub fn joined(self, other: Self) -> Self {
@@ -40,29 +45,48 @@ impl Reach {
             kv_tokens: self.kv_tokens.max(other.kv_tokens),
             prompt_tokens: self.prompt_tokens.max(other.prompt_tokens),
             shares_prefixes: self.shares_prefixes || other.shares_prefixes,
+            prefix_distance: self.prefix_distance.max(other.prefix_distance),
+            loads_prefixes: self.loads_prefixes || other.loads_prefixes,
         }
     }
 
     pub fn beyond(&self, seen: &Self, server: &Server) -> Vec<Excess> {
         let unseen_limit = |is_known: bool| if is_known { "" } else { ", and a limit may lie between" };
+        // A cache of known size evicts what it must. Of any other, only what was seen to stay is known to.
+        let may_evict = server.front().cache.tokens.is_none() && seen.shares_prefixes;
+        let distance = if may_evict { self.prefix_distance } else { 0.0 };
         let sides = [
-            (self.running, seen.running, "requests run at once", unseen_limit(server.max_running.is_some())),
+            (
+                self.running,
+                seen.running,
+                "requests run at once",
+                unseen_limit(server.decode.max_running.is_some()),
+            ),
             (
                 self.kv_tokens,
                 seen.kv_tokens,
                 "tokens are in the KV cache",
-                unseen_limit(server.kv_tokens.is_some()),
+                unseen_limit(server.decode.cache.tokens.is_some()),
             ),
             (self.prompt_tokens, seen.prompt_tokens, "tokens are in a prompt", ""),
+            (
+                distance,
+                seen.prefix_distance.max(seen.kv_tokens),
+                "tokens enter the cache before a prefix comes again",
+                ", and it may be evicted by then",
+            ),
         ];
         let excess = |(own, seen, what, risk): (f64, f64, &str, &str)| {
             let words = format!("{own:.0} {what}, where {seen:.0} were measured{risk}");
             (own > seen * TRUSTED).then(|| Excess { times: own / seen.max(1.0), words })
         };
-        let prefixes = (self.shares_prefixes && !seen.shares_prefixes).then(|| Excess {
-            times: 2.0,
-            words: "shared prefixes are taken to be reused, which was not measured".into(),
-        });
-        sides.into_iter().filter_map(excess).chain(prefixes).collect()
+        let unseen = [
+            (self.shares_prefixes && !seen.shares_prefixes, "shared prefixes are taken to be reused"),
+            (self.loads_prefixes && !seen.loads_prefixes, "prefixes come back from the host's memory"),
+        ];
+        let unseen = unseen.into_iter().filter(|(holds, _)| *holds);
+        let unseen =
+            unseen.map(|(_, what)| Excess { times: 2.0, words: format!("{what}, which was not measured") });
+        sides.into_iter().filter_map(excess).chain(unseen).collect()
     }
 }

@@ -1,8 +1,10 @@
-//! Finds the steps of one engine in the times of its streams' chunks.
+//! Finds the steps of one worker in the times of its streams' chunks.
 
 use std::ops::Range;
 
+use super::stretch::Request;
 use crate::analysis::stats::{median, quantile};
+use crate::data::costs::Extras;
 use crate::data::record::Record;
 use crate::data::units::{Micros, to_ms};
 
@@ -30,7 +32,7 @@ pub struct Round {
 /// A request's time in the batch. One that was preempted has several.
 #[derive(Clone, Copy, Debug)]
 pub struct Stint<'a> {
-    pub record: &'a Record,
+    pub record: &'a Request<'a>,
     pub arrived_ms: f64,
     /// What had to be in the KV cache before its first token.
     pub prompt_tokens: f64,
@@ -44,10 +46,12 @@ pub struct Timeline<'a> {
     /// By their first tokens.
     pub stints: Vec<Stint<'a>>,
     /// The requests that got no token.
-    pub unanswered: Vec<&'a Record>,
+    pub unanswered: Vec<&'a Request<'a>>,
     /// The rounds in which all of the load is known.
     pub known: Range<usize>,
+    /// With drafts, a chunk is one step whatever it holds, and this is 1.
     pub tokens_per_chunk: f64,
+    pub extras: Extras,
 }
 
 #[derive(Clone, Copy)]
@@ -55,33 +59,38 @@ struct Chunk {
     at: Micros,
     stream: usize,
     tokens: f64,
+    steps: f64,
     round: usize,
     /// It is the first of a stint.
     begins: bool,
 }
 
-pub fn prompt_tokens(record: &Record) -> f64 {
-    record.input_tokens.or(record.asked_input_tokens).unwrap_or(0).into()
-}
-
 impl<'a> Timeline<'a> {
-    /// `records` are all that the engine served within `whole`.
-    pub fn new(records: impl IntoIterator<Item = &'a Record>, whole: Range<Micros>) -> Option<Self> {
-        let (streams, unanswered): (Vec<&Record>, Vec<&Record>) =
-            records.into_iter().partition(|record| !record.chunks_us.is_empty());
-        let tokens_per_chunk =
+    /// `requests` are all that the worker served within `whole`.
+    pub fn new(
+        requests: Vec<&'a Request<'a>>,
+        whole: Range<Micros>,
+        extras: Extras,
+        has_drafts: bool,
+    ) -> Option<Self> {
+        let (streams, unanswered): (Vec<&Request>, Vec<&Request>) =
+            requests.into_iter().partition(|record| !record.chunks_us.is_empty());
+        let usual_tokens =
             median(streams.iter().filter_map(|record| usual_chunk(record))).unwrap_or(1.0).max(1.0);
+        let tokens_per_chunk = if has_drafts { 1.0 } else { usual_tokens };
         let mut chunks: Vec<Chunk> = streams
             .iter()
             .enumerate()
-            .flat_map(|(stream, record)| chunks_of(record, stream, tokens_per_chunk))
+            .flat_map(|(stream, record)| chunks_of(record, stream, usual_tokens, has_drafts))
             .collect();
         chunks.sort_by_key(|chunk| chunk.at);
         let token_gaps = streams.iter().filter_map(|record| {
             let gaps = record.chunks_us.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64);
             Some(median(gaps.take(JOINED_STEPS as usize))? / tokens_per_chunk)
         });
-        let short_step = quantile(token_gaps, 0.1).unwrap_or(0.0);
+        // A worker that only prefills has no gaps. Its shortest answers took a step, and the way there.
+        let half_answers = streams.iter().filter_map(|record| Some(record.ttft()? as f64 / 2.0));
+        let short_step = quantile(token_gaps, 0.1).or_else(|| quantile(half_answers, 0.0)).unwrap_or(0.0);
         number_rounds(&mut chunks, streams.len(), (short_step * GAP_BETWEEN_STEPS).max(1e3) as Micros);
         let first_start = to_ms(streams.iter().map(|record| record.start_us).min()?);
         let (mut rounds, mut stints) = tally(&chunks, &streams, first_start);
@@ -91,7 +100,7 @@ impl<'a> Timeline<'a> {
         if tokens_per_chunk >= SEVERAL_TOKENS {
             spread_steps(&chunks, &mut rounds, streams.len(), to_ms(short_step as Micros));
         }
-        let mut timeline = Self { rounds, stints, unanswered, known: 0..0, tokens_per_chunk };
+        let mut timeline = Self { rounds, stints, unanswered, known: 0..0, tokens_per_chunk, extras };
         timeline.join_quiet_rounds();
         timeline.known = timeline.known_rounds(whole);
         Some(timeline)
@@ -108,7 +117,7 @@ impl<'a> Timeline<'a> {
         // After the last first token, the engine may have worked on a prompt that the deadline then cut off.
         let last_first = self.stints.last().map_or(0, |stint| stint.first_round);
         let waited_on =
-            |record: &&&Record| !record.is_failed() && self.round_at(to_ms(record.end_us)) > last_first;
+            |record: &&&Request| !record.is_failed() && self.round_at(to_ms(record.end_us)) > last_first;
         for record in self.unanswered.iter().filter(waited_on) {
             to = to.min(self.round_at(to_ms(record.start_us)).max(last_first + 1));
         }
@@ -161,7 +170,7 @@ fn usual_chunk(record: &Record) -> Option<f64> {
 }
 
 /// Chunks that came in one read count as one.
-fn chunks_of(record: &Record, stream: usize, usual_tokens: f64) -> Vec<Chunk> {
+fn chunks_of(record: &Record, stream: usize, usual_tokens: f64, has_drafts: bool) -> Vec<Chunk> {
     let each = mean_chunk(record).unwrap_or(usual_tokens);
     let is_counted = record.chunk_tokens.len() == record.chunks_us.len();
     let mut chunks: Vec<Chunk> = Vec::with_capacity(record.chunks_us.len());
@@ -171,9 +180,12 @@ fn chunks_of(record: &Record, stream: usize, usual_tokens: f64) -> Vec<Chunk> {
             0 => record.first_chunk_tokens.or(record.estimated_first_chunk_tokens).unwrap_or(1).into(),
             _ => each,
         };
+        let steps = if has_drafts { 1.0 } else { tokens };
         match chunks.last_mut() {
-            Some(last) if last.at >= *at => last.tokens += tokens,
-            _ => chunks.push(Chunk { at: *at, stream, tokens, round: 0, begins: place == 0 }),
+            Some(last) if last.at >= *at => {
+                (last.tokens, last.steps) = (last.tokens + tokens, last.steps + steps)
+            }
+            _ => chunks.push(Chunk { at: *at, stream, tokens, steps, round: 0, begins: place == 0 }),
         }
     }
     chunks
@@ -202,13 +214,17 @@ fn number_rounds(chunks: &mut [Chunk], streams: usize, wide_gap: Micros) {
     }
 }
 
-fn tally<'a>(chunks: &[Chunk], streams: &[&'a Record], first_start_ms: f64) -> (Vec<Round>, Vec<Stint<'a>>) {
+fn tally<'a>(
+    chunks: &[Chunk],
+    streams: &[&'a Request<'a>],
+    first_start_ms: f64,
+) -> (Vec<Round>, Vec<Stint<'a>>) {
     let mut ends = vec![false; chunks.len()];
     let mut next_begins = vec![true; streams.len()];
     for (chunk, end) in chunks.iter().zip(&mut ends).rev() {
         *end = std::mem::replace(&mut next_begins[chunk.stream], chunk.begins);
     }
-    let mut contexts: Vec<f64> = streams.iter().map(|record| prompt_tokens(record)).collect();
+    let mut contexts: Vec<f64> = streams.iter().map(|record| record.prompt_tokens()).collect();
     let mut current: Vec<Option<usize>> = vec![None; streams.len()];
     let (mut rounds, mut stints) = (Vec::<Round>::new(), Vec::<Stint>::new());
     let (mut decoding, mut kv_tokens, mut ends) = (0.0, 0.0, ends.into_iter());
@@ -231,7 +247,7 @@ fn tally<'a>(chunks: &[Chunk], streams: &[&'a Record], first_start_ms: f64) -> (
                 });
                 (decoding, kv_tokens) = (decoding + 1.0, kv_tokens + *context);
             } else {
-                round.steps += chunk.tokens / round.streams.max(1.0);
+                round.steps += chunk.steps / round.streams.max(1.0);
             }
             (*context, kv_tokens) = (*context + chunk.tokens, kv_tokens + chunk.tokens);
             if let Some(stint) = current[chunk.stream].filter(|_| is_last) {
@@ -259,7 +275,7 @@ fn spread_steps(chunks: &[Chunk], rounds: &mut [Round], streams: usize, short_st
             // Its time went to a prompt.
             rounds[chunk.round].steps = rounds[chunk.round].steps.min(1.0);
         } else {
-            spans.push((from..chunk.round + 1, chunk.tokens));
+            spans.push((from..chunk.round + 1, chunk.steps));
         }
     }
     for _ in 0..PASSES {
@@ -291,7 +307,7 @@ fn mark_resumptions(chunks: &mut [Chunk], rounds: &[Round], streams: usize) -> b
     for chunk in chunks {
         let passed = steps_until[chunk.round]
             - std::mem::replace(&mut last_steps[chunk.stream], steps_until[chunk.round]);
-        if !chunk.begins && passed > 2.0 * chunk.tokens + MISSED_STEPS {
+        if !chunk.begins && passed > 2.0 * chunk.steps + MISSED_STEPS {
             (chunk.begins, found) = (true, true);
         }
     }
@@ -306,7 +322,9 @@ mod tests {
     fn a_stream_that_stands_still_while_another_goes_on_has_two_stints() {
         let steady = Record::streamed_at(0, (1..=60).map(|step| step * 10));
         let preempted = Record::streamed_at(0, (1..=10).chain(41..=50).map(|step| step * 10));
-        let timeline = Timeline::new([&steady, &preempted], 0..Micros::MAX).unwrap();
+        let records = [steady, preempted];
+        let stretch = super::super::stretch::Stretch::for_test(&records);
+        let timeline = &stretch.timelines(false)[0];
         let resumed: Vec<_> = timeline.stints.iter().filter(|stint| stint.is_resumed).collect();
         assert_eq!((resumed.len(), resumed[0].arrived_ms, resumed[0].prompt_tokens), (1, 100.0, 10.0));
         let streams_at = |ms| timeline.rounds[timeline.round_at(ms)].streams;

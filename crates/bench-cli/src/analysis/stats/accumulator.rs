@@ -21,6 +21,7 @@ use super::totals::Totals;
 use super::unfinished::{Longest, Unfinished};
 use super::windows::Windows;
 use super::work::WorkAccumulator;
+use crate::data::deployment::MOST_WORKERS;
 use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::Result;
 use crate::data::metric::{Figure, Metric, Statistic};
@@ -130,7 +131,8 @@ impl StepAccumulator {
         self.cross_check.admit(&mut record, &self.plan);
         self.by_turn.add(record.turn, &record, &self.tally);
         self.by_model.add(record.model.clone().unwrap_or_default(), &record, &self.tally);
-        self.by_replica.add(record.replica.clone().unwrap_or_default(), &record, &self.tally);
+        let name = record.served_by().filter(|name| self.by_replica.has_room_for(name, MOST_WORKERS));
+        self.by_replica.add(name.unwrap_or_default(), &record, &self.tally);
         self.by_shard.add(record.shard.unwrap_or_default(), &record, &self.tally);
         self.tally.add(&record);
         self.totals.add(&record, &self.plan);
@@ -329,7 +331,7 @@ impl StepAccumulator {
             client,
             by_turn: self.by_turn.summary(duration_s),
             by_model: self.by_model.summary(duration_s),
-            by_replica: self.by_replica.summary(duration_s),
+            by_replica: self.by_replica.summary_of_named(duration_s),
             by_shard: self.by_shard.summary(duration_s),
             overlap: Overlap::of(plan, &totals.senders, ends, self.steady.longest_conversation),
         }

@@ -3,6 +3,7 @@
 mod accumulator;
 mod client;
 mod cross_check;
+mod excerpts;
 mod gpu;
 mod histogram;
 mod latencies;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::excerpts::{Excerpt, Excerpter};
 use crate::data::plan::StepPlan;
 use crate::data::record::Record;
 use crate::data::units::Micros;
@@ -14,6 +15,8 @@ pub struct Sample {
     bytes: usize,
     /// So many stay, whatever their size.
     fewest: usize,
+    /// Stretches from all of the step, if the earliest records are not all. They may take as much again.
+    pub excerpts: Vec<Excerpt>,
 }
 
 impl Sample {
@@ -26,6 +29,10 @@ impl Sample {
 
     /// Drops records from the end until the rest take at most `most_bytes`.
     pub fn shrink_to(&mut self, most_bytes: usize) {
+        while self.excerpts.iter().map(Excerpt::bytes).sum::<usize>() > most_bytes {
+            let every_other: Vec<Excerpt> = self.excerpts.drain(..).step_by(2).collect();
+            self.excerpts.extend(Some(every_other).filter(|left| left.len() > 1).into_iter().flatten());
+        }
         let mut kept = self.records.len();
         while self.bytes > most_bytes && kept > self.fewest {
             kept -= 1;
@@ -54,7 +61,7 @@ impl<'a> IntoIterator for &'a Sample {
     }
 }
 
-fn bytes_of(record: &Record) -> usize {
+pub(super) fn bytes_of(record: &Record) -> usize {
     size_of::<Record>()
         + size_of_val(&record.chunks_us[..])
         + size_of_val(&record.chunk_tokens[..])
@@ -70,6 +77,8 @@ pub struct Sampler {
     /// Boxed, since the tree leaves half of its nodes empty when keys come in order.
     kept: BTreeMap<Place, Box<Record>>,
     dropped_from: Option<Place>,
+    /// Present once a record has been dropped.
+    excerpter: Option<Excerpter>,
     offered: u64,
     bytes: usize,
     fewest: usize,
@@ -88,12 +97,17 @@ impl Sampler {
 
     pub fn offer(&mut self, record: Record) {
         self.offered += 1;
+        self.excerpter.iter_mut().for_each(|excerpter| excerpter.offer(&record));
         let place = (record.planned_us, record.index, record.turn, self.offered);
         if self.dropped_from.is_some_and(|dropped| place > dropped) {
             return;
         }
         self.bytes += bytes_of(&record);
         self.kept.insert(place, Box::new(record));
+        if self.bytes > Sample::MOST_BYTES && self.kept.len() > self.fewest && self.excerpter.is_none() {
+            self.excerpter =
+                Some(Excerpter::new(self.kept.values().map(|record| (**record).clone()).collect()));
+        }
         while self.bytes > Sample::MOST_BYTES
             && self.kept.len() > self.fewest
             && let Some((place, record)) = self.kept.pop_last()
@@ -104,11 +118,13 @@ impl Sampler {
     }
 
     pub fn records_mut(&mut self) -> impl Iterator<Item = &mut Record> {
-        self.kept.values_mut().map(|record| &mut **record)
+        let excerpted = self.excerpter.iter_mut().flat_map(Excerpter::records_mut);
+        self.kept.values_mut().map(|record| &mut **record).chain(excerpted)
     }
 
     pub fn finish(self) -> Sample {
         let records = Arc::new(self.kept.into_values().map(|record| *record).collect());
-        Sample { records, bytes: self.bytes, fewest: self.fewest }
+        let excerpts = self.excerpter.map(Excerpter::finish).unwrap_or_default();
+        Sample { records, bytes: self.bytes, fewest: self.fewest, excerpts }
     }
 }

@@ -183,6 +183,17 @@ impl<K: Ord + Clone + ToString> Groups<K> {
         self.tallies.entry(key).or_insert_with(|| Tally::with_figures(figures)).add(record);
     }
 
+    pub fn has_room_for(&self, key: &K, most: usize) -> bool {
+        self.tallies.len() < most || self.tallies.contains_key(key)
+    }
+
+    /// Without the group that has no name. A request that got no reply names no worker.
+    pub fn summary_of_named(&self, duration_s: Option<f64>) -> Vec<Group> {
+        let mut groups = self.summary(duration_s);
+        groups.retain(|group| !group.name.is_empty());
+        if groups.len() > 1 { groups } else { Vec::new() }
+    }
+
     /// Empty unless there are at least two groups to tell apart.
     pub fn summary(&self, duration_s: Option<f64>) -> Vec<Group> {
         self.tallies.iter().map(|(key, tally)| tally.group(key.to_string(), duration_s)).collect()

@@ -83,9 +83,9 @@ pub struct TargetFlags {
     /// The cards that the server uses, numbered as by nvidia-smi [default: all]
     #[arg(long, value_name = "N,N", value_delimiter = ',', requires = "gpu_metrics")]
     pub gpus: Vec<u32>,
-    /// The server's Prometheus page, or 'none' [default: found by itself]
+    /// The server's Prometheus page, or 'none'; repeat for each worker's [default: found by itself]
     #[arg(long, value_name = "URL")]
-    pub metrics_url: Option<String>,
+    pub metrics_url: Vec<String>,
     /// Keep each prompt and answer in requests.jsonl
     #[arg(long)]
     pub save_text: bool,
@@ -149,7 +149,7 @@ impl TargetFlags {
             idle_timeout: self.idle_timeout,
             wait: self.wait,
             gpus: self.gpu_metrics.as_deref().map(|flag| GpuChoice::parse(flag, &self.gpus)).transpose()?,
-            metrics: MetricsChoice::parse(self.metrics_url.as_deref())?,
+            metrics: MetricsChoice::parse(&self.metrics_url)?,
             saves_text: self.save_text,
             location,
             corpus: None,

@@ -6,7 +6,7 @@ use super::measure::with_context;
 use super::sweep::exit_code;
 use crate::analysis::document::RunDocument;
 use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
-use crate::app::experiments::predict::{Learnt, Predictor, probe};
+use crate::app::experiments::predict::{Learnt, Predictor, probe, unit_of_capacity};
 use crate::app::experiments::traffic::Source;
 use crate::app::planner::{self, DraftPlan};
 use crate::app::terminal;
@@ -86,10 +86,15 @@ impl Predict {
             return dry_run(draft, saved.as_ref());
         }
         let out = draft.out.clone().unwrap_or_else(Folder::unused_path);
-        let learnt = saved.map_or_else(|| measure(&mut draft, &out, seeks_capacity), Ok)?;
+        let learnt = saved
+            .map_or_else(|| measure(&mut draft, &out, seeks_capacity.then_some(self.target_rate)), Ok)?;
         adopt_defaults(&mut draft, &learnt);
 
-        let source = Source { datasets: draft.datasets.clone(), calibration: learnt.target.calibration };
+        let source = Source {
+            datasets: draft.datasets.clone(),
+            calibration: learnt.target.calibration,
+            media_tokens: learnt.model.media_tokens,
+        };
         let plan = Plan {
             command: secrets::scrub_arguments(cli::arguments()),
             scenario: self.scenario,
@@ -137,7 +142,8 @@ fn dry_run(mut draft: DraftPlan, saved: Option<&Learnt>) -> Result<Exit> {
     terminal::print(&format!("{}\n{cost}\n", planner::describe_steps(&draft))).map(|()| Exit::Success)
 }
 
-fn measure(draft: &mut DraftPlan, out: &Path, seeks_capacity: bool) -> Result<Learnt> {
+/// `capacity_for` is present if a capacity is sought, with the target rate if there is one.
+fn measure(draft: &mut DraftPlan, out: &Path, capacity_for: Option<Option<Rate>>) -> Result<Learnt> {
     if draft.targets.len() > 1 {
         return Err(Failure::usage("the scenario names several servers, and a model is of one"));
     }
@@ -148,7 +154,9 @@ fn measure(draft: &mut DraftPlan, out: &Path, seeks_capacity: bool) -> Result<Le
         terminal::say("Measuring for about two minutes to learn the server's model.");
         let plan = Plan { gate: draft.gate.clone(), ..Plan::default() };
         let mut session = context.session(plan, endpoints, Some(&folder))?;
-        let measured = probe(&mut session, &draft.steps, seeks_capacity.then_some(&draft.slos)).await;
+        let limit =
+            capacity_for.map(|rate| (&draft.slos[..], unit_of_capacity(&draft.steps[0], &draft.slos, rate)));
+        let measured = probe(&mut session, &draft.steps, limit).await;
         session.run.header.complete = measured.is_ok();
         measured.and(session.save())?;
         let first_error =

@@ -1,9 +1,12 @@
 //! A step's workload and schedule as the server's model takes them: the same lengths and times that a run would have.
 
-use crate::analysis::model::{Call, Session, Traffic};
+use std::cell::RefCell;
+
+use crate::analysis::model::{Call, PrefixTree, Segment, Session, Traffic};
 use crate::data::plan::{Calibration, Load, Pattern, StepPlan};
 use crate::data::shard::Shard;
 use crate::data::units::Rate;
+use crate::load::message::Message;
 use crate::load::schedule::Schedule;
 use crate::load::workload::{
     self, BYTES_A_TOKEN, CancelAt, Conversation, Datasets, History, Prompt, PromptBuilder, ShardCursor,
@@ -12,11 +15,18 @@ use crate::load::workload::{
 /// What a chat template puts around an answer and the next turn.
 const TURN_TEMPLATE_TOKENS: u32 = 10;
 
+/// A text's prefixes are told apart to so many tokens.
+const TEXT_BLOCK_TOKENS: usize = 32;
+/// A step that is played several times keeps so many calls, about 20 MB, and draws the rest anew.
+const MOST_KEPT_CALLS: usize = 100_000;
+
 /// What turns any step into traffic.
 #[derive(Clone, Default)]
 pub struct Source {
     pub datasets: Datasets,
     pub calibration: Calibration,
+    /// What a request's images and sound add to its prompt.
+    pub media_tokens: u32,
 }
 
 impl Source {
@@ -24,25 +34,24 @@ impl Source {
     pub fn of(session: &crate::app::session::Session) -> Self {
         let calibration =
             session.run.plan().targets.first().map(|target| target.calibration).unwrap_or_default();
-        Self { datasets: session.datasets.clone(), calibration }
+        Self { datasets: session.datasets.clone(), calibration, media_tokens: 0 }
     }
 
     pub fn traffic(&self, step: &StepPlan) -> Traffic<'static> {
-        let Load { pattern, max_concurrency, duration, .. } = &step.load;
-        Traffic {
-            sessions: self.sessions(step),
-            users: pattern.concurrency(),
-            max_concurrency: *max_concurrency,
-            deadline: duration.map(|duration| duration.0),
-        }
+        traffic_of(step, self.sessions(step))
+    }
+
+    /// For a step that is played several times.
+    pub fn kept<'a>(&'a self, step: &'a StepPlan) -> Kept<'a> {
+        Kept { source: self, step, drawn: RefCell::new((Vec::new(), 0, self.sessions(step).fuse())) }
     }
 
     /// The step's workload without end, at one session a second. Each `run` has other lengths and arrivals.
-    pub fn at_unit_rate(&self, step: &StepPlan, run: u64) -> Box<dyn Iterator<Item = Session>> {
+    pub fn at_unit_rate(&self, step: &StepPlan, run: u64) -> Traffic<'static> {
         /// Beyond the repeats that can be measured.
         const FIRST_REPEAT: u32 = 1 << 16;
         let load = Load { pattern: at_rate(&step.load.pattern, 1.0), ..Load::default() };
-        self.sessions(&StepPlan { load, repeat: FIRST_REPEAT + run as u32, ..step.clone() })
+        self.traffic(&StepPlan { load, repeat: FIRST_REPEAT + run as u32, ..step.clone() })
     }
 
     fn sessions(&self, step: &StepPlan) -> Box<dyn Iterator<Item = Session>> {
@@ -57,22 +66,56 @@ impl Source {
             Schedule::new(step.load.pattern.clone(), Shard::default(), step.workload.seed, step.repeat);
         let mut budget =
             step.load.requests.map_or(usize::MAX, |requests| requests.try_into().unwrap_or(usize::MAX));
-        let mut prefixes = step.workload.shared_prefix.map(|prefix| Prefixes {
-            groups: prefix.groups.max(1).into(),
-            unseen: prefix.groups.max(1).into(),
-        });
-        let template = self.calibration.overhead as u32;
+        let media = if step.workload.extras().has_media { self.media_tokens } else { 0 };
+        let mut writer =
+            CallWriter { tree: PrefixTree::default(), template: self.calibration.overhead as u32, media };
         Box::new(std::iter::from_fn(move || {
             let conversation = conversations.next().filter(|_| budget > 0)?;
             let at = if schedule.is_full() { 0 } else { schedule.next_entry(conversation.at) };
-            let mut calls = calls(&conversation, template);
+            let mut calls = writer.calls(&conversation);
             calls.truncate(budget);
             budget -= calls.len();
-            if calls[0].shared_tokens > 0 && prefixes.as_mut().is_some_and(Prefixes::next_is_new) {
-                calls[0].shared_tokens = 0;
-            }
-            (!schedule.has_ended()).then_some(Session { at, calls })
+            (!schedule.has_ended()).then(|| Session { at, calls: calls.into() })
         }))
+    }
+}
+
+fn traffic_of<'a>(step: &StepPlan, sessions: impl Iterator<Item = Session> + 'a) -> Traffic<'a> {
+    let Load { pattern, max_concurrency, duration, .. } = &step.load;
+    Traffic {
+        sessions: Box::new(sessions),
+        users: pattern.concurrency(),
+        max_concurrency: *max_concurrency,
+        deadline: duration.map(|duration| duration.0),
+        extras: step.workload.extras(),
+    }
+}
+
+type Rest = std::iter::Fuse<Box<dyn Iterator<Item = Session>>>;
+
+/// A step's sessions, each drawn only once.
+pub struct Kept<'a> {
+    source: &'a Source,
+    step: &'a StepPlan,
+    /// Those so far, their calls, and the rest.
+    drawn: RefCell<(Vec<Session>, usize, Rest)>,
+}
+
+impl Kept<'_> {
+    pub fn traffic(&self) -> Traffic<'_> {
+        let (mut place, mut beyond) = (0, None);
+        let next = move || {
+            let (sessions, calls, rest) = &mut *self.drawn.borrow_mut();
+            if place == sessions.len() && *calls >= MOST_KEPT_CALLS {
+                return beyond.get_or_insert_with(|| self.source.sessions(self.step).skip(place)).next();
+            }
+            if place == sessions.len() {
+                sessions.push(rest.next().inspect(|session| *calls += session.calls.len())?);
+            }
+            place += 1;
+            sessions.get(place - 1).cloned()
+        };
+        traffic_of(self.step, std::iter::from_fn(next))
     }
 }
 
@@ -82,69 +125,72 @@ pub fn at_rate(pattern: &Pattern, per_second: f64) -> Pattern {
     Pattern::Rate { rate: Rate::each_second(per_second), burstiness }
 }
 
-/// The first prompt with each shared prefix has to compute it.
-struct Prefixes {
-    groups: f64,
-    /// On average, after the prompts so far.
-    unseen: f64,
+struct CallWriter {
+    tree: PrefixTree,
+    /// What the chat template, and what media, add to a prompt.
+    template: u32,
+    media: u32,
 }
 
-impl Prefixes {
-    fn next_is_new(&mut self) -> bool {
-        let before = self.unseen.round();
-        self.unseen *= 1.0 - 1.0 / self.groups;
-        self.unseen.round() < before
+impl CallWriter {
+    fn calls(&mut self, conversation: &Conversation) -> Vec<Call> {
+        let mut calls = vec![self.whole(&conversation.opening)];
+        for (turn, before) in conversation.follow_ups.iter().zip(0_u32..) {
+            let after = turn.after.clone().unwrap_or_else(|| vec![before]);
+            let last = &calls
+                [after.iter().copied().filter(|earlier| *earlier <= before).max().unwrap_or(before) as usize];
+            let added = turn.added_tokens.unwrap_or_else(|| text_tokens(&turn.prompt));
+            let going_on = |shared: u32| Call {
+                shared_tokens: shared,
+                prefix: last.prefix.clone(),
+                history: last.history,
+                ..call(
+                    &turn.prompt,
+                    shared.saturating_add(added).saturating_add(TURN_TEMPLATE_TOKENS + self.media),
+                )
+            };
+            let own = match turn.history {
+                History::Live => going_on(last.input_tokens.saturating_add(last.output_tokens)),
+                History::Recorded => going_on(last.input_tokens),
+                History::Included => self.whole(&turn.prompt),
+            };
+            calls.push(Call { after, pause: turn.think_time, not_before: turn.not_before, ..own });
+        }
+        calls
     }
-}
 
-fn calls(conversation: &Conversation, template: u32) -> Vec<Call> {
-    let text_tokens = |prompt: &Prompt| {
-        prompt.messages.iter().map(|message| message.text().len()).sum::<usize>().div_ceil(BYTES_A_TOKEN)
-            as u32
-    };
-    let whole =
-        |prompt: &Prompt| prompt.input_tokens.unwrap_or_else(|| text_tokens(prompt).saturating_add(template));
-    let opening = &conversation.opening;
-    // What a text shares is stated generously.
-    let shared =
-        if opening.input_tokens.is_some() { opening.shared_tokens } else { opening.shared_tokens / 4 * 3 };
-    let mut calls = vec![call(opening, whole(opening), shared)];
-    for (turn, before) in conversation.follow_ups.iter().zip(0_u32..) {
-        let after = turn.after.clone().unwrap_or_else(|| vec![before]);
-        let last = &calls
-            [after.iter().copied().filter(|earlier| *earlier <= before).max().unwrap_or(before) as usize];
-        let added = turn
-            .added_tokens
-            .unwrap_or_else(|| text_tokens(&turn.prompt))
-            .saturating_add(TURN_TEMPLATE_TOKENS);
-        let answered = last.input_tokens.saturating_add(last.output_tokens);
-        let (input, shared) = match turn.history {
-            History::Live => (answered.saturating_add(added), answered),
-            History::Recorded => (last.input_tokens.saturating_add(added), last.input_tokens),
-            History::Included => (whole(&turn.prompt), turn.prompt.shared_tokens),
+    /// A prompt that builds on no answer.
+    fn whole(&mut self, prompt: &Prompt) -> Call {
+        let text = prompt.input_tokens.unwrap_or_else(|| text_tokens(prompt).saturating_add(self.template));
+        let (prefix, shared_tokens) = match (&prompt.unwritten, prompt.prefix_group) {
+            (Some(blocks), _) => self.tree.add(blocks.salt, blocks.ids.iter(), blocks.block_tokens, text),
+            _ if prompt.input_tokens.is_none() => {
+                let joined = Message::joined(&prompt.messages);
+                let blocks = joined.as_bytes().chunks_exact(TEXT_BLOCK_TOKENS * BYTES_A_TOKEN);
+                self.tree.add(0, blocks, TEXT_BLOCK_TOKENS as f64, text)
+            }
+            // Without a group, what all prompts share is their tools.
+            (None, group) => {
+                let (strand, tokens) = (group.unwrap_or(u32::MAX).into(), prompt.shared_tokens.min(text));
+                ((tokens > 0).then_some(Segment { strand, tokens }).into_iter().collect(), tokens)
+            }
         };
-        calls.push(Call {
-            after,
-            pause: turn.think_time,
-            not_before: turn.not_before,
-            shares_own_history: true,
-            ..call(&turn.prompt, input, shared)
-        });
+        let history = prompt.is_continued.then(|| self.tree.new_strand());
+        Call { shared_tokens, prefix, history, ..call(prompt, text.saturating_add(self.media)) }
     }
-    calls
 }
 
-fn call(prompt: &Prompt, input_tokens: u32, shared_tokens: u32) -> Call {
+fn text_tokens(prompt: &Prompt) -> u32 {
+    prompt.messages.iter().map(|message| message.text().len()).sum::<usize>().div_ceil(BYTES_A_TOKEN) as u32
+}
+
+fn call(prompt: &Prompt, input_tokens: u32) -> Call {
     let (hang_up_after, output_tokens) = match prompt.cancel {
         Some(CancelAt::Time(wait)) => (Some(wait), prompt.output_tokens),
         Some(CancelAt::Chunk(tokens)) => (None, tokens),
         None => (prompt.hang_up_after, prompt.output_tokens),
     };
-    Call {
-        shared_tokens: shared_tokens.min(input_tokens),
-        hang_up_after,
-        ..Call::new(input_tokens, output_tokens)
-    }
+    Call { hang_up_after, ..Call::new(input_tokens, output_tokens) }
 }
 
 #[cfg(test)]
@@ -163,15 +209,18 @@ mod tests {
         let sessions = sessions("--turns 3 --input-tokens 100 --output-tokens 20 --requests 4");
         let lengths: Vec<_> = sessions
             .iter()
-            .flat_map(|session| &session.calls)
+            .flat_map(|session| session.calls.iter())
             .map(|call| (call.input_tokens, call.shared_tokens))
             .collect();
         assert_eq!(lengths, [(100, 0), (230, 120), (360, 250), (100, 0)]);
     }
 
     #[test]
-    fn each_shared_prefix_is_computed_once() {
-        let sessions = sessions("--shared-prefix 100 --prefix-groups 5 --requests 200");
-        assert_eq!(sessions.iter().filter(|session| session.calls[0].shared_tokens == 0).count(), 5);
+    fn each_shared_prefix_is_one_strand_and_each_session_has_another() {
+        use itertools::Itertools;
+        let sessions = sessions("--shared-prefix 100 --prefix-groups 5 --turns 2 --requests 200");
+        let calls = || sessions.iter().flat_map(|session| session.calls.iter());
+        assert_eq!(calls().map(|call| call.prefix[0].strand).unique().count(), 5);
+        assert_eq!(calls().map(|call| call.history.unwrap()).unique().count(), 100);
     }
 }

@@ -4,7 +4,7 @@ use rand::{Rng, SeedableRng};
 use tokio_util::sync::CancellationToken;
 
 use crate::analysis::run::Run;
-use crate::app::experiments::diagnose::simulation::{Profile, Server, on_a_paused_clock};
+use crate::app::experiments::diagnose::simulation::{Defect, Profile, Server, on_a_paused_clock};
 use crate::app::experiments::search::{Axis, Search};
 use crate::app::planner::DraftPlan;
 use crate::app::session::Session;
@@ -115,6 +115,61 @@ fn a_server_that_changes_its_speed_is_not_explained() {
     assert!(!run.model().unwrap().figures.fit.explains_run);
 }
 
+#[test]
+fn a_long_run_is_not_known_by_its_start() {
+    let load = "-c 24 --duration 90s --input-tokens 50 --output-tokens 100..200";
+    let fast = Profile { step_ms: 3.0, decode_ms: 0.02, ..plain() };
+    let slowing =
+        Profile { defects: vec![Defect::Throttle { after_ms: 28_000.0, slowdown: 1.8 }], ..fast.clone() };
+    let [steady, slowed] = [fast, slowing].map(|profile| sweep(&profile, load));
+    assert!(!slowed.steps[0].sample_is_complete());
+    let [steady, slowed] = [steady, slowed].map(|run| run.model().unwrap().figures.fit.clone());
+    assert!(steady.explains_run && steady.tpot_error < Some(0.03), "{steady:?}");
+    assert!(!slowed.explains_run, "{slowed:?}");
+}
+
+#[test]
+fn workers_that_no_reply_names_are_counted_by_their_timing() {
+    for replicas in 1..=4 {
+        let run = sweep(&Profile { replicas, ..plain() }, &format!("-c 12 -n 100 {VARIED}"));
+        let model = &run.model().unwrap().figures;
+        assert!(model.replicas == replicas && model.fit.explains_run, "{replicas}: {model:?}");
+    }
+}
+
+#[test]
+fn a_search_among_agents_answers_in_users_within_five_minutes() {
+    let profile = Profile { slots: 12, counts_cached: true, remembered_prompts: 200, ..plain() };
+    let agents = "--input-tokens 600..900 --turns 6 --turn-tokens 50..200 --output-tokens 30..60 --think-time 2s --slo ttft.p90<700ms";
+    let (capacity, seconds) = on_a_paused_clock(async {
+        let mut session = session(&profile, &format!("-c 1 {agents}")).await;
+        let template = session.run.header.plan.steps.remove(0);
+        let (axis, load, request_s) =
+            (Axis::Concurrency, Load::default(), session.first_guess().seconds_alone(750.0, 45.0));
+        let search = Search {
+            axis,
+            start: None,
+            highest: 4096.0,
+            load,
+            ramp: None,
+            burst: false,
+            template,
+            request_s,
+        };
+        (search.run(&mut session).await.unwrap(), session.clock.now() / 1_000_000)
+    });
+    assert!(seconds <= 300 && capacity.verdict == Verdict::Pass, "{seconds} s: {capacity:?}");
+    let users = capacity.concurrency.unwrap();
+    let long_run = |users| {
+        sweep(&profile, &format!("-c {users} --ramp 20s --duration 4min --seed 9 {agents}")).slo_verdict()
+    };
+    assert_eq!(
+        [users, users * 3 / 2].map(long_run),
+        [Some(Verdict::Pass), Some(Verdict::Fail)],
+        "{capacity:?}"
+    );
+}
+
 /// Of a search on a seeded server and workload: how many fresh ten-minute runs at its rate meet the SLO, how many at
 /// that rate over 0.85, and whether the model guided it.
 fn search_and_hold(seed: u64, runs: u64) -> ([u64; 2], bool) {
@@ -131,7 +186,7 @@ fn search_and_hold(seed: u64, runs: u64) -> ([u64; 2], bool) {
     let (capacity, seconds) = on_a_paused_clock(async {
         let mut session = session(&profile, &format!("--rate 1/s {flags}")).await;
         let template = session.run.header.plan.steps.remove(0);
-        let request_s = session.first_guess().costs.seconds_alone(prompt.into(), answer.into());
+        let request_s = session.first_guess().seconds_alone(prompt.into(), answer.into());
         let load = Load { duration: None, ..template.load.clone() };
         let search = Search {
             axis: Axis::Rate,

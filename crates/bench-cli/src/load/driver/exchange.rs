@@ -80,7 +80,7 @@ impl Exchange<'_> {
         let record = &mut reply.record;
         let last_seen = record.chunks_us.last().copied().or(record.first_byte_us).unwrap_or(record.start_us);
         let ended = ending.as_ref().map_or_else(|_| self.clock.now(), |(_, at)| *at).max(last_seen);
-        record.connection = connection.reuse();
+        (record.connection, record.worker) = (connection.reuse(), connection.take_worker());
         record.response_id = decoder.response_id().map(Into::into);
         // Chunks of one read share the time of the last, though the others may have come earlier.
         record.kernel_stamped &= record.chunks_us.windows(2).all(|pair| pair[0] != pair[1]);

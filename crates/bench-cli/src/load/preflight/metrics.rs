@@ -6,7 +6,8 @@ use http::HeaderValue;
 
 use super::discover::Calls;
 use crate::data::api::Api;
-use crate::data::exit::Result;
+use crate::data::deployment::MOST_WORKERS;
+use crate::data::exit::{Failure, Result};
 use crate::load::address::Address;
 use crate::load::endpoint::Endpoint;
 use crate::load::monitors::server_metrics::{Content, Source};
@@ -16,17 +17,25 @@ use crate::load::transport::http::{Http, Options};
 #[derive(Clone, PartialEq)]
 pub enum MetricsChoice {
     Find,
-    At(Address),
+    /// The server's page, or one for each of its workers.
+    At(Vec<Address>),
     None,
 }
 
 impl MetricsChoice {
-    pub fn parse(flag: Option<&str>) -> Result<Self> {
-        Ok(match flag {
-            None => Self::Find,
-            Some("none") => Self::None,
-            Some(url) => Self::At(Address::of_page(url, "--metrics-url", METRICS_PATH)?),
-        })
+    pub fn parse(urls: &[String]) -> Result<Self> {
+        let page = |url: &String| Address::of_page(url, "--metrics-url", METRICS_PATH);
+        match urls {
+            [] => Ok(Self::Find),
+            [only] if only == "none" => Ok(Self::None),
+            _ if urls.iter().any(|url| url == "none") => {
+                Err(Failure::usage("--metrics-url takes pages or 'none', not both"))
+            }
+            _ if urls.len() > MOST_WORKERS => Err(Failure::usage(format!(
+                "--metrics-url names more than the limit of {MOST_WORKERS} pages"
+            ))),
+            _ => urls.iter().map(page).collect::<Result<_>>().map(Self::At),
+        }
     }
 }
 
@@ -41,15 +50,19 @@ pub async fn locate(
     let protocol = endpoint.plan.api.protocol();
     match choice {
         MetricsChoice::None => return Ok(None),
-        MetricsChoice::At(page) => {
-            // It is kept whatever it says now, since some series appear only under load.
-            let source = source(http, key, server, page)?;
-            match source.survey().await {
-                Ok(Content::Known) => {}
-                Ok(_) => log::info!("warning: {page} holds no series that llmbench knows."),
-                Err(fault) => log::info!("warning: cannot read the metrics at {page}: {fault}"),
+        MetricsChoice::At(pages) => {
+            let mut sources = Vec::new();
+            for page in pages {
+                // It is kept whatever it says now, since some series appear only under load.
+                let source = source(http, key, server, page)?;
+                match source.survey().await {
+                    Ok(Content::Known) => {}
+                    Ok(_) => log::info!("warning: {page} holds no series that llmbench knows."),
+                    Err(fault) => log::info!("warning: cannot read the metrics at {page}: {fault}"),
+                }
+                sources.push(source);
             }
-            return Ok(Some(source));
+            return Ok(sources.into_iter().reduce(Source::and));
         }
         MetricsChoice::Find => {}
     }

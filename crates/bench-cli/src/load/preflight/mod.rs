@@ -1,6 +1,7 @@
 //! Before any load: is the server there, what does it serve, and what does it accept?
 
 mod calibrate;
+pub mod deployment;
 mod detect;
 mod dialect;
 mod discover;

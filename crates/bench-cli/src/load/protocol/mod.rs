@@ -14,6 +14,7 @@ mod cumulative;
 mod decoder;
 #[cfg(test)]
 mod decoder_tests;
+mod deployment;
 mod discovery;
 mod finish;
 mod framing;
@@ -28,6 +29,7 @@ mod ollama;
 mod openai;
 mod openai_metrics;
 mod openai_reply;
+mod origin;
 mod quotes;
 mod registry;
 mod reply;
@@ -50,10 +52,12 @@ mod vllm_client;
 
 pub use ask::{Ask, Repeats, UNNAMED_MODEL};
 pub use decoder::Decoder;
+pub use deployment::{Listed, deployment_in_metrics, list_workers, sglang_limits};
 pub use discovery::{ListResult, MODEL_LIST, ServedModel, Server, openai_models};
 pub use finish::AT_LIMIT;
 pub use framing::SIZE_LIMIT;
 pub use interface::{Accepts, ModelField};
 pub use json::{error_text, refusal_text};
 pub use metrics::{METRICS_PATH, Quantity, Series};
+pub use origin::worker_in;
 pub use reply::Reply;

@@ -126,6 +126,9 @@ fn body(ask: &Ask, input_field: &str, input: Value, limit_field: &str) -> Value 
             body["stream_options"]["continuous_usage_stats"] = true.into();
         }
     }
+    if ask.dialect.asks_for_workers {
+        body["nvext"]["extra_fields"] = json!(["worker_id", "timing"]);
+    }
     if let Some(format) = ask.format() {
         body["response_format"] = json!({"type": "json_schema", "json_schema": format});
     }

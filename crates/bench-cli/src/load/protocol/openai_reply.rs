@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::finish::{AT_LIMIT, finish_reason};
 use super::interface::Parser;
 use super::json::{self, Count, LONGEST_LIST, List, Text};
+use super::origin::Origin;
 use super::update::{CallPiece, Update, Usage, VllmReading};
 use crate::data::record::{Fault, FaultKind};
 
@@ -20,6 +22,8 @@ struct Reply<'a> {
     usage: Option<Counts>,
     x_groq: Option<Box<Groq>>,
     timings: Option<Box<Timings>>,
+    #[serde(borrow)]
+    nvext: Option<&'a RawValue>,
     error: Option<IgnoredAny>,
     #[serde(borrow)]
     object: Option<Text<'a>>,
@@ -261,6 +265,7 @@ pub struct Reader {
     /// A `usage` has come, which says more than `timings`.
     has_usage: bool,
     is_chat: bool,
+    has_origin: bool,
 }
 
 impl Reader {
@@ -333,6 +338,11 @@ impl Parser for Reader {
             needs_end: false,
         });
         let mut update = Update { vllm, ..self.choice(first.unwrap_or_default())? };
+        // Every chunk repeats the workers, and only the last adds the times.
+        if let Some(nvext) = reply.nvext.filter(|_| !self.has_origin || update.finish_reason.is_some()) {
+            update.origin = Origin::of_nvext(nvext);
+            self.has_origin |= update.origin.is_some();
+        }
         for choice in rest {
             let other = self.choice(choice)?;
             if other.usage != Usage::default() {

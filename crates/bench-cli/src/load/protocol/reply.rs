@@ -6,6 +6,7 @@ use super::calls::Calls;
 use super::finish::{self, Finish};
 use super::framing::SIZE_LIMIT;
 use super::json::LONGEST_LIST;
+use super::origin::Origin;
 use super::quotes;
 use super::tokens::{self, Chunk};
 use super::update::Update;
@@ -42,6 +43,7 @@ struct Seen {
     chunks: Vec<Chunk>,
     finished_choices: Vec<u32>,
     calls: Calls,
+    origin: Origin,
     vllm: VllmClient,
     results: u32,
     last_result: Option<u64>,
@@ -77,6 +79,9 @@ impl Reply {
             record.audio_us.or(update.audio_s.map(|seconds| (seconds * SECOND as f64) as Micros));
         self.seen.results = update.results.unwrap_or(self.seen.results);
         self.seen.last_result = update.last_result;
+        if let Some(origin) = update.origin {
+            self.seen.origin = origin.after(std::mem::take(&mut self.seen.origin));
+        }
     }
 
     /// The answer without its tool calls.
@@ -178,6 +183,7 @@ impl Reply {
     pub fn conclude(&mut self, ending: Result<Outcome, Fault>, at: Micros) {
         let mut seen = std::mem::take(&mut self.seen);
         self.record.end_us = at;
+        std::mem::take(&mut seen.origin).complete(&mut self.record);
         self.record.output_chars = (self.text.chars().count() + self.reasoning.chars().count()) as u64;
         let followed = seen.chunks.first().filter(|_| seen.has_several_choices()).map(|chunk| chunk.choice);
         if followed.is_some() {

@@ -10,6 +10,7 @@ use super::discovery::{Answer, ServedModel, Server, page};
 use super::interface::{ModelField, Parser, Protocol};
 use super::json::{self, Text, non_empty};
 use super::metrics::{Quantity, Series};
+use super::origin::Origin;
 use super::update::{Update, Usage};
 use crate::data::api::Dialect;
 use crate::data::plan::TargetPlan;
@@ -86,7 +87,7 @@ impl Protocol for Generate {
 }
 
 /// Older releases have `get_` before the name.
-async fn info_page(server: &dyn Server, name: &str) -> Result<Value, Fault> {
+pub(super) async fn info_page(server: &dyn Server, name: &str) -> Result<Value, Fault> {
     match page(server, &format!("/{name}")).await? {
         Value::Null => page(server, &format!("/get_{name}")).await,
         found => Ok(found),
@@ -108,6 +109,7 @@ struct Meta<'a> {
     completion_tokens: Option<u32>,
     cached_tokens: Option<u32>,
     reasoning_tokens: Option<u32>,
+    dp_rank: Option<u32>,
     #[serde(borrow)]
     finish_reason: Option<Finish<'a>>,
 }
@@ -145,6 +147,7 @@ impl Parser for Reader {
                 output: meta.completion_tokens,
                 reasoning: meta.reasoning_tokens,
             },
+            origin: meta.dp_rank.map(Origin::of_rank),
             finish_reason,
             ..Update::default()
         })

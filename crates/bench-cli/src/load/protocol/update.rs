@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
+use super::origin::Origin;
+
 /// What one message says. However many kinds of output it holds, it is one chunk.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Update<'a> {
@@ -19,6 +21,7 @@ pub struct Update<'a> {
     /// The length of the sound, as the server measured it.
     pub audio_s: Option<f64>,
     pub usage: Usage,
+    pub origin: Option<Box<Origin>>,
     /// `usage` is a sum over the results, and so is too low if some were left out.
     pub counts_by_result: bool,
     /// Absent in the APIs that `vllm bench serve` does not speak.

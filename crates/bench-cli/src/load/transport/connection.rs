@@ -70,6 +70,11 @@ pub trait Connection: Send {
         None
     }
 
+    /// The worker that the latest reply's head names.
+    fn take_worker(&mut self) -> Option<Box<str>> {
+        None
+    }
+
     /// How long the latest reply asked its client to wait.
     fn retry_after(&self) -> Option<Duration> {
         None

@@ -52,6 +52,7 @@ pub struct HttpConnection<B> {
     reuse: Reuse,
     retry_after: Option<Duration>,
     input_tokens: Option<u32>,
+    worker: Option<Box<str>>,
 }
 
 impl<B: Backend> HttpConnection<B> {
@@ -64,6 +65,7 @@ impl<B: Backend> HttpConnection<B> {
             reuse: Reuse::Ready,
             retry_after: None,
             input_tokens: None,
+            worker: None,
         }
     }
 
@@ -87,6 +89,7 @@ impl<B: Backend> HttpConnection<B> {
         self.peer.clock_lead_s.get_or_init(|| headers::clock_lead_s(&head.headers, Timestamp::now()));
         self.retry_after = headers::retry_after(&head.headers, Timestamp::now());
         self.input_tokens = headers::input_tokens(&head.headers);
+        self.worker = crate::load::protocol::worker_in(&head.headers);
         if let Some(location) = head.headers.get(LOCATION).filter(|_| head.status.is_redirection()) {
             let location = secrets::without_credentials(&String::from_utf8_lossy(location.as_bytes()));
             return Err(Fault::new(
@@ -154,6 +157,10 @@ impl<B: Backend> Connection for HttpConnection<B> {
 
     fn input_tokens(&self) -> Option<u32> {
         self.input_tokens
+    }
+
+    fn take_worker(&mut self) -> Option<Box<str>> {
+        self.worker.take()
     }
 
     fn retry_after(&self) -> Option<Duration> {

@@ -42,6 +42,8 @@ pub struct Prompt {
     pub output_tokens: u32,
     /// How much of its start repeats another prompt on purpose.
     pub shared_tokens: u32,
+    /// Which of the workload's shared prefixes that is.
+    pub prefix_group: Option<u32>,
     /// Of the last answer, which a chat template may keep or drop.
     pub resent_reasoning: Option<ResentReasoning>,
     /// The length of the shared prefix that was written into its first message, or 0.
@@ -195,6 +197,7 @@ impl Prompt {
             asked_input_tokens: self.input_tokens,
             asked_output_tokens: self.output_tokens,
             shared_tokens: self.shared_tokens,
+            prefix_group: self.prefix_group,
             prompt_bytes: self.text_bytes(),
             inputs: self.task.takes_batches().then_some(inputs as u32),
             audio_us: sounds.reduce(Micros::saturating_add),

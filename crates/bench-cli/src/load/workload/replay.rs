@@ -161,7 +161,7 @@ impl Replay {
         }
         let blocks = Blocks { tokens, ids, block_tokens, salt, words: words.clone(), calibration };
         Prompt {
-            unwritten: (!cursor.is_foreign).then_some(blocks),
+            unwritten: Some(blocks),
             input_tokens: Some(tokens),
             shared_tokens: ((known as f64 * block_tokens) as u32).min(tokens),
             ..Prompt::default()
@@ -176,7 +176,9 @@ impl Replay {
 
     fn opening(&mut self, row: &Row, prefix_ids: &mut PrefixIds) -> Option<Prompt> {
         let mut opening = self.prompt(row.turns.first()?, row, prefix_ids);
-        opening.write();
+        if !self.builder.cursor.is_foreign {
+            opening.write();
+        }
         if opening.input_tokens.is_none() {
             // Of a trace only the recent rows are known.
             let in_sample = self.shared_bytes.get(self.place - 1).copied();

@@ -49,13 +49,14 @@ impl Synthetic {
         let calibration = self.builder.calibration;
         let (mut text, mut words, mut shared_tokens) =
             (String::new(), calibration.words_for_prompt(input_tokens), 0);
+        let mut prefix_group = None;
         if let Some(prefix) =
             self.workload.shared_prefix.filter(|prefix| self.rng.random::<f64>() < prefix.share)
         {
             // One word is the request's own, unless the prefix is the whole of every prompt.
             let is_whole = self.workload.input_tokens == Some(Lengths::Fixed(prefix.tokens));
             let shared_words = calibration.words_in(prefix.tokens.into()).min(words - usize::from(!is_whole));
-            let group = self.prefix_group(prefix.groups.max(1));
+            let group = *prefix_group.insert(self.prefix_group(prefix.groups.max(1)));
             self.builder.append_shared(&mut text, group.into(), shared_words);
             (words, shared_tokens) = (words - shared_words, prefix.tokens.min(input_tokens));
         }
@@ -63,6 +64,7 @@ impl Synthetic {
         self.builder.append_fresh(&mut text, words);
         Prompt {
             prefix_bytes,
+            prefix_group,
             messages: vec![Message::user(text)],
             input_tokens: Some(input_tokens),
             output_tokens,

@@ -59,7 +59,7 @@ pub const COLUMNS: [(&str, Column); 28] = [
     ("finish_reason", Column::Text(|row| row.record.finish_reason.clone())),
     ("error", Column::Text(|row| row.record.error.as_ref().map(|fault| fault.kind.to_string()))),
     ("error_message", Column::Text(|row| row.record.error.as_ref().map(|fault| fault.message.clone()))),
-    ("replica", Column::Text(|row| row.record.replica.clone())),
+    ("replica", Column::Text(|row| row.record.served_by())),
     ("shard", Column::Count(|row| count(row.record.shard))),
 ];
 

@@ -176,7 +176,7 @@ mod tests {
     #[test]
     fn the_preflights_own_wait_is_evidence() {
         let mut run = serial([60, 60]);
-        run.header.servers = vec![ServerNotes { test_ttft_ms: vec![9000.0, 70.0], software: None }];
+        run.header.servers = vec![ServerNotes { test_ttft_ms: vec![9000.0, 70.0], ..ServerNotes::default() }];
         assert_eq!(run.findings()[0].evidence["first_ms"], 9000.0);
     }
 }

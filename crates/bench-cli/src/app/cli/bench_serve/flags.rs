@@ -330,7 +330,7 @@ pub struct OwnFlags {
     pub idle_timeout: Option<Span>,
     /// The server's Prometheus page, or 'none' [default: found by itself]
     #[arg(long, value_name = "URL")]
-    pub metrics_url: Option<String>,
+    pub metrics_url: Vec<String>,
 }
 
 fn tokens(fewest: i64) -> clap::builder::RangedI64ValueParser<u32> {

@@ -1,31 +1,24 @@
 //! Plays a plan through a model, and makes a run of the result.
 
 use super::sources::Learnt;
-use crate::analysis::model::{
-    Detail, Excess, Parts, Reach, Served, play, ranges, rate_limit, typical_server,
-};
+use crate::analysis::model::{Detail, Excess, Parts, Reach, Served, play, ranges, typical_server};
 use crate::analysis::run::Run;
-use crate::analysis::sizing::{self, three_figures};
-use crate::app::experiments::traffic::{Source, at_rate};
+use crate::app::experiments::traffic::Source;
 use crate::data::event::{Entry, Event};
 use crate::data::exit::Result;
 use crate::data::folder::Folder;
-use crate::data::header::{Capacity, FORMAT, Header};
+use crate::data::header::{FORMAT, Header};
 use crate::data::model::{PredictedStep, Prediction};
-use crate::data::plan::{Load, Mode, Plan, StepPlan};
+use crate::data::plan::{Load, Mode, Plan, StepPlan, Workload};
 use crate::data::record::Record;
 use crate::data::timeline::StepEnd;
-use crate::data::units::{Micros, Rate, SECOND, Span, unix_now};
-use crate::data::verdict::Verdict;
-
-/// The step that shows a capacity lasts ten minutes, or this many sessions.
-const CAPACITY_STEP: (Span, f64) = (Span(600 * SECOND), 5000.0);
+use crate::data::units::{Micros, unix_now};
 
 pub struct Predictor<'a> {
-    learnt: &'a Learnt,
-    source: &'a Source,
+    pub(super) learnt: &'a Learnt,
+    pub(super) source: &'a Source,
     folder: Option<&'a mut Folder>,
-    run: Run,
+    pub(super) run: Run,
     /// Where the next step begins on the run's clock.
     now: Micros,
     /// The step that most needs measuring: by how far it goes beyond the sources, then by how wide its range is.
@@ -82,15 +75,17 @@ impl<'a> Predictor<'a> {
                 &record,
                 [served.waiting_ms, served.prefill_ms],
                 served.work_after_first,
-                &model.server.costs,
+                &model.server.decode.costs,
+                model.server.decode.tokens_per_step(),
             );
             reach.add(&record);
             longest =
                 longest.max(record.input_tokens.unwrap_or(0).saturating_add(record.asked_output_tokens));
             emit(Event::Request(Box::new(as_recorded(Record { step, ..record }, &plan, began))))
         };
-        let server = typical_server(model, &|| self.source.traffic(&plan))?;
-        let played = play(&server, self.source.traffic(&plan), Detail::EveryChunk, &mut add)?;
+        let kept = self.source.kept(&plan);
+        let server = typical_server(model, &|| kept.traffic())?;
+        let played = play(&server, kept.traffic(), Detail::EveryChunk, &mut add)?;
         self.now = began.saturating_add(played.end_us);
         let cut_at_us = played.was_cut.then_some(self.now);
         emit(Event::End(StepEnd {
@@ -102,7 +97,7 @@ impl<'a> Predictor<'a> {
         }))?;
 
         let mut beyond = reach.at(played.peaks).beyond(&model.reach, &model.server);
-        beyond.extend(unmodelled(&plan).map(|words| Excess { times: 1.5, words: words.into() }));
+        beyond.extend(unmeasured(&plan, self.learnt).map(|words| Excess { times: 1.5, words: words.into() }));
         let distance = beyond.iter().map(|excess| excess.times).fold(1.0, f64::max);
         let context = self.learnt.target.context_tokens.filter(|context| longest > *context);
         let refused = context.map(|context| {
@@ -116,11 +111,13 @@ impl<'a> Predictor<'a> {
         self.run.push(figures);
 
         let summary = &self.run.steps[step].summary;
-        let range = ranges(model, &server, &|| self.source.traffic(&plan), summary, distance)?;
+        let range = ranges(model, &server, &|| kept.traffic(), summary, distance)?;
         let doubt = [distance, range.e2e_ms.map_or(1.0, |[low, high]| high / low)];
         if self.least_known.as_ref().is_none_or(|(known, _)| doubt > *known) {
             let users = summary.concurrency.map_or(
-                summary.peak_in_flight.min(2 * played.peaks.running as u64 * model.server.replicas as u64),
+                summary
+                    .peak_in_flight
+                    .min(2 * played.peaks.running as u64 * model.server.decode.workers as u64),
                 u64::from,
             );
             self.least_known = Some((
@@ -141,79 +138,6 @@ impl<'a> Predictor<'a> {
         let predicted = &mut self.prediction().steps[step];
         (predicted.range, predicted.breakdown_ms) = (range, breakdown_ms);
         Ok(())
-    }
-
-    /// Finds the highest rate at which `template`'s workload meets the plan's SLOs, and adds a step at that rate.
-    pub fn find_capacity(&mut self, template: &StepPlan, target_rate: Option<Rate>) -> Result<()> {
-        let (model, slos) = (&self.learnt.model, self.run.plan().slos.clone());
-        let Some(limit) = rate_limit(model, &slos, &|run| self.source.at_unit_rate(template, run)) else {
-            if self.run.steps.is_empty() {
-                self.predict(StepPlan {
-                    load: Load { requests: Some(20), ..Load::default() },
-                    ..template.clone()
-                })?;
-            }
-            let summary = "No rate is predicted to meet the SLOs: a request misses them even alone.".into();
-            self.run.header.capacity = Some(Capacity::none(Verdict::Fail, summary));
-            return Ok(());
-        };
-        let range = [limit.safe, limit.highest].map(three_figures);
-        let duration =
-            CAPACITY_STEP.0.min(Span(((CAPACITY_STEP.1 / range[0]).ceil() as Micros).saturating_mul(SECOND)));
-        let load = Load {
-            pattern: at_rate(&template.load.pattern, range[0]),
-            duration: Some(duration),
-            ..Load::default()
-        };
-        let step =
-            self.typical_draw(&StepPlan { load, label: Some(Capacity::LABEL.into()), ..template.clone() });
-        self.predict(step)?;
-        if let Some(defect) = self.run.steps.last().and_then(|step| step.summary.defects.first()) {
-            let summary =
-                format!("No capacity can be predicted, as {defect}. Measure more, or use `llmbench search`.");
-            self.run.header.capacity = Some(Capacity::none(Verdict::Inconclusive, summary));
-            return Ok(());
-        }
-        let floor = self.run.steps.last().and_then(|step| {
-            step.summary
-                .slo
-                .as_ref()?
-                .checks
-                .iter()
-                .find(|check| check.slo.figure.more_is_better() && !check.looks_met)
-        });
-        let mut capacity = Capacity {
-            rate_per_s: Some(range[0]),
-            range: Some(range),
-            verdict: if floor.is_some() { Verdict::Fail } else { Verdict::Pass },
-            passing_step: Some(self.run.steps.len() - 1),
-            summary: format!(
-                "Predicted capacity: rate {}/s; the limit lies between that and {}/s.",
-                range[0], range[1]
-            ),
-            ..Capacity::default()
-        };
-        if let Some(floor) = floor {
-            capacity.summary +=
-                &format!(" But its throughput misses {}, so no load meets all SLOs.", floor.slo);
-        }
-        sizing::size(&mut capacity, &self.run, target_rate);
-        self.run.header.capacity = Some(capacity);
-        Ok(())
-    }
-
-    /// The step with arrivals that are neither lucky nor unlucky.
-    fn typical_draw(&self, step: &StepPlan) -> StepPlan {
-        const DRAWS: u64 = 5;
-        let draw = |draw| {
-            let mut step = step.clone();
-            step.workload.seed = step.workload.seed.wrapping_add(draw);
-            let strain = self.learnt.model.server.strain(&self.run.plan().slos, self.source.traffic(&step));
-            (strain.map_or(f64::INFINITY, |(strain, _)| strain), step)
-        };
-        let mut draws: Vec<(f64, StepPlan)> = (0..DRAWS).map(draw).collect();
-        draws.sort_by(|a, b| a.0.total_cmp(&b.0));
-        draws.swap_remove(draws.len() / 2).1
     }
 
     pub fn finish(mut self) -> Run {
@@ -238,17 +162,32 @@ fn as_recorded(mut record: Record, plan: &StepPlan, began: Micros) -> Record {
     record
 }
 
-fn unmodelled(plan: &StepPlan) -> impl Iterator<Item = &'static str> {
-    let workload = &plan.workload;
+fn unmeasured(plan: &StepPlan, learnt: &Learnt) -> impl Iterator<Item = &'static str> + use<> {
+    let (own, is_new) =
+        (&plan.workload, |is_like: &dyn Fn(&Workload) -> bool| !learnt.workloads.iter().any(is_like));
+    let file = |workload: &Workload| workload.dataset.as_ref().map(|file| file.fingerprint.clone());
+    let file_has_more = own.dataset.as_ref().is_some_and(|file| {
+        let holds = &file.sample.holds;
+        holds.tools || holds.schemas || holds.images || holds.audio
+    });
+    let has_other_text = is_new(&|other| file(other) == file(own) && other.corpus == own.corpus);
     let parts = [
         (
             plan.mode == Mode::NonStream,
             "the model was learnt from streams, and knows nothing of what they cost the frontend",
         ),
-        (workload.images.is_some() || workload.audio.is_some(), "images and sound are taken to cost nothing"),
         (
-            workload.constraints.is_some(),
-            "tools and schemas are taken to cost nothing, and answers to reach their limit",
+            own.extras().has_media && is_new(&|other| (other.images, other.audio) == (own.images, own.audio)),
+            "such images or sound were not measured",
+        ),
+        (
+            own.constraints.is_some() && is_new(&|other| other.constraints == own.constraints),
+            "these tools or this schema were not measured, and answers are taken to reach their limit",
+        ),
+        (file_has_more && has_other_text, "the file's media, tools and schemas were not measured"),
+        (
+            learnt.model.server.decode.drafts.is_some() && has_other_text,
+            "the server's drafts were measured on other text, which they may guess better or worse",
         ),
     ];
     parts.into_iter().filter_map(|(holds, words)| holds.then_some(words))

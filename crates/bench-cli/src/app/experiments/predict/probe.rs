@@ -1,21 +1,25 @@
 //! About two minutes of loads that pin a live server's model down. Each varies what the others hold still.
 
-use crate::analysis::model::{Detail, Reach, Served, Server, play};
+use crate::analysis::model::{Detail, Pool, Reach, Served, Server, Unit, play};
 use crate::app::experiments::traffic::Source;
 use crate::app::session::Session;
 use crate::data::exit::Result;
-use crate::data::plan::{Load, Pattern, SharedPrefix, StepPlan, Workload};
+use crate::data::plan::{Load, Pattern, StepPlan, Workload};
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, MILLISECOND, SECOND, Span};
 
-/// The seconds of the steps: one user, a few with long prompts, a growing crowd, shared prefixes, a full cache.
-const SECONDS: [f64; 5] = [8.0, 25.0, 28.0, 10.0, 40.0];
+/// The seconds of the steps: one user, a few with long prompts, a growing crowd, the user's own workload, a full cache.
+const SECONDS: [f64; 5] = [8.0, 25.0, 28.0, 32.0, 40.0];
+/// The other steps keep this share of their time where there is one of the user's own.
+const BESIDE_OWN_WORKLOAD: f64 = 0.8;
+/// Longer pauses between turns would leave that step with too few of them.
+const LONGEST_PAUSE: Span = Span(2 * SECOND);
 /// For the server to drop what the last deadline cut off.
 const PAUSE: Span = Span(700 * MILLISECOND);
 /// No prompt takes longer than this to compute, or a slow server would show too few.
 const LONGEST_PREFILL_S: f64 = 2.5;
 /// Twice the usual token budget, so that some steps are full.
-const LONG_PROMPT: f64 = 2.0 * Server::USUAL_BUDGET as f64;
+const LONG_PROMPT: f64 = 2.0 * Pool::USUAL_BUDGET as f64;
 /// A chat template alone may be nearly this long.
 const SHORT_PROMPT: f64 = 48.0;
 /// The crowd shows what a request costs even if the load to predict is small, and is bounded if that is huge.
@@ -23,85 +27,82 @@ const CROWD: std::ops::RangeInclusive<f64> = 16.0..=600.0;
 /// The probes go this far past the load that is to be predicted, to meet any limit that it would.
 const OVERSHOOT: f64 = 1.3;
 
-/// `wanted` are the steps that are to be predicted. With `limit_under`, so is the highest rate that meets those SLOs.
-pub async fn probe(session: &mut Session, wanted: &[StepPlan], limit_under: Option<&[Slo]>) -> Result<()> {
+/// `wanted` are the steps that are to be predicted. With `limit_under`, so is the highest load that meets those SLOs.
+pub async fn probe(
+    session: &mut Session,
+    wanted: &[StepPlan],
+    limit_under: Option<(&[Slo], Unit)>,
+) -> Result<()> {
     let mut prober = Prober { source: Source::of(session), session, wanted, limit_under };
     let (longest, context) = (prober.reach().prompt_tokens, prober.context());
-    let costs = prober.server().costs;
+    let own = prober.own_workload();
+    let time = SECONDS.map(|seconds| if own.is_some() { seconds * BESIDE_OWN_WORKLOAD } else { seconds });
+    let costs = prober.server().front().costs;
     let affordable = (LONGEST_PREFILL_S * 1e3 / costs.prefill_ms(1.0).max(1e-6)).max(4.0 * SHORT_PROMPT);
     let long = LONG_PROMPT.max(longest).min(affordable).min(context * 0.75).max(SHORT_PROMPT);
     let most_output = (context * 0.2).max(8.0);
-    prober.measure("alone", 1.0, between(SHORT_PROMPT, long), between(8.0, 16.0), SECONDS[0]).await?;
+    prober.measure("alone", 1.0, between(SHORT_PROMPT, long), between(8.0, 16.0), time[0]).await?;
 
     // Answers last a few prompts, so that each prompt meets streams and some steps only decode.
-    let costs = prober.server().costs;
-    let output = (4.0 * costs.prefill_ms(long / 2.0) / costs.step_ms(1.0, 0.0).max(0.1))
+    let server = prober.server();
+    let output = (4.0 * server.front().costs.prefill_ms(long / 2.0) / server.token_ms(1.0, 0.0))
         .clamp(24.0, 120.0)
         .min(most_output / 1.5);
-    let few = 4.0 * prober.server().replicas as f64;
+    let few = 4.0 * prober.server().decode.workers as f64;
     prober
         .measure(
             "long prompts",
             few,
             between(SHORT_PROMPT, long),
             between(output / 2.0, output * 1.5),
-            SECONDS[1],
+            time[1],
         )
         .await?;
 
     let server = prober.server();
-    let affordable = SECONDS[2] / 4.0 * 1e3 / server.costs.prefill_ms(1.5 * SHORT_PROMPT).max(1e-3);
+    let affordable = time[2] / 4.0 * 1e3 / server.front().costs.prefill_ms(1.5 * SHORT_PROMPT).max(1e-3);
     let users =
         (prober.reach().running * OVERSHOOT).clamp(*CROWD.start(), *CROWD.end()).min(affordable.max(4.0));
-    let output = (SECONDS[2] / 4.0 * 1e3 / server.costs.step_ms(users, users * 200.0).max(0.1))
+    let output = (time[2] / 4.0 * 1e3 / server.token_ms(users, users * 200.0))
         .clamp(16.0, 400.0)
         .min(most_output / 1.5);
     let short = between(SHORT_PROMPT, (2.0 * SHORT_PROMPT).min(long));
     let mut crowd = prober.step(
         "crowd",
-        users * server.replicas as f64,
+        users * server.decode.workers as f64,
         short,
         between(output / 2.0, output * 1.5),
-        SECONDS[2],
+        time[2],
     );
     if let Pattern::Closed { ramp, .. } = &mut crowd.load.pattern {
-        *ramp = seconds(SECONDS[2] / 2.0);
+        *ramp = seconds(time[2] / 2.0);
     }
     prober.session.measure(crowd).await?;
 
-    if prober.reach().shares_prefixes {
-        let mut sharing = prober.step(
-            "shared prefix",
-            few,
-            between(long * 0.6, long * 0.7),
-            between(8.0, 24.0),
-            SECONDS[3],
-        );
-        sharing.workload.shared_prefix =
-            Some(SharedPrefix { tokens: (long / 2.0) as u32, share: 0.7, groups: 1 });
-        prober.session.measure(sharing).await?;
+    if let Some(own) = own {
+        let step = prober.like(own);
+        prober.session.measure(step).await?;
     }
 
     // As many tokens in the cache as the load will have, if they can be computed in half of the time.
     let (server, reach) = (prober.server(), prober.reach());
     let each = (reach.kv_tokens / reach.running.max(1.0))
         .clamp(2.0 * SHORT_PROMPT, (long.max(longest)).min(context * 0.6).max(2.0 * SHORT_PROMPT));
-    let affordable = SECONDS[4] / 2.0 * 1e3 / server.costs.prefill_ms(each).max(1e-3);
+    let affordable = time[4] / 2.0 * 1e3 / server.front().costs.prefill_ms(each).max(1e-3);
     let users = (reach.running * OVERSHOOT).clamp(8.0, *CROWD.end()).min(affordable.max(2.0));
-    let steps_to_fill = users * each / f64::from(server.token_budget);
-    let output = (SECONDS[4] / 8.0 * 1e3 / server.costs.step_ms(users, users * each).max(0.1))
-        .clamp(16.0, 300.0)
-        + steps_to_fill;
+    let steps_to_fill = users * each / f64::from(server.front().token_budget);
+    let output =
+        (time[4] / 8.0 * 1e3 / server.token_ms(users, users * each)).clamp(16.0, 300.0) + steps_to_fill;
     let output = output.min(most_output / 1.4);
     let (input, output) = (between(each * 0.75, each * 1.25), between(output * 0.7, output * 1.4));
-    prober.measure("full cache", users * server.replicas as f64, input, output, SECONDS[4]).await
+    prober.measure("full cache", users * server.decode.workers as f64, input, output, time[4]).await
 }
 
 struct Prober<'a> {
     session: &'a mut Session,
     source: Source,
     wanted: &'a [StepPlan],
-    limit_under: Option<&'a [Slo]>,
+    limit_under: Option<(&'a [Slo], Unit)>,
 }
 
 impl Prober<'_> {
@@ -121,20 +122,62 @@ impl Prober<'_> {
             .map_or(f64::INFINITY, f64::from)
     }
 
+    fn reach_of(&self, server: &Server, step: &StepPlan) -> Option<Reach> {
+        let mut reach = Reach::default();
+        let mut add = |served: Served| {
+            reach.add(&served.record);
+            Ok(())
+        };
+        let played = play(server, self.source.traffic(step), Detail::FirstAndLast, &mut add).ok()?;
+        Some(reach.at(played.peaks))
+    }
+
+    /// The wanted workload that asks most of the cache, if any has more to it than its lengths.
+    fn own_workload(&self) -> Option<Workload> {
+        let server = self.server();
+        let weight = |step: &StepPlan| {
+            let (reach, workload) = (self.reach_of(&server, step)?, &step.workload);
+            let has_text = workload.dataset.is_some() || workload.corpus.is_some();
+            let is_plain = !reach.shares_prefixes && !has_text && workload.extras() == Default::default();
+            (!is_plain).then_some(reach.kv_tokens + reach.prefix_distance)
+        };
+        let weighed = self.wanted.iter().filter_map(|step| Some((weight(step)?, step)));
+        weighed.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, step)| step.workload.clone())
+    }
+
+    /// A step of that workload, with other draws, and as many users as can each send a few requests.
+    fn like(&self, mut workload: Workload) -> StepPlan {
+        /// Of the step: the time over which its users start, and that which their first prompts may take.
+        const SHARES: (f64, f64) = (0.2, 0.3);
+        let (server, prompt) = (self.server(), workload.mean_lengths().0);
+        let prompt_s = server.front().costs.prefill_ms(prompt).max(1e-3) / 1e3;
+        let affordable = SECONDS[3] * SHARES.1 / prompt_s * server.front().workers as f64;
+        let asked = self.wanted.iter().filter(|step| step.workload == workload);
+        let asked = asked
+            .filter_map(|step| step.load.pattern.concurrency())
+            .max()
+            .filter(|_| self.limit_under.is_none());
+        let reach = self.reach();
+        let filling =
+            reach.running.max(reach.prefix_distance / prompt.max(1.0)) * server.decode.workers as f64;
+        let wanted = asked.map_or(filling, f64::from).max(3.0 * server.decode.workers as f64);
+        let concurrency = wanted.min(affordable).clamp(2.0, *CROWD.end()) as u32;
+        workload.seed = workload.seed.wrapping_add(1);
+        workload.think_time = workload.think_time.min(LONGEST_PAUSE);
+        workload.max_wait =
+            workload.dataset.as_ref().map(|_| workload.max_wait.unwrap_or(LONGEST_PAUSE).min(LONGEST_PAUSE));
+        let pattern = Pattern::Closed { concurrency, ramp: seconds(SECONDS[3] * SHARES.0) };
+        let load = Load { pattern, duration: Some(seconds(SECONDS[3])), ..Load::default() };
+        StepPlan { label: Some("own workload".into()), pause: PAUSE, workload, load, ..StepPlan::default() }
+    }
+
     /// What the wanted loads would ask of that server.
     fn reach(&self) -> Reach {
         let server = self.server();
-        let of_step = |step: &StepPlan| {
-            let mut reach = Reach::default();
-            let mut add = |served: Served| {
-                reach.add(&served.record);
-                Ok(())
-            };
-            let played = play(&server, self.source.traffic(step), Detail::FirstAndLast, &mut add).ok()?;
-            Some(reach.at(played.peaks))
-        };
-        let at_limit = (self.wanted.first().zip(self.limit_under))
-            .and_then(|(step, slos)| server.rate_limit(slos, self.source.at_unit_rate(step, 0), None));
+        let of_step = |step: &StepPlan| self.reach_of(&server, step);
+        let at_limit = (self.wanted.first().zip(self.limit_under)).and_then(|(step, (slos, unit))| {
+            server.load_limit(slos, unit, self.source.at_unit_rate(step, 0), None)
+        });
         self.wanted
             .iter()
             .filter_map(of_step)

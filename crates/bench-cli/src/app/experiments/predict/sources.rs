@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::analysis::difference::differences;
 use crate::analysis::model::{Model, Observed, error_on_table, from_records, from_table};
 use crate::analysis::run::Run;
+use crate::data::deployment::Deployment;
 use crate::data::exit::{Failure, Result};
 use crate::data::folder::SavedRun;
 use crate::data::measured_load::MeasuredLoad;
@@ -28,6 +29,8 @@ pub struct Learnt {
     pub target: TargetPlan,
     /// What was measured last, with a file's rows reduced to their mean lengths.
     pub workload: Workload,
+    /// Each that was measured.
+    pub workloads: Vec<Workload>,
     pub warnings: Vec<String>,
 }
 
@@ -60,16 +63,18 @@ impl Learnt {
             records: &load.records,
             whole: 0..Micros::MAX,
             is_closed_loop: load.means.users.is_some(),
-            server_samples: &[],
+            ..Observed::default()
         });
         let observed: Vec<Observed> =
-            runs.iter().flat_map(|run| &run.steps).filter_map(Observed::of).chain(detailed).collect();
+            runs.iter().flat_map(|run| &run.steps).flat_map(Observed::of).chain(detailed).collect();
         let rows: Vec<MeasuredLoad> =
             loads.iter().filter(|load| load.records.is_empty()).map(|load| load.means).collect();
+        let stated =
+            runs.iter().map(|run| run.header.deployment(0)).fold(Deployment::default(), Deployment::or);
         let model = if observed.is_empty() {
             from_table(&rows)
         } else {
-            from_records(&observed).map(|(model, _)| model)
+            from_records(&observed, &stated).map(|(model, _)| model)
         };
         let mut model = model.filter(|model| model.figures.fit.tpot_error.is_some()).ok_or_else(|| {
             Failure::usage(format!(
@@ -113,7 +118,8 @@ impl Learnt {
         let target = targets
             .first()
             .map_or_else(unnamed, |target| TargetPlan { metrics_url: None, ..(*target).clone() });
-        Ok(Self { model, target, workload: last_workload(runs, loads), sources, warnings })
+        let workloads = steps().map(|step| step.plan.workload.clone()).dedup().collect();
+        Ok(Self { model, target, workload: last_workload(runs, loads), workloads, sources, warnings })
     }
 }
 
@@ -143,7 +149,7 @@ fn check(run: &Run) -> Result<(), &'static str> {
         Err("measured several servers, and a model is of one")
     } else if run.plan().partial_shards().is_some() {
         Err("holds only a part of its shards; merge them all first")
-    } else if run.steps.iter().all(|step| Observed::of(step).is_none()) {
+    } else if run.steps.iter().all(|step| Observed::of(step).is_empty()) {
         Err(
             "has no streamed answer, and the model is learnt from the times of chunks; measure with --mode stream",
         )

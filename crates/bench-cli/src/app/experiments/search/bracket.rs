@@ -33,6 +33,11 @@ impl Bracket {
         bracket
     }
 
+    /// Counts only until a load has been tried.
+    pub fn start_at(&mut self, load: f64) {
+        self.start = self.rounded(load.min(self.highest));
+    }
+
     pub fn record(&mut self, trial: Trial, passed: bool) {
         self.tried.retain(|(earlier, _)| earlier.load != trial.load);
         self.tried.push((trial, passed));

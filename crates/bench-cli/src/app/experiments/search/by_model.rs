@@ -4,7 +4,7 @@
 use super::bracket::{Bracket, Trial};
 use super::steps::Search;
 use super::too_high::{caveat, measure, why_too_high};
-use crate::analysis::model::{Model, RateLimit, rate_limit};
+use crate::analysis::model::{LoadLimit, Model, Unit, load_limit};
 use crate::analysis::run::Run;
 use crate::analysis::sizing::three_figures;
 use crate::app::experiments::traffic::Source;
@@ -34,13 +34,14 @@ impl Search {
     pub(super) fn first_rate(&self, session: &Session) -> f64 {
         let (guess, alone) =
             (session.first_guess(), self.one_at_a_time() / self.template.workload.mean_turns());
-        let limit = guess.rate_limit(
+        let limit = guess.load_limit(
             &session.run.plan().slos,
+            Unit::SessionsASecond,
             Source::of(session).at_unit_rate(&self.template, 0),
             None,
         );
         limit.map_or(alone, |(limit, _)| {
-            (limit / GROWTH.0).min(alone * FIRST_IN_FLIGHT * guess.replicas as f64)
+            (limit / GROWTH.0).min(alone * FIRST_IN_FLIGHT * guess.decode.workers as f64)
         })
     }
 
@@ -94,8 +95,9 @@ impl Search {
             has_failed |= !passed;
             // One short probe may be too little for a model, and a second one settles that.
             let one_run = |model: &Model| {
-                model.server.rate_limit(
+                model.server.load_limit(
                     &session.run.plan().slos,
+                    Unit::SessionsASecond,
                     source.at_unit_rate(&self.template, 0),
                     None,
                 )
@@ -123,9 +125,10 @@ impl Search {
         Ok(false)
     }
 
-    fn limit(&self, run: &Run, source: &Source) -> Option<RateLimit> {
-        let limit =
-            rate_limit(trusted(run)?, &run.plan().slos, &|run| source.at_unit_rate(&self.template, run));
+    fn limit(&self, run: &Run, source: &Source) -> Option<LoadLimit> {
+        let limit = load_limit(trusted(run)?, &run.plan().slos, Unit::SessionsASecond, &|run| {
+            source.at_unit_rate(&self.template, run)
+        });
         limit.filter(|limit| limit.safe >= limit.likely * LEAST_SAFE_SHARE)
     }
 
@@ -147,7 +150,7 @@ impl Search {
     }
 
     /// The run's last step has confirmed the rate.
-    fn capacity(&self, run: &Run, confirmed: f64, limit: RateLimit) -> Capacity {
+    fn capacity(&self, run: &Run, confirmed: f64, limit: LoadLimit) -> Capacity {
         let (rate, passing) = (three_figures(limit.safe).min(confirmed), run.steps.len() - 1);
         let highest = three_figures(limit.highest).max(confirmed);
         let misses = |step: &usize| {
@@ -177,7 +180,7 @@ impl Search {
     }
 }
 
-fn trusted(run: &Run) -> Option<&Model> {
+pub(super) fn trusted(run: &Run) -> Option<&Model> {
     let is_lagged = run.steps.last().is_some_and(|step| {
         step.summary.slo.as_ref().is_some_and(|slo| slo.verdict == Verdict::Inconclusive)
             && step.summary.client.is_limited()

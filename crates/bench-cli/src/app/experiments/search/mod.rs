@@ -3,6 +3,7 @@
 mod bracket;
 mod by_bracket;
 mod by_model;
+mod by_sessions;
 mod run;
 mod steps;
 #[cfg(test)]

@@ -19,6 +19,12 @@ impl Search {
         {
             return Ok(capacity);
         }
+        if self.axis == Axis::Concurrency
+            && self.has_long_sessions()
+            && let Some(capacity) = self.by_sessions(session, &mut bracket).await?
+        {
+            return Ok(capacity);
+        }
         self.by_bracket(session, bracket).await
     }
 

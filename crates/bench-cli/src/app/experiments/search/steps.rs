@@ -15,6 +15,9 @@ const EVEN_CONFIRMATION: f64 = 3.0;
 /// A step that takes so many times as long as its arrivals is overloaded, and is cut off.
 const LONGEST_DRAIN: f64 = 3.0;
 
+/// Among long sessions a probe and a confirmation last so many seconds, of which the users take this share to start.
+const AMONG_SESSIONS: ([u64; 2], f64) = ([30, 75], 0.25);
+
 pub struct Search {
     pub axis: Axis,
     pub start: Option<f64>,
@@ -75,6 +78,12 @@ impl Search {
         };
         // Whoever asks for a burst wants it judged.
         let mut load = Load { pattern, lead_in: self.axis == Axis::Concurrency && !self.burst, ..self.load };
+        if self.axis == Axis::Concurrency && self.has_long_sessions() && load.requests.is_none() {
+            let duration =
+                *load.duration.get_or_insert(Span(AMONG_SESSIONS.0[usize::from(trial.confirming)] * SECOND));
+            let ramp = self.ramp.unwrap_or(Span((duration.0 as f64 * AMONG_SESSIONS.1) as u64));
+            (load.pattern, load.lead_in) = (Pattern::Closed { concurrency: trial.load as u32, ramp }, false);
+        }
         let measured = (requests.ceil() as u64).saturating_sub(load.lead_in_requests());
         // --requests is a floor: a fixed count would leave the users beyond it idle, and any load would pass.
         if load.requests.is_some() || load.duration.is_none() {

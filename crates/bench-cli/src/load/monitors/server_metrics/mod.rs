@@ -70,7 +70,7 @@ impl Source {
         })
     }
 
-    async fn texts(&self) -> Result<Vec<String>, Fault> {
+    pub async fn texts(&self) -> Result<Vec<String>, Fault> {
         let pages = self.0.iter().map(|(_, page)| transport::get(&**page, ""));
         let pages = futures_util::future::try_join_all(pages).await?;
         Ok(pages.iter().map(|page| String::from_utf8_lossy(page).into_owned()).collect())

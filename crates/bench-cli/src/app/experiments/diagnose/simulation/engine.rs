@@ -13,7 +13,6 @@ use tokio::time::Instant;
 use super::profile::{Defect, Profile};
 
 const BLOCK: usize = 16;
-const REMEMBERED_PROMPTS: usize = 4;
 const SHORTEST_REMEMBERED: usize = 200;
 const WORD_EVENT: &str = "data:{\"choices\":[{\"text\":\" word\"}]}\n\n";
 
@@ -196,7 +195,7 @@ impl Engine {
         let common = |known: &String| known.split(' ').skip(1).zip(own()).take_while(|(a, b)| a == b).count();
         let common = self.prompts.iter().map(common).max().filter(|words| *words > 8).unwrap_or(0);
         self.prompts.push_front(job.text.clone());
-        self.prompts.truncate(REMEMBERED_PROMPTS);
+        self.prompts.truncate(self.profile.remembered_prompts);
         ((common as f64 * self.profile.tokens_per_word) as usize).min(job.input - 1) / BLOCK * BLOCK
     }
 

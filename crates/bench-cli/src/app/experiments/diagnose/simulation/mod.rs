@@ -8,5 +8,5 @@ mod tests;
 mod wire;
 
 pub use case::on_a_paused_clock;
-pub use profile::Profile;
+pub use profile::{Defect, Profile};
 pub use wire::Server;

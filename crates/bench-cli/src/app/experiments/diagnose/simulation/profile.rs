@@ -17,6 +17,8 @@ pub struct Profile {
     pub slots: usize,
     /// When they run out, the youngest request is preempted, and later computed again.
     pub kv_tokens: usize,
+    /// Its prefix cache keeps so many.
+    pub remembered_prompts: usize,
     pub context: usize,
     pub lists_context: bool,
     pub template: usize,
@@ -200,6 +202,7 @@ impl Profile {
             cold_ms: pick(rng, &[0.0, 1500.0]),
             replicas: 1,
             others_per_s: 0.0,
+            remembered_prompts: 4,
             defects: Vec::new(),
         }
     }

@@ -143,7 +143,8 @@ impl SimulatedConnection {
     fn generate(&mut self, body: &Value) -> u16 {
         const DELAYED_ACK_MS: f64 = 40.0;
         let (profile, now) = (self.server.profile.clone(), Instant::now());
-        let text = body["messages"][0]["content"].as_str().unwrap().to_owned();
+        let messages = body["messages"].as_array().unwrap().iter();
+        let text: String = messages.map(|message| message["content"].as_str().unwrap()).collect();
         let replica = match self.server.route(&text) {
             Ok(replica) => self.server.replicas[replica].clone(),
             Err(status) => return self.answer(status, json!({"error": {"message": "not now"}})),

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# usage: fleets.sh fleets|deployments   SGLang and Dynamo through their APIs, or the deployments of docs/prediction.md.
+# MOONCAKE_HOUR names Mooncake's conversation trace, if there is a copy to time `predict` on.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# shellcheck source=.ci/stage.sh
+source .ci/stage.sh
+
+# These servers open inner sockets on every address.
+with_only_loopback() {
+    unshare -n sh -c 'ip link set lo up && exec "$@"' - "$@"
+}
+
+type -P ip >/dev/null || { apt-get update -q && apt-get install -q -y iproute2; }
+for name in llama.cpp sglang dynamo; do
+    "tests/servers/$name/install.sh" "$TOOLS/$name"
+done
+
+if [[ $1 == fleets ]]; then
+    export LLMBENCH_SERVERS=$TOOLS MODEL_DIR=$TOOLS/llama.cpp/model
+    cargo test --locked --test e2e --no-run
+    with_only_loopback cargo test --offline --test e2e real::fleets -- --ignored --test-threads 1
+    exit
+fi
+for name in vllm smg vllm-router; do
+    "tests/servers/$name/install.sh" "$TOOLS/$name"
+done
+cargo build --release --locked
+[[ -z ${MOONCAKE_HOUR:-} ]] || with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
+with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 11 12

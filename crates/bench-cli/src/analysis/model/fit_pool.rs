@@ -1,0 +1,233 @@
+//! Fits one pool of workers to the requests that it served.
+
+use super::breakdown::Parts;
+use super::fit_cache::{expect_hits, fit_cache};
+use super::fit_costs::{FittedCosts, Span, spans};
+use super::fit_drafts::fit_drafts;
+use super::fit_frontend::{header_ms, intake_ms, settle};
+use super::fit_limits::{Limits, Occupancy, limits, occupancy, pool_by_metrics, pool_sizes};
+use super::fit_routing::fit_routing;
+use super::fit_scheduler::{Scheduling, least_budget, place, scheduling};
+use super::fitted::{cost_figures, rounded};
+use super::placement::{Guess, Placement};
+use super::reach::Reach;
+use super::router::Routing;
+use super::server::{CacheSettings, Pool, Prompts};
+use super::stretch::Stretch;
+use crate::analysis::stats::{deviation, median};
+use crate::data::costs::{Costs, Term};
+use crate::data::deployment::Deployment;
+use crate::data::model::ModelFigures;
+
+/// A gauge this high says that the KV cache is what is full.
+const FULL_CACHE: f64 = 0.9;
+/// Prompts that are placed a round early do not overfill a cache by this factor.
+const OVERFULL: f64 = 1.5;
+/// A run is cut into so many stretches to see how much the server's speed wanders.
+const STRETCHES: usize = 8;
+/// Where no load was seen, bringing a token back from the host is taken to cost this share of computing it.
+const LOADING_SHARE: f64 = 0.1;
+
+/// What is known of a pool before its timing is looked at.
+#[derive(Clone, Copy)]
+pub struct Given {
+    pub stated: Deployment,
+    pub workers: usize,
+    /// The replies name each request's worker.
+    pub are_told: bool,
+    /// Another pool has computed its prompts.
+    pub only_decodes: bool,
+}
+
+pub struct FittedPool {
+    pub pool: Pool,
+    pub costs: FittedCosts,
+    pub figures: ModelFigures,
+    pub reach: Reach,
+    pub pace: Pace,
+    pub routes_erratically: bool,
+    /// For each stretch.
+    pub parts: Vec<Parts>,
+}
+
+/// Leaves in each request the hit that it should have had.
+pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
+    let Given { stated, workers, are_told, only_decodes } = given;
+    let learn_cache = |stretches: &[Stretch], known: CacheSettings| {
+        if only_decodes { (known, Some(1.0)) } else { fit_cache(stretches, known, are_told) }
+    };
+    let (mut cache, mut counted_reuse) = learn_cache(stretches, CacheSettings::of(&stated));
+    let prefix_distance = expect_hits(stretches, cache);
+    let (stretches, drafts) = (&*stretches, fit_drafts(stretches));
+    let (mut owners, mut timelines) = (Vec::new(), Vec::new());
+    for (owner, stretch) in stretches.iter().enumerate() {
+        timelines.extend(stretch.timelines(drafts.is_some()));
+        owners.resize(timelines.len(), owner);
+    }
+    let stated_budget = if only_decodes { Some(f64::INFINITY) } else { stated.token_budget.map(f64::from) };
+    let Scheduling { guess, prefix_reuse, scheduler, mut open } =
+        scheduling(&timelines, header_ms(stretches), stated_budget, counted_reuse)?;
+    let placements = place(&timelines, guess);
+    let mut fitted = FittedCosts::with_all_terms(&placements)?;
+    fitted.set_round_trip(guess.round_trip_ms);
+    let pace = Pace::of(&spans(&placements, fitted.costs.bend), &fitted.costs);
+
+    let Room { limits, stated_pool, pool_by_metrics, running, kv_tokens } =
+        Room::of(&placements, &owners, stretches, workers, stated.kv_tokens);
+    let by_hits = cache.tokens.filter(|tokens| stated.kv_tokens.is_none() && *tokens as f64 >= kv_tokens);
+    let size = stated_pool.or(limits.kv_tokens).or(pool_by_metrics).or(by_hits);
+    if size != cache.tokens {
+        (cache, counted_reuse) =
+            learn_cache(stretches, CacheSettings { tokens: size, ..CacheSettings::of(&stated) });
+        cache.tokens = size;
+    }
+    let prefix_reuse = counted_reuse.or(prefix_reuse);
+    cache.reuse = prefix_reuse.unwrap_or(1.0);
+    let loads_prefixes = fitted.has(Term::LoadedToken);
+    if !loads_prefixes {
+        fitted.costs.each[Term::LoadedToken] = fitted.costs.each[Term::PromptToken] * LOADING_SHARE;
+    }
+
+    let stints = || timelines.iter().flat_map(|timeline| &timeline.stints).filter(|stint| !stint.is_resumed);
+    let prompt_tokens = stints().map(|stint| stint.prompt_tokens).fold(0.0, f64::max);
+    let shares_prefixes = prefix_reuse.is_some();
+    let reach = Reach { running, kv_tokens, prompt_tokens, shares_prefixes, prefix_distance, loads_prefixes };
+    let token_budget = guess.budget.is_finite().then_some(guess.budget as u32);
+    let tokens_per_chunk = median(timelines.iter().map(|timeline| timeline.tokens_per_chunk))?;
+    let routing = fit_routing(stretches, workers, cache);
+    let routes_erratically = routing.as_ref().is_some_and(|fitted| fitted.is_erratic);
+    let routing = routing.map(|fitted| fitted.routing);
+    let pool = Pool {
+        routing: routing.unwrap_or(Routing::SessionsInTurn),
+        slowdown: pace.slowdown,
+        intake_ms: intake_ms(stretches),
+        scheduler: guess.scheduler,
+        token_budget: token_budget.or(stated.token_budget).unwrap_or_else(|| least_budget(&placements)),
+        is_prompt_budget: guess.is_prompt_budget,
+        max_running: stated
+            .max_running
+            .filter(|most| f64::from(*most) * OVERFULL > running)
+            .or(limits.max_running),
+        reserves_output: limits.reserves_output,
+        plans_ahead: guess.plans_ahead,
+        cache,
+        tokens_per_chunk: tokens_per_chunk.round() as u32,
+        drafts,
+        ..Pool::as_stated(fitted.costs, &stated, workers)
+    };
+    if only_decodes {
+        // A prompt that comes in steps looks like a scheduler that plans ahead.
+        (open.prompts, open.plans_ahead) =
+            (vec![Prompts::Received, Prompts::ReceivedInSteps], vec![false, true]);
+    } else if token_budget.is_none() {
+        // Where a chunk spans several steps, what looked like one step may have been two or more.
+        let factors: &[f64] = if pool.tokens_per_chunk > 1 { &[1.0, 0.5, 0.25, 2.0] } else { &[1.0, 4.0] };
+        open.token_budget =
+            factors.iter().map(|factor| (f64::from(pool.token_budget) * factor) as u32).collect();
+    }
+    let pool = settle(pool, &open, stretches);
+    let round_trip_ms = pool.costs.each[Term::RoundTrip];
+    fitted.set_round_trip(round_trip_ms);
+    let budget = if pool.tokens_per_chunk > 1 { pool.token_budget.into() } else { guess.budget };
+    let Pool { plans_ahead, is_prompt_budget, .. } = pool;
+    let mut parts = vec![Parts::default(); stretches.len()];
+    let placements =
+        place(&timelines, Guess { plans_ahead, round_trip_ms, budget, is_prompt_budget, ..guess });
+    for (placement, owner) in placements.iter().zip(owners) {
+        parts[owner].add_placed(placement, &fitted.costs, pool.tokens_per_step());
+    }
+    let figures = ModelFigures {
+        token_budget,
+        budget_is_for_prompts: token_budget.map(|_| is_prompt_budget),
+        max_running: pool.max_running,
+        kv_tokens: stated_pool.or(limits.kv_tokens).or(by_hits),
+        host_kv_tokens: cache.host_tokens,
+        kv_tokens_by_metrics: pool_by_metrics,
+        prefix_reuse: prefix_reuse.map(rounded),
+        tokens_per_chunk: Some(rounded(tokens_per_chunk * pool.tokens_per_step())),
+        tokens_per_step: drafts.map(|drafts| rounded(drafts.mean)),
+        scheduler,
+        replicas: workers,
+        routing: routing.map(Routing::kind),
+        ..cost_figures(&fitted, &reach, median(stints().map(|stint| stint.prompt_tokens))?)
+    };
+    Some(FittedPool { pool, costs: fitted, figures, reach, pace, routes_erratically, parts })
+}
+
+/// The measured time against the fitted one.
+pub struct Pace {
+    slowdown: f64,
+    pub wander: f64,
+    pub unexplained: Option<f64>,
+}
+
+impl Pace {
+    fn of(spans: &[Span], costs: &Costs) -> Self {
+        // A request to an idle engine may have met it cold.
+        let busy: Vec<[f64; 2]> = spans
+            .iter()
+            .filter(|span| span.work[Term::RoundTrip] == 0.0)
+            .map(|span| [span.ms, costs.ms(&span.work)])
+            .collect();
+        let ratio = |spans: &[[f64; 2]]| {
+            let [measured, fitted] = [0, 1].map(|side| spans.iter().map(|span| span[side]).sum::<f64>());
+            Some(measured / fitted).filter(|ratio| ratio.is_finite() && *ratio > 0.0)
+        };
+        let (slowdown, mut stretches) = (ratio(&busy), Vec::new());
+        stretches.extend(busy.chunks(busy.len().div_ceil(STRETCHES).max(1)).filter_map(ratio).map(f64::ln));
+        let misplaced = |slowdown: f64| {
+            busy.iter().map(|[measured, fitted]| (measured - fitted * slowdown).abs()).sum::<f64>()
+                / busy.iter().map(|span| span[0]).sum::<f64>()
+        };
+        Self {
+            slowdown: slowdown.unwrap_or(1.0),
+            wander: deviation(&stretches),
+            unexplained: slowdown.map(misplaced),
+        }
+    }
+}
+
+/// How full the workers got, and what stopped them.
+struct Room {
+    limits: Limits,
+    /// Absent unless the load bears it out.
+    stated_pool: Option<u64>,
+    pool_by_metrics: Option<u64>,
+    running: f64,
+    kv_tokens: f64,
+}
+
+impl Room {
+    fn of(
+        placements: &[Placement],
+        owners: &[usize],
+        observed: &[Stretch],
+        workers: usize,
+        stated: Option<u64>,
+    ) -> Self {
+        let (mut known, mut pools, mut is_full) = (Vec::<Occupancy>::new(), Vec::new(), false);
+        for (placement, owner) in placements.iter().zip(owners) {
+            let (rounds, samples) = (occupancy(placement), observed[*owner].server_samples);
+            known.extend(&rounds[placement.timeline.known.clone()]);
+            // The gauges of several workers are added up.
+            if workers == 1 {
+                pools.extend(pool_sizes(placement, &rounds, samples));
+            }
+            is_full |= samples
+                .iter()
+                .any(|sample| sample.kv_use >= Some(FULL_CACHE) || sample.preemptions > Some(0.0))
+                || placement.timeline.stints.iter().filter(|stint| stint.is_resumed).count() > 1;
+        }
+        let most = |of: fn(&Occupancy) -> f64| known.iter().map(of).fold(0.0, f64::max);
+        let kv_tokens = most(|round| round.kv_tokens[0]);
+        // A sliding window, or layers without attention, let a cache hold more than it states.
+        let stated = stated.filter(|tokens| kv_tokens < *tokens as f64 * OVERFULL);
+        Self {
+            stated_pool: stated,
+            limits: limits(&known, is_full, stated),
+            pool_by_metrics: pool_by_metrics(&pools).map(|pool| pool.max(kv_tokens as u64)),
+            running: most(|round| round.running),
+            kv_tokens,
+        }
+    }
+}

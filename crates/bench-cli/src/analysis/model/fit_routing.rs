@@ -1,0 +1,98 @@
+//! Finds the routing that best foretells which worker each measured request went to.
+
+use super::fit_cache::Shadow;
+use super::router::{Router, Routing, Ticket};
+use super::server::CacheSettings;
+use super::stretch::{Moment, Stretch};
+
+/// The plainer ones first. The shares are the defaults of SMG and of SGLang's earlier router, and the weights are
+/// Dynamo's for workers that do everything, only prefill, and only decode.
+const CANDIDATES: [Routing; 10] = [
+    Routing::Random,
+    Routing::RoundRobin,
+    Routing::SessionsInTurn,
+    Routing::FewestRequests,
+    Routing::FewestTokens { to_compute: 0.0, held: 1.0 },
+    Routing::FewestTokens { to_compute: 1.0, held: 0.0 },
+    Routing::FewestTokens { to_compute: 1.0, held: 1.0 },
+    Routing::LongestPrefix { least_share: 0.3, weighs_requests: false },
+    Routing::LongestPrefix { least_share: 0.3, weighs_requests: true },
+    Routing::LongestPrefix { least_share: 0.5, weighs_requests: true },
+];
+/// A client sees a router's state a little late, so even the right rule misses some choices. The best of these counts.
+const MISS_RATES: [f64; 3] = [0.03, 0.2, 0.5];
+/// A later candidate has to make the choices so many times e as likely.
+const CLEAR_GAIN: f64 = 3.0;
+/// Fewer requests show no rule.
+const FEWEST_CHOICES: usize = 12;
+
+/// Choices are added up over so many for each worker, to see whether the router favours one for a while.
+const CHOICES_TOGETHER: usize = 8;
+/// Such sums vary at most so many times as much as those of a die, unless a rule is at work that is not known here.
+/// By chance they exceed it once in a hundred, where there are at least so many.
+const MOST_DISPERSION: (f64, usize) = (2.2, 12);
+
+pub struct FittedRouting {
+    pub routing: Routing,
+    /// The router sends runs of requests where that rule would not, as one does that acts on stale loads.
+    pub is_erratic: bool,
+}
+
+/// The workers that a rule allowed a request, and the one that it went to.
+type Choice = (Vec<usize>, usize);
+
+/// Absent if the requests are too few.
+pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) -> Option<FittedRouting> {
+    let answered = stretches.iter().flat_map(|stretch| &stretch.requests).filter(|it| it.ttft().is_some()).count();
+    if workers < 2 || answered < FEWEST_CHOICES {
+        return None;
+    }
+    let choices = |routing| stretches.iter().flat_map(|own| choices(own, routing, workers, cache)).collect::<Vec<_>>();
+    let likelihood = |choices: &[Choice]| {
+        let chance = |(best, taken): &Choice| f64::from(best.contains(taken)) / best.len() as f64;
+        let with = |missed: f64| choices.iter().map(|own| ((1.0 - missed) * chance(own) + missed / workers as f64).ln()).sum();
+        MISS_RATES.into_iter().map(with).fold(f64::MIN, f64::max)
+    };
+    let scored = CANDIDATES.into_iter().map(|routing| (routing, likelihood(&choices(routing))));
+    let (routing, _) = scored.reduce(|best, own| if own.1 > best.1 + CLEAR_GAIN { own } else { best })?;
+    Some(FittedRouting { routing, is_erratic: is_erratic(&choices(routing), workers) })
+}
+
+fn is_erratic(choices: &[Choice], workers: usize) -> bool {
+    let squared_surplus = |choices: &[Choice]| {
+        let mut surplus = vec![0.0_f64; workers];
+        for (best, taken) in choices {
+            surplus[*taken] += 1.0;
+            best.iter().for_each(|worker| surplus[*worker] -= 1.0 / best.len() as f64);
+        }
+        surplus.iter().map(|own| own * own).sum::<f64>()
+    };
+    // Only where the rule leaves the choice to chance is it known how much the sums should vary.
+    let free: Vec<Choice> = choices.iter().filter(|(best, _)| best.len() == workers).cloned().collect();
+    let sums = free.chunks_exact(CHOICES_TOGETHER * workers);
+    let freedom = sums.len() * (workers - 1);
+    freedom >= MOST_DISPERSION.1
+        && sums.map(squared_surplus).sum::<f64>() > MOST_DISPERSION.0 * (freedom * CHOICES_TOGETHER) as f64
+}
+
+fn choices(stretch: &Stretch, routing: Routing, workers: usize, cache: CacheSettings) -> Vec<Choice> {
+    let (mut router, mut shadow) = (Router::new(routing, workers), Shadow::new(cache, workers));
+    let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
+    let mut choices = Vec::new();
+    for (moment, place) in stretch.moments() {
+        let request = &stretch.requests[place];
+        match moment {
+            Moment::Sent => {
+                let cached = |worker: usize| shadow.caches[worker].find(&request.path).in_any_tier;
+                if request.is_traced {
+                    choices.push((router.best(request.index, &request.path, cached), request.worker));
+                }
+                tickets[place] = router.send(request.worker, &request.path, cached(request.worker));
+            }
+            Moment::FirstToken => router.first_token(&mut tickets[place]),
+            Moment::End => router.end(std::mem::take(&mut tickets[place])),
+        }
+        shadow.follow(moment, request);
+    }
+    choices
+}

@@ -1,0 +1,85 @@
+//! A search in users whose sessions take too long to try load after load. Probes teach the model the server, the model
+//! plays the long runs, and a step of bounded length confirms its answer.
+
+use super::bracket::{Bracket, Trial};
+use super::by_model::trusted;
+use super::steps::Search;
+use super::too_high::{caveat, measure};
+use crate::analysis::model::{Unit, load_limit};
+use crate::app::experiments::predict::{probe, unit_of_capacity};
+use crate::app::experiments::traffic::Source;
+use crate::app::session::Session;
+use crate::app::terminal;
+use crate::data::exit::Result;
+use crate::data::header::Capacity;
+use crate::data::verdict::Verdict;
+
+/// A search by measurement takes about fifteen steps of two sessions, which must fit into five minutes.
+const LONG_SESSION_S: f64 = 10.0;
+/// With the probes, these take five minutes.
+const MOST_CONFIRMATIONS: usize = 2;
+/// Users that failed are lowered to this share.
+const CORRECTION: f64 = 0.85;
+
+impl Search {
+    pub(super) fn has_long_sessions(&self) -> bool {
+        let workload = &self.template.workload;
+        let seconds = workload.mean_turns() * (self.request_s + workload.mean_pause_s());
+        workload.mean_turns() > 1.0 && seconds > LONG_SESSION_S && !self.burst
+    }
+
+    /// Absent if the model cannot be trusted with this server. `bracket` then has what was measured.
+    pub(super) async fn by_sessions(
+        &self,
+        session: &mut Session,
+        bracket: &mut Bracket,
+    ) -> Result<Option<Capacity>> {
+        let (slos, source) = (session.run.plan().slos.clone(), Source::of(session));
+        if unit_of_capacity(&self.template, &slos, None) != Unit::Users {
+            return Ok(None);
+        }
+        terminal::say("Measuring for about two minutes to learn the server's model.");
+        probe(session, std::slice::from_ref(&self.template), Some((&slos, Unit::Users))).await?;
+        let mut ceiling = self.highest;
+        for _ in 0..MOST_CONFIRMATIONS {
+            let draw = |run| source.at_unit_rate(&self.template, run);
+            let Some(limit) =
+                trusted(&session.run).and_then(|model| load_limit(model, &slos, Unit::Users, &draw))
+            else {
+                break;
+            };
+            let trial = Trial { load: limit.safe.min(ceiling).floor().max(1.0), confirming: true };
+            let passed = measure(session, self.step(trial, &slos, session.run.steps.len())).await?.is_none();
+            bracket.record(trial, passed);
+            if !passed {
+                ceiling = trial.load * CORRECTION;
+                continue;
+            }
+            let (users, highest) = (trial.load, limit.highest.ceil().max(trial.load + 1.0));
+            let step = &session.run.steps[session.run.steps.len() - 1];
+            let verdict = step.summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
+            let (holds, is_capped) = (verdict != Verdict::Fail, users >= self.highest);
+            let summary = if is_capped {
+                format!("Capacity: at least {users} users, the limit of the search (--max).")
+            } else {
+                format!(
+                    "Capacity: {users} users. Simulated long runs meet the SLOs there, and at {highest} users hardly any."
+                )
+            };
+            return Ok(Some(Capacity {
+                concurrency: holds.then_some(users as u32),
+                range: (holds && !is_capped).then_some([users, highest]),
+                verdict,
+                passing_step: holds.then_some(step.summary.step),
+                summary: summary + &caveat(step, verdict),
+                ..Capacity::default()
+            }));
+        }
+        // Even a rough model saves the steps that double the users.
+        let draw = source.at_unit_rate(&self.template, 0);
+        let rough = session.run.model().and_then(|model| model.server.load_limit(&slos, Unit::Users, draw, None));
+        rough.into_iter().for_each(|(users, _)| bracket.start_at(users));
+        terminal::say("The server's model does not hold here, so the search goes on by measurement alone.");
+        Ok(None)
+    }
+}
