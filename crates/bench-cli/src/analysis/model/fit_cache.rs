@@ -105,7 +105,7 @@ pub fn expect_hits(stretches: &mut [Stretch], settings: CacheSettings) -> f64 {
 }
 
 /// `known` has the size that the server states or that a load has filled. The reuse is absent unless counts show it.
-/// Where the workers were `told` apart only by their timing, a miss may be a request that is put on the wrong one.
+/// Unless the workers `are_told` by the replies, a miss may be a request that is put on the wrong one.
 pub fn fit_cache(
     stretches: &[Stretch],
     mut known: CacheSettings,
@@ -122,7 +122,7 @@ pub fn fit_cache(
         requests().filter(|it| it.counted_hit.is_some()).map(|it| f64::from(it.shared_tokens)).sum();
     let misplaced = |settings| compared(stretches, settings).iter().map(|[a, b]| (a - b).abs()).sum::<f64>();
     let as_known = misplaced(known);
-    if are_told && as_known * CLEAR_GAIN.0 > shared * CLEAR_GAIN.1 {
+    if as_known * CLEAR_GAIN.0 > shared * CLEAR_GAIN.1 {
         let longest = requests().map(Request::prompt_tokens).fold(1.0, f64::max);
         let all = stretches.iter().map(|it| it.requests.iter().map(Request::prompt_tokens).sum::<f64>());
         let with_size = |size: f64| CacheSettings { tokens: Some(size as u64), host_tokens: None, ..known };
@@ -131,7 +131,7 @@ pub fn fit_cache(
         if error < as_known * CLEAR_GAIN.0 {
             match known.tokens {
                 None => known.tokens = Some(size as u64),
-                Some(first) if size > first as f64 * SECOND_TIER => known.host_tokens = Some(size as u64),
+                Some(first) if are_told && size > first as f64 * SECOND_TIER => known.host_tokens = Some(size as u64),
                 Some(_) => {}
             }
         }

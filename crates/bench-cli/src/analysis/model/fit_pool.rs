@@ -95,7 +95,8 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     let token_budget = guess.budget.is_finite().then_some(guess.budget as u32);
     let tokens_per_chunk = median(timelines.iter().map(|timeline| timeline.tokens_per_chunk))?;
     let routing = fit_routing(stretches, workers, cache);
-    let routes_erratically = routing.as_ref().is_some_and(|fitted| fitted.is_erratic);
+    // Timing cannot tell which of several idle workers took a request.
+    let routes_erratically = are_told && routing.as_ref().is_some_and(|fitted| fitted.is_erratic);
     let routing = routing.map(|fitted| fitted.routing);
     let pool = Pool {
         routing: routing.unwrap_or(Routing::SessionsInTurn),

@@ -8,7 +8,7 @@ use super::fitted::{Model, rounded};
 use super::play::{Detail, Served, play};
 use super::server::Server;
 use super::traffic::Traffic;
-use crate::analysis::stats::{StepSummary, quantile};
+use crate::analysis::stats::{StepSummary, median, quantile};
 use crate::data::exit::Result;
 use crate::data::model::Ranges;
 use crate::data::units::to_seconds;
@@ -24,10 +24,18 @@ const ERROR_OF_DISTANCE: f64 = 0.03;
 /// One that does not explain its run is off by at least this share.
 const ERROR_IN_DOUBT: f64 = 0.25;
 
-/// The model's server with the luck that gives a middling TTFT. Users in lockstep fall into one of several rhythms,
-/// and a millisecond at the frontend decides which.
+// The places of the figures that `means` gives.
+const TTFT: usize = 0;
+const TPOT: usize = 1;
+const E2E: usize = 2;
+const CACHED: usize = 3;
+const TOKENS: usize = 4;
+const REQUESTS: usize = 5;
+
+/// The model's server with the luck that gives the most middling figures. Users in lockstep fall into one of several
+/// rhythms, and a millisecond at the frontend decides which; so does a router's choice what a cache evicts.
 pub fn typical_server<'a>(model: &Model, traffic: &dyn Fn() -> Traffic<'a>) -> Result<Server> {
-    const SEEDS: u64 = 7;
+    const SEEDS: u64 = 11;
     let mut calls = traffic().sessions.scan(0, |calls, session| {
         *calls += session.calls.len();
         Some(*calls)
@@ -36,11 +44,14 @@ pub fn typical_server<'a>(model: &Model, traffic: &dyn Fn() -> Traffic<'a>) -> R
     if !model.server.has_chance() || is_long {
         return Ok(model.server);
     }
-    let servers = (0..SEEDS).map(|seed| Server { seed, ..model.server });
-    let mut tried =
-        servers.map(|server| Ok((means(&server, traffic())?[0], server))).collect::<Result<Vec<_>>>()?;
-    tried.sort_by(|a, b| a.0.total_cmp(&b.0));
-    Ok(tried[tried.len() / 2].1)
+    let with = |seed| Server { seed, ..model.server };
+    let tried = (0..SEEDS).map(|seed| means(&with(seed), traffic())).collect::<Result<Vec<_>>>()?;
+    let middles = [TTFT, TPOT, CACHED].map(|figure| (figure, median(tried.iter().map(|own| own[figure]))));
+    let distance = |seed: &u64| {
+        let off = |(figure, middle): &(usize, Option<f64>)| Some((tried[*seed as usize][*figure] / (*middle)?).ln().powi(2));
+        middles.iter().filter_map(off).filter(|off| off.is_finite()).sum::<f64>()
+    };
+    Ok(with((0..SEEDS).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0)))
 }
 
 /// `step` was played on `typical`, and `beyond` is how many times the step exceeds what was measured.
@@ -80,22 +91,23 @@ pub fn ranges<'a>(
     };
     let mean = |latency: Option<crate::analysis::stats::Distribution>| latency.map(|latency| latency.mean);
     Ok(Ranges {
-        ttft_ms: range(0, mean(step.latencies.ttft_ms), ttft_error),
-        tpot_ms: range(1, mean(step.latencies.tpot_ms), tpot_error),
-        e2e_ms: range(2, mean(step.latencies.e2e_ms), tpot_error),
-        output_tokens_per_s: range(3, step.output_tokens_per_s, tpot_error * busy),
-        requests_per_s: range(4, step.requests_per_s, tpot_error * busy),
+        ttft_ms: range(TTFT, mean(step.latencies.ttft_ms), ttft_error),
+        tpot_ms: range(TPOT, mean(step.latencies.tpot_ms), tpot_error),
+        e2e_ms: range(E2E, mean(step.latencies.e2e_ms), tpot_error),
+        output_tokens_per_s: range(TOKENS, step.output_tokens_per_s, tpot_error * busy),
+        requests_per_s: range(REQUESTS, step.requests_per_s, tpot_error * busy),
     })
 }
 
-/// The mean TTFT, TPOT and E2E, and the tokens and requests a second.
-fn means(server: &Server, traffic: Traffic) -> Result<[f64; 5]> {
-    let (mut sums, mut counts) = ([0.0; 5], [0.0; 5]);
+/// The mean TTFT, TPOT, E2E and cached tokens, and the tokens and requests a second.
+fn means(server: &Server, traffic: Traffic) -> Result<[f64; 6]> {
+    let (mut sums, mut counts) = ([0.0; 6], [0.0; 6]);
     let mut add = |Served { record, .. }| {
         let figures = [
             record.ttft().map(|micros| micros as f64),
             record.tpot(),
             record.e2e().map(|micros| micros as f64),
+            record.cached_tokens.map(f64::from),
             record.output_tokens.map(f64::from),
             record.is_ok().then_some(1.0),
         ];
@@ -106,5 +118,5 @@ fn means(server: &Server, traffic: Traffic) -> Result<[f64; 5]> {
         Ok(())
     };
     let seconds = to_seconds(play(server, traffic, Detail::FirstAndLast, &mut add)?.end_us);
-    Ok([sums[0] / counts[0], sums[1] / counts[1], sums[2] / counts[2], sums[3] / seconds, sums[4] / seconds])
+    Ok(std::array::from_fn(|place| sums[place] / if place < TOKENS { counts[place] } else { seconds }))
 }

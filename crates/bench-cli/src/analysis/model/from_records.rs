@@ -17,8 +17,9 @@ use crate::data::deployment::Deployment;
 use crate::data::model::ModelFigures;
 use crate::data::record::Record;
 
-/// Where one worker leaves this share of the time unexplained, several are tried, and must leave this part of it.
+/// Where one worker leaves this share of the time unexplained, more are tried, and must leave this part of it.
 const WORTH_SPLITTING: (f64, f64) = (0.05, 0.6);
+const MOST_STRAY_GROUPS: usize = 2;
 /// No server repeats its speed better than this.
 const LEAST_SPEED_ERROR: f64 = 0.003;
 /// What the model misses on a new load even if it gives its own run back exactly.
@@ -51,8 +52,10 @@ pub fn from_records(observed: &[Observed], stated: &Deployment) -> Option<(Model
     let unexplained = |model: &Model| model.figures.fit.unexplained.unwrap_or(0.0);
     let may_hide_workers = stated.workers.is_none() && unexplained(&as_one.0) > WORTH_SPLITTING.0;
     let workers = may_hide_workers.then(|| count_workers(&stretches().collect::<Vec<_>>())).flatten();
-    let is_better = |(model, _): &(Model, _)| unexplained(model) < unexplained(&as_one.0) * WORTH_SPLITTING.1;
-    Some(workers.filter(|workers| *workers > 1).and_then(by_timing).filter(is_better).unwrap_or(as_one))
+    // Strays make groups of their own, so the count is the most that there may be. The fewest are tried first.
+    let counts = workers.into_iter().flat_map(|most| most.saturating_sub(MOST_STRAY_GROUPS).max(2)..=most);
+    let is_better = |own: &Model, best: &Model| unexplained(own) < unexplained(best) * WORTH_SPLITTING.1;
+    Some(counts.filter_map(by_timing).fold(as_one, |best, own| if is_better(&own.0, &best.0) { own } else { best }))
 }
 
 fn fit(

@@ -143,6 +143,13 @@ fn what_cannot_be_sent_is_refused_by_its_name() {
 }
 
 #[test]
+fn between_semicolons_a_point_in_a_time_must_be_known_for_a_decimal_one() {
+    let trace = |first: &str| saved(format!("timestamp_s;isl;osl\n{first};5;1\n1.500;5;1"));
+    assert!(refusal(&trace("0"), Order::ByTime).contains("part the thousands"));
+    assert_eq!(play("--trace", &trace("0.000")).starts(), [0, 1500]);
+}
+
+#[test]
 fn a_date_is_read_in_any_spelling_that_leaves_no_doubt() {
     let trace =
         |second: &str| saved(format!("timestamp\tisl\tosl\n2026-03-13T23:59:00Z\t5\t1\n{second}\t5\t1"));

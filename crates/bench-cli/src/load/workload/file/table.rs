@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use super::lines::{BadRow, LARGEST_ROW, Lines, OnItem, too_large};
-use super::names::meaning;
+use super::names::{DELAY, END, TIME, meaning};
 
 pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnItem) -> Result<(), BadRow> {
     for _ in 1..header_line {
@@ -22,6 +22,9 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
     if let Some(name) = names.iter().filter(|name| !meaning(name).names.is_empty()).duplicates().next() {
         return Err((line, format!("two columns are called `{name}`; rename or remove one")));
     }
+    // Semicolons come from places where a point may part the thousands, until a time shows that it does not.
+    let mut times_in_doubt: Vec<usize> =
+        names.iter().positions(|name| delimiter == b';' && [TIME, END, DELAY].contains(&meaning(name).names)).collect();
     while let Some((line, cells)) = next_row(&mut table)? {
         // Exports that were joined end to end repeat their header.
         if cells.iter().all(String::is_empty) || cells == names {
@@ -31,11 +34,25 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
             let counts = format!("it has {} cells and the header has {}", cells.len(), names.len());
             return Err((line, format!("{counts}; quote a cell that holds the separator")));
         }
+        let with_points = times_in_doubt.iter().filter_map(|place| Some((&names[*place], cells.get(*place)?)));
+        match with_points.filter(|(_, cell)| cell.contains('.')).min_by_key(|(_, cell)| may_be_thousands(cell)) {
+            Some((name, cell)) if may_be_thousands(cell) => {
+                let cause = format!("in `{name}`, the point of {cell} may be a decimal one or part the thousands");
+                return Err((line, format!("{cause}; save the numbers without grouping, or with commas between the columns")));
+            }
+            Some(_) => times_in_doubt.clear(),
+            None => {}
+        }
         let filled = names.iter().zip(cells).filter(|(_, cell)| !cell.is_empty());
         let item = Value::Object(filled.map(|(name, cell)| (name.clone(), cell.into())).collect());
         on_item(line, item).map_err(|cause| (line, cause))?;
     }
     Ok(())
+}
+
+fn may_be_thousands(cell: &str) -> bool {
+    let is_group = |digits: &str| digits.len() == 3 && digits.bytes().all(|byte| byte.is_ascii_digit());
+    cell.split_once('.').is_some_and(|(whole, rest)| matches!(whole.parse(), Ok(1..1000_u32)) && is_group(rest))
 }
 
 fn next_row(table: &mut csv::Reader<LineFeed>) -> Result<Option<(u64, Vec<String>)>, BadRow> {
