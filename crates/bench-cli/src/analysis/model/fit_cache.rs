@@ -131,7 +131,9 @@ pub fn fit_cache(
         if error < as_known * CLEAR_GAIN.0 {
             match known.tokens {
                 None => known.tokens = Some(size as u64),
-                Some(first) if are_told && size > first as f64 * SECOND_TIER => known.host_tokens = Some(size as u64),
+                Some(first) if are_told && size > first as f64 * SECOND_TIER => {
+                    known.host_tokens = Some(size as u64)
+                }
                 Some(_) => {}
             }
         }

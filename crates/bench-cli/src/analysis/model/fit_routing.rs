@@ -43,14 +43,18 @@ type Choice = (Vec<usize>, usize);
 
 /// Absent if the requests are too few.
 pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) -> Option<FittedRouting> {
-    let answered = stretches.iter().flat_map(|stretch| &stretch.requests).filter(|it| it.ttft().is_some()).count();
+    let answered =
+        stretches.iter().flat_map(|stretch| &stretch.requests).filter(|it| it.ttft().is_some()).count();
     if workers < 2 || answered < FEWEST_CHOICES {
         return None;
     }
-    let choices = |routing| stretches.iter().flat_map(|own| choices(own, routing, workers, cache)).collect::<Vec<_>>();
+    let choices =
+        |routing| stretches.iter().flat_map(|own| choices(own, routing, workers, cache)).collect::<Vec<_>>();
     let likelihood = |choices: &[Choice]| {
         let chance = |(best, taken): &Choice| f64::from(best.contains(taken)) / best.len() as f64;
-        let with = |missed: f64| choices.iter().map(|own| ((1.0 - missed) * chance(own) + missed / workers as f64).ln()).sum();
+        let with = |missed: f64| {
+            choices.iter().map(|own| ((1.0 - missed) * chance(own) + missed / workers as f64).ln()).sum()
+        };
         MISS_RATES.into_iter().map(with).fold(f64::MIN, f64::max)
     };
     let scored = CANDIDATES.into_iter().map(|routing| (routing, likelihood(&choices(routing))));

@@ -48,7 +48,9 @@ pub fn typical_server<'a>(model: &Model, traffic: &dyn Fn() -> Traffic<'a>) -> R
     let tried = (0..SEEDS).map(|seed| means(&with(seed), traffic())).collect::<Result<Vec<_>>>()?;
     let middles = [TTFT, TPOT, CACHED].map(|figure| (figure, median(tried.iter().map(|own| own[figure]))));
     let distance = |seed: &u64| {
-        let off = |(figure, middle): &(usize, Option<f64>)| Some((tried[*seed as usize][*figure] / (*middle)?).ln().powi(2));
+        let off = |(figure, middle): &(usize, Option<f64>)| {
+            Some((tried[*seed as usize][*figure] / (*middle)?).ln().powi(2))
+        };
         middles.iter().filter_map(off).filter(|off| off.is_finite()).sum::<f64>()
     };
     Ok(with((0..SEEDS).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0)))

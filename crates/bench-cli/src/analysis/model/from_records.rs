@@ -55,7 +55,11 @@ pub fn from_records(observed: &[Observed], stated: &Deployment) -> Option<(Model
     // Strays make groups of their own, so the count is the most that there may be. The fewest are tried first.
     let counts = workers.into_iter().flat_map(|most| most.saturating_sub(MOST_STRAY_GROUPS).max(2)..=most);
     let is_better = |own: &Model, best: &Model| unexplained(own) < unexplained(best) * WORTH_SPLITTING.1;
-    Some(counts.filter_map(by_timing).fold(as_one, |best, own| if is_better(&own.0, &best.0) { own } else { best }))
+    Some(
+        counts
+            .filter_map(by_timing)
+            .fold(as_one, |best, own| if is_better(&own.0, &best.0) { own } else { best }),
+    )
 }
 
 fn fit(
@@ -83,7 +87,9 @@ fn fit(
     let failed = records().filter(|record| record.is_failed()).count() as f64 / records().count() as f64;
     let mut fit = agreement(&misses(&server, observed, &stretches), decode.pace.unexplained, failed);
     if prefill.iter().chain([&decode]).any(|pool| pool.routes_erratically) {
-        fit.doubt.get_or_insert("the router favours one worker and then another, by no rule that the model knows".into());
+        fit.doubt.get_or_insert(
+            "the router favours one worker and then another, by no rule that the model knows".into(),
+        );
         fit.explains_run = false;
     }
     let (figures, reach, parts) = match &prefill {
@@ -129,7 +135,12 @@ fn joined(prefill: &FittedPool, decode: &FittedPool) -> (ModelFigures, Reach, Ve
 /// One for each stretch. Those of a long step also have to give the TPOT of all of it.
 fn misses(server: &Server, observed: &[Observed], stretches: &[Stretch]) -> Vec<Misses> {
     let mut pools = server.prefill.iter().chain([&server.decode]).filter(|pool| pool.workers > 1);
-    let keeps_workers = pools.any(|pool| matches!(pool.routing, Routing::Random | Routing::SessionsInTurn | Routing::LongestPrefix { weighs_requests: false, .. }));
+    let keeps_workers = pools.any(|pool| {
+        matches!(
+            pool.routing,
+            Routing::Random | Routing::SessionsInTurn | Routing::LongestPrefix { weighs_requests: false, .. }
+        )
+    });
     let mut all: Vec<(Misses, Option<(usize, f64)>)> = (stretches.iter().zip(observed))
         .filter_map(|(stretch, observed)| Some((replay(server, stretch, keeps_workers)?, observed.part_of)))
         .collect();

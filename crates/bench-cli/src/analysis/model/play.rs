@@ -58,7 +58,11 @@ enum Happening {
     Enter(Session),
     /// A user of a closed loop starts, with whichever session is next by then.
     Join,
-    Send { session: u64, turn: usize, queued: Micros },
+    Send {
+        session: u64,
+        turn: usize,
+        queued: Micros,
+    },
     Arrive(Box<Job>),
     HangUp(usize),
     End(Box<Job>),
@@ -157,7 +161,8 @@ impl Player<'_, '_> {
 
     /// The first sessions' times are the users' starts.
     fn plan_users(&mut self, users: u32) -> Result<()> {
-        let first: Vec<Session> = self.traffic.sessions.by_ref().take((users as usize).min(MOST_AT_ONCE + 1)).collect();
+        let first: Vec<Session> =
+            self.traffic.sessions.by_ref().take((users as usize).min(MOST_AT_ONCE + 1)).collect();
         if first.len() > MOST_AT_ONCE {
             return Err(too_many_at_once());
         }
@@ -219,7 +224,11 @@ impl Player<'_, '_> {
                 return Ok(());
             }
             Happening::Join => {
-                self.traffic.sessions.next().into_iter().for_each(|next| self.begin(at, next, self.ongoing.len() as u32));
+                self.traffic
+                    .sessions
+                    .next()
+                    .into_iter()
+                    .for_each(|next| self.begin(at, next, self.ongoing.len() as u32));
                 return Ok(());
             }
             Happening::Send { session, turn, queued } => {

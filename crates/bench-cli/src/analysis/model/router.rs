@@ -15,7 +15,10 @@ pub enum Routing {
     FewestRequests,
     /// To the worker that was sent the longest prefix, if that is more than this share of the prompt. Otherwise to
     /// the one with the fewest requests, or without `weighs_requests` to any.
-    LongestPrefix { least_share: f64, weighs_requests: bool },
+    LongestPrefix {
+        least_share: f64,
+        weighs_requests: bool,
+    },
     /// To the one with the fewest tokens, with these weights on prompt tokens still to compute, and on contexts.
     FewestTokens {
         to_compute: f64,

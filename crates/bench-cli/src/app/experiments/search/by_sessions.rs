@@ -77,7 +77,8 @@ impl Search {
         }
         // Even a rough model saves the steps that double the users.
         let draw = source.at_unit_rate(&self.template, 0);
-        let rough = session.run.model().and_then(|model| model.server.load_limit(&slos, Unit::Users, draw, None));
+        let rough =
+            session.run.model().and_then(|model| model.server.load_limit(&slos, Unit::Users, draw, None));
         rough.into_iter().for_each(|(users, _)| bracket.start_at(users));
         terminal::say("The server's model does not hold here, so the search goes on by measurement alone.");
         Ok(None)

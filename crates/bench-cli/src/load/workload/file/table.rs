@@ -23,8 +23,10 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
         return Err((line, format!("two columns are called `{name}`; rename or remove one")));
     }
     // Semicolons come from places where a point may part the thousands, until a time shows that it does not.
-    let mut times_in_doubt: Vec<usize> =
-        names.iter().positions(|name| delimiter == b';' && [TIME, END, DELAY].contains(&meaning(name).names)).collect();
+    let mut times_in_doubt: Vec<usize> = names
+        .iter()
+        .positions(|name| delimiter == b';' && [TIME, END, DELAY].contains(&meaning(name).names))
+        .collect();
     while let Some((line, cells)) = next_row(&mut table)? {
         // Exports that were joined end to end repeat their header.
         if cells.iter().all(String::is_empty) || cells == names {
@@ -34,11 +36,19 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
             let counts = format!("it has {} cells and the header has {}", cells.len(), names.len());
             return Err((line, format!("{counts}; quote a cell that holds the separator")));
         }
-        let with_points = times_in_doubt.iter().filter_map(|place| Some((&names[*place], cells.get(*place)?)));
-        match with_points.filter(|(_, cell)| cell.contains('.')).min_by_key(|(_, cell)| may_be_thousands(cell)) {
+        let with_points =
+            times_in_doubt.iter().filter_map(|place| Some((&names[*place], cells.get(*place)?)));
+        match with_points
+            .filter(|(_, cell)| cell.contains('.'))
+            .min_by_key(|(_, cell)| may_be_thousands(cell))
+        {
             Some((name, cell)) if may_be_thousands(cell) => {
-                let cause = format!("in `{name}`, the point of {cell} may be a decimal one or part the thousands");
-                return Err((line, format!("{cause}; save the numbers without grouping, or with commas between the columns")));
+                let cause =
+                    format!("in `{name}`, the point of {cell} may be a decimal one or part the thousands");
+                return Err((
+                    line,
+                    format!("{cause}; save the numbers without grouping, or with commas between the columns"),
+                ));
             }
             Some(_) => times_in_doubt.clear(),
             None => {}
@@ -52,7 +62,8 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
 
 fn may_be_thousands(cell: &str) -> bool {
     let is_group = |digits: &str| digits.len() == 3 && digits.bytes().all(|byte| byte.is_ascii_digit());
-    cell.split_once('.').is_some_and(|(whole, rest)| matches!(whole.parse(), Ok(1..1000_u32)) && is_group(rest))
+    cell.split_once('.')
+        .is_some_and(|(whole, rest)| matches!(whole.parse(), Ok(1..1000_u32)) && is_group(rest))
 }
 
 fn next_row(table: &mut csv::Reader<LineFeed>) -> Result<Option<(u64, Vec<String>)>, BadRow> {
