@@ -18,6 +18,16 @@ pub fn differences(first: &Value, second: &Value) -> Vec<Difference> {
 }
 
 fn below(path: &str, first: &Value, second: &Value) -> Vec<Difference> {
+    // Each class is a set of settings in turn.
+    if let (Value::Array(before), Value::Array(after)) = (first, second)
+        && path.ends_with("classes")
+        && before.len() == after.len()
+    {
+        let within = |(a, b): (&Value, &Value)| {
+            below(&format!("{path}.{}", a["name"].as_str().unwrap_or_default()), a, b)
+        };
+        return before.iter().zip(after).flat_map(within).collect();
+    }
     let (Value::Object(before), Value::Object(after)) = (first, second) else {
         let is_same = secrets::may_be_equal(first, second)
             || first.as_f64().is_some_and(|n| Some(n) == second.as_f64());

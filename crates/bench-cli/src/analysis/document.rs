@@ -8,7 +8,8 @@ use super::penalty::{StreamingPenalty, streaming_penalties};
 use super::run::Run;
 use super::stats::StepSummary;
 use crate::data::header::Header;
-use crate::data::model::{Breakdown, ModelFigures, Ranges};
+use crate::data::model::{Breakdown, Interference, ModelFigures, Ranges};
+use crate::data::tuning::Setting;
 
 #[derive(Serialize)]
 pub struct RunDocument<'a> {
@@ -39,11 +40,15 @@ struct StepDocument<'a> {
     extrapolated: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     range: Option<Ranges>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    settings: Option<&'a Setting>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    interference: &'a [Interference],
 }
 
 impl<'a> StepDocument<'a> {
-    fn new(run: &Run, summary: &'a StepSummary, place: usize) -> Self {
-        let predicted = run.header.prediction.as_ref().and_then(|prediction| prediction.steps.get(place));
+    fn new(run: &'a Run, summary: &'a StepSummary, place: usize) -> Self {
+        let predicted = run.predicted(place);
         Self {
             summary,
             breakdown_ms: run.explanation().breakdowns.get(place).copied().flatten(),
@@ -53,6 +58,8 @@ impl<'a> StepDocument<'a> {
                 .and_then(|step| run.cost_per_million_output_tokens(step)),
             extrapolated: predicted.map(|step| !step.beyond.is_empty()),
             range: predicted.map(|step| step.range),
+            settings: predicted.map(|step| &step.settings).filter(|settings| !settings.is_empty()),
+            interference: run.explanation().interference.get(place).map_or(&[], Vec::as_slice),
         }
     }
 }

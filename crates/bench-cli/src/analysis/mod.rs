@@ -16,3 +16,4 @@ pub mod run;
 pub mod sizing;
 pub mod stats;
 pub mod tuning;
+pub mod what_if;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::stats::{mean, quantile};
+use super::stats::statistic_of;
 use crate::data::event::InFlight;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::record::Record;
@@ -130,11 +130,7 @@ impl Recent {
         let recent =
             ended.iter().copied().chain(streaming).filter(|(at, _)| now.saturating_sub(*at) <= WINDOW);
         let mut samples: Vec<f64> = recent.map(|(_, value)| value).collect();
-        let of = |samples: &[f64]| match statistic {
-            Statistic::Mean => mean(samples.iter().copied()),
-            Statistic::Percentile(percent) => quantile(samples.iter().copied(), percent / 100.0),
-            Statistic::Max => quantile(samples.iter().copied(), 1.0),
-        };
+        let of = |samples: &[f64]| statistic_of(samples.iter().copied(), statistic);
         let known = of(&samples).unwrap_or(0.0);
         let age = |request: &InFlight| now.saturating_sub(request.planned_us) as f64;
         match metric {
@@ -153,7 +149,7 @@ mod tests {
     const TTFT: Figure = Figure::Latency(Metric::Ttft, Statistic::P50);
 
     fn waiting_since(seconds: u64) -> InFlight {
-        InFlight { planned_us: seconds * SECOND, output_us: None, chunks: 0 }
+        InFlight { class: None, planned_us: seconds * SECOND, output_us: None, chunks: 0 }
     }
 
     #[test]
@@ -180,7 +176,8 @@ mod tests {
         let mut chunks = 1;
         for second in 1..=40 {
             chunks += if second <= 20 { 100 } else { 25 };
-            let stream = InFlight { planned_us: 0, output_us: Some((1, second * SECOND + 1)), chunks };
+            let stream =
+                InFlight { class: None, planned_us: 0, output_us: Some((1, second * SECOND + 1)), chunks };
             recent.advance(vec![stream], second * SECOND + 1);
         }
         assert_eq!(recent.value(Figure::Throughput), Some(25.0));

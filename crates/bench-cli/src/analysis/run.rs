@@ -9,6 +9,7 @@ use super::stats::{Sample, Step, StepAccumulator};
 use crate::data::event::Entry;
 use crate::data::exit::Result;
 use crate::data::header::{Capacity, Header};
+use crate::data::model::PredictedStep;
 use crate::data::plan::{Plan, TargetPlan};
 use crate::data::verdict::Verdict;
 
@@ -52,7 +53,11 @@ impl Run {
     }
 
     pub fn push(&mut self, step: StepAccumulator) {
-        self.steps.push(step.finish());
+        let mut step = step.finish();
+        if let Some(fleet) = self.predicted(self.steps.len()).and_then(|own| own.autoscaling.as_ref()) {
+            step.summary.over_time.add_replicas(fleet);
+        }
+        self.steps.push(step);
         judge_newest(&self.header, &mut self.steps);
         self.explanation = Arc::default();
         loop {
@@ -79,6 +84,14 @@ impl Run {
         &self.header.plan
     }
 
+    pub fn predicted(&self, step: usize) -> Option<&PredictedStep> {
+        self.header.prediction.as_ref()?.steps.get(step)
+    }
+
+    pub fn has_what_ifs(&self) -> bool {
+        self.predicted(0).is_some_and(|first| !first.settings.is_empty())
+    }
+
     pub fn target_of(&self, step: &Step) -> Option<&TargetPlan> {
         self.plan().targets.get(step.plan.target)
     }
@@ -103,10 +116,15 @@ impl Run {
 
     /// The answer to all that the run was asked; absent if it was only to measure.
     pub fn verdict(&self) -> Option<Verdict> {
+        if self.has_what_ifs() && self.header.capacity.is_none() {
+            return self.deployments().first()?.verdict;
+        }
         let Some(capacity) = &self.header.capacity else { return self.slo_verdict() };
         // A search misses its SLOs on purpose, but a prediction's other steps are the user's own.
         let asked = self.steps.iter().filter(|step| {
-            self.header.prediction.is_some() && step.plan.label.as_deref() != Some(Capacity::LABEL)
+            self.header.prediction.is_some()
+                && step.plan.label.as_deref() != Some(Capacity::LABEL)
+                && !self.has_what_ifs()
         });
         asked
             .filter_map(|step| step.summary.slo.as_ref())

@@ -23,9 +23,10 @@ pub fn money(amount: f64) -> String {
 
 impl Run {
     /// The workers that decoded in that step, and those that only prefilled. Each URL has at least one.
-    fn workers(&self, step: &Step) -> [usize; 2] {
+    pub fn workers(&self, step: &Step) -> [usize; 2] {
         if let Some(Prediction { server_model, .. }) = &self.header.prediction {
-            return [server_model.replicas.max(1), server_model.prefill_workers];
+            let changed = self.predicted(step.summary.step).and_then(|own| own.layout);
+            return changed.unwrap_or([server_model.replicas.max(1), server_model.prefill_workers]);
         }
         let [stated, prefilling] = self.header.deployment(step.plan.target).layout();
         let urls = self.target_of(step).map_or(1, |target| target.urls().len());
@@ -41,16 +42,25 @@ impl Run {
         let is_whole = self.plan().partial_shards().is_none() && step.summary.broken_work().is_none();
         let is_in_doubt =
             self.header.prediction.as_ref().is_some_and(|made| !made.server_model.fit.explains_run);
+        let following =
+            self.predicted(step.summary.step).and_then(|own| Some(own.autoscaling.as_ref()?.mean_workers));
+        let workers = following.unwrap_or_else(|| self.workers(step).iter().sum::<usize>() as f64);
         self.plan()
             .price_per_hour
             .filter(|_| is_whole && !is_in_doubt)?
-            .a_million_tokens(self.workers(step).iter().sum(), step.summary.output_tokens_per_s?)
+            .a_million_tokens(workers, step.summary.output_tokens_per_s?)
     }
 }
 
 /// Adds the replicas and the cost to a capacity. A replica is a worker, and split pools grow in proportion.
 pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>) {
     let Some(step) = capacity.passing_step.and_then(|step| run.steps.get(step)) else { return };
+    let at_limit = capacity.failing_step.and_then(|step| run.steps.get(step)).unwrap_or(step);
+    if let Some((slo, _)) = at_limit.summary.tightest_slo().filter(|(slo, _)| slo.class.is_some()) {
+        capacity.limiting_class.clone_from(&slo.class);
+        capacity.summary +=
+            &format!(" The class {} limits it, by {slo}.", slo.class.as_deref().unwrap_or_default());
+    }
     let turns = step.summary.requests.sent as f64
         / step.summary.by_turn.first().map_or(step.summary.requests.sent, |first| first.requests.sent).max(1)
             as f64;
@@ -87,12 +97,13 @@ pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>) {
     let Some((price, tokens)) = run.plan().price_per_hour.zip(step.summary.mean_lengths.output) else {
         return;
     };
-    capacity.cost_per_hour = Some(price.an_hour(replicas));
-    capacity.cost_per_million_output_tokens = price.a_million_tokens(replicas, served * turns * tokens);
+    capacity.cost_per_hour = Some(price.an_hour(replicas as f64));
+    capacity.cost_per_million_output_tokens =
+        price.a_million_tokens(replicas as f64, served * turns * tokens);
     if let Some(cost) = capacity.cost_per_million_output_tokens {
         capacity.summary += &format!(
             " That costs {} an hour, or {} for a million output tokens.",
-            money(price.an_hour(replicas)),
+            money(price.an_hour(replicas as f64)),
             money(cost)
         );
     }

@@ -4,9 +4,11 @@ use std::cmp::Ordering;
 
 use itertools::Itertools;
 
-use super::compare::ratio_of_samples;
-use super::stats::{Step, mean};
+use super::compare::{USUAL_NOISE, ratio_of_samples};
+use super::stats::{Step, deviation, is_good, mean};
 use crate::data::defect::Defect;
+use crate::data::record::{Outcome, Record};
+use crate::data::slo::Slo;
 use crate::data::tuning::{Goal, Score, Trial, TrialOutcome, Tuning};
 use crate::data::verdict::Verdict;
 use crate::data::work_done::WorkDone;
@@ -15,6 +17,30 @@ use crate::data::work_done::WorkDone;
 pub const HOPELESS: f64 = 0.5;
 /// A smaller lead is no reason to prefer a setting.
 const LEAST_LEAD: f64 = 1.01;
+/// A measured setting that reaches this share of the low end of a prediction leaves no room for that one to win.
+const AS_GOOD: f64 = 0.95;
+
+/// Requests that come together fare alike, so the error is that between parts of the steps, with that of a restart.
+fn goodput_range(repeats: &[Step], goodput: f64) -> Option<[f64; 2]> {
+    const PARTS: usize = 6;
+    /// Student's t for 80%, with that many.
+    const HALF_WIDTH: f64 = 1.48;
+    let checks = repeats.first()?.summary.slo.iter().flat_map(|slo| &slo.checks);
+    let slos: Vec<Slo> = checks.map(|check| check.slo.clone()).collect();
+    let good_share = |part: &[Record]| {
+        mean(
+            part.iter()
+                .filter(|record| record.outcome != Outcome::CutOff)
+                .map(|record| f64::from(is_good(&slos, record))),
+        )
+    };
+    let parts = repeats.iter().flat_map(|step| step.sample.chunks(step.sample.len().div_ceil(PARTS).max(1)));
+    let shares: Vec<f64> = parts.filter_map(good_share).collect();
+    let error = deviation(&shares)
+        / (shares.len() as f64).sqrt()
+        / mean(shares.iter().copied()).filter(|share| *share > 0.0)?;
+    Some([-1.0, 1.0].map(|side| goodput * (1.0 + side * HALF_WIDTH * error.hypot(USUAL_NOISE)).max(0.0)))
+}
 
 impl Score {
     /// `None` without a step.
@@ -27,6 +53,7 @@ impl Score {
             .or_else(|| summaries().find_map(|step| Some(format!("the step ({})", step.stopped.as_ref()?))));
         let undecided = slos().flat_map(|slo| &slo.checks).find(|check| check.verdict != Verdict::Pass);
         let undecided = undecided.filter(|_| missed.is_none());
+        let goodput_per_s = mean(slos().map(|slo| slo.goodput_per_s.unwrap_or(0.0))).unwrap_or(0.0);
         Some(Self {
             load: repeats.first()?.plan.load.clone(),
             undecided: undecided.is_some(),
@@ -36,7 +63,8 @@ impl Score {
                 undecided.map(|check| format!("{} is undecided: {}.", check.slo, check.detail)),
             ),
             missed,
-            goodput_per_s: mean(slos().map(|slo| slo.goodput_per_s.unwrap_or(0.0))).unwrap_or(0.0),
+            goodput_per_s,
+            range: goodput_range(repeats, goodput_per_s),
             scout_goodput_per_s: None,
             output_tokens_per_s: mean(summaries().filter_map(|step| step.output_tokens_per_s)),
             ttft_p50_ms: mean(summaries().filter_map(|step| Some(step.latencies.ttft_ms?.p50))),
@@ -63,8 +91,18 @@ impl Score {
         Some([1e3 / self.tpot_p50_ms.filter(|tpot| *tpot > 0.0)?, self.output_tokens_per_s?])
     }
 
+    pub fn value(&self, goal: Goal) -> f64 {
+        if goal == Goal::Capacity { self.offered() } else { self.goodput_per_s }
+    }
+
+    /// Whether a setting with that prediction need not be started.
+    pub fn is_as_good_as(&self, predicted: &Self, goal: Goal) -> bool {
+        let least = predicted.range.map_or(predicted.value(goal), |[low, _]| low);
+        (self.missed.is_none(), self.value(goal)) >= (predicted.missed.is_none(), AS_GOOD * least)
+    }
+
     /// Meeting the SLOs comes before all else.
-    fn against(&self, other: &Self, goal: Goal) -> Ordering {
+    pub fn against(&self, other: &Self, goal: Goal) -> Ordering {
         let load = |score: &Self| if goal == Goal::Capacity { score.offered() } else { 0.0 };
         (self.missed.is_none().cmp(&other.missed.is_none()))
             .then(load(self).total_cmp(&load(other)))
@@ -119,6 +157,15 @@ impl Tuning {
             self.trials.iter().filter_map(|trial| Some((trial, self.best_score(trial)?))).collect();
         ranked.sort_by(|(_, a), (_, b)| b.against(a, self.goal));
         ranked
+    }
+
+    /// Those that the model ruled out, with their predictions.
+    pub fn not_started(&self) -> impl Iterator<Item = (&Trial, &Score)> {
+        let left = self
+            .predictions
+            .iter()
+            .filter(|own| self.trials.iter().all(|trial| trial.setting != own.setting));
+        left.filter_map(|trial| Some((trial, trial.scores.first()?)))
     }
 
     /// The same after the confirmation.

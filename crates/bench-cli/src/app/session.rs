@@ -257,7 +257,9 @@ impl Session {
             self.run.plan().shards.as_ref().and_then(|shards| shards.each().next()).unwrap_or_default();
         let (endpoint, clock, events) =
             (self.endpoints[plan.target].clone(), self.clock, EventSink::default());
-        let sent_the_file = |earlier: &Step| earlier.plan.workload.dataset == plan.workload.dataset;
+        let sent_the_file = |earlier: &Step| {
+            earlier.plan.workload.any(|sent| plan.workload.any(|own| own.dataset == sent.dataset))
+        };
         let file_was_sent = phase == Phase::WarmUp || self.run.steps.iter().any(sent_the_file);
         let builder = PromptBuilder {
             words: endpoint.words.clone(),

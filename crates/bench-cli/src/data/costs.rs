@@ -22,6 +22,8 @@ pub enum Term {
     GrammarRequest,
     /// A step with prompt tokens, which runs without a recorded graph.
     PromptStep,
+    /// Such a step that also has streams, where those take a pass of their own.
+    MixedStep,
     PromptToken,
     /// The square of a step's prompt tokens.
     PromptTokensSquared,
@@ -76,8 +78,13 @@ impl Work {
     }
 
     /// What it adds that so many prompt tokens are spread evenly over so many steps.
-    pub fn prompt_steps(steps: f64, tokens: f64) -> Self {
-        Self::of(&[(Term::PromptStep, steps), (Term::PromptTokensSquared, tokens * tokens / steps)])
+    pub fn prompt_steps(steps: f64, tokens: f64, with_streams: bool) -> Self {
+        let mixed = if with_streams { steps } else { 0.0 };
+        Self::of(&[
+            (Term::PromptStep, steps),
+            (Term::MixedStep, mixed),
+            (Term::PromptTokensSquared, tokens * tokens / steps),
+        ])
     }
 
     pub fn with_extras(mut self, extras: Extras) -> Self {
@@ -101,8 +108,16 @@ impl Work {
 
     pub fn prefill_alone(self) -> Self {
         use Term::*;
-        let terms =
-            [PromptStep, PromptToken, PromptTokensSquared, AttendedPair, Prompt, MediaPrompt, LoadedToken];
+        let terms = [
+            PromptStep,
+            MixedStep,
+            PromptToken,
+            PromptTokensSquared,
+            AttendedPair,
+            Prompt,
+            MediaPrompt,
+            LoadedToken,
+        ];
         Self::of(&terms.map(|term| (term, self[term])))
     }
 }
@@ -196,6 +211,13 @@ impl Costs {
         let top =
             if saturation > 0.0 { self.each[Term::KvToken] / (2.0 * saturation) } else { f64::INFINITY };
         Work::step(requests, kv_tokens.min(top), self.bend)
+    }
+
+    /// These for streams, and those of `prefill` for prompts and their way to the scheduler.
+    pub fn with_prompts_of(mut self, prefill: &Self) -> Self {
+        self.each += prefill.each.prefill_alone() - self.each.prefill_alone();
+        [Term::RoundTrip, Term::SentToken].into_iter().for_each(|term| self.each[term] = prefill.each[term]);
+        self
     }
 
     /// A step that only decodes.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::class::ClassName;
 use crate::data::units::{Micros, Span, to_seconds};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,6 +21,9 @@ pub struct DataFile {
     /// Its rows have documents to rank.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_documents: bool,
+    /// The classes that a trace's rows name, each with its requests.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub classes: BTreeMap<ClassName, u64>,
     /// Only for planning, so it is not saved.
     #[serde(skip)]
     pub sample: SampleTotals,
@@ -46,6 +50,7 @@ pub struct SampleTotals {
     pub times: Option<(i64, i64)>,
     pub longest_by_turn: Vec<Longest>,
     pub holds: Contents,
+    pub requests_by_class: BTreeMap<ClassName, u64>,
     /// The count and the sum of the recorded pauses, by their number of binary digits.
     pub pauses: BTreeMap<u32, (u64, f64)>,
     pub longest_pause: Micros,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::class::ClassName;
 use super::exit::Result;
 use super::gpu::GpuSample;
 use super::plan::StepPlan;
@@ -55,8 +56,9 @@ pub enum Event {
 }
 
 /// A request that has not ended, as far as it has come.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct InFlight {
+    pub class: Option<ClassName>,
     pub planned_us: Micros,
     /// When its first and its latest output came.
     pub output_us: Option<(Micros, Micros)>,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::class::ClassName;
 use crate::data::deployment::Deployment;
 use crate::data::model::Prediction;
 use crate::data::plan::Plan;
@@ -35,7 +36,7 @@ pub struct Header {
     /// Present where the records come from a model and not from a server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prediction: Option<Prediction>,
-    /// After `tune`: the setting that won, if any meets the SLOs, and all that were tried.
+    /// After `tune` or `predict --set`: the setting that won, if any meets the SLOs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best: Option<Setting>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,6 +69,14 @@ pub struct Capacity {
     /// Of those replicas at the target rate, or else of the measured ones at their capacity.
     pub cost_per_hour: Option<f64>,
     pub cost_per_million_output_tokens: Option<f64>,
+    /// The class whose SLO is the first to be missed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limiting_class: Option<ClassName>,
+    /// Under `--autoscale`, what the whole load costs on `replicas`, and on those that follow it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_fixed: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_autoscaled: Option<f64>,
     /// The answer in words, with what ended the climb.
     pub summary: String,
 }

@@ -2,6 +2,7 @@
 
 pub mod answer;
 pub mod api;
+pub mod class;
 pub mod costs;
 pub mod data_file;
 pub mod defect;
@@ -33,4 +34,5 @@ pub mod turns;
 pub mod units;
 pub mod verdict;
 pub mod vllm_view;
+pub mod what_if;
 pub mod work_done;

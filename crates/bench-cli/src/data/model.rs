@@ -2,6 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::class::ClassName;
+use crate::data::metric::Figure;
+use crate::data::tuning::Setting;
+use crate::data::units::Span;
+
 /// What the run did not show is absent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -47,7 +52,7 @@ pub enum Scheduler {
     PrefillFirst,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RoutingKind {
     RoundRobin,
@@ -112,6 +117,45 @@ pub struct PredictedStep {
     pub beyond: Vec<String>,
     pub range: Ranges,
     pub breakdown_ms: Breakdown,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub interference: Vec<Interference>,
+    /// What `--set` changed, and the same as the server's own flags.
+    #[serde(skip_serializing_if = "Setting::is_empty")]
+    pub settings: Setting,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub flags: Vec<String>,
+    /// The workers that then decode, and those that only prefill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<[usize; 2]>,
+    /// What the sources say nothing about, in words.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub assumes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autoscaling: Option<Autoscaling>,
+}
+
+/// The class without which a figure of another would fall most.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interference {
+    pub class: ClassName,
+    pub figure: Figure,
+    pub ms: f64,
+    pub without: ClassName,
+    pub ms_without: f64,
+}
+
+/// A fleet that follows its load.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Autoscaling {
+    pub start_up: Span,
+    /// How long the load lasts, and how many workers are paid for meanwhile, on average.
+    pub length: Span,
+    pub mean_workers: f64,
+    pub window: Span,
+    /// For each window, the most replicas that serve in it, and the fewest that would meet its SLOs, if any would.
+    pub serving: Vec<usize>,
+    pub needed: Vec<Option<usize>>,
 }
 
 /// 80% intervals of a predicted step's means.
@@ -123,4 +167,6 @@ pub struct Ranges {
     pub e2e_ms: Option<[f64; 2]>,
     pub output_tokens_per_s: Option<[f64; 2]>,
     pub requests_per_s: Option<[f64; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub goodput_per_s: Option<[f64; 2]>,
 }

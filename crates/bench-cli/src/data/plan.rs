@@ -1,9 +1,12 @@
 //! What a run measures, with every effective setting. It is saved in `run.json`, so it holds no secret.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
 use crate::data::api::{Api, Dialect, Task};
+use crate::data::class::{ClassName, ClassRequests};
 use crate::data::costs::Extras;
 use crate::data::data_file::DataFile;
 use crate::data::experiment::Experiment;
@@ -129,6 +132,8 @@ pub struct TargetPlan {
     pub extra_body: Option<serde_json::Value>,
     /// Names only.
     pub headers: Vec<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub classes: BTreeMap<ClassName, ClassRequests>,
     pub proxy: Option<String>,
     pub http2: bool,
     pub insecure: bool,
@@ -233,11 +238,17 @@ impl StepPlan {
             == (&other.label, other.target, &other.workload, &other.load)
     }
 
+    /// The step as each of its classes alone would be, or else itself.
+    pub fn by_class(&self) -> impl Iterator<Item = Self> {
+        self.workload.parts().map(|(_, workload)| Self { workload: workload.clone(), ..self.clone() })
+    }
+
     /// Each figure of it that `gate` checks, with its limit.
     pub fn limits(&self, gate: &GatePlan) -> Vec<(Figure, f64)> {
-        match self.workload.constraints {
-            Some(_) => gate.limits_of_constrained(self.mode),
-            None => gate.limits(self.mode),
+        if self.workload.extras().has_grammar {
+            gate.limits_of_constrained(self.mode)
+        } else {
+            gate.limits(self.mode)
         }
     }
 
@@ -301,13 +312,47 @@ pub struct Workload {
     pub constraints: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cancel: Option<Cancel>,
+    /// Each session is of one of these, whose workload then counts in place of this.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub classes: Vec<Class>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Class {
+    pub name: ClassName,
+    /// Of the sessions.
+    pub share: f64,
+    pub workload: Workload,
 }
 
 impl Workload {
+    /// That of each class with its share of the sessions, or else itself.
+    pub fn parts(&self) -> impl Iterator<Item = (f64, &Self)> + Clone {
+        let of_classes = self.classes.iter().map(|class| (class.share, &class.workload));
+        of_classes.chain(self.classes.is_empty().then_some((1.0, self)))
+    }
+
+    pub fn any(&self, holds: impl Fn(&Self) -> bool) -> bool {
+        self.parts().any(|(_, part)| holds(part))
+    }
+
+    /// What a request of that class was drawn from.
+    pub fn of_class(&self, name: Option<&str>) -> &Self {
+        self.classes.iter().find(|class| Some(&*class.name) == name).map_or(self, |class| &class.workload)
+    }
+
+    /// Its own, or those of its trace.
+    pub fn class_names(&self) -> impl Iterator<Item = &ClassName> {
+        self.classes
+            .iter()
+            .map(|class| &class.name)
+            .chain(self.dataset.iter().flat_map(|file| file.classes.keys()))
+    }
+
     pub fn extras(&self) -> Extras {
         Extras {
-            has_media: self.images.is_some() || self.audio.is_some(),
-            has_grammar: self.constraints.is_some(),
+            has_media: self.any(|own| own.images.is_some() || own.audio.is_some()),
+            has_grammar: self.any(|own| own.constraints.is_some()),
         }
     }
 }

@@ -13,11 +13,11 @@ const HOURS_A_MONTH: f64 = 730.0;
 pub struct Price(f64);
 
 impl Price {
-    pub fn an_hour(self, replicas: usize) -> f64 {
-        self.0 * replicas as f64
+    pub fn an_hour(self, replicas: f64) -> f64 {
+        self.0 * replicas
     }
 
-    pub fn a_million_tokens(self, replicas: usize, tokens_per_s: f64) -> Option<f64> {
+    pub fn a_million_tokens(self, replicas: f64, tokens_per_s: f64) -> Option<f64> {
         (tokens_per_s > 0.0).then(|| self.an_hour(replicas) / (tokens_per_s * SECONDS_AN_HOUR) * 1e6)
     }
 }
@@ -54,7 +54,7 @@ mod tests {
     #[test]
     fn prices_are_read_as_people_write_them() {
         for text in ["3/h", "$3/hour", "3 € / Hr", "0.05/min", "72/day", "2190/month"] {
-            assert!((text.parse::<Price>().unwrap().an_hour(1) - 3.0).abs() < 1e-9, "{text}");
+            assert!((text.parse::<Price>().unwrap().an_hour(1.0) - 3.0).abs() < 1e-9, "{text}");
         }
         for (text, hint) in [
             ("3", "its unit"),
@@ -69,7 +69,7 @@ mod tests {
 
     #[test]
     fn two_replicas_at_3_60_an_hour_and_a_thousand_tokens_a_second_cost_2_a_million() {
-        assert_eq!(Price(3.6).a_million_tokens(2, 1000.0), Some(2.0));
-        assert_eq!(Price(3.6).a_million_tokens(2, 0.0), None);
+        assert_eq!(Price(3.6).a_million_tokens(2.0, 1000.0), Some(2.0));
+        assert_eq!(Price(3.6).a_million_tokens(2.0, 0.0), None);
     }
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::data::answer::{Flaw, SavedText};
+use crate::data::class::ClassName;
 use crate::data::plan::TokenSource;
 use crate::data::units::Micros;
 use crate::data::vllm_view::VllmView;
@@ -24,6 +25,8 @@ pub struct Record {
     /// The requests of its session, where that has several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turns: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class: Option<ClassName>,
     /// Set in a mix of models.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
@@ -143,6 +146,9 @@ pub struct Record {
     pub invalid: Option<String>,
     /// When each chunk of output arrived; one entry for a whole reply.
     pub chunks_us: Vec<Micros>,
+    /// A long prediction keeps only the first and the last of those times.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub only_ends: bool,
     /// The tokens that each chunk added to the server's count. Empty if that is unknown, or one for every chunk.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub chunk_tokens: Vec<u32>,
@@ -333,7 +339,7 @@ impl Record {
 
     /// The chunk times that may enter latency figures other than TTFT.
     fn whole_stream(&self) -> &[Micros] {
-        if self.is_ok() && self.streamed { &self.chunks_us } else { &[] }
+        if self.is_ok() && self.streamed && !self.only_ends { &self.chunks_us } else { &[] }
     }
 
     pub fn ttft(&self) -> Option<Micros> {

@@ -1,11 +1,16 @@
-//! Service-level objectives as users write them: `ttft.p99<500ms`, `errors<1%`, `throughput>1000`.
+//! Service-level objectives as users write them: `ttft.p99<500ms`, `errors<1%`, `chat:throughput>1000`.
 
+use crate::data::class::{ClassName, class_name};
 use crate::data::metric::{Figure, Metric, Statistic};
+use crate::data::record::Record;
 use crate::data::units::{self, micros_in, number_and_unit, serde_as_text};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slo {
+    /// Without its class.
     text: String,
+    /// Absent where it holds for all requests together.
+    pub class: Option<ClassName>,
     pub figure: Figure,
     /// In microseconds for a latency, else a share or a rate a second.
     limit: f64,
@@ -15,6 +20,10 @@ pub struct Slo {
 serde_as_text!(Slo);
 
 impl Slo {
+    pub fn covers(&self, record: &Record) -> bool {
+        self.class.is_none() || self.class == record.class
+    }
+
     pub fn needs_streaming(&self) -> bool {
         self.figure.needs_streaming()
     }
@@ -50,6 +59,10 @@ impl std::str::FromStr for Slo {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let (class, text) = match text.rsplit_once(':').filter(|(_, rest)| rest.contains(['<', '>'])) {
+            Some((class, rest)) => (Some(class_name(class)?), rest),
+            None => (None, text),
+        };
         let text: String = text.to_lowercase().split_whitespace().collect();
         let (name, bound) = text
             .split_once(['<', '>'])
@@ -75,12 +88,13 @@ impl std::str::FromStr for Slo {
         };
         // `errors<0%` can only mean none, and `valid_share>100%` all.
         let is_extreme = limit == 0.0 || (figure == Figure::Valid && limit == 1.0);
-        Ok(Self { figure, limit, inclusive: bound.starts_with('=') || is_extreme, text })
+        Ok(Self { class, figure, limit, inclusive: bound.starts_with('=') || is_extreme, text })
     }
 }
 
 impl std::fmt::Display for Slo {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.class.iter().try_for_each(|class| write!(f, "{class}:"))?;
         f.write_str(&self.text)
     }
 }
@@ -96,6 +110,12 @@ mod tests {
         assert!(slo.is_met_by(1.5e6) && !slo.is_met_by(1.6e6));
         assert!("requests>120/min".parse::<Slo>().unwrap().is_met_by(2.1));
         assert!(!"errors<1%".parse::<Slo>().unwrap().is_met_by(0.01));
+    }
+
+    #[test]
+    fn a_class_keeps_its_spelling() {
+        let slo: Slo = "Team A : TTFT.p90<1s".parse().unwrap();
+        assert_eq!((slo.class.as_deref(), &*slo.to_string()), (Some("Team A"), "Team A:ttft.p90<1s"));
     }
 
     #[test]

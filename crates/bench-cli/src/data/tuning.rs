@@ -27,6 +27,12 @@ pub struct Tuning {
     pub trials: Vec<Trial>,
     /// The two best settings, measured again in turns.
     pub turns: Vec<Trial>,
+    /// The run folder that the server's model was learnt from, within that of the tuning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_run: Option<String>,
+    /// Every setting as that model scores it, from the best.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub predictions: Vec<Trial>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -83,6 +89,9 @@ pub struct Score {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub doubts: Vec<String>,
     pub goodput_per_s: f64,
+    /// The 80% interval of what it is ranked by: its goodput, or its capacity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub range: Option<[f64; 2]>,
     /// That of the short step before. Other settings' short steps are held against it.
     pub scout_goodput_per_s: Option<f64>,
     pub output_tokens_per_s: Option<f64>,

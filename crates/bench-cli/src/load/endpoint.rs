@@ -1,11 +1,13 @@
 //! A server that is ready to be measured, and all that is needed to address it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use http::header::{CONTENT_TYPE, HeaderValue};
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use serde_json::Value;
 
 use crate::data::api::Api;
+use crate::data::class::ClassName;
 use crate::data::costs::Costs;
 use crate::data::plan::{TargetPlan, TokenSource};
 use crate::data::record::Record;
@@ -18,12 +20,20 @@ use crate::load::tokenizer::Tokenizer;
 use crate::load::transport::{Connection, Request, Transport};
 use crate::load::workload::{Prompt, Words};
 
+/// What the requests of one class carry beyond their target's, secrets included.
+#[derive(Clone, Default, PartialEq)]
+pub struct ClassFields {
+    pub headers: HeaderMap,
+    pub extra_body: Option<Value>,
+}
+
 #[derive(Clone)]
 pub struct Endpoint {
     pub plan: TargetPlan,
     pub transport: Arc<dyn Transport>,
     /// As given; the plan's copy has lost its secrets.
     pub extra_body: Option<Value>,
+    pub classes: BTreeMap<ClassName, ClassFields>,
     pub tokenizer: Option<Arc<Tokenizer>>,
     pub words: Words,
     /// How long before a planned start its connection is opened.
@@ -84,17 +94,16 @@ impl Endpoint {
         };
         let protocol = self.plan.api.protocol();
         let mut body = protocol.body(&ask);
-        if let Some(extra) = &self.extra_body {
+        let own = prompt.class.as_ref().and_then(|class| self.classes.get(class));
+        for extra in self.extra_body.iter().chain(own.and_then(|own| own.extra_body.as_ref())) {
             json_patch::merge(&mut body, extra);
         }
+        let mut headers = own.map(|own| own.headers.clone()).unwrap_or_default();
+        headers.extend(protocol.content_type().map(|kind| (CONTENT_TYPE, HeaderValue::from_static(kind))));
         Request {
             route: self.plan.dialect.route(&protocol.route(&ask)).to_owned(),
             body: Some(protocol.encode(&ask, body)),
-            headers: protocol
-                .content_type()
-                .map(|kind| (CONTENT_TYPE, HeaderValue::from_static(kind)))
-                .into_iter()
-                .collect(),
+            headers,
         }
     }
 

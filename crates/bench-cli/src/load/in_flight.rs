@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use crate::data::class::ClassName;
 use crate::data::event::InFlight;
 use crate::data::record::Record;
 use crate::data::units::Micros;
@@ -10,6 +11,7 @@ use crate::data::units::Micros;
 /// Written by the request's task with plain stores, so that the timed path neither locks nor wakes anything.
 #[derive(Default)]
 pub struct Progress {
+    class: Option<ClassName>,
     planned_us: Micros,
     /// These two are 0 until there is output.
     first_us: AtomicU64,
@@ -32,8 +34,8 @@ impl Progress {
 pub struct Board(Arc<Mutex<Vec<Weak<Progress>>>>);
 
 impl Board {
-    pub fn add(&self, planned_us: Micros) -> Arc<Progress> {
-        let progress = Arc::new(Progress { planned_us, ..Progress::default() });
+    pub fn add(&self, planned_us: Micros, class: Option<ClassName>) -> Arc<Progress> {
+        let progress = Arc::new(Progress { class, planned_us, ..Progress::default() });
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::downgrade(&progress));
         progress
     }
@@ -47,6 +49,7 @@ impl Board {
             let Some(progress) = progress.upgrade() else { return false };
             let [first, last] = [&progress.first_us, &progress.last_us].map(|at| at.load(Relaxed));
             requests.push(InFlight {
+                class: progress.class.clone(),
                 planned_us: progress.planned_us,
                 output_us: (first > 0).then_some((first, last.max(first))),
                 chunks: progress.chunks.load(Relaxed),
@@ -67,10 +70,10 @@ mod tests {
     #[test]
     fn a_request_shows_its_output_so_far_and_goes_when_it_ends() {
         let board = Board::default();
-        let (waiting, streaming) = (board.add(5), board.add(7));
+        let (waiting, streaming) = (board.add(5, None), board.add(7, None));
         streaming.update(&Record::streamed_at(0, [10, 20, 30]));
-        let under_way = InFlight { planned_us: 7, output_us: Some((10_000, 30_000)), chunks: 3 };
-        assert_eq!(board.read(), [InFlight { planned_us: 5, output_us: None, chunks: 0 }, under_way]);
+        let under_way = InFlight { class: None, planned_us: 7, output_us: Some((10_000, 30_000)), chunks: 3 };
+        assert_eq!(board.read(), [InFlight { planned_us: 5, ..InFlight::default() }, under_way.clone()]);
         drop(waiting);
         assert_eq!(board.read(), [under_way]);
     }

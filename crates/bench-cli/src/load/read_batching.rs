@@ -29,8 +29,8 @@ pub struct ReadBatching(());
 impl ReadBatching {
     /// Absent unless every request of the step follows its user's last at once.
     pub fn for_step(plan: &StepPlan) -> Option<Self> {
-        let is_untimed =
-            plan.workload.think_time.0 == 0 && plan.workload.dataset.is_none() && !plan.load.new_connections;
+        let is_untimed = !plan.workload.any(|own| own.think_time.0 > 0 || own.dataset.is_some())
+            && !plan.load.new_connections;
         (is_untimed && plan.load.pattern.concurrency() >= Some(FEWEST_USERS)).then(|| Self(()))
     }
 

@@ -19,6 +19,7 @@ pub enum Draw {
     Lengths,
     Choices,
     HangUps,
+    Classes,
 }
 
 /// The same numbers for the same seed and repeat, in every mode and at every load.

@@ -1,10 +1,12 @@
 //! From the user's description of a target to a server that is running and understood.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use crate::data::api::{Api, Dialect};
+use crate::data::class::{ClassName, ClassRequests};
 use crate::data::costs::Costs;
 use crate::data::exit::Result;
 use crate::data::plan::TargetPlan;
@@ -13,7 +15,7 @@ use crate::data::units::{SECOND, Span};
 use crate::load::address::Address;
 use crate::load::api_keys::ApiKeys;
 use crate::load::clock::Clock;
-use crate::load::endpoint::Endpoint;
+use crate::load::endpoint::{ClassFields, Endpoint};
 use crate::load::location::Location;
 use crate::load::monitors::gpu::GpuChoice;
 use crate::load::preflight::metrics::{self, MetricsChoice};
@@ -36,6 +38,7 @@ pub struct TargetSpec {
     pub api_keys: ApiKeys,
     pub http: Options,
     pub extra_body: Option<Value>,
+    pub classes: BTreeMap<ClassName, ClassFields>,
     pub dialect: Dialect,
     pub timeout: Span,
     pub idle_timeout: Span,
@@ -85,9 +88,19 @@ impl TargetSpec {
         Ok(endpoint)
     }
 
+    pub fn saved_classes(&self) -> BTreeMap<ClassName, ClassRequests> {
+        let saved = |own: &ClassFields| ClassRequests {
+            headers: own.headers.keys().map(ToString::to_string).collect(),
+            extra_body: own.extra_body.as_ref().map(secrets::scrub_json),
+        };
+        let classes = self.classes.iter().filter(|(_, own)| **own != ClassFields::default());
+        classes.map(|(name, own)| (name.clone(), saved(own))).collect()
+    }
+
     /// What is known before the preflight.
     pub fn draft(&self, transport: Arc<dyn Transport>, tokenizer: Option<Arc<Tokenizer>>) -> Endpoint {
         let plan = TargetPlan {
+            classes: self.saved_classes(),
             api: self.api.unwrap_or_default(),
             model: self.model.clone().unwrap_or_default(),
             serve: self.location.command(),
@@ -108,6 +121,7 @@ impl TargetSpec {
             plan,
             transport,
             extra_body: self.extra_body.clone(),
+            classes: self.classes.clone(),
             tokenizer,
             words,
             connect_lead: 0,

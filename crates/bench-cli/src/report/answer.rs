@@ -12,16 +12,17 @@ use crate::analysis::sizing::money;
 use crate::analysis::stats::{SloCheck, Step, mean};
 use crate::data::header::Capacity;
 use crate::data::metric::{Figure, Metric, Statistic};
+use crate::data::slo::Slo;
 use crate::data::text::{brief, brief_time};
 use crate::data::verdict::Verdict;
 
 /// With more of its requests failing, that is the first thing to know of a run.
 const MANY_FAILURES: f64 = 0.01;
 
-/// `warnings` qualify whatever the answer is.
-pub fn of(run: &Run, warnings: Vec<String>) -> Answer {
+/// `warnings` qualify whatever the answer is. A run that ranks deployments has that of its `ranking`.
+pub fn of(run: &Run, warnings: Vec<String>, ranking: Option<Answer>) -> Answer {
     let points: Vec<Point> = Point::all(run).into_iter().filter(|point| !point.steps.is_empty()).collect();
-    let mut answer = match &run.header.capacity {
+    let mut answer = ranking.unwrap_or_else(|| match &run.header.capacity {
         Some(capacity) if run.verdict() > Some(capacity.verdict) => {
             let mut missed = of_sweep(run, &points);
             missed.lines.push(capacity.summary.clone());
@@ -30,7 +31,7 @@ pub fn of(run: &Run, warnings: Vec<String>) -> Answer {
         Some(capacity) => of_search(run, capacity, &points),
         None if run.plan().is_diagnosis() => of_diagnosis(run),
         None => of_sweep(run, &points),
-    };
+    });
     if run.header.prediction.is_some() && run.header.capacity.is_none() {
         answer.headline.insert_str(0, "Predicted. ");
     }
@@ -53,6 +54,10 @@ pub fn of(run: &Run, warnings: Vec<String>) -> Answer {
 fn at(run: &Run, point: &Point, verdict: Option<Verdict>, headline: String) -> Answer {
     let figures_of = format!("At {}", load(point));
     Answer { verdict, headline, figures_of, figures: key_figures(run, point), ..Answer::default() }
+}
+
+pub fn at_step(run: &Run, step: &Step, verdict: Option<Verdict>, headline: String) -> Answer {
+    at(run, &Point { plan: &step.plan, target: run.target_of(step), steps: vec![step] }, verdict, headline)
 }
 
 fn load(point: &Point) -> String {
@@ -210,6 +215,8 @@ fn of_slos(run: &Run, points: &[Point]) -> Option<Answer> {
     for (step, check) in worst.unique_by(|(_, check)| check.slo.to_string()) {
         answer.lines.push(format!("At {}, {}.", name(lowest_worst, points), in_words(step, check)));
     }
+    let shown = lowest_worst.steps.first().filter(|_| verdict == Verdict::Fail);
+    answer.lines.extend(shown.into_iter().flat_map(|step| super::classes::behind_misses(run, step)));
     answer.lines.extend(run.steps.iter().flat_map(super::workloads::breaches).take(3));
     Some(answer)
 }
@@ -219,9 +226,9 @@ fn checks_of(step: &Step) -> &[SloCheck] {
 }
 
 /// `TTFT p99 is 16.5 s, 33 times the limit of 500 ms`.
-fn in_words(step: &Step, check: &SloCheck) -> String {
-    if let (Figure::Latency(metric, statistic), Verdict::Fail) = (check.slo.figure, check.verdict)
-        && let Some((ms, limit)) = step.summary.latency_ms(metric, statistic).zip(check.slo.limit_ms(metric))
+pub fn in_words(step: &Step, check: &SloCheck) -> String {
+    if let (Figure::Latency(metric, _), Verdict::Fail) = (check.slo.figure, check.verdict)
+        && let Some((ms, limit)) = step.summary.value_for(&check.slo).zip(check.slo.limit_ms(metric))
         && ms > limit
         && limit > 0.0
     {
@@ -232,7 +239,7 @@ fn in_words(step: &Step, check: &SloCheck) -> String {
         };
         return format!(
             "{} is {}, {excess} the limit of {}",
-            figure_name(check.slo.figure),
+            words::figure_of(check.slo.class.as_deref(), check.slo.figure),
             brief_time(ms),
             brief_time(limit)
         );
@@ -246,7 +253,7 @@ pub fn value(point: &Point, figure: Figure) -> Option<f64> {
 }
 
 fn key_figures(run: &Run, point: &Point) -> Vec<KeyFigure> {
-    let slos = || run.plan().slos.iter().map(|slo| slo.figure);
+    let slos = || run.plan().slos.iter().filter(|slo| slo.class.is_none()).map(|slo| slo.figure);
     let usual = if value(point, Figure::Latency(Metric::Ttft, Statistic::P50)).is_some() {
         Metric::Ttft
     } else {
@@ -261,8 +268,11 @@ fn key_figures(run: &Run, point: &Point) -> Vec<KeyFigure> {
         _ => usize::MAX,
     });
     let key_figure = |figure: Figure| {
-        let checks =
-            point.steps.iter().flat_map(|step| checks_of(step)).filter(|check| check.slo.figure == figure);
+        let checks = point
+            .steps
+            .iter()
+            .flat_map(|step| checks_of(step))
+            .filter(|check| check.slo.class.is_none() && check.slo.figure == figure);
         let verdict = checks.map(|check| check.verdict).max();
         Some(KeyFigure {
             verdict,
@@ -276,11 +286,24 @@ fn key_figures(run: &Run, point: &Point) -> Vec<KeyFigure> {
         .collect();
     let of_steps =
         |figure: &dyn Fn(&Step) -> Option<f64>| mean(point.steps.iter().filter_map(|step| figure(step)));
+    let of_class = |slo: &Slo| {
+        let checks = point.steps.iter().flat_map(|step| checks_of(step)).filter(|check| check.slo == *slo);
+        let name = words::figure_of(Some(slo.class.as_deref()?), slo.figure);
+        let value = with_unit(slo.figure, of_steps(&|step| step.summary.value_for(slo))?);
+        Some(KeyFigure { verdict: checks.map(|check| check.verdict).max(), ..KeyFigure::new(name, value) })
+    };
+    shown.splice(..0, run.plan().slos.iter().filter_map(of_class));
     let attainment = of_steps(&|step| step.summary.slo.as_ref()?.attainment);
     shown.extend(attainment.map(|share| KeyFigure::new("attainment", format!("{:.1}%", share * 100.0))));
     let cost =
         of_steps(&|step| run.cost_per_million_output_tokens(step)).filter(|_| run.header.capacity.is_none());
     shown.extend(cost.map(|cost| KeyFigure::new("cost of a million tokens", money(cost))));
+    let day = run
+        .header
+        .capacity
+        .iter()
+        .flat_map(|own| [("fixed fleet", own.cost_fixed), ("autoscaled", own.cost_autoscaled)]);
+    shown.splice(..0, day.filter_map(|(name, cost)| Some(KeyFigure::new(name, money(cost?)))));
     let energy = of_steps(&|step| step.summary.energy.joules_per_output_token);
     shown.extend(energy.map(|joules| KeyFigure::new("energy a token", format!("{} J", brief(joules)))));
     shown
@@ -311,7 +334,7 @@ mod tests {
             .enumerate()
             .map(|(index, step)| Step::of(run.plan(), index, records(step)))
             .collect();
-        let answer = of(&run, Vec::new());
+        let answer = of(&run, Vec::new(), None);
         [vec![answer.headline], answer.lines].concat().join(" ")
     }
 

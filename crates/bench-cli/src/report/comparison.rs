@@ -66,7 +66,11 @@ fn deciding(comparison: &Comparison) -> Vec<String> {
         let ratio = check.change.filter(|_| !check.metric.is_share());
         let size =
             ratio.map(|ratio| format!(" {}, {}", check.unit, words::change(ratio))).unwrap_or_default();
-        format!("{} at {}: {before} to {after}{size}.", words::figure_name(check.metric), check.point)
+        format!(
+            "{} at {}: {before} to {after}{size}.",
+            words::figure_of(check.class.as_deref(), check.metric),
+            check.point
+        )
     };
     checks.iter().take(MOST).map(line).collect()
 }
@@ -96,8 +100,7 @@ fn verdict(comparison: &Comparison) -> Vec<String> {
         let warnings = warnings.map(|obstacle| format!("Warning: {obstacle}."));
         return [without_a_gate(comparison)].into_iter().chain(warnings).collect();
     };
-    let checks =
-        comparison.checks.iter().map(|check| (check.metric.to_string(), &check.point, check.verdict));
+    let checks = comparison.checks.iter().map(|check| (check.name(), &check.point, check.verdict));
     let slos = comparison.slos.iter().map(|slo| (slo.slo.to_string(), &slo.point, Some(slo.verdict)));
     let mut causes: Vec<String> = (checks.chain(slos).filter(|(.., own)| *own == Some(verdict)))
         .map(|(name, point, _)| format!("{name} at {point}"))
@@ -148,11 +151,8 @@ fn changes(comparison: &Comparison, pair: usize) -> Section {
     let last: &[&str] = if comparison.verdict.is_some() { &["limit", "verdict"] } else { &["change"] };
     let mut grid = Grid::new(&["figure"], &[&["baseline", "candidate", "ratio", &interval], last].concat());
     for check in checks() {
-        let name = if check.metric.is_share() {
-            check.metric.to_string()
-        } else {
-            format!("{} {}", check.metric, check.unit)
-        };
+        let name =
+            if check.metric.is_share() { check.name() } else { format!("{} {}", check.name(), check.unit) };
         let figures =
             [name, level(check, check.baseline), level(check, check.candidate), change(check), ends(check)];
         grid.row(figures.into_iter().chain(limit(check)).chain([check.outcome().to_owned()]));
@@ -163,13 +163,14 @@ fn changes(comparison: &Comparison, pair: usize) -> Section {
     doubts.dedup();
     for doubt in doubts {
         let names: Vec<String> =
-            checks().filter(|check| check.doubt == Some(doubt)).map(|c| c.metric.to_string()).collect();
+            checks().filter(|check| check.doubt == Some(doubt)).map(|c| c.name()).collect();
         blocks.push(Block::Item(format!("{}: {doubt}", names.join(", "))));
     }
     for check in checks().filter(|check| check.left_out > 0 && check.doubt.is_none()) {
         blocks.push(Block::Item(format!(
             "{}: {} repeats are left out, in which the load generator could not keep up",
-            check.metric, check.left_out
+            check.name(),
+            check.left_out
         )));
     }
     let slos = comparison.slos.iter().filter(|slo| slo.point == *title);

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::document::{Block, Document, Role, Section};
 use super::grid::Grid;
-use super::{answer, doubts, gpu, model, slos, tuning, words, workloads};
+use super::{answer, classes, doubts, gpu, model, slos, tuning, what_if, words, workloads};
 use crate::analysis::findings::{ChecklistItem, Code, Reach, checklist};
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
@@ -25,8 +25,17 @@ pub fn document(run: &Run) -> Document {
     let has_capacity = run.header.capacity.as_ref().is_some_and(|found| found.passing_step.is_some());
     findings.retain(|finding| !(has_capacity && finding.code == Code::Overloaded));
     // A diagnosis has dozens of small steps, whose figures matter only to its checks.
-    let (mut sections, notes) =
-        if run.plan().is_diagnosis() { (checks(run), Vec::new()) } else { (figures(run), notes(run)) };
+    let ranked = run.deployments();
+    let (mut sections, notes) = match ranked.len() {
+        _ if run.plan().is_diagnosis() => (checks(run), Vec::new()),
+        0 | 1 => (figures(run), notes(run)),
+        _ => {
+            // Deployments that are too small are played on purpose.
+            findings.retain(|finding| finding.steps.contains(&ranked[0].step.summary.step));
+            (vec![what_if::ranking(run, &ranked)], Vec::new())
+        }
+    };
+    sections.extend([what_if::assumptions(run), what_if::flags(&ranked)]);
     sections
         .push(Section::new("Notes", notes.into_iter().chain(lag.map(Block::Text))).with_role(Role::Notes));
     for block in sections.iter_mut().flat_map(|section| &mut section.blocks) {
@@ -34,8 +43,9 @@ pub fn document(run: &Run) -> Document {
             name_steps(run, grid);
         }
     }
+    let answer = answer::of(run, warnings(run), (ranked.len() > 1).then(|| what_if::answer(run, &ranked)));
     let title = format!("llmbench: {}", run.plan().model.as_deref().unwrap_or("a run"));
-    Document { title, answer: answer::of(run, warnings(run)), findings, sections }
+    Document { title, answer, findings, sections }
 }
 
 fn checks(run: &Run) -> Vec<Section> {
@@ -55,6 +65,7 @@ fn figures(run: &Run) -> Vec<Section> {
     let [time, server_model, prediction, cost] = model::sections(run);
     vec![
         Section::new("SLOs", slos::blocks(run)),
+        classes::section(run),
         Section::new("By window", workloads::over_time(run)),
         Section::new("Throughput", [throughput(run)].into_iter().chain(workloads::throughput(run, load))),
         Section::new("Sessions", [workloads::sessions(run)]),
@@ -321,9 +332,7 @@ fn remarks(step: &Step) -> Vec<String> {
             lengths.asked_input.zip(lengths.input).filter(|(asked, got)| (got / asked - 1.0).abs() > 0.02)
         {
             // Tools, images and audio come on top of the text.
-            let workload = &step.plan.workload;
-            let has_more =
-                summary.work.tool_calls.is_some() || workload.images.is_some() || workload.audio.is_some();
+            let has_more = summary.work.tool_calls.is_some() || step.plan.workload.extras().has_media;
             remark(
                 summary.by_turn.is_empty() && !has_more,
                 &format!("prompts of {asked:.0} tokens were asked for"),

@@ -1,10 +1,12 @@
 //! One row a step, for spreadsheets. A missing figure is an empty cell.
 
+use itertools::Itertools;
+
 use crate::analysis::compare::{Comparison, FigureCheck};
 use crate::analysis::findings::Finding;
 use crate::analysis::run::Run;
-use crate::analysis::stats::{Step, StepSummary};
-use crate::data::metric::Statistic;
+use crate::analysis::stats::{ClassSummary, Step, StepSummary};
+use crate::data::metric::{Metric, Statistic};
 use crate::data::plan::Mode;
 
 type Column = (&'static str, fn(&StepSummary) -> Option<f64>);
@@ -37,7 +39,7 @@ pub fn of_comparison(comparison: &Comparison) -> String {
     let row = |check: &FigureCheck| {
         let columns = [
             ("point", text_cell(Some(&check.point))),
-            ("metric", check.metric.to_string()),
+            ("metric", text_cell(Some(&check.name()))),
             ("unit", check.unit.to_owned()),
             ("baseline", cell(check.baseline)),
             ("candidate", cell(check.candidate)),
@@ -137,7 +139,32 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
             .filter(|(_, of)| is_used(of))
             .map(|(name, of)| (name.to_string(), cell(of(summary)))),
     );
+    let settings = run.predicted(summary.step).into_iter().flat_map(|own| &own.settings);
+    columns.extend(settings.map(|(key, value)| (text_cell(Some(key)), text_cell(Some(value)))));
+    for name in run.plan().steps.iter().flat_map(|step| step.workload.class_names()).unique() {
+        let own = class_columns(summary.class(name));
+        columns.extend(own.map(|(column, cell)| (text_cell(Some(&format!("{name}:{column}"))), cell)));
+    }
     columns
+}
+
+fn class_columns(class: Option<&ClassSummary>) -> impl Iterator<Item = (String, String)> {
+    let (requests, slo) = (class.map(|own| own.group.requests), class.and_then(|own| own.slo.as_ref()));
+    let plain = [
+        ("sent", cell(requests.map(|own| own.sent))),
+        ("ok", cell(requests.map(|own| own.ok))),
+        ("output_tokens_per_s", cell(class.and_then(|own| own.group.output_tokens_per_s))),
+        ("slo", cell(slo.map(|slo| slo.verdict.name()))),
+        ("attainment", cell(slo.and_then(|slo| slo.attainment))),
+    ];
+    let latency = move |(metric, statistic): (Metric, Statistic)| {
+        (
+            format!("{}_{statistic}_ms", metric.name()),
+            cell(class.and_then(|own| own.latency_ms(metric, statistic))),
+        )
+    };
+    let latencies = Metric::ALL.into_iter().cartesian_product(Statistic::USUAL).map(latency);
+    plain.into_iter().map(|(name, cell)| (name.to_owned(), cell)).chain(latencies)
 }
 
 #[cfg(test)]

@@ -90,7 +90,7 @@ fn of_steps(run: &Run) -> Vec<Case> {
 pub fn of_comparison(comparison: &Comparison) -> String {
     let checks = comparison.checks.iter().map(|check| Case {
         group: check.point.clone(),
-        name: check.metric.to_string(),
+        name: check.name(),
         verdict: check.verdict.unwrap_or(Verdict::Pass),
         detail: sentence(check),
     });

@@ -1,6 +1,7 @@
 //! Reports of a run. Each format is a pure function of the run.
 
 mod answer;
+mod classes;
 mod comparison;
 mod content;
 mod csv;
@@ -19,6 +20,7 @@ mod slos;
 mod table;
 mod tuning;
 pub mod vllm;
+mod what_if;
 mod words;
 mod workloads;
 

@@ -34,7 +34,7 @@ pub fn blocks(run: &Run) -> Vec<Block> {
         for (step, all) in judged() {
             let checks = || part.iter().map(|slo| all.checks.iter().find(|check| check.slo == *slo));
             let values =
-                checks().map(|check| Some(with_unit(check?.slo.figure, step.value(check?.slo.figure)?)));
+                checks().map(|check| Some(with_unit(check?.slo.figure, step.value_for(&check?.slo)?)));
             let totals = [
                 all.attainment.map(|share| format!("{:.1}%", share * 100.0)),
                 all.goodput_per_s.map(figure),

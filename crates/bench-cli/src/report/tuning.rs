@@ -13,12 +13,31 @@ use crate::data::tuning::{Goal, Score, Trial, TrialOutcome, Tuning};
 use crate::data::verdict::Verdict;
 
 pub fn document(run: &Run, tuning: &Tuning) -> Document {
-    let ranked = tuning.ranked();
-    let mut grid =
-        Grid::new(&["rank", "setting", "load"], &["goodput/s", "tok/s", "TTFT p50", "TPOT p50", "SLOs"]);
+    let (ranked, range_name) =
+        (tuning.ranked(), if tuning.goal == Goal::Capacity { "limit" } else { "80% range" });
+    let range = |score: &Score| score.range.map(|ends| ends.map(brief).join(".."));
+    let mut predicted = Grid::new(&["not started"], &["predicted", range_name, "SLOs"]);
+    for (trial, score) in tuning.not_started() {
+        let value = if tuning.goal == Goal::Capacity {
+            words::offered(&score.load.pattern)
+        } else {
+            format!("{}/s", brief(score.goodput_per_s))
+        };
+        predicted.row([
+            trial.name(),
+            value,
+            range(score).unwrap_or("-".into()),
+            score.verdict().name().into(),
+        ]);
+    }
+    let mut grid = Grid::new(
+        &["rank", "setting", "load"],
+        &["goodput/s", range_name, "tok/s", "TTFT p50", "TPOT p50", "SLOs"],
+    );
     for ((trial, score), rank) in ranked.iter().zip(1..) {
         let figures = [
             Some(brief(score.goodput_per_s)),
+            range(score),
             score.output_tokens_per_s.map(brief),
             score.ttft_p50_ms.map(brief_time),
             score.tpot_p50_ms.map(brief_time),
@@ -42,6 +61,7 @@ pub fn document(run: &Run, tuning: &Tuning) -> Document {
             "Settings",
             [Block::Table(grid)].into_iter().chain(misses.chain(unranked).map(Block::Item)),
         ),
+        Section::new("Ruled out by the model", [Block::Table(predicted)]),
         Section::new("The winning command", command).titled().with_role(Role::Answer),
     ];
     Document { title: "llmbench tuning".into(), answer: answer(run, tuning), sections, ..Document::default() }
@@ -73,6 +93,7 @@ fn answer(run: &Run, tuning: &Tuning) -> Answer {
             };
             answer.lines = match tuning.confirmation().zip(ranked.get(1)) {
                 Some((confirmation, (second, _))) => confirmed(&confirmation, &second.name(), tuning.goal),
+                None if tuning.not_started().next().is_some() => Vec::new(),
                 None => Vec::from_iter(
                     (ranked.len() > 1).then(|| "It was not confirmed against the runner-up.".into()),
                 ),
@@ -102,6 +123,12 @@ fn answer(run: &Run, tuning: &Tuning) -> Answer {
                 format!("{} has the most goodput. Lower the load, or rank --by capacity.", nearest.name())
             }));
         }
+    }
+    if run.header.complete && tuning.not_started().next().is_some() {
+        let (all, started) = (tuning.settings, tuning.trials.len());
+        answer.lines.push(format!(
+            "The server's model ranked all {all} settings, and {started} were started; --all starts the rest."
+        ));
     }
     if !run.header.complete {
         answer.verdict = Some(Verdict::Inconclusive);

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::analysis::run::Run;
 use crate::data::api::Task;
 use crate::data::metric::Figure;
-use crate::data::plan::{Mode, Pattern, StepPlan, TargetPlan, Workload};
+use crate::data::plan::{Class, Mode, Pattern, StepPlan, TargetPlan, Workload};
 use crate::data::text::{self, brief, brief_time};
 
 /// Beyond so many, workloads and servers are only counted.
@@ -50,6 +50,11 @@ pub fn figure_name(figure: Figure) -> String {
     }
 }
 
+/// The same of a class: `chat's TTFT p99`.
+pub fn figure_of(class: Option<&str>, figure: Figure) -> String {
+    class.map(|class| format!("{class}'s ")).unwrap_or_default() + &figure_name(figure)
+}
+
 /// A latency is given in milliseconds.
 pub fn with_unit(figure: Figure, value: f64) -> String {
     match figure {
@@ -84,6 +89,12 @@ pub fn server(target: &TargetPlan) -> String {
 }
 
 pub fn workload(workload: &Workload) -> String {
+    if !workload.classes.is_empty() {
+        let class = |class: &Class| {
+            format!("{}% {} ({})", percent(class.share), class.name, self::workload(&class.workload))
+        };
+        return workload.classes.iter().map(class).join(", ");
+    }
     let task = match workload.task {
         Task::Generate => None,
         Task::Embed => Some("embeddings"),

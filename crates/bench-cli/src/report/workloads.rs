@@ -5,7 +5,7 @@ use super::grid::Grid;
 use super::slos::tail;
 use super::words::figure_name;
 use crate::analysis::run::Run;
-use crate::analysis::stats::{Distribution, HitSource, Step, Stretch};
+use crate::analysis::stats::{Breach, Distribution, HitSource, Step, Stretch};
 use crate::data::api::Task;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
@@ -29,6 +29,13 @@ fn median(spread: Option<Distribution>) -> String {
 
 fn seconds(seconds: f64) -> String {
     format!("{}", (seconds * 1e3).round() / 1e3)
+}
+
+/// The unit in which a step's windows are told: its seconds, its name and its sign.
+pub fn time_unit(step: &Step) -> (f64, &'static str, &'static str) {
+    let width_s = step.summary.over_time.windows.first().map_or(0.0, |first| first.to_s);
+    let units = [(3600.0, "hours", "h"), (60.0, "minutes", "min")];
+    units.into_iter().find(|(seconds, ..)| width_s >= *seconds).unwrap_or((1.0, "seconds", "s"))
 }
 
 /// A table for embeddings and rerank, and one for transcription. `load` names a step's load.
@@ -117,21 +124,16 @@ pub fn over_time(run: &Run) -> Vec<Block> {
 }
 
 pub fn breaches(step: &Step) -> Vec<String> {
-    let mut lines = Vec::new();
-    for breach in &step.summary.over_time.slo_breaches {
-        let end = match breach.to_s {
-            Some(to_s) => {
-                format!("came back at {} s, after {} s", seconds(to_s), seconds(to_s - breach.from_s))
-            }
-            None => "had not come back when the step ended".into(),
-        };
-        lines.push(format!(
-            "#{}: the SLOs broke at {} s, and {end}.",
-            step.summary.step,
-            seconds(breach.from_s)
-        ));
-    }
-    lines
+    let (unit_s, _, sign) = time_unit(step);
+    let time = |own_s: f64| format!("{} {sign}", seconds(own_s / unit_s));
+    let line = |breach: &Breach| {
+        let back = breach
+            .to_s
+            .map(|to_s| format!("came back at {}, after {}", time(to_s), time(to_s - breach.from_s)));
+        let end = back.unwrap_or("had not come back when the step ended".into());
+        format!("#{}: the SLOs broke at {}, and {end}.", step.summary.step, time(breach.from_s))
+    };
+    step.summary.over_time.slo_breaches.iter().map(line).collect()
 }
 
 fn windows(step: &Step, slos: &[Slo]) -> Block {
@@ -146,8 +148,14 @@ fn windows(step: &Step, slos: &[Slo]) -> Block {
         figures.iter().map(|&(metric, statistic)| figure_name(Figure::Latency(metric, statistic))).collect();
     let latencies: Vec<&str> = names.iter().map(String::as_str).collect();
     let judged: &[&str] = if all.iter().any(|window| window.slo.is_some()) { &["SLOs"] } else { &[] };
+    let (unit_s, _, sign) = time_unit(step);
+    let course = if all.iter().any(|window| window.replicas.is_some()) {
+        ["replicas", "needed"]
+    } else {
+        ["done/s", "backlog"]
+    };
     let mut grid =
-        Grid::new(&["#"], &[&["from s", "sent/s", "done/s", "backlog"], &latencies[..], judged].concat());
+        Grid::new(&["#"], &[&[&format!("from {sign}"), "sent/s"], &course, &latencies[..], judged].concat());
     let state = |window: &Stretch| match (window.breaks_slos(), window.meets_slos()) {
         (true, _) => "BROKEN",
         (_, true) => "met",
@@ -162,12 +170,13 @@ fn windows(step: &Step, slos: &[Slo]) -> Block {
         let times = figures.iter().map(|&(metric, statistic)| {
             optional(window.latencies.get(metric).and_then(|all| all.get(statistic)))
         });
-        let load = [
-            seconds(window.from_s),
-            figure(window.sent_per_s),
-            figure(window.requests_per_s),
-            window.backlog.to_string(),
-        ];
+        let [first, second] = match window.replicas {
+            Some(replicas) => {
+                [replicas.to_string(), window.replicas_needed.map_or("-".into(), |needed| needed.to_string())]
+            }
+            None => [figure(window.requests_per_s), window.backlog.to_string()],
+        };
+        let load = [seconds(window.from_s / unit_s), figure(window.sent_per_s), first, second];
         grid.row(
             [step.summary.step.to_string()]
                 .into_iter()

@@ -6,6 +6,7 @@ use super::estimate::{BOUND_RISK, Estimate, Evidence, Noise, Sample, counting_va
 use super::pair::Pair;
 use crate::analysis::point::Point;
 use crate::analysis::stats::{self, Moments, Step};
+use crate::data::class::ClassName;
 use crate::data::metric::{Figure, Metric};
 use crate::data::verdict::Verdict;
 
@@ -15,6 +16,9 @@ pub struct FigureCheck {
     /// The point's place among the comparison's pairs.
     #[serde(skip)]
     pub pair: usize,
+    /// Absent for a figure of all requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class: Option<ClassName>,
     pub metric: Figure,
     pub unit: &'static str,
     /// The mean over repeats; geometric, but for the error rate.
@@ -65,14 +69,36 @@ impl Pair<'_> {
         setting: &Evidence,
         per_token: bool,
     ) -> Option<FigureCheck> {
+        self.check_among(None, place, metric, setting, per_token)
+    }
+
+    /// The same for each class. The shares fix how the throughput is split, so only a latency has these.
+    pub fn class_checks(&self, place: usize, metric: Figure, setting: &Evidence) -> Vec<FigureCheck> {
+        let classes =
+            self.candidate.plan.workload.class_names().filter(|_| matches!(metric, Figure::Latency(..)));
+        classes
+            .filter_map(|class| {
+                self.check_among(Some(class), place, metric, setting, self.is_per_token(metric))
+            })
+            .collect()
+    }
+
+    fn check_among(
+        &self,
+        class: Option<&ClassName>,
+        place: usize,
+        metric: Figure,
+        setting: &Evidence,
+        per_token: bool,
+    ) -> Option<FigureCheck> {
         let grows_with_answers =
             matches!(metric, Figure::Latency(Metric::E2e, _) | Figure::Throughput | Figure::Requests);
         let is_other_work = grows_with_answers && !per_token && self.unequal_output().is_some();
         let mut left_out = 0;
         let mut samples = |point: &Point| -> Vec<Sample> {
             let sample = |step: &&Step| {
-                let value =
-                    Some(metric.to_scale(metric.of(step, per_token)?)).filter(|value| value.is_finite())?;
+                let value = Some(metric.to_scale(metric.of(step, class, per_token)?))
+                    .filter(|value| value.is_finite())?;
                 let kept_up =
                     step.summary.client.error_shares(metric).is_some() && !step.summary.was_stalled();
                 left_out += usize::from(!kept_up);
@@ -110,6 +136,7 @@ impl Pair<'_> {
         Some(FigureCheck {
             point: self.title.clone(),
             pair: place,
+            class: class.cloned(),
             metric,
             unit: metric.unit(per_token),
             baseline,
@@ -186,7 +213,7 @@ impl Point<'_> {
 
     pub fn repeats_as(&self, figure: Figure, per_token: bool) -> (Moments, &'static str) {
         let unstalled = self.steps.iter().filter(|step| !step.summary.was_stalled());
-        let values = unstalled.filter_map(|step| Some(figure.to_scale(figure.of(step, per_token)?)));
+        let values = unstalled.filter_map(|step| Some(figure.to_scale(figure.of(step, None, per_token)?)));
         let mut repeats = Moments::default();
         values.filter(|value| value.is_finite()).for_each(|value| repeats.add(value));
         (repeats, figure.unit(per_token))
@@ -194,6 +221,11 @@ impl Point<'_> {
 }
 
 impl FigureCheck {
+    /// `ttft.p50`, or `chat:ttft.p50`.
+    pub fn name(&self) -> String {
+        self.class.iter().map(|class| format!("{class}:")).collect::<String>() + &self.metric.to_string()
+    }
+
     pub fn bound(&mut self, risk: f64) {
         self.interval = self.estimate.as_ref().and_then(|estimate| {
             let margin = estimate.margin(risk)?;
@@ -246,7 +278,7 @@ impl FigureCheck {
 
 impl Figure {
     /// A step that was cut short counts for its errors alone.
-    fn of(self, step: &Step, per_token: bool) -> Option<f64> {
+    fn of(self, step: &Step, class: Option<&ClassName>, per_token: bool) -> Option<f64> {
         let summary = &step.summary;
         match self {
             Self::Errors => summary.requests.share(summary.failed_or_stuck()),
@@ -255,8 +287,11 @@ impl Figure {
             Self::Throughput if per_token => summary.output_tokens_per_s,
             Self::Throughput | Self::Requests => summary.requests_per_s,
             Self::Latency(metric, statistic) => {
-                let ms = summary.latency_ms(metric, statistic)?;
-                Some(if per_token { ms / summary.mean_lengths.output? } else { ms })
+                let (ms, lengths) = match class.map(|name| summary.class(name)) {
+                    Some(own) => (own?.latency_ms(metric, statistic)?, own?.group.mean_lengths),
+                    None => (summary.latency_ms(metric, statistic)?, summary.mean_lengths),
+                };
+                Some(if per_token { ms / lengths.output? } else { ms })
             }
         }
     }

@@ -213,7 +213,11 @@ impl<'a> Comparison<'a> {
                     .collect()
             };
             let check = |(figure, limit)| Some(FigureCheck { limit, ..pair.check(place, figure, setting)? });
-            self.checks.extend(figures.into_iter().filter_map(check));
+            self.checks.extend(figures.iter().copied().filter_map(check));
+            for (figure, limit) in figures {
+                let of_classes = pair.class_checks(place, figure, setting);
+                self.checks.extend(of_classes.into_iter().map(|check| FigureCheck { limit, ..check }));
+            }
         }
         let risk = if terms.is_gate { BOUND_RISK } else { BOUND_RISK / 2.0 };
         let alarm_risk = false_alarms / self.checks.len().max(1) as f64;

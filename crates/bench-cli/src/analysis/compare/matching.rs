@@ -17,6 +17,7 @@ impl Point<'_> {
         asked["ignore_eos"] = json!(self.target.map(|target| target.dialect.ignore_eos));
         asked["session_header"] = json!(self.target.map(|target| &target.dialect.session_header));
         asked["extra_body"] = json!(self.target.map(|target| &target.extra_body));
+        asked["classes"] = json!(self.target.map(|target| &target.classes));
         asked
     }
 
@@ -39,6 +40,7 @@ impl Point<'_> {
                 "serve",
                 "dialect",
                 "extra_body",
+                "classes",
                 "calibration",
             ],
         )

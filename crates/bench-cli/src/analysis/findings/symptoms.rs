@@ -73,7 +73,8 @@ pub fn all(scope: &Scope) -> Vec<Symptom> {
         each(given(), long_waits),
         worst(given().into_iter().filter_map(|step| beyond_the_model(scope, step))),
         // A search misses its objectives on purpose.
-        each(given(), missed_slo).filter(|_| scope.run.header.capacity.is_none()),
+        each(given().into_iter().filter(|step| !is_hurt_by_a_class(scope, step)).collect(), missed_slo)
+            .filter(|_| scope.run.header.capacity.is_none()),
     ];
     symptoms.into_iter().flatten().collect()
 }
@@ -334,6 +335,14 @@ fn beyond_the_model(scope: &Scope, step: &Step) -> Option<Symptom> {
         steps: vec![summary.step],
         cost: (left_ms / tpot_ms, "TPOT"),
     })
+}
+
+/// Whether the model has named who is behind each of the step's missed SLOs.
+fn is_hurt_by_a_class(scope: &Scope, step: &Step) -> bool {
+    let mut missed =
+        step.summary.slo.iter().flat_map(|slo| &slo.checks).filter(|check| check.verdict == Verdict::Fail);
+    let named = || scope.run.explanation().interference.get(step.summary.step).into_iter().flatten();
+    missed.all(|check| check.slo.class.as_ref().is_some_and(|class| named().any(|own| own.class == *class)))
 }
 
 fn missed_slo(step: &Step) -> Option<Symptom> {

@@ -61,7 +61,9 @@ fn cut_to(tokens: Tokens, most_missing: f64) -> Option<[f64; 2]> {
 fn of_the_server(step: &Step, slos: &[Slo]) -> impl Iterator<Item = Defect> {
     let (summary, shortfall) = (&step.summary, step.shortfall);
     // An SLO says how much of either the user accepts.
-    let accepts = |figure, share| slos.iter().any(|slo| slo.figure == figure && slo.is_met_by(share));
+    let accepts = |figure, share| {
+        slos.iter().any(|slo| slo.class.is_none() && slo.figure == figure && slo.is_met_by(share))
+    };
     let prompts = cut_to(shortfall.prompts, MOST_PROMPT_MISSING)
         .map(|[read, sent]| format!("the server read {read:.0} tokens of prompts of {sent:.0}"));
     let answers = cut_to(shortfall.answers, MOST_ANSWER_MISSING)

@@ -46,8 +46,13 @@ impl Misses {
     }
 }
 
-/// With `keeps_workers`, each request goes where it went, and not where the router would send it.
-pub fn replay(server: &Server, observed: &Stretch, keeps_workers: bool) -> Option<Misses> {
+/// Each whole request, with the record that the model gives it. With `keeps_workers`, each goes where it went, and
+/// not where the router would send it.
+pub fn replayed<'a>(
+    server: &Server,
+    observed: &'a Stretch,
+    keeps_workers: bool,
+) -> Option<Vec<(&'a Request<'a>, Record)>> {
     // A user of a closed loop keeps its place in the queue however fast the server is, and so does its session here.
     let mut chains: BTreeMap<usize, Vec<&Request>> = BTreeMap::new();
     for (place, record) in observed.requests.iter().enumerate().filter(|(_, record)| !record.is_failed()) {
@@ -72,6 +77,11 @@ pub fn replay(server: &Server, observed: &Stretch, keeps_workers: bool) -> Optio
     let server = Server { length_factors: as_asked, grammar_length_factors: as_asked, ..*server };
     let traffic = Traffic { extras: observed.extras, ..Traffic::open(sessions) };
     play(&server, traffic, Detail::FirstAndLast, &mut compare).ok()?;
+    Some(pairs)
+}
+
+pub fn replay(server: &Server, observed: &Stretch, keeps_workers: bool) -> Option<Misses> {
+    let pairs = replayed(server, observed, keeps_workers)?;
     let means = |of: fn(&Record) -> Option<f64>| {
         let both = || pairs.iter().filter_map(|(measured, own)| of(measured).zip(of(own)));
         Some([mean(both().map(|pair| pair.0))?, mean(both().map(|pair| pair.1))?])
@@ -100,6 +110,7 @@ fn session(chain: &[&Request], keeps_workers: bool, reuse: f64) -> Session {
         let output =
             record.output_tokens.filter(|tokens| record.is_ok() && tokens / 4 <= record.asked_output_tokens);
         Call {
+            class: record.class.clone(),
             shared_tokens: record.shared_tokens,
             prefix: record.path[..1].iter().copied().filter(|prefix| prefix.tokens > 0).collect(),
             history: record.path.last().map(|own| own.strand),

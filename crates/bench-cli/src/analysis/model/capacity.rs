@@ -12,9 +12,10 @@ use super::play::{Detail, Served, play};
 use super::reach::Reach;
 use super::server::Server;
 use super::traffic::{Call, Session, Traffic};
-use crate::analysis::stats::{deviation, mean, quantile, samples_of};
+use crate::analysis::stats::{deviation, mean, samples_of, statistic_of};
 use crate::data::costs::Extras;
 use crate::data::metric::{Figure, Metric, Statistic};
+use crate::data::plan::Pattern;
 use crate::data::slo::Slo;
 use crate::data::units::{Micros, SECOND, to_seconds};
 
@@ -46,6 +47,12 @@ const MOST_USERS: f64 = 4096.0;
 pub enum Unit {
     SessionsASecond,
     Users,
+}
+
+impl Unit {
+    pub fn of(pattern: &Pattern) -> Self {
+        if pattern.concurrency().is_some() { Self::Users } else { Self::SessionsASecond }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,13 +107,23 @@ pub fn load_limit(
 }
 
 impl Server {
+    /// The tokens that a call computes, holds on average and makes, if all that it shares is in the cache.
+    pub(super) fn demand_of(&self, call: &Call) -> [f64; 3] {
+        let (input, output) = (
+            f64::from(call.input_tokens),
+            (f64::from(call.output_tokens) * self.mean_length_factor()).max(1.0),
+        );
+        let reused = f64::from(call.shared_tokens).min(input) * self.front().cache.reuse;
+        [input - reused, input - reused.min(tokens_of(&call.prefix) as f64) + output / 2.0, output]
+    }
+
     /// The largest share of its limit that any latency reaches under that traffic, and what that asked of the server.
     pub fn strain(&self, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
         self.strain_from(0, slos, traffic)
     }
 
     /// The same for the requests from a moment on.
-    fn strain_from(&self, from: Micros, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
+    pub(super) fn strain_from(&self, from: Micros, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
         let latencies: Vec<(&Slo, Metric, Statistic)> = (slos.iter())
             .filter_map(|slo| {
                 if let Figure::Latency(metric, statistic) = slo.figure {
@@ -116,26 +133,19 @@ impl Server {
                 }
             })
             .collect();
-        let needs_gaps = latencies.iter().any(|(_, metric, _)| *metric == Metric::Itl);
         let (mut samples, mut reach) = (vec![Vec::new(); latencies.len()], Reach::default());
         let mut add = |Served { record, .. }| {
             samples
                 .iter_mut()
                 .zip(&latencies)
-                .filter(|_| record.planned_us >= from)
+                .filter(|(_, (slo, ..))| record.planned_us >= from && slo.covers(&record))
                 .for_each(|(samples, (_, metric, _))| samples.extend(samples_of(&record, *metric)));
             reach.add(&record);
             Ok(())
         };
-        let detail = if needs_gaps { Detail::EveryChunk } else { Detail::FirstAndLast };
-        let peaks = play(self, traffic, detail, &mut add).ok()?.peaks;
+        let peaks = play(self, traffic, Detail::for_slos(slos), &mut add).ok()?.peaks;
         let share = |(samples, (slo, metric, statistic)): (Vec<f64>, (&Slo, Metric, Statistic))| {
-            let micros = match statistic {
-                Statistic::Mean => mean(samples),
-                Statistic::Percentile(percent) => quantile(samples, percent / 100.0),
-                Statistic::Max => quantile(samples, 1.0),
-            };
-            Some(micros? / 1e3 / slo.limit_ms(metric)?)
+            Some(statistic_of(samples, statistic)? / 1e3 / slo.limit_ms(metric)?)
         };
         Some((samples.into_iter().zip(latencies).filter_map(share).fold(0.0, f64::max), reach.at(peaks)))
     }
@@ -178,15 +188,9 @@ impl<'a> LongRun<'a> {
         let server = self.server;
         let calls = || self.drawn.iter().flat_map(|session| session.calls.iter());
         let each = |of: &dyn Fn(&Call) -> f64| mean(calls().map(of));
-        let reused =
-            |call: &Call| f64::from(call.shared_tokens.min(call.input_tokens)) * server.front().cache.reuse;
-        let computed = each(&|call| f64::from(call.input_tokens) - reused(call))?;
-        let held =
-            each(&|call| f64::from(call.input_tokens) - reused(call).min(tokens_of(&call.prefix) as f64))?;
-        let output = each(&|call| (f64::from(call.output_tokens) * server.mean_length_factor()).max(1.0))?;
-        let most =
-            MOST_USE * server.most_rate(computed, held + output / 2.0, output) * self.drawn.len() as f64
-                / self.calls as f64;
+        let [computed, context, output] = [0, 1, 2].map(|part| each(&|call| server.demand_of(call)[part]));
+        let most = MOST_USE * server.most_rate(computed?, context?, output?) * self.drawn.len() as f64
+            / self.calls as f64;
 
         // Users queue without bound, so only a latency limits them.
         let (first, most) = match self.unit {

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use super::breakdown::Parts;
 use super::fitted::Model;
 use super::from_records::from_records;
+use super::interference::interference_among;
 use super::observed::Observed;
 use crate::analysis::stats::Step;
 use crate::data::header::Header;
-use crate::data::model::{Breakdown, ModelFigures};
+use crate::data::model::{Breakdown, Interference, ModelFigures};
 
 #[derive(Debug, Default)]
 pub struct Explanation {
@@ -16,17 +17,24 @@ pub struct Explanation {
     pub models: Vec<Option<Model>>,
     /// Those of the run's one server, or of the one that a prediction rests on.
     pub figures: Option<ModelFigures>,
-    /// For each step.
+    /// These two are for each step.
     pub breakdowns: Vec<Option<Breakdown>>,
+    pub interference: Vec<Vec<Interference>>,
 }
 
 impl Explanation {
     pub fn of(header: &Header, steps: &[Step]) -> Self {
-        let mut explanation = Self { breakdowns: vec![None; steps.len()], ..Self::default() };
+        let mut explanation = Self {
+            breakdowns: vec![None; steps.len()],
+            interference: vec![Vec::new(); steps.len()],
+            ..Self::default()
+        };
         if let Some(prediction) = &header.prediction {
             for (breakdown, step) in explanation.breakdowns.iter_mut().zip(&prediction.steps) {
                 *breakdown = Some(step.breakdown_ms).filter(|parts| parts.ttft.is_some());
             }
+            explanation.interference =
+                prediction.steps.iter().map(|step| step.interference.clone()).collect();
             return Self { figures: Some(prediction.server_model.clone()), ..explanation };
         }
         // One shard's requests are only a part of each batch.
@@ -42,6 +50,11 @@ impl Explanation {
             }
             for (place, parts) in of_steps {
                 explanation.breakdowns[place] = Some(parts.breakdown(&steps[place].summary));
+                if let Some(model) = model.as_ref().filter(|model| model.figures.fit.explains_run) {
+                    let step = &steps[place];
+                    explanation.interference[place] =
+                        interference_among(&Observed::of(step), &model.server, &step.summary);
+                }
             }
             explanation.models.push(model);
         }

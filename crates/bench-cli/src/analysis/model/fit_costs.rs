@@ -10,10 +10,11 @@ use crate::data::costs::{Costs, Term, Work};
 const USUAL_TERMS: [Term; 5] = [Term::Step, Term::PromptToken, Term::Request, Term::KvToken, Term::RoundTrip];
 /// A server has these as soon as its load has such work.
 const TERMS_OF_A_LOAD: [Term; 3] = [Term::MediaPrompt, Term::GrammarRequest, Term::LoadedToken];
-const FURTHER_TERMS: [Term; 7] = [
+const FURTHER_TERMS: [Term; 8] = [
     Term::AttendedPair,
     Term::Prompt,
     Term::PromptStep,
+    Term::MixedStep,
     Term::PromptTokensSquared,
     Term::SentToken,
     Term::RootOfBatch,

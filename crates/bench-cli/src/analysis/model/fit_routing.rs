@@ -1,5 +1,7 @@
 //! Finds the routing that best foretells which worker each measured request went to.
 
+use itertools::Itertools;
+
 use super::fit_cache::Shadow;
 use super::router::{Router, Routing, Ticket};
 use super::server::CacheSettings;
@@ -26,6 +28,8 @@ const CLEAR_GAIN: f64 = 3.0;
 /// Fewer requests show no rule.
 const FEWEST_CHOICES: usize = 12;
 
+/// No rule that is only seen a little late sends so many in a row to one worker, mostly against itself.
+const LONGEST_RUN: usize = 16;
 /// Choices are added up over so many for each worker, to see whether the router favours one for a while.
 const CHOICES_TOGETHER: usize = 8;
 /// Such sums vary at most so many times as much as those of a die, unless a rule is at work that is not known here.
@@ -63,14 +67,22 @@ pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) 
 }
 
 fn is_erratic(choices: &[Choice], workers: usize) -> bool {
-    let squared_surplus = |choices: &[Choice]| {
+    let surplus = |choices: &[Choice]| {
         let mut surplus = vec![0.0_f64; workers];
         for (best, taken) in choices {
             surplus[*taken] += 1.0;
             best.iter().for_each(|worker| surplus[*worker] -= 1.0 / best.len() as f64);
         }
-        surplus.iter().map(|own| own * own).sum::<f64>()
+        surplus
     };
+    let is_defiant = |choices: &[Choice]| {
+        let defied = choices.iter().filter(|(best, taken)| !best.contains(taken)).count();
+        choices.iter().map(|(_, taken)| taken).all_equal() && defied * 4 >= choices.len() * 3
+    };
+    if choices.windows(LONGEST_RUN).any(is_defiant) {
+        return true;
+    }
+    let squared_surplus = |choices: &[Choice]| surplus(choices).iter().map(|own| own * own).sum::<f64>();
     // Only where the rule leaves the choice to chance is it known how much the sums should vary.
     let free: Vec<Choice> = choices.iter().filter(|(best, _)| best.len() == workers).cloned().collect();
     let sums = free.chunks_exact(CHOICES_TOGETHER * workers);

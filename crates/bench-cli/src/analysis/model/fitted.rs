@@ -39,9 +39,12 @@ impl Model {
             pool.token_budget = pool.token_budget.saturating_mul(if is_budget_known { 1 } else { larger });
             pool
         };
-        let decode = draw(self.server.decode, &self.costs);
+        let mut decode = draw(self.server.decode, &self.costs);
         let prefill =
             self.server.prefill.zip(self.prefill_costs.as_ref()).map(|(pool, costs)| draw(pool, costs));
+        if let Some(merged) = self.prefill_costs.as_ref().filter(|_| prefill.is_none()) {
+            decode.costs = decode.costs.with_prompts_of(&merged.draw(rng));
+        }
         Server { decode, prefill, seed: rng.random(), ..self.server }
     }
 

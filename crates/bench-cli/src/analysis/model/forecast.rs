@@ -4,19 +4,21 @@ use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use statrs::distribution::{ContinuousCDF, Normal};
 
+use super::excerpt::{Excerpt, LONG_LOAD};
 use super::fitted::{Model, rounded};
 use super::play::{Detail, Served, play};
 use super::server::Server;
 use super::traffic::Traffic;
-use crate::analysis::stats::{StepSummary, median, quantile};
+use crate::analysis::stats::{StepSummary, is_good, median, quantile};
 use crate::data::exit::Result;
 use crate::data::model::Ranges;
+use crate::data::slo::Slo;
 use crate::data::units::to_seconds;
 
 /// With so many, the second lowest and the second highest enclose 80%.
 const SERVERS: usize = 19;
-/// In a load of so many requests chance evens out, and so few servers do.
-const LONG_LOAD: (usize, usize) = (5000, 7);
+/// For a long load so few do.
+const FEW_SERVERS: usize = 7;
 /// Half of an 80% interval, in standard deviations.
 const HALF_WIDTH: f64 = 1.2816;
 /// What the model's form is off by, as a share, for each factor of e beyond the measured loads.
@@ -31,21 +33,17 @@ const E2E: usize = 2;
 const CACHED: usize = 3;
 const TOKENS: usize = 4;
 const REQUESTS: usize = 5;
+const GOODPUT: usize = 6;
 
 /// The model's server with the luck that gives the most middling figures. Users in lockstep fall into one of several
 /// rhythms, and a millisecond at the frontend decides which; so does a router's choice what a cache evicts.
-pub fn typical_server<'a>(model: &Model, traffic: &dyn Fn() -> Traffic<'a>) -> Result<Server> {
+pub fn typical_server(model: &Model, load: &Excerpt) -> Result<Server> {
     const SEEDS: u64 = 11;
-    let mut calls = traffic().sessions.scan(0, |calls, session| {
-        *calls += session.calls.len();
-        Some(*calls)
-    });
-    let is_long = traffic().deadline.is_none() && calls.any(|calls| calls >= LONG_LOAD.0);
-    if !model.server.has_chance() || is_long {
+    if !model.server.has_chance() || !load.is_from_the_start {
         return Ok(model.server);
     }
     let with = |seed| Server { seed, ..model.server };
-    let tried = (0..SEEDS).map(|seed| means(&with(seed), traffic())).collect::<Result<Vec<_>>>()?;
+    let tried = (0..SEEDS).map(|seed| means(&with(seed), load.traffic(), &[])).collect::<Result<Vec<_>>>()?;
     let middles = [TTFT, TPOT, CACHED].map(|figure| (figure, median(tried.iter().map(|own| own[figure]))));
     let distance = |seed: &u64| {
         let off = |(figure, middle): &(usize, Option<f64>)| {
@@ -57,18 +55,19 @@ pub fn typical_server<'a>(model: &Model, traffic: &dyn Fn() -> Traffic<'a>) -> R
 }
 
 /// `step` was played on `typical`, and `beyond` is how many times the step exceeds what was measured.
-pub fn ranges<'a>(
+pub fn ranges(
     model: &Model,
     typical: &Server,
-    traffic: &dyn Fn() -> Traffic<'a>,
+    load: &Excerpt,
     step: &StepSummary,
     beyond: f64,
 ) -> Result<Ranges> {
-    let (own, mut rng) = (means(typical, traffic())?, ChaCha8Rng::seed_from_u64(0));
-    let servers = if step.requests.sent as usize >= LONG_LOAD.0 { LONG_LOAD.1 } else { SERVERS };
+    let slos: Vec<Slo> = step.slo.iter().flat_map(|slo| &slo.checks).map(|check| check.slo.clone()).collect();
+    let (own, mut rng) = (means(typical, load.traffic(), &slos)?, ChaCha8Rng::seed_from_u64(0));
+    let servers = if step.requests.sent as usize >= LONG_LOAD { FEW_SERVERS } else { SERVERS };
     let luck = |place: usize| Normal::standard().inverse_cdf((place + 1) as f64 / (servers + 1) as f64);
     let others = (0..servers)
-        .map(|place| means(&model.draw(luck(place), &mut rng), traffic()))
+        .map(|place| means(&model.draw(luck(place), &mut rng), load.traffic(), &slos))
         .collect::<Result<Vec<_>>>()?;
     let in_doubt = if model.figures.fit.explains_run { 0.0 } else { ERROR_IN_DOUBT };
     let distance = (ERROR_OF_DISTANCE * beyond.max(1.0).ln()).hypot(in_doubt);
@@ -98,12 +97,16 @@ pub fn ranges<'a>(
         e2e_ms: range(E2E, mean(step.latencies.e2e_ms), tpot_error),
         output_tokens_per_s: range(TOKENS, step.output_tokens_per_s, tpot_error * busy),
         requests_per_s: range(REQUESTS, step.requests_per_s, tpot_error * busy),
+        goodput_per_s: step.slo.as_ref().and_then(|slo| {
+            let missing = 1.0 - slo.attainment.unwrap_or(0.0);
+            range(GOODPUT, slo.goodput_per_s, (tpot_error * busy).hypot(ttft_error * missing))
+        }),
     })
 }
 
-/// The mean TTFT, TPOT, E2E and cached tokens, and the tokens and requests a second.
-fn means(server: &Server, traffic: Traffic) -> Result<[f64; 6]> {
-    let (mut sums, mut counts) = ([0.0; 6], [0.0; 6]);
+/// The mean TTFT, TPOT, E2E and cached tokens, and the tokens, requests and good requests a second.
+fn means(server: &Server, traffic: Traffic, slos: &[Slo]) -> Result<[f64; 7]> {
+    let (mut sums, mut counts) = ([0.0; 7], [0.0; 7]);
     let mut add = |Served { record, .. }| {
         let figures = [
             record.ttft().map(|micros| micros as f64),
@@ -112,6 +115,7 @@ fn means(server: &Server, traffic: Traffic) -> Result<[f64; 6]> {
             record.cached_tokens.map(f64::from),
             record.output_tokens.map(f64::from),
             record.is_ok().then_some(1.0),
+            is_good(slos, &record).then_some(1.0),
         ];
         for (place, figure) in figures.into_iter().enumerate() {
             sums[place] += figure.unwrap_or(0.0);

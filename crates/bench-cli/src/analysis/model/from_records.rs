@@ -178,5 +178,5 @@ fn media_tokens(observed: &[Observed]) -> u32 {
         observed.iter().filter(|stretch| stretch.extras.has_media).flat_map(|stretch| stretch.records);
     let added =
         |record: &Record| Some(f64::from(record.input_tokens?.saturating_sub(record.asked_input_tokens?)));
-    median(with_media.filter_map(added)).unwrap_or(0.0) as u32
+    median(with_media.filter(|record| record.prompt_bytes.is_none()).filter_map(added)).unwrap_or(0.0) as u32
 }

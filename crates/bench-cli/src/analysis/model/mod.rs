@@ -6,9 +6,12 @@
 //! same for means alone. `play` sends any traffic through the result, by `pool`, `router`, `worker` and `cache`.
 
 mod agreement;
+mod autoscale;
 mod breakdown;
 mod cache;
 mod capacity;
+mod changed;
+mod excerpt;
 mod explanation;
 mod fit_cache;
 mod fit_costs;
@@ -23,6 +26,7 @@ mod forecast;
 mod from_records;
 mod from_table;
 mod hidden_workers;
+mod interference;
 mod job;
 mod observed;
 mod placement;
@@ -40,14 +44,18 @@ mod timeline;
 mod traffic;
 mod worker;
 
+pub use autoscale::Fleet;
 pub use breakdown::Parts;
 pub use cache::Segment;
 pub use capacity::{LoadLimit, Unit, load_limit};
+pub use changed::Changed;
+pub use excerpt::Excerpt;
 pub use explanation::Explanation;
 pub use fitted::Model;
 pub use forecast::{ranges, typical_server};
 pub use from_records::from_records;
 pub use from_table::{error_on_table, from_table};
+pub use interference::interference_in;
 pub use observed::Observed;
 pub use play::{Detail, Served, play};
 pub use prefix_tree::PrefixTree;

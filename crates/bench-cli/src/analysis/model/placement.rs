@@ -182,7 +182,10 @@ impl<'a> Placement<'a> {
             let step = Work::step(own.streams + prefill.requests, own.kv_tokens + prefill.kv_tokens, bend);
             (step * own.steps, full_steps.min(own.steps.round()).max(1.0))
         };
-        let prompts = if tokens > 0.0 { Work::prompt_steps(prompt_steps, tokens) } else { Work::default() };
+        let is_mixed =
+            !self.is_unseen(round) && own.streams > 0.0 && self.guess.scheduler == Scheduler::Mixed;
+        let prompts =
+            if tokens > 0.0 { Work::prompt_steps(prompt_steps, tokens, is_mixed) } else { Work::default() };
         let way = prefill.woken_by.map_or_else(Work::default, |(_, tokens)| Work::round_trip(tokens));
         (steps + prefill.work + prompts + way).with_extras(self.timeline.extras)
     }

@@ -16,14 +16,16 @@ use super::traffic::{Call, Session, Traffic};
 use super::worker::{Peaks, Turn};
 use crate::data::costs::Work;
 use crate::data::exit::{Failure, Result};
+use crate::data::metric::Metric;
 use crate::data::plan::TokenSource;
 use crate::data::record::{Outcome, Record};
+use crate::data::slo::Slo;
 use crate::data::units::{Micros, to_ms};
 
 /// Of one worker: two days of steps of 10 ms.
 const MOST_STEPS: u64 = 20_000_000;
 /// A day at 20 a second.
-const MOST_REQUESTS: usize = 2_000_000;
+pub const MOST_REQUESTS: usize = 2_000_000;
 /// Sessions that are under way or behind the cap. Each takes about 2 kB, and no server holds so many.
 const MOST_AT_ONCE: usize = 100_000;
 
@@ -32,6 +34,17 @@ pub enum Detail {
     EveryChunk,
     /// Enough for every figure but ITL, and far faster.
     FirstAndLast,
+}
+
+impl Detail {
+    /// The least that they can be judged by.
+    pub fn for_slos(slos: &[Slo]) -> Self {
+        if slos.iter().any(|slo| slo.limit_ms(Metric::Itl).is_some()) {
+            Self::EveryChunk
+        } else {
+            Self::FirstAndLast
+        }
+    }
 }
 
 pub struct Served {
@@ -282,6 +295,13 @@ impl Player<'_, '_> {
     fn send(&mut self, at: Micros, index: u64, turn: usize, queued: Micros) {
         /// Spreads the lengths evenly, whichever of them are taken.
         const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
+        while let [(from, replicas), later @ ..] = self.traffic.serving
+            && *from <= at
+        {
+            let pools = self.pools.iter_mut().rev().zip(self.server.layout_with(*replicas));
+            pools.for_each(|(pool, workers)| pool.set_serving(workers));
+            self.traffic.serving = later;
+        }
         let Some(session) = self.ongoing.get(&index) else { return };
         let (server, calls, id) = (self.server, session.calls.clone(), self.sent);
         let call = &calls[turn];
@@ -295,6 +315,7 @@ impl Player<'_, '_> {
             (call.input_tokens.max(1), ((f64::from(call.output_tokens) * stretch).round() as u64).max(1));
         let record = Record {
             index,
+            class: call.class.clone(),
             user: session.user,
             turn: turn as u32,
             turns: Some(calls.len() as u32).filter(|turns| *turns > 1),
@@ -403,6 +424,7 @@ impl Player<'_, '_> {
         };
         record.chunks_us = (0..times.len()).filter(is_kept).map(|place| micros(times[place])).collect();
         if !times.is_empty() {
+            record.only_ends = self.detail == Detail::FirstAndLast;
             (record.first_byte_us, record.first_chunk_tokens) = (record.chunks_us.first().copied(), Some(1));
             (record.output_tokens, record.output_source) =
                 (Some(job.made().round() as u32), Some(TokenSource::Server));

@@ -28,6 +28,15 @@ impl<'a> PoolInPlay<'a> {
         }
     }
 
+    /// A worker that was stopped comes back with an empty cache. One that is still draining was never stopped.
+    pub fn set_serving(&mut self, workers: usize) {
+        let before = std::mem::replace(&mut self.router.serving, workers.clamp(1, self.workers.len()));
+        let started = self.workers.iter_mut().take(workers).skip(before);
+        started
+            .filter(|worker| worker.next_turn().is_none())
+            .for_each(|worker| worker.cache = self.pool.cache.empty_cache());
+    }
+
     /// Sends a request to `worker`, or else to the router's choice.
     pub fn route(
         &mut self,

@@ -81,7 +81,10 @@ impl Reach {
             (own > seen * TRUSTED).then(|| Excess { times: own / seen.max(1.0), words })
         };
         let unseen = [
-            (self.shares_prefixes && !seen.shares_prefixes, "shared prefixes are taken to be reused"),
+            (
+                self.shares_prefixes && !seen.shares_prefixes && server.front().cache.reuse > 0.0,
+                "shared prefixes are taken to be reused",
+            ),
             (self.loads_prefixes && !seen.loads_prefixes, "prefixes come back from the host's memory"),
         ];
         let unseen = unseen.into_iter().filter(|(holds, _)| *holds);

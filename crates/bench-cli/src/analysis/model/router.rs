@@ -62,22 +62,25 @@ pub struct Ticket {
 pub struct Router {
     routing: Routing,
     views: Vec<View>,
+    /// Only so many of the workers get new requests.
+    pub serving: usize,
     turns: u64,
 }
 
 impl Router {
     pub fn new(routing: Routing, workers: usize) -> Self {
         let view = |_| View { requests: 0, to_compute: 0, last_turn: 0, sent: Cache::new(None, None) };
-        Self { routing, views: (0..workers).map(view).collect(), turns: 0 }
+        Self { routing, views: (0..workers).map(view).collect(), serving: workers, turns: 0 }
     }
 
     /// The workers among which only chance decides. `cached` is how much of the path a worker has now.
     pub fn best(&self, session: u64, path: &[Segment], cached: impl Fn(usize) -> u64) -> Vec<usize> {
-        let (length, requests) = (tokens_of(path), || self.views.iter().map(|view| view.requests));
+        let views = &self.views[..self.serving];
+        let (length, requests) = (tokens_of(path), || views.iter().map(|view| view.requests));
         let (fewest, most) = (requests().min().unwrap_or(0), requests().max().unwrap_or(0));
         let is_balanced = most - fewest <= IMBALANCE.0 || f64::from(most) <= f64::from(fewest) * IMBALANCE.1;
         let cost = |(worker, view): (usize, &View)| match self.routing {
-            Routing::SessionsInTurn => f64::from(session % self.views.len() as u64 != worker as u64),
+            Routing::SessionsInTurn => f64::from(session % views.len() as u64 != worker as u64),
             Routing::RoundRobin => view.last_turn as f64,
             Routing::Random => 0.0,
             Routing::FewestRequests => view.requests.into(),
@@ -92,7 +95,7 @@ impl Router {
                     + held * (view.sent.held() + view.sent.room_for(path)) as f64
             }
         };
-        let costs: Vec<f64> = self.views.iter().enumerate().map(cost).collect();
+        let costs: Vec<f64> = views.iter().enumerate().map(cost).collect();
         let least = costs.iter().copied().fold(f64::INFINITY, f64::min);
         (0..costs.len()).filter(|worker| costs[*worker] == least).collect()
     }

@@ -184,6 +184,24 @@ impl Server {
         self.prefill.as_ref().unwrap_or(&self.decode)
     }
 
+    /// The workers that decode, and those that only prefill.
+    pub fn layout(&self) -> [usize; 2] {
+        [self.decode.workers, self.prefill.map_or(0, |prefill| prefill.workers)]
+    }
+
+    /// The same with so many replicas. Split pools grow in proportion.
+    pub fn layout_with(&self, replicas: usize) -> [usize; 2] {
+        let [decoding, prefilling] = self.layout();
+        [replicas, (prefilling * replicas).div_ceil(decoding.max(1))]
+    }
+
+    pub fn with_replicas(mut self, replicas: usize) -> Self {
+        let [decoding, prefilling] = self.layout_with(replicas);
+        self.decode.workers = decoding;
+        self.prefill.iter_mut().for_each(|prefill| prefill.workers = prefilling);
+        self
+    }
+
     pub fn mean_length_factor(&self) -> f64 {
         self.length_factors.iter().sum::<f64>() / LENGTH_FACTORS as f64
     }

@@ -3,11 +3,13 @@
 use std::rc::Rc;
 
 use super::cache::Segment;
+use crate::data::class::ClassName;
 use crate::data::costs::Extras;
 use crate::data::units::Micros;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Call {
+    pub class: Option<ClassName>,
     pub input_tokens: u32,
     pub output_tokens: u32,
     /// How much of the prompt repeats another.
@@ -43,6 +45,8 @@ pub struct Traffic<'a> {
     pub max_concurrency: Option<u32>,
     pub deadline: Option<Micros>,
     pub extras: Extras,
+    /// From each of these times on, only so many of the replicas get new requests.
+    pub serving: &'a [(Micros, usize)],
 }
 
 impl Call {
@@ -55,6 +59,13 @@ impl<'a> Traffic<'a> {
     /// Each session starts at its time, and all run to their ends.
     pub fn open(sessions: impl Iterator<Item = Session> + 'a) -> Self {
         let extras = Extras::default();
-        Self { sessions: Box::new(sessions), users: None, max_concurrency: None, deadline: None, extras }
+        Self {
+            sessions: Box::new(sessions),
+            users: None,
+            max_concurrency: None,
+            deadline: None,
+            extras,
+            serving: &[],
+        }
     }
 }

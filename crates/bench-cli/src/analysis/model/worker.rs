@@ -274,7 +274,8 @@ impl<'a> Worker<'a> {
             return (Work::default(), self.starting.iter().map(|job| job.computed as f64).sum());
         }
         if contexts > 0 {
-            work += Work::prompt_steps(1.0, work[Term::PromptToken]);
+            let is_mixed = self.pool.scheduler == Scheduler::Mixed && !self.decoding.is_empty();
+            work += Work::prompt_steps(1.0, work[Term::PromptToken], is_mixed);
         }
         (work, contexts as f64)
     }

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use super::classes::Classes;
 use super::client::ClientAccumulator;
 use super::cross_check::{Checked, CrossCheck};
 use super::gpu::GpuAccumulator;
+use super::histogram::Histogram;
 use super::latencies::{Distribution, rounded_ms};
 use super::over_time::Stretches;
 use super::overlap::Overlap;
@@ -18,7 +20,7 @@ use super::step::{Curve, Step, cut_at};
 use super::summary::StepSummary;
 use super::tally::{Groups, Tally, per_second};
 use super::totals::Totals;
-use super::unfinished::{Longest, Unfinished};
+use super::unfinished::Longest;
 use super::windows::Windows;
 use super::work::WorkAccumulator;
 use crate::data::deployment::MOST_WORKERS;
@@ -52,6 +54,7 @@ pub struct StepAccumulator {
     shortfall: ShortfallAccumulator,
     windows: Windows,
     slos: SloAccumulator,
+    by_class: Classes,
     by_turn: Groups<u32>,
     by_model: Groups<String>,
     by_replica: Groups<String>,
@@ -96,6 +99,7 @@ impl StepAccumulator {
             cross_check: CrossCheck::new(plan, &own),
             shortfall: ShortfallAccumulator::new(&own, plan.targets.get(own.target)),
             slos: SloAccumulator::new(slos, own.mode),
+            by_class: Classes::new(slos, own.mode, Histogram::FULL_PRECISION),
             steady: SteadyAccumulator::new(&own),
             stretches: Stretches::new(&own, slos),
             sampler: Sampler::new(&own),
@@ -129,6 +133,7 @@ impl StepAccumulator {
         record.request_id = record.request_id.filter(|_| record.flaw.is_some());
         self.in_flight = self.in_flight.saturating_sub(1);
         self.cross_check.admit(&mut record, &self.plan);
+        self.by_class.add(&record);
         self.by_turn.add(record.turn, &record, &self.tally);
         self.by_model.add(record.model.clone().unwrap_or_default(), &record, &self.tally);
         let name = record.served_by().filter(|name| self.by_replica.has_room_for(name, MOST_WORKERS));
@@ -136,7 +141,7 @@ impl StepAccumulator {
         self.by_shard.add(record.shard.unwrap_or_default(), &record, &self.tally);
         self.tally.add(&record);
         self.totals.add(&record, &self.plan);
-        self.shortfall.add(&record);
+        self.shortfall.add(&record, &self.plan);
         self.windows.add(&record);
         self.slos.add(&record);
         self.work.add(&record, &self.plan);
@@ -203,8 +208,7 @@ impl StepAccumulator {
         Some((at_us? - self.totals.starts.min()?) / SECOND as f64).filter(|seconds| *seconds > 0.0)
     }
 
-    /// The stuck requests, and the other unfinished ones.
-    fn split_unfinished(&self) -> (Vec<Unfinished>, Vec<Unfinished>) {
+    fn longest(&self) -> Option<Longest> {
         let Self { tally, totals, .. } = self;
         // A script hangs up on purpose, and where nothing finished there is nothing to compare with.
         let finished = totals
@@ -212,7 +216,7 @@ impl StepAccumulator {
             .moments
             .max()
             .filter(|_| !matches!(self.plan.load.pattern, Pattern::Script { .. }));
-        let longest = finished.map(|request| Longest {
+        finished.map(|request| Longest {
             first_output: totals.service_ttft.moments.max().unwrap_or(0.0),
             gap: tally
                 .latencies
@@ -229,12 +233,7 @@ impl StepAccumulator {
                 .fold(request, f64::max),
             input_tokens: tally.lengths.asked_input.max(),
             output_tokens: tally.lengths.asked_output.max().unwrap_or(0.0),
-        });
-        tally
-            .latencies
-            .unfinished
-            .iter()
-            .partition(|request| longest.as_ref().is_some_and(|longest| request.is_stuck(longest)))
+        })
     }
 
     fn summary(&self) -> StepSummary {
@@ -252,7 +251,19 @@ impl StepAccumulator {
         let checked = self.checked(lanes.peak());
         let is_settled = self.buffer.held().next().is_none();
         let client = self.client.summary(plan, is_settled.then_some(&tally.latencies), &self.unusual);
-        let (stuck, unfinished) = self.split_unfinished();
+        let longest = self.longest();
+        let (stuck, unfinished) = tally.latencies.split_unfinished(longest.as_ref());
+        let measured = Measured {
+            tally,
+            longest: longest.as_ref(),
+            stuck: &stuck,
+            unfinished: &unfinished,
+            client: &client,
+            unsent,
+            duration_s,
+            has_ended: !ends.is_empty(),
+        };
+        let by_class = self.by_class.summary(&measured, &self.unusual);
         let unusual_ms = |figure: &Figure| match *figure {
             Figure::Latency(metric, statistic) => {
                 Some((*figure, rounded_ms(tally.latencies.value(metric, statistic)?)))
@@ -317,15 +328,8 @@ impl StepAccumulator {
             connections: totals.connections,
             server: checked.server,
             energy: self.gpu.summary(totals.starts.min(), duration_s, tally.output_total()),
-            slo: self.slos.summary(&Measured {
-                tally,
-                stuck: &stuck,
-                unfinished: &unfinished,
-                client: &client,
-                unsent,
-                duration_s,
-                has_ended: !ends.is_empty(),
-            }),
+            slo: self.slos.summary_with(&measured, &by_class),
+            by_class,
             over_time: self.stretches.summary(&client, !ends.is_empty()),
             work: self.work.summary(tally, &checked, duration_s),
             client,

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::histogram::Histogram;
-use super::unfinished::{Unfinished, with_lower_bounds};
+use super::unfinished::{Longest, Unfinished, with_lower_bounds};
 use crate::data::metric::{Metric, Statistic};
 use crate::data::record::Record;
 
@@ -106,6 +106,11 @@ impl LatencyHistograms {
     /// The true samples, without the lower bounds.
     pub fn get(&self, metric: Metric) -> &Histogram {
         &self.finished[metric as usize]
+    }
+
+    /// The stuck requests, and the other unfinished ones.
+    pub fn split_unfinished(&self, longest: Option<&Longest>) -> (Vec<Unfinished>, Vec<Unfinished>) {
+        self.unfinished.iter().partition(|request| longest.is_some_and(|longest| request.is_stuck(longest)))
     }
 
     /// In microseconds, with the lower bounds.

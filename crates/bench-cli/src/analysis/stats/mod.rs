@@ -1,6 +1,7 @@
 //! A step's figures from its events, in one pass and in bounded memory.
 
 mod accumulator;
+mod classes;
 mod client;
 mod cross_check;
 mod excerpts;
@@ -29,15 +30,16 @@ mod windows;
 mod work;
 
 pub use accumulator::StepAccumulator;
+pub use classes::ClassSummary;
 pub use cross_check::{Disagreement, HitSource, NOTABLE_UNPLANNED_SHARE, Subject};
 pub use histogram::Histogram;
 pub use latencies::{Distribution, Latencies, samples_of};
 pub use moments::Moments;
-pub use over_time::Stretch;
+pub use over_time::{Breach, Stretch};
 pub use sample::Sample;
-pub use series::{deviation, known_total, mean, median, peak_overlap, quantile};
+pub use series::{deviation, known_total, mean, median, peak_overlap, quantile, statistic_of};
 pub use shortfall::Tokens;
-pub use slo::SloCheck;
+pub use slo::{SloCheck, is_good};
 pub use step::Step;
 pub use summary::StepSummary;
 pub use tally::Group;

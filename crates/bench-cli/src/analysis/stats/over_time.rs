@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::classes::Classes;
 use super::client::ClientSummary;
 use super::latencies::Latencies;
 use super::slo::{Measured, SloAccumulator, SloSummary};
 use super::tally::{MeanLengths, Requests, Tally};
 use crate::data::defect::Defect;
 use crate::data::metric::Figure;
+use crate::data::model::Autoscaling;
 use crate::data::plan::StepPlan;
 use crate::data::record::Record;
 use crate::data::slo::Slo;
@@ -41,6 +43,11 @@ pub struct Stretch {
     pub output_tokens_per_s: Option<f64>,
     /// The requests that were due by its end and had not ended.
     pub backlog: u64,
+    /// Under `--autoscale`, the most that were serving in it, and the fewest that would meet its SLOs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas_needed: Option<usize>,
     pub mean_lengths: MeanLengths,
     #[serde(flatten)]
     pub latencies: Latencies,
@@ -58,6 +65,7 @@ pub struct Breach {
 struct Sums {
     due: Tally,
     slos: SloAccumulator,
+    classes: Classes,
     ended: u64,
     succeeded: u64,
     output_tokens: f64,
@@ -67,8 +75,9 @@ struct Sums {
 #[derive(Debug, Default)]
 pub struct Stretches {
     width: Micros,
-    /// One that has seen no request.
+    /// These two have seen no request.
     slos: SloAccumulator,
+    classes: Classes,
     sums: BTreeMap<u64, Sums>,
     last_end: Micros,
     counts_tokens: bool,
@@ -76,6 +85,18 @@ pub struct Stretches {
 }
 
 impl OverTime {
+    pub fn add_replicas(&mut self, fleet: &Autoscaling) {
+        let place = |second: f64| (second / to_seconds(fleet.window.0.max(1))).round() as usize;
+        for window in &mut self.windows {
+            // The last answers may come after the last window of the load.
+            let first = place(window.from_s).min(fleet.serving.len().saturating_sub(1));
+            let count = place(window.to_s).saturating_sub(place(window.from_s)).max(1);
+            window.replicas = fleet.serving.iter().skip(first).take(count).copied().max();
+            window.replicas_needed =
+                fleet.needed.iter().skip(place(window.from_s)).take(count).copied().max().flatten();
+        }
+    }
+
     pub(super) fn limit_by(&mut self, defect: &Defect) {
         self.windows.iter_mut().flat_map(|window| &mut window.slo).for_each(|slo| slo.limit_by(defect));
         self.slo_breaches = breaches(&self.windows);
@@ -105,6 +126,7 @@ impl Stretches {
         Self {
             width: plan.load.window.map_or(0, |window| window.0),
             slos: SloAccumulator::new(&slos, plan.mode),
+            classes: Classes::new(&slos, plan.mode, SIGNIFICANT_FIGURES),
             ..Self::default()
         }
     }
@@ -121,6 +143,7 @@ impl Stretches {
         let sums = self.at(due);
         sums.due.add(record);
         sums.slos.add(record);
+        sums.classes.add(record);
         let sums = self.at(end);
         sums.ended += u64::from(record.is_ok() || record.is_failed() || record.cancelled);
         sums.succeeded += u64::from(record.is_ok());
@@ -132,10 +155,11 @@ impl Stretches {
         }
     }
 
-    fn empty(slos: &SloAccumulator) -> Sums {
+    fn empty(slos: &SloAccumulator, classes: &Classes) -> Sums {
         Sums {
             due: Tally::with_figures(SIGNIFICANT_FIGURES),
             slos: slos.clone(),
+            classes: classes.clone(),
             ended: 0,
             succeeded: 0,
             output_tokens: 0.0,
@@ -143,7 +167,7 @@ impl Stretches {
     }
 
     fn at(&mut self, offset: Micros) -> &mut Sums {
-        self.sums.entry(offset / self.width).or_insert_with(|| Self::empty(&self.slos))
+        self.sums.entry(offset / self.width).or_insert_with(|| Self::empty(&self.slos, &self.classes))
     }
 
     fn merge_neighbours(&mut self) {
@@ -153,6 +177,7 @@ impl Stretches {
             let sums = self.at(place * narrow);
             sums.due.merge(&other.due);
             sums.slos.merge(&other.slos);
+            sums.classes.merge(&other.classes);
             sums.ended += other.ended;
             sums.succeeded += other.succeeded;
             sums.output_tokens += other.output_tokens;
@@ -161,15 +186,17 @@ impl Stretches {
 
     pub fn summary(&self, client: &ClientSummary, has_ended: bool) -> OverTime {
         let Some((last, _)) = self.sums.last_key_value() else { return OverTime::default() };
-        let (empty, mut backlog) = (Self::empty(&self.slos), 0);
+        let (empty, mut backlog) = (Self::empty(&self.slos, &self.classes), 0);
         let stretch = |place: u64| {
-            let Sums { due, slos, ended, succeeded, output_tokens } = self.sums.get(&place).unwrap_or(&empty);
+            let Sums { due, slos, classes, ended, succeeded, output_tokens } =
+                self.sums.get(&place).unwrap_or(&empty);
             let from = place * self.width;
             let to = from + self.width.min((self.last_end - from).saturating_add(1));
             let seconds = to_seconds(to - from);
             backlog = backlog + due.requests.sent - ended;
             let measured = Measured {
                 tally: due,
+                longest: None,
                 stuck: &[],
                 unfinished: &due.latencies.unfinished,
                 client,
@@ -186,9 +213,13 @@ impl Stretches {
                 output_tokens_per_s: (self.counts_tokens && !self.lacks_counts)
                     .then(|| output_tokens / seconds),
                 backlog,
+                replicas: None,
+                replicas_needed: None,
                 mean_lengths: due.lengths.means(),
                 latencies: due.latencies.summary(),
-                slo: slos.summary(&measured).filter(|_| due.requests.sent > 0),
+                slo: slos
+                    .summary_with(&measured, &classes.summary(&measured, &[]))
+                    .filter(|_| due.requests.sent > 0),
             }
         };
         let windows: Vec<Stretch> = (0..=*last).map(stretch).collect();

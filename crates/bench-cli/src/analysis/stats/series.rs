@@ -1,5 +1,7 @@
 //! Arithmetic on short series of numbers.
 
+use crate::data::metric::Statistic;
+
 use crate::data::units::Micros;
 
 /// The most spans that are open at any one instant.
@@ -46,4 +48,12 @@ pub fn quantile(values: impl IntoIterator<Item = f64>, quantile: f64) -> Option<
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(values, 0.5)
+}
+
+pub fn statistic_of(values: impl IntoIterator<Item = f64>, statistic: Statistic) -> Option<f64> {
+    match statistic {
+        Statistic::Mean => mean(values),
+        Statistic::Percentile(percent) => quantile(values, percent / 100.0),
+        Statistic::Max => quantile(values, 1.0),
+    }
 }

@@ -59,14 +59,12 @@ impl ShortfallAccumulator {
             whole_prompt: if step.workload.corpus.is_some() { WHOLE_PASSAGE } else { WHOLE_PROMPT },
             knows_prompt: !check.prompt_is_replaced,
             knows_limit: !check.limit_is_replaced,
-            // Tool calls and JSON are meant to end by themselves.
-            holds_length: target.is_some_and(|target| target.dialect.holds_length())
-                && step.workload.constraints.is_none(),
+            holds_length: target.is_some_and(|target| target.dialect.holds_length()),
             ..Self::default()
         }
     }
 
-    pub fn add(&mut self, record: &Record) {
+    pub fn add(&mut self, record: &Record, step: &StepPlan) {
         if record.is_failed() {
             if !self.failing.insert(record.user) || record.is_refused() {
                 self.sums.kept_out_s += to_seconds(record.backoff_us);
@@ -76,7 +74,9 @@ impl ShortfallAccumulator {
         self.failing.remove(&record.user);
         if record.is_ok() {
             self.add_prompt(record);
-            self.add_answer(record);
+            // Tool calls and JSON are meant to end by themselves.
+            let is_free = step.workload.of_class(record.class.as_deref()).constraints.is_none();
+            self.add_answer(record, self.holds_length && is_free);
         }
     }
 
@@ -95,13 +95,13 @@ impl ShortfallAccumulator {
         self.sums.prompts.add(asked, if is_cut { asked - counted } else { 0.0 });
     }
 
-    fn add_answer(&mut self, record: &Record) {
+    fn add_answer(&mut self, record: &Record, holds_length: bool) {
         let Some(made) = record.output_tokens.filter(|_| self.knows_limit) else { return };
         let is_cut = match record.output_source {
             // A limit that ends an answer before ours is the server's own.
-            Some(TokenSource::Server) => self.holds_length || record.is_at_limit(),
+            Some(TokenSource::Server) => holds_length || record.is_at_limit(),
             // Where our own count is low but the server says that it reached the limit, the server is right.
-            Some(TokenSource::Tokenizer) => self.holds_length && !record.is_at_limit(),
+            Some(TokenSource::Tokenizer) => holds_length && !record.is_at_limit(),
             Some(TokenSource::Chunks) | None => return,
         };
         let asked = record.asked_output_tokens;

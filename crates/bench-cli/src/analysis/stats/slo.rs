@@ -7,7 +7,7 @@ use super::client::ClientSummary;
 use super::latencies::{rounded_ms, samples_of};
 use super::series::{mean, nearest_rank};
 use super::tally::{Tally, per_second};
-use super::unfinished::{Unfinished, with_lower_bounds};
+use super::unfinished::{Longest, Unfinished, with_lower_bounds};
 use crate::data::defect::Defect;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
@@ -60,6 +60,8 @@ impl SloSummary {
 /// What the SLOs of a step are judged on.
 pub struct Measured<'a> {
     pub tally: &'a Tally,
+    /// What tells a stuck request from one that was only cut off.
+    pub longest: Option<&'a Longest>,
     pub stuck: &'a [Unfinished],
     /// The other requests that were cut off.
     pub unfinished: &'a [Unfinished],
@@ -100,10 +102,7 @@ impl SloAccumulator {
         }
         self.without_answer += u64::from(record.lacks_answer());
         self.inputs += u64::from(record.inputs.unwrap_or(0));
-        let is_garbage = record.valid == Some(false)
-            || (record.is_ok() && record.flaw.is_some_and(|flaw| flaw.is_certain()));
-        let misses =
-            record.is_failed() || is_garbage || self.slos.iter().any(|slo| is_missed_by(slo, record));
+        let misses = misses(&self.slos, record);
         self.missed += u64::from(misses);
         self.missed_unfinished += u64::from(misses && !record.is_ok() && !record.is_failed());
         self.good += u64::from(record.is_ok() && !misses);
@@ -232,6 +231,17 @@ impl SloAccumulator {
         }
         (verdict_on(slo, value), Some(value), shown)
     }
+}
+
+fn misses(slos: &[Slo], record: &Record) -> bool {
+    let is_garbage =
+        record.valid == Some(false) || (record.is_ok() && record.flaw.is_some_and(|flaw| flaw.is_certain()));
+    record.is_failed() || is_garbage || slos.iter().any(|slo| slo.covers(record) && is_missed_by(slo, record))
+}
+
+/// Whether it counts towards goodput.
+pub fn is_good(slos: &[Slo], record: &Record) -> bool {
+    record.is_ok() && !misses(slos, record)
 }
 
 fn verdict_on(slo: &Slo, value: f64) -> Verdict {

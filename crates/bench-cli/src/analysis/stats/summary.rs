@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::classes::ClassSummary;
 use super::client::ClientSummary;
 use super::cross_check::{Disagreement, HitSource};
 use super::gpu::Energy;
@@ -19,6 +20,7 @@ use crate::data::answer::Flaw;
 use crate::data::defect::{Defect, DefectKind};
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::{Mode, TokenSource};
+use crate::data::slo::Slo;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct StepSummary {
@@ -100,6 +102,7 @@ pub struct StepSummary {
     #[serde(flatten)]
     pub energy: Energy,
     pub slo: Option<SloSummary>,
+    pub by_class: Vec<ClassSummary>,
     pub by_turn: Vec<Group>,
     pub by_model: Vec<Group>,
     pub by_replica: Vec<Group>,
@@ -120,7 +123,8 @@ pub struct Connections {
 impl StepSummary {
     /// It limits every verdict on the step.
     pub fn add_defect(&mut self, defect: Defect) {
-        self.slo.iter_mut().for_each(|slo| slo.limit_by(&defect));
+        let of_classes = self.by_class.iter_mut().flat_map(|class| &mut class.slo);
+        self.slo.iter_mut().chain(of_classes).for_each(|slo| slo.limit_by(&defect));
         self.over_time.limit_by(&defect);
         self.defects.push(defect);
     }
@@ -150,6 +154,25 @@ impl StepSummary {
             Figure::Errors => self.requests.share(self.failed_or_stuck()),
             Figure::Valid => self.work.valid_share,
         }
+    }
+
+    pub fn class(&self, name: &str) -> Option<&ClassSummary> {
+        self.by_class.iter().find(|class| class.group.name == name)
+    }
+
+    /// The figure that the SLO limits, of its class if it has one.
+    pub fn value_for(&self, slo: &Slo) -> Option<f64> {
+        slo.class.as_ref().map_or_else(|| self.value(slo.figure), |name| self.class(name)?.value(slo.figure))
+    }
+
+    /// The latency SLO that is nearest to its limit or furthest past it, and its figure as a share of that limit.
+    pub fn tightest_slo(&self) -> Option<(&Slo, f64)> {
+        let checks = self.slo.iter().flat_map(|slo| &slo.checks);
+        let shares = checks.filter_map(|check| {
+            let Figure::Latency(metric, _) = check.slo.figure else { return None };
+            Some((&check.slo, self.value_for(&check.slo)? / check.slo.limit_ms(metric)?))
+        });
+        shares.max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
     /// The requests that a verdict counts as errors.

@@ -54,7 +54,7 @@ impl Unfinished {
         let gaps = stream.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64);
         Some(Self {
             lower_bounds: [ttft, tpot, stream.last().map(since), Some(age), first_answer],
-            longest_gap: gaps.reduce(f64::max),
+            longest_gap: gaps.reduce(f64::max).filter(|_| !record.only_ends),
             silence: since(&record.last_output_us().unwrap_or(record.start_us)),
             served_for: record.last_output_us().map(|last| last.saturating_sub(record.start_us) as f64),
             streamed: record.streamed,

@@ -105,7 +105,7 @@ impl WorkAccumulator {
         let repeated = prompt.filter(|_| record.is_ok()).map(|prompt| (record.shared_tokens, prompt));
         self.repeated.add(repeated);
         self.sessions.add(record);
-        if plan.workload.dataset.is_some() || record.turns.is_some() {
+        if plan.workload.any(|own| own.dataset.is_some()) || record.turns.is_some() {
             // A failed turn's prompt was no shorter than its history.
             let depth = u64::from(prompt.unwrap_or(record.shared_tokens).max(SHALLOWEST)).next_power_of_two();
             let (tally, cached, possible) = self

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use clap::Args;
+
+use super::workload::WorkloadFlags;
 use crate::data::secrets;
 
 /// Settings that stand in for each other: naming one in an upper layer drops the others from below.
@@ -28,31 +31,43 @@ const OF_THE_LOAD: [(&str, &[&str]); 4] = [
 const SYNTHETIC: [&str; 7] =
     ["shared-prefix", "prefix-share", "prefix-groups", "turn-tokens", "images", "image-size", "audio"];
 
-/// The settings that were named, by their flags' names, with their values unparsed.
+/// The settings that were named, with their values unparsed.
 #[derive(Clone, Debug, Default)]
-pub struct Flags(BTreeMap<String, Vec<OsString>>);
+pub struct Flags {
+    /// By their flags' names.
+    values: BTreeMap<String, Vec<OsString>>,
+    /// Those of each of a scenario's `[[classes]]`, with its `name` and `share`.
+    pub(super) classes: Vec<Flags>,
+}
+
+/// The flags of a workload, but for those that hold for a whole step.
+pub(super) fn workload_names() -> Vec<String> {
+    let command = WorkloadFlags::augment_args(clap::Command::new(""));
+    let names = command.get_arguments().filter_map(|flag| flag.get_long());
+    names.filter(|name| !["seed", "classes"].contains(name)).map(str::to_owned).collect()
+}
 
 impl Flags {
     pub fn set(&mut self, name: &str, values: impl IntoIterator<Item = impl Into<OsString>>) {
-        self.0.insert(name.to_owned(), values.into_iter().map(Into::into).collect());
+        self.values.insert(name.to_owned(), values.into_iter().map(Into::into).collect());
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.values.is_empty()
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+        self.values.contains_key(name)
     }
 
     /// Removes a setting, and gives its last value.
     pub fn take(&mut self, name: &str) -> Option<String> {
-        self.0.remove(name)?.pop().map(|value| value.to_string_lossy().into_owned())
+        self.values.remove(name)?.pop().map(|value| value.to_string_lossy().into_owned())
     }
 
     /// These settings, with `upper`'s in their place where both set one.
     pub fn under(&self, upper: &Self) -> Self {
-        let mut merged = self.0.clone();
+        let mut merged = self.values.clone();
         if upper.has("dataset") || upper.has("trace") {
             merged.retain(|name, _| !SYNTHETIC.contains(&name.as_str()));
         }
@@ -68,20 +83,42 @@ impl Flags {
                 |name: &str| !kept.contains(&name) && OF_THE_LOAD.iter().any(|(_, own)| own.contains(&name));
             merged.retain(|name, _| !is_foreign(name));
         }
-        merged.extend(upper.0.clone());
-        Self(merged)
+        if !upper.classes.is_empty() {
+            merged.remove("classes");
+        }
+        merged.extend(upper.values.clone());
+        let classes = if upper.has("classes") || !upper.classes.is_empty() {
+            upper.classes.clone()
+        } else {
+            self.classes.iter().map(|class| class.under(&upper.only(&workload_names()))).collect()
+        };
+        Self { values: merged, classes }
+    }
+
+    /// Those of these names, without any classes.
+    pub(super) fn only(&self, names: &[String]) -> Self {
+        let values = self.values.iter().filter(|(name, _)| names.contains(name));
+        Self {
+            values: values.map(|(name, values)| (name.clone(), values.clone())).collect(),
+            classes: Vec::new(),
+        }
     }
 
     /// Each as `--name=value`, without secrets.
     pub fn that_bear_on_figures(&self) -> Vec<String> {
         let bearing =
             self.iter().filter(|(name, _)| !["wait", "otlp", "api-key", "commit", "out"].contains(name));
-        secrets::scrub_arguments(bearing.flat_map(|(name, values)| {
+        let mut flags = secrets::scrub_arguments(bearing.flat_map(|(name, values)| {
             values.iter().map(move |value| format!("--{name}={}", value.to_string_lossy()))
-        }))
+        }));
+        for (class, number) in self.classes.iter().zip(1..) {
+            flags
+                .extend(class.that_bear_on_figures().iter().map(|flag| format!("{flag} for class {number}")));
+        }
+        flags
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[OsString])> {
-        self.0.iter().map(|(name, values)| (name.as_str(), values.as_slice()))
+        self.values.iter().map(|(name, values)| (name.as_str(), values.as_slice()))
     }
 }

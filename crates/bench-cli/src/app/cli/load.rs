@@ -162,7 +162,7 @@ impl LoadFlags {
 }
 
 /// The shortest round time that cuts `length` into no more windows than a table can show.
-fn round_window(length: Span) -> Span {
+pub fn round_window(length: Span) -> Span {
     const MOST_WINDOWS: u64 = 24;
     const ROUND_MS: [u64; 12] =
         [500, 1000, 2000, 5000, 10_000, 30_000, 60_000, 120_000, 300_000, 600_000, 1_800_000, 3_600_000];

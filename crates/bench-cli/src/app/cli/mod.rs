@@ -1,6 +1,7 @@
 //! The flags and scenario files that describe a measurement, and how they become the planner's plain values.
 
 mod bench_serve;
+mod classes;
 mod flags;
 mod gate;
 mod hints;
@@ -17,6 +18,7 @@ pub use bench_serve::{BenchServeFlags, is_vllm_flag};
 pub use flags::Flags;
 pub use gate::GateFlags;
 pub use hints::{BENCH_SERVE_ADVICE, setting_for};
+pub use load::round_window;
 pub use scenario::Scenario;
 pub use settings::{Settings, run_spec};
 pub use shard::ShardFlags;

@@ -11,7 +11,8 @@ use super::usage::error_message;
 use crate::data::exit::{Failure, Result};
 
 impl Flags {
-    pub fn settings(&self) -> Result<Settings> {
+    /// Without the settings of any classes.
+    pub(super) fn parse(&self) -> Result<Settings> {
         let command = Settings::command();
         let mut arguments: Vec<OsString> = Vec::new();
         for (name, values) in self.iter() {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::flags::Flags;
+use super::flags::{Flags, workload_names};
 use super::settings::Settings;
 use crate::data::exit::{Failure, Result};
 use crate::data::text;
@@ -138,6 +138,23 @@ impl Scenario {
         self.settings_of(flags, false)
     }
 
+    /// All that it sets for its first step, for `--classes` to choose from.
+    pub(super) fn as_class(&self, is_bundled: bool) -> Result<Flags> {
+        let step = self.steps.first().cloned().unwrap_or_default();
+        let flags = if is_bundled { self.for_bundled(&step) } else { self.base.flags.under(&step.flags) };
+        if flags.has("trace") || flags.has("classes") || !flags.classes.is_empty() {
+            return Err(Failure::usage(format!(
+                "{} has a trace or classes of its own, so it cannot be a class",
+                self.name
+            )));
+        }
+        Ok(flags)
+    }
+
+    fn for_bundled(&self, step: &Section) -> Flags {
+        self.base.flags.under(&self.base.bundled).under(&step.flags).under(&step.bundled)
+    }
+
     /// Every setting as a flag, so that an edit of the file can be told from one of its comments.
     pub fn as_flags(&self) -> Vec<String> {
         let sections = [&self.base].into_iter().chain(&self.steps).enumerate();
@@ -163,7 +180,7 @@ impl Scenario {
             let mut chosen = if !may_be_bundled || general.has("url") || general.has("serve") {
                 general
             } else {
-                self.base.flags.under(&self.base.bundled).under(&step.flags).under(&step.bundled).under(flags)
+                self.for_bundled(step).under(flags)
             };
             // In a file of format 1, a cap without a load is a number of users.
             if !["concurrency", "rate", "shape", "trace"].iter().any(|load| chosen.has(load))
@@ -177,7 +194,7 @@ impl Scenario {
             } else {
                 format!("{}, step {number}", self.name)
             };
-            chosen.settings().map_err(|failure| failure.within(place))
+            chosen.settings_for(may_be_bundled).map_err(|failure| failure.within(place))
         };
         steps.iter().zip(1..).map(settings_of).collect()
     }
@@ -199,11 +216,37 @@ impl Section {
     }
 }
 
-fn flags(table: Table, folder: &Path) -> Result<Flags, String> {
-    let (names, mut flags) = (Flags::names(), Flags::default());
+/// The flags that one class may set for itself.
+pub(super) fn class_keys() -> Vec<String> {
+    workload_names().into_iter().chain(["slo", "header", "extra-body"].map(String::from)).collect()
+}
+
+fn flags(mut table: Table, folder: &Path) -> Result<Flags, String> {
+    let has_tables = table.get("classes").and_then(|list| list.get(0)).is_some_and(Value::is_table);
+    let listed = has_tables.then(|| table.remove("classes")?.try_into::<Vec<Table>>().ok()).flatten();
+    let class = |(mut class, number): (Table, usize)| {
+        if let Some(model) = class.remove("model") {
+            class.entry("mix").or_insert(model);
+        }
+        let names = [class_keys(), vec!["name".into(), "share".into()]].concat();
+        of_keys(class, folder, &names).map_err(|cause| format!("class {number}: {cause}"))
+    };
+    let classes = listed.into_iter().flatten().zip(1..).map(class).collect::<Result<_, _>>()?;
+    let mut flags = of_keys(table, folder, &Flags::names())?;
+    flags.classes = classes;
+    Ok(flags)
+}
+
+fn of_keys(table: Table, folder: &Path, names: &[String]) -> Result<Flags, String> {
+    let mut flags = Flags::default();
     for (key, value) in table {
         let name = key.replace('_', "-");
         if !names.contains(&name) {
+            if Flags::names().contains(&name) {
+                return Err(format!(
+                    "`{key}` holds for all classes together; set it above the first [[classes]]"
+                ));
+            }
             let known = names.iter().map(String::as_str).chain(["steps", "bundled", "description", "format"]);
             let hint = super::hints::setting_for(&name)
                 .or(text::closest(&name, known))

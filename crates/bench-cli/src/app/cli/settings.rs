@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Parser;
+use itertools::Itertools;
 
 use super::gate::GateFlags;
 use super::load::LoadFlags;
@@ -11,13 +12,15 @@ use super::shard::ShardFlags;
 use super::target::TargetFlags;
 use super::workload::WorkloadFlags;
 use crate::app::otlp::Receiver;
-use crate::app::planner::{FileSpec, Recording, RunSpec, SweepSpec};
+use crate::app::planner::{ClassSpec, FileSpec, Recording, RunSpec, SweepSpec};
+use crate::data::class::ClassName;
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
 use crate::data::plan::Workload;
 use crate::data::price::Price;
 use crate::data::slo::Slo;
 use crate::data::units::unix_now;
+use crate::load::endpoint::ClassFields;
 use crate::load::workload::{Corpus, Order, RowRules};
 
 /// Everything that describes a measurement. A scenario file's keys are these flags' names.
@@ -35,7 +38,7 @@ pub struct Settings {
     #[command(flatten, next_help_heading = "Gate")]
     pub gate: GateFlags,
 
-    /// An objective for every step, such as 'ttft.p99<500ms' or 'errors<1%'; repeat for more
+    /// An objective for every step, such as 'ttft.p99<500ms' or 'errors<1%', or for one class: 'chat:ttft.p90<500ms'; repeat for more
     #[arg(long, value_delimiter = ',', help_heading = "Results")]
     pub slo: Vec<Slo>,
     /// What one replica costs, such as 3/h; each step then gives the cost of a million output tokens
@@ -56,10 +59,48 @@ pub struct Settings {
     /// Show the plan, its estimated duration and the disk that it needs, and send nothing
     #[arg(long, help_heading = "Results")]
     pub dry_run: bool,
+
+    #[arg(skip)]
+    pub classes: Vec<ClassSettings>,
+}
+
+#[derive(Clone)]
+pub struct ClassSettings {
+    pub name: ClassName,
+    /// Absent for a class of a trace, whose rows are its workload.
+    pub share: Option<f64>,
+    pub settings: Settings,
 }
 
 impl Settings {
     fn sweep_spec(&self) -> Result<SweepSpec> {
+        let mut spec = self.without_classes()?;
+        for ClassSettings { name, share, settings } in &self.classes {
+            let sweep =
+                settings.without_classes().map_err(|failure| failure.within(format!("class {name}")))?;
+            if sweep.input_tokens.len() > 1 || sweep.output_tokens.len() > 1 {
+                return Err(Failure::usage(format!(
+                    "class {name} has a list of lengths; give it one, or a range such as 100..400"
+                )));
+            }
+            let (headers, extra_body) = (sweep.target.http.headers.clone(), sweep.target.extra_body.clone());
+            spec.target.classes.insert(name.clone(), ClassFields { headers, extra_body });
+            spec.classes.extend(share.map(|share| ClassSpec { name: name.clone(), share, sweep }));
+        }
+        if let Some(first) = spec.classes.first() {
+            // The preflight measures one text's tokens a word.
+            if !spec.classes.iter().map(|class| &class.sweep.workload.corpus).all_equal() {
+                return Err(Failure::usage(
+                    "the classes differ in their corpus; give one --corpus, which holds for all",
+                ));
+            }
+            spec.target.corpus.clone_from(&first.sweep.target.corpus);
+            spec.workload.corpus.clone_from(&first.sweep.workload.corpus);
+        }
+        Ok(spec)
+    }
+
+    fn without_classes(&self) -> Result<SweepSpec> {
         let mut target = self.target.spec()?;
         let loads = self.load.loads()?;
         let file = self.file_spec();
@@ -88,6 +129,7 @@ impl Settings {
             input_tokens: self.workload.input_tokens.clone(),
             output_tokens: self.workload.output_tokens.clone(),
             file,
+            classes: Vec::new(),
             loads,
             modes: self.load.modes(task)?,
             repeats: self.load.repeats,
@@ -160,7 +202,10 @@ fn check_whole_run_settings(steps: &[Settings]) -> Result<()> {
 #[cfg(test)]
 impl Settings {
     pub fn from_line(flags: &str) -> Self {
-        Self::try_parse_from(shlex::split(flags).unwrap()).unwrap()
+        use clap::{Args, FromArgMatches};
+        let command = super::Flags::augment_args(clap::Command::new("").no_binary_name(true));
+        let matches = command.try_get_matches_from(shlex::split(flags).unwrap()).unwrap();
+        super::Flags::from_arg_matches(&matches).unwrap().settings().unwrap()
     }
 }
 

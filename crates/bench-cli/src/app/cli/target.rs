@@ -1,5 +1,6 @@
 //! The flags that name a server and say how to speak to it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use http::header::{HeaderMap, HeaderName, HeaderValue};
@@ -137,6 +138,7 @@ impl TargetFlags {
                 http2: self.http2,
             },
             extra_body: self.extra_body()?,
+            classes: BTreeMap::new(),
             dialect: Dialect {
                 temperature: self.temperature.0,
                 ignore_eos: generates && !self.allow_eos && !self.plain,

@@ -99,6 +99,9 @@ pub struct WorkloadFlags {
     /// Models or adapters by weight, reported apart: base=3,my-lora=1
     #[arg(long, value_name = "MODEL=WEIGHT", value_delimiter = ',', value_parser = weighted_model)]
     pub mix: Vec<WeightedModel>,
+    /// Kinds of traffic that run together, each a scenario with its share of the sessions: chat=70,rag=30
+    #[arg(long = "classes", id = "classes", value_name = "SCENARIO=SHARE")]
+    pub named_classes: Vec<String>,
     /// Repeats lengths and arrival times; the text of prompts is always new
     #[arg(long, default_value = "0")]
     pub seed: u64,

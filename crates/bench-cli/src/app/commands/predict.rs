@@ -5,20 +5,27 @@ use std::path::{Path, PathBuf};
 use super::measure::with_context;
 use super::sweep::exit_code;
 use crate::analysis::document::RunDocument;
+use crate::analysis::model::{Detail, Unit};
 use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
-use crate::app::experiments::predict::{Learnt, Predictor, probe, unit_of_capacity};
-use crate::app::experiments::traffic::Source;
+use crate::app::experiments::predict::{
+    Learnt, Predictor, Question, check_day, long_run, probe, unit_of_capacity,
+};
 use crate::app::planner::{self, DraftPlan};
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
-use crate::data::plan::{Plan, StepPlan};
+use crate::data::plan::{Plan, StepPlan, TargetPlan};
 use crate::data::secrets;
-use crate::data::units::Rate;
+use crate::data::units::{Rate, Span};
+use crate::data::what_if::{self, Change, Choices};
 use crate::report::{self, Colour, Format};
 
 /// Where the measurements of a live server go, within the prediction's folder.
 const MEASURED: &str = "measured";
+/// Past so many tokens, 20 MB of them, a prediction keeps only each request's first and last.
+const MOST_TIMED_TOKENS: f64 = 2e6;
+/// Past so many requests, 50 MB of them, it packs its records.
+const MOST_PLAIN_REQUESTS: f64 = 1e5;
 
 #[derive(clap::Args)]
 #[command(
@@ -30,7 +37,9 @@ also predicts the capacity. A prediction passes no gate.
 Examples:
   llmbench predict runs/sweep --concurrency 16,64,256 --input-tokens 4000
   llmbench predict --url localhost:8000 --trace day.jsonl --speed 1,2
-  llmbench predict results.csv --slo 'ttft.p95<800ms' --target-rate 40/s --price 3/h"
+  llmbench predict results.csv --slo 'ttft.p95<800ms' --target-rate 40/s --price 3/h
+  llmbench predict runs/sweep --rate 40/s --set replicas=1..8 --set max_running=64,128 --slo 'ttft.p90<1s' --price 3/h
+  llmbench predict runs/sweep --trace day.csv --autoscale 5min --slo 'ttft.p90<1s' --price 3/h"
 )]
 #[command(mut_args(ShardFlags::hidden))]
 pub struct Predict {
@@ -43,6 +52,13 @@ pub struct Predict {
     /// Say how many replicas this rate needs: 40/s
     #[arg(long, value_name = "RATE")]
     target_rate: Option<Rate>,
+    /// Predict another deployment; repeat for more keys, and a list or 1..8 is ranked. The keys are max_running,
+    /// token_budget, kv_tokens, prefix_cache, replicas, prefill_workers, routing and speed
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<Choices>,
+    /// Plan a trace or a shape: a fixed fleet, beside replicas that follow the load and take so long to start
+    #[arg(long, value_name = "TIME", conflicts_with = "target_rate")]
+    autoscale: Option<Span>,
     #[command(flatten)]
     flags: Flags,
 }
@@ -61,7 +77,7 @@ impl Predict {
         let settings_for = |is_bundled: bool| match &scenario {
             Some(scenario) if is_bundled => scenario.settings(&self.flags),
             Some(scenario) => scenario.settings_for_another_server(&self.flags),
-            None => Ok(vec![self.flags.settings()?]),
+            None => Ok(vec![self.flags.settings_for(is_bundled)?]),
         };
         let allowed = settings_for(self.sources.is_empty())?.swap_remove(0).gate.allow;
         let saved =
@@ -82,30 +98,63 @@ impl Predict {
                 "a capacity is for one workload; give one input and one output length",
             ));
         }
+        let deployments = what_if::deployments(&self.set).map_err(Failure::usage)?;
+        self.autoscale
+            .map_or(Ok(()), |start_up| check_day(start_up, &draft.steps, &draft.slos, &deployments))?;
+        if !self.set.is_empty() {
+            if has_load && seeks_capacity {
+                return Err(Failure::usage(
+                    "--set ranks deployments either at a load or by their capacity; leave out the load or --target-rate",
+                ));
+            }
+            // Half a minute would pass a deployment whose queue only grows.
+            for load in
+                draft.steps.iter_mut().map(|step| &mut step.load).filter(|load| load.requests.is_none())
+            {
+                load.duration = load.duration.or(load.pattern.rate_per_s().map(long_run));
+            }
+        }
         if settings.iter().any(|step: &Settings| step.dry_run) {
             return dry_run(draft, saved.as_ref());
         }
         let out = draft.out.clone().unwrap_or_else(Folder::unused_path);
-        let learnt = saved
-            .map_or_else(|| measure(&mut draft, &out, seeks_capacity.then_some(self.target_rate)), Ok)?;
+        let limit_in =
+            seeks_capacity.then(|| unit_of_capacity(&draft.steps[0], &draft.slos, self.target_rate));
+        let limit_in = limit_in.or(self.autoscale.map(|_| Unit::SessionsASecond));
+        let learnt = saved.map_or_else(|| measure(&mut draft, &out, limit_in, &deployments), Ok)?;
         adopt_defaults(&mut draft, &learnt);
 
-        let source = Source {
-            datasets: draft.datasets.clone(),
-            calibration: learnt.target.calibration,
-            media_tokens: learnt.model.media_tokens,
-        };
+        let source = learnt.source(draft.datasets.clone());
         let plan = Plan {
             command: secrets::scrub_arguments(cli::arguments()),
             scenario: self.scenario,
+            targets: draft
+                .targets
+                .iter()
+                .map(|target| TargetPlan { classes: target.saved_classes(), ..TargetPlan::default() })
+                .collect(),
             ..draft.plan()
         };
         let mut folder = Folder::create(Some(&out))?;
+        let steps = if has_load || !seeks_capacity { &draft.steps[..] } else { &[] };
+        let [requests, tokens] = size_of(steps, deployments.len());
+        if requests > MOST_PLAIN_REQUESTS {
+            folder.pack_requests()?;
+        }
         let mut predictor = Predictor::new(&learnt, &source, plan, Some(&mut folder));
-        let mut steps = draft.steps.iter().filter(|_| has_load || !seeks_capacity);
-        let mut predicted = steps.try_for_each(|step| predictor.predict(step.clone()));
+        if tokens > MOST_TIMED_TOKENS || (seeks_capacity && deployments.len() > 1) {
+            predictor.detail = Detail::for_slos(&draft.slos);
+        }
+        let mut predicted = deployments.iter().try_for_each(|changes| {
+            predictor.change(changes);
+            steps.iter().try_for_each(|step| match self.autoscale {
+                Some(start_up) => predictor.plan_day(step, start_up),
+                None => predictor.predict(step.clone()),
+            })
+        });
         if seeks_capacity {
-            predicted = predicted.and_then(|()| predictor.find_capacity(&draft.steps[0], self.target_rate));
+            predicted = predicted
+                .and_then(|()| predictor.find_capacities(&draft.steps[0], self.target_rate, &deployments));
         }
         let run = predictor.finish();
         if let Err(failure) = predicted {
@@ -118,13 +167,21 @@ impl Predict {
             }
             return Err(failure);
         }
-        folder.flush()?;
+        folder.close()?;
         folder.documents.save_run(&RunDocument::new(&run, None))?;
         folder.documents.save_report(&report::render(&run, Format::Html, Colour::Off))?;
         terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
         terminal::say(&format!("\nSaved in {}", out.display()));
         Ok(exit_code(&run))
     }
+}
+
+/// About how many requests and output tokens the steps have, when each is played so many times.
+fn size_of(steps: &[StepPlan], times: usize) -> [f64; 2] {
+    let each = steps
+        .iter()
+        .map(|step| (planner::expected_requests(step) * times as f64, step.workload.mean_lengths().1));
+    each.fold([0.0; 2], |[requests, tokens], (more, output)| [requests + more, tokens + more * output])
 }
 
 fn dry_run(mut draft: DraftPlan, saved: Option<&Learnt>) -> Result<Exit> {
@@ -142,8 +199,13 @@ fn dry_run(mut draft: DraftPlan, saved: Option<&Learnt>) -> Result<Exit> {
     terminal::print(&format!("{}\n{cost}\n", planner::describe_steps(&draft))).map(|()| Exit::Success)
 }
 
-/// `capacity_for` is present if a capacity is sought, with the target rate if there is one.
-fn measure(draft: &mut DraftPlan, out: &Path, capacity_for: Option<Option<Rate>>) -> Result<Learnt> {
+/// `limit_in` is present if the highest load that meets the SLOs matters.
+fn measure(
+    draft: &mut DraftPlan,
+    out: &Path,
+    limit_in: Option<Unit>,
+    deployments: &[Vec<Change>],
+) -> Result<Learnt> {
     if draft.targets.len() > 1 {
         return Err(Failure::usage("the scenario names several servers, and a model is of one"));
     }
@@ -154,9 +216,8 @@ fn measure(draft: &mut DraftPlan, out: &Path, capacity_for: Option<Option<Rate>>
         terminal::say("Measuring for about two minutes to learn the server's model.");
         let plan = Plan { gate: draft.gate.clone(), ..Plan::default() };
         let mut session = context.session(plan, endpoints, Some(&folder))?;
-        let limit =
-            capacity_for.map(|rate| (&draft.slos[..], unit_of_capacity(&draft.steps[0], &draft.slos, rate)));
-        let measured = probe(&mut session, &draft.steps, limit).await;
+        let limit_under = limit_in.map(|unit| (&draft.slos[..], unit));
+        let measured = probe(&mut session, Question { steps: &draft.steps, limit_under, deployments }).await;
         session.run.header.complete = measured.is_ok();
         measured.and(session.save())?;
         let first_error =
@@ -173,7 +234,8 @@ fn measure(draft: &mut DraftPlan, out: &Path, capacity_for: Option<Option<Rate>>
 fn adopt_defaults(draft: &mut DraftPlan, learnt: &Learnt) {
     let (measured, mut adopted) = (&learnt.workload, Vec::new());
     for StepPlan { workload, load, .. } in &mut draft.steps {
-        if workload.dataset.is_none() && workload.shared_prefix.is_none() && workload.input_tokens.is_none() {
+        let is_synthetic = workload.dataset.is_none() && workload.classes.is_empty();
+        if is_synthetic && workload.shared_prefix.is_none() && workload.input_tokens.is_none() {
             (workload.input_tokens, workload.shared_prefix) = (measured.input_tokens, measured.shared_prefix);
             adopted.extend(measured.input_tokens.map(|tokens| format!("--input-tokens {tokens}")));
             adopted.extend(measured.shared_prefix.map(|prefix| format!("--shared-prefix {}", prefix.tokens)));
@@ -183,7 +245,7 @@ fn adopt_defaults(draft: &mut DraftPlan, learnt: &Learnt) {
                 adopted.push(format!("--turns {turns}"));
             }
         }
-        if workload.dataset.is_none() && workload.output_tokens.is_none() {
+        if is_synthetic && workload.output_tokens.is_none() {
             workload.output_tokens = measured.output_tokens;
             adopted.extend(measured.output_tokens.map(|tokens| format!("--output-tokens {tokens}")));
         }

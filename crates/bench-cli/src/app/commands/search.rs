@@ -184,10 +184,7 @@ impl SearchCommand {
         let Some(scenario) = scenario else { return flags.settings() };
         let mut steps = scenario.settings(&flags)?;
         let sweeps = cli::run_spec(&steps)?.sweeps;
-        if sweeps.array_windows().any(|[a, b]| {
-            (&a.target, &a.workload, &a.input_tokens, &a.output_tokens, &a.file)
-                != (&b.target, &b.workload, &b.input_tokens, &b.output_tokens, &b.file)
-        }) {
+        if sweeps.array_windows().any(|[a, b]| !a.asks_the_same(b)) {
             return Err(Failure::usage(format!(
                 "the steps of {} differ in their workload or server, and a search is of one",
                 scenario.name

@@ -1,7 +1,5 @@
 //! A step's workload and schedule as the server's model takes them: the same lengths and times that a run would have.
 
-use std::cell::RefCell;
-
 use crate::analysis::model::{Call, PrefixTree, Segment, Session, Traffic};
 use crate::data::plan::{Calibration, Load, Pattern, StepPlan};
 use crate::data::shard::Shard;
@@ -17,8 +15,6 @@ const TURN_TEMPLATE_TOKENS: u32 = 10;
 
 /// A text's prefixes are told apart to so many tokens.
 const TEXT_BLOCK_TOKENS: usize = 32;
-/// A step that is played several times keeps so many calls, about 20 MB, and draws the rest anew.
-const MOST_KEPT_CALLS: usize = 100_000;
 
 /// What turns any step into traffic.
 #[derive(Clone, Default)]
@@ -38,12 +34,14 @@ impl Source {
     }
 
     pub fn traffic(&self, step: &StepPlan) -> Traffic<'static> {
-        traffic_of(step, self.sessions(step))
-    }
-
-    /// For a step that is played several times.
-    pub fn kept<'a>(&'a self, step: &'a StepPlan) -> Kept<'a> {
-        Kept { source: self, step, drawn: RefCell::new((Vec::new(), 0, self.sessions(step).fuse())) }
+        let Load { pattern, max_concurrency, duration, .. } = &step.load;
+        Traffic {
+            users: pattern.concurrency(),
+            max_concurrency: *max_concurrency,
+            deadline: duration.map(|duration| duration.0),
+            extras: step.workload.extras(),
+            ..Traffic::open(self.sessions(step))
+        }
     }
 
     /// The step's workload without end, at one session a second. Each `run` has other lengths and arrivals.
@@ -54,7 +52,7 @@ impl Source {
         self.traffic(&StepPlan { load, repeat: FIRST_REPEAT + run as u32, ..step.clone() })
     }
 
-    fn sessions(&self, step: &StepPlan) -> Box<dyn Iterator<Item = Session>> {
+    fn sessions(&self, step: &StepPlan) -> impl Iterator<Item = Session> + use<> {
         let builder = PromptBuilder {
             datasets: self.datasets.clone(),
             salts_are_common: true,
@@ -66,56 +64,19 @@ impl Source {
             Schedule::new(step.load.pattern.clone(), Shard::default(), step.workload.seed, step.repeat);
         let mut budget =
             step.load.requests.map_or(usize::MAX, |requests| requests.try_into().unwrap_or(usize::MAX));
-        let media = if step.workload.extras().has_media { self.media_tokens } else { 0 };
+        let (workload, media_tokens) = (step.workload.clone(), self.media_tokens);
         let mut writer =
-            CallWriter { tree: PrefixTree::default(), template: self.calibration.overhead as u32, media };
-        Box::new(std::iter::from_fn(move || {
+            CallWriter { tree: PrefixTree::default(), template: self.calibration.overhead as u32, media: 0 };
+        std::iter::from_fn(move || {
             let conversation = conversations.next().filter(|_| budget > 0)?;
             let at = if schedule.is_full() { 0 } else { schedule.next_entry(conversation.at) };
+            let has_media = workload.of_class(conversation.opening.class.as_deref()).extras().has_media;
+            writer.media = if has_media { media_tokens } else { 0 };
             let mut calls = writer.calls(&conversation);
             calls.truncate(budget);
             budget -= calls.len();
             (!schedule.has_ended()).then(|| Session { at, calls: calls.into() })
-        }))
-    }
-}
-
-fn traffic_of<'a>(step: &StepPlan, sessions: impl Iterator<Item = Session> + 'a) -> Traffic<'a> {
-    let Load { pattern, max_concurrency, duration, .. } = &step.load;
-    Traffic {
-        sessions: Box::new(sessions),
-        users: pattern.concurrency(),
-        max_concurrency: *max_concurrency,
-        deadline: duration.map(|duration| duration.0),
-        extras: step.workload.extras(),
-    }
-}
-
-type Rest = std::iter::Fuse<Box<dyn Iterator<Item = Session>>>;
-
-/// A step's sessions, each drawn only once.
-pub struct Kept<'a> {
-    source: &'a Source,
-    step: &'a StepPlan,
-    /// Those so far, their calls, and the rest.
-    drawn: RefCell<(Vec<Session>, usize, Rest)>,
-}
-
-impl Kept<'_> {
-    pub fn traffic(&self) -> Traffic<'_> {
-        let (mut place, mut beyond) = (0, None);
-        let next = move || {
-            let (sessions, calls, rest) = &mut *self.drawn.borrow_mut();
-            if place == sessions.len() && *calls >= MOST_KEPT_CALLS {
-                return beyond.get_or_insert_with(|| self.source.sessions(self.step).skip(place)).next();
-            }
-            if place == sessions.len() {
-                sessions.push(rest.next().inspect(|session| *calls += session.calls.len())?);
-            }
-            place += 1;
-            sessions.get(place - 1).cloned()
-        };
-        traffic_of(self.step, std::iter::from_fn(next))
+        })
     }
 }
 
@@ -190,7 +151,7 @@ fn call(prompt: &Prompt, input_tokens: u32) -> Call {
         Some(CancelAt::Chunk(tokens)) => (None, tokens),
         None => (prompt.hang_up_after, prompt.output_tokens),
     };
-    Call { hang_up_after, ..Call::new(input_tokens, output_tokens) }
+    Call { class: prompt.class.clone(), hang_up_after, ..Call::new(input_tokens, output_tokens) }
 }
 
 #[cfg(test)]

@@ -48,9 +48,11 @@ impl StepProgress {
         terminal::say(&format!("#{index} {}{warming}{of}", plan.title()));
         let streams = plan.mode == Mode::Stream;
         let slos = if phase == Phase::Measured { slos.to_vec() } else { Vec::new() };
+        let mut status = Status::new(Recent::new(&slos, streams, now), plan.load.requests, slos, streams);
+        plan.workload.class_names().for_each(|name| status.follow_class(name, now));
         Self {
             bar: panel::is_possible().then(|| panel::bar(BAR_LENGTH as u64, "  [{bar:32}] {prefix}\n{msg}")),
-            status: Status::new(Recent::new(&slos, streams, now), plan.load.requests, slos, streams),
+            status,
             board,
             phase,
             load: plan.load.clone(),
@@ -93,7 +95,7 @@ impl Observer for StepProgress {
         for entry in entries {
             match &entry.event {
                 Event::Request(record) if record.phase == self.phase => {
-                    status.recent.add(record);
+                    status.add(record);
                     if let Some(fault) = &record.error {
                         status.last_error = Some(fault.kind.to_string());
                     }
@@ -107,7 +109,7 @@ impl Observer for StepProgress {
             return Ok(());
         }
         self.next_redraw = now + REDRAW_EVERY - REDRAW_EVERY / 10;
-        status.recent.advance(self.board.read(), now);
+        status.advance(self.board.read(), now);
         if now >= self.next_second {
             self.next_second = (self.next_second + SECOND).max(now);
             status.extend_trends();

@@ -1,21 +1,30 @@
 //! The words of the live view.
 
+use std::collections::BTreeMap;
+
 use console::style;
 
 use super::trend::Trend;
 use crate::analysis::recent::{Recent, WINDOW};
 use crate::analysis::stats::StepSummary;
+use crate::data::class::ClassName;
+use crate::data::event::InFlight;
 use crate::data::gpu::GpuSample;
 use crate::data::metric::{Figure, Metric, Statistic};
+use crate::data::record::Record;
 use crate::data::slo::Slo;
-use crate::data::text::{brief, brief_time};
+use crate::data::text::{brief, brief_time, excerpt};
 use crate::data::timeline::ServerSample;
-use crate::data::units::SECOND;
+use crate::data::units::{Micros, SECOND};
 use crate::data::verdict::Verdict;
+
+/// More would not fit a screen.
+const MOST_CLASSES_SHOWN: usize = 8;
 
 /// All that the live view knows of a step.
 pub struct Status {
     pub recent: Recent,
+    by_class: BTreeMap<ClassName, Recent>,
     pub server: Option<ServerSample>,
     pub gpu: Option<GpuSample>,
     /// The kind of the latest failure.
@@ -46,7 +55,50 @@ impl Status {
         let latencies: &[Metric] = if streams { &[Metric::Ttft, Metric::Tpot] } else { &[Metric::E2e] };
         let figures = latencies.iter().copied().map(median).chain([Figure::Throughput]);
         let trends = figures.map(|figure| (figure, Trend::default())).collect();
-        Self { recent, server: None, gpu: None, last_error: None, requests, slos, streams, trends }
+        Self {
+            recent,
+            by_class: BTreeMap::new(),
+            server: None,
+            gpu: None,
+            last_error: None,
+            requests,
+            slos,
+            streams,
+            trends,
+        }
+    }
+
+    pub fn follow_class(&mut self, name: &ClassName, began: Micros) {
+        self.by_class.insert(name.clone(), Recent::new(&self.slos, self.streams, began));
+    }
+
+    pub fn add(&mut self, record: &Record) {
+        let own = record.class.as_ref().and_then(|name| self.by_class.get_mut(name));
+        own.into_iter().chain([&mut self.recent]).for_each(|recent| recent.add(record));
+    }
+
+    pub fn advance(&mut self, in_flight: Vec<InFlight>, now: Micros) {
+        for (name, recent) in &mut self.by_class {
+            let own = in_flight.iter().filter(|request| request.class.as_ref() == Some(name));
+            recent.advance(own.cloned().collect(), now);
+        }
+        self.recent.advance(in_flight, now);
+    }
+
+    /// Each class with its first latency's median.
+    fn classes(&self) -> impl Iterator<Item = (&ClassName, &Recent, String)> {
+        let metric = if self.streams { Metric::Ttft } else { Metric::E2e };
+        self.by_class.iter().take(MOST_CLASSES_SHOWN).map(move |(name, recent)| {
+            (
+                name,
+                recent,
+                format!(
+                    "{} p50 {}",
+                    metric.name().to_uppercase(),
+                    in_words(median(metric), recent.value(median(metric)))
+                ),
+            )
+        })
     }
 
     /// Call once a second.
@@ -75,6 +127,13 @@ impl Status {
         }
         let failures = self.failures().map(|failures| format!(", {}", style(failures).for_stderr().red()));
         lines.push(row("requests", self.counts() + &failures.unwrap_or_default()));
+        for (name, recent, latency) in self.classes() {
+            let name = excerpt(name, 20);
+            lines.push(row(
+                "class",
+                format!("{name}: {latency}, {} done, {} in flight", recent.ended, recent.in_flight()),
+            ));
+        }
         lines.extend(self.waiting().map(|waiting| row("waiting", waiting)));
         lines.extend(self.server().map(|server| row("server", server)));
         lines.extend(self.gpu().map(|gpu| row("GPU", gpu)));
@@ -101,6 +160,7 @@ impl Status {
         });
         let counts = format!("{}, {}", self.counts(), self.failures().unwrap_or("0 failed".into()));
         let mut parts = vec![figures.collect::<Vec<_>>().join(", "), counts];
+        parts.extend(self.classes().map(|(name, _, latency)| format!("{name}: {latency}")));
         parts.extend(self.waiting().map(|waiting| format!("waiting: {waiting}")));
         parts.extend(self.server().map(|server| format!("server: {server}")));
         parts.extend(self.gpu().map(|gpu| format!("GPU: {gpu}")));
@@ -150,7 +210,11 @@ impl Status {
     /// Whether each SLO that has a recent value is met, and the two in words.
     fn slos(&self) -> impl Iterator<Item = (bool, String)> + '_ {
         self.slos.iter().filter_map(|slo| {
-            let value = self.recent.value(slo.figure)?;
+            let value = slo
+                .class
+                .as_ref()
+                .map_or(Some(&self.recent), |name| self.by_class.get(name))?
+                .value(slo.figure)?;
             Some((slo.is_met_by(value), format!("{slo}, now {}", in_words(slo.figure, Some(value)))))
         })
     }
@@ -185,8 +249,6 @@ pub fn result_line(step: &StepSummary) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::event::InFlight;
-    use crate::data::record::Record;
 
     #[test]
     fn a_long_wait_and_a_missed_slo_are_on_the_line() {
@@ -194,9 +256,7 @@ mod tests {
         let mut status = Status::new(Recent::new(&slos, true, 0), Some(100), slos, true);
         for second in 1..=30 {
             status.recent.add(&Record::streamed_at(0, [second * 1000 - 20, second * 1000]));
-            status
-                .recent
-                .advance(vec![InFlight { planned_us: 0, output_us: None, chunks: 0 }], second * SECOND);
+            status.recent.advance(vec![InFlight::default()], second * SECOND);
             status.extend_trends();
         }
         status.server =

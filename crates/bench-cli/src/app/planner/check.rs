@@ -1,8 +1,11 @@
 //! Plans that cannot work are refused before any load, and those that would mislead are warned of.
 
+use itertools::Itertools;
+
 use super::fit;
 use super::spec::Start;
 use crate::app::terminal;
+use crate::data::class::unknown_class;
 use crate::data::exit::{Failure, Result};
 use crate::data::metric::Figure;
 use crate::data::plan::{Mode, StepPlan};
@@ -17,9 +20,18 @@ const MOST_TOKENS_HELD: f64 = 2e9;
 
 /// Refuses an objective that no step measures.
 pub fn check_slos(slos: &[Slo], steps: &[StepPlan]) -> Result<()> {
-    if let Some(slo) = slos.iter().find(|slo| slo.figure == Figure::Valid)
+    let classes: Vec<_> =
+        steps.iter().flat_map(|step| step.workload.class_names()).unique().cloned().collect();
+    for slo in slos.iter().filter(|_| !steps.is_empty()) {
+        if let Some(class) = slo.class.as_ref().filter(|class| !classes.contains(class)) {
+            return Err(Failure::usage(format!("--slo {slo}: {}", unknown_class(class, &classes))));
+        }
+    }
+    let is_checked = |slo: &Slo| {
+        steps.iter().any(|step| step.workload.of_class(slo.class.as_deref()).extras().has_grammar)
+    };
+    if let Some(slo) = slos.iter().find(|slo| slo.figure == Figure::Valid && !is_checked(slo))
         && !steps.is_empty()
-        && steps.iter().all(|step| step.workload.constraints.is_none())
     {
         return Err(Failure::usage(format!("--slo {slo} needs --tools or --json-schema")));
     }
@@ -38,7 +50,7 @@ pub fn check_slos(slos: &[Slo], steps: &[StepPlan]) -> Result<()> {
 
 pub fn check_steps(steps: &[StepPlan], shard: Shard, start: Option<Start>) -> Result<()> {
     for step @ StepPlan { workload, load, .. } in steps {
-        fit::check_settings(step)?;
+        step.by_class().try_for_each(|own| fit::check_settings(&own))?;
         if let Some(cap) = load.max_concurrency.filter(|cap| *cap < shard.count) {
             return Err(Failure::usage(format!(
                 "--max-concurrency {cap} cannot be split over {} shards; raise it, or use fewer shards",
@@ -76,8 +88,10 @@ pub fn check_steps(steps: &[StepPlan], shard: Shard, start: Option<Start>) -> Re
 /// The checks that need the preflight's results. In an `open_ended` plan the counts are not final.
 pub fn check_fit(steps: &[StepPlan], endpoints: &[Endpoint], open_ended: bool) -> Result<()> {
     let mut warnings = Vec::new();
-    for (step, endpoint) in steps.iter().filter_map(|step| Some((step, endpoints.get(step.target)?))) {
-        let (workload, target) = (&step.workload, &endpoint.plan);
+    let workloads = steps.iter().flat_map(|step| step.workload.parts().map(move |(_, own)| (step, own)));
+    for (step, workload) in workloads {
+        let Some(endpoint) = endpoints.get(step.target) else { continue };
+        let target = &endpoint.plan;
         if workload.mix.len() > 1 && target.api.protocol().model_field() == ModelField::Absent {
             return Err(Failure::usage(format!(
                 "--api {} names no model, so --mix would do nothing; use --api openai-chat",
@@ -86,7 +100,7 @@ pub fn check_fit(steps: &[StepPlan], endpoints: &[Endpoint], open_ended: bool) -
         }
         warnings.extend(fit::check_api(workload, endpoint)?);
         warnings.extend(target.context_tokens.and_then(|context| fit::outgrown_context(workload, context)));
-        let turns = workload.mean_turns();
+        let turns = step.workload.mean_turns();
         if let Some((users, requests)) = step.load.pattern.concurrency().zip(step.load.requests)
             && (requests as f64 / turns).ceil() < users.into()
             && !open_ended

@@ -2,7 +2,7 @@
 
 use crate::app::terminal;
 use crate::data::api::Task;
-use crate::data::plan::{Load, Pattern, StepPlan};
+use crate::data::plan::{Load, Pattern, StepPlan, Workload};
 use crate::data::units::{Lengths, SECOND, Span};
 use crate::load::endpoint::Endpoint;
 use crate::load::workload::{DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
@@ -56,17 +56,23 @@ fn prefill_speed(endpoint: &Endpoint) -> f64 {
     tokens / endpoint.costs.seconds_alone(tokens, 1.0).max(1e-6)
 }
 
-impl crate::data::plan::Workload {
+impl Workload {
     /// At least `each` for every user, in whole conversations.
     pub fn requests_for(&self, users: u32, each: u64) -> u64 {
         let is_of_agents = self.dataset.as_ref().is_some_and(|file| file.sample.holds.agent_sessions);
-        let turns =
-            if is_of_agents { self.mean_turns().ceil() as u32 } else { self.turns.unwrap_or(1).max(1) };
+        let turns = if is_of_agents || !self.classes.is_empty() {
+            self.mean_turns().ceil() as u32
+        } else {
+            self.turns.unwrap_or(1).max(1)
+        };
         u64::from(users) * each.next_multiple_of(turns.into())
     }
 
     fn has_no_lengths(&self) -> bool {
-        self.input_tokens.is_none() && self.output_tokens.is_none() && self.dataset.is_none()
+        self.input_tokens.is_none()
+            && self.output_tokens.is_none()
+            && self.dataset.is_none()
+            && self.classes.is_empty()
     }
 }
 
@@ -125,6 +131,15 @@ fn fill(step: &mut StepPlan, size: Size) {
         }
         return;
     }
+    fill_lengths(workload, size);
+    step.load = filled(step, size);
+}
+
+fn fill_lengths(workload: &mut Workload, size: Size) {
+    workload.classes.iter_mut().for_each(|class| fill_lengths(&mut class.workload, size));
+    if workload.dataset.is_some() || !workload.classes.is_empty() {
+        return;
+    }
     let prefix = workload.shared_prefix.map_or(0, |prefix| prefix.tokens);
     if workload.task != Task::Transcribe {
         workload.input_tokens.get_or_insert(Lengths::Fixed((prefix + size.input).min(Lengths::LONGEST)));
@@ -133,5 +148,4 @@ fn fill(step: &mut StepPlan, size: Size) {
         let output = if workload.constraints.is_some() { CONSTRAINED_OUTPUT_TOKENS } else { size.output };
         workload.output_tokens.get_or_insert(Lengths::Fixed(output));
     }
-    step.load = filled(step, size);
 }

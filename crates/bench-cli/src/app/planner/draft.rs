@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::spec::{FileSpec, Recording, RunSpec, Start, SweepSpec};
+use super::spec::{ClassSpec, FileSpec, Recording, RunSpec, Start, SweepSpec};
 use super::{check, defaults, estimate, timetable};
 use crate::app::terminal;
 use crate::data::api::Task;
+use crate::data::class::unknown_class;
 use crate::data::data_file::DataFile;
 use crate::data::exit::{Failure, Result};
 use crate::data::gate::GatePlan;
-use crate::data::plan::{Load, Mode, Pattern, Plan, StepPlan, Timetable, Workload};
+use crate::data::plan::{Class, Load, Mode, Pattern, Plan, StepPlan, Timetable, Workload};
 use crate::data::price::Price;
 use crate::data::ramp::Ramp;
 use crate::data::secrets;
@@ -131,8 +132,11 @@ impl DraftPlan {
                 "the plan has more than the limit of {MOST_STEPS} steps; shorten the lists or lower --repeats"
             )));
         }
-        let (target, dataset, lengths) = (self.target(sweep), self.file(sweep)?, sweep.lengths());
-        sweep.constraints.iter().for_each(|constraints| self.datasets.add_constraints(constraints.clone()));
+        let (target, open, lengths) = (self.target(sweep), self.workload(sweep)?, sweep.lengths());
+        let known: Vec<_> = open.class_names().cloned().collect();
+        if let Some(name) = sweep.target.classes.keys().find(|name| !known.contains(name)) {
+            return Err(Failure::usage(format!("in the trace {}", unknown_class(name, &known))));
+        }
         let points = lengths.iter().flat_map(|pair| sweep.loads.iter().map(move |load| (*pair, load)));
         for (point, ((input_tokens, output_tokens), load)) in points.enumerate() {
             // Steps that differ in length need a name that says so.
@@ -141,9 +145,8 @@ impl DraftPlan {
             let parts: Vec<String> =
                 sweep.label.iter().cloned().chain(sides.filter(|_| lengths.len() > 1)).collect();
             let label = (!parts.is_empty()).then(|| secrets::redact_in_name(&parts.join(", ")));
-            let workload =
-                Workload { input_tokens, output_tokens, dataset: dataset.clone(), ..sweep.workload.clone() };
-            let once = dataset.as_ref().filter(|_| sweep.file.as_ref().is_some_and(|file| file.once));
+            let workload = Workload { input_tokens, output_tokens, ..open.clone() };
+            let once = open.dataset.as_ref().filter(|_| sweep.file.as_ref().is_some_and(|file| file.once));
             let load = once.map_or(load.clone(), |file| at_most(load, file.sample.requests(workload.turns)));
             for mode in sweep.modes.in_turn(point + repeat as usize) {
                 let (label, workload, load) = (label.clone(), workload.clone(), load.clone());
@@ -160,6 +163,23 @@ impl DraftPlan {
             }
         }
         Ok(())
+    }
+
+    /// With its file and its classes, and without its lengths.
+    fn workload(&mut self, sweep: &SweepSpec) -> Result<Workload> {
+        sweep.constraints.iter().for_each(|constraints| self.datasets.add_constraints(constraints.clone()));
+        let dataset = self.file(sweep)?;
+        let class = |ClassSpec { name, share, sweep }: &ClassSpec| {
+            let (input_tokens, output_tokens) = sweep.lengths()[0];
+            let open = self.workload(sweep).map_err(|failure| failure.within(format!("class {name}")))?;
+            Ok(Class {
+                name: name.clone(),
+                share: *share,
+                workload: Workload { input_tokens, output_tokens, ..open },
+            })
+        };
+        let classes = sweep.classes.iter().map(class).collect::<Result<_>>()?;
+        Ok(Workload { dataset, classes, ..sweep.workload.clone() })
     }
 
     /// The index of the sweep's target, which is added if it is new.
@@ -231,11 +251,10 @@ impl DraftPlan {
 
     pub fn needs(&self, target: usize) -> Needs {
         let steps = || self.steps.iter().filter(|step| step.target == target);
-        let prompt =
-            |step: &StepPlan| step.workload.mean_lengths().0 as u32 / step.workload.batch.unwrap_or(1);
+        let prompt = |(_, own): (f64, &Workload)| own.mean_lengths().0 as u32 / own.batch.unwrap_or(1);
         Needs {
             streaming: steps().any(|step| step.mode == Mode::Stream),
-            longest_prompt: steps().map(prompt).max().unwrap_or(0),
+            longest_prompt: steps().flat_map(|step| step.workload.parts()).map(prompt).max().unwrap_or(0),
             conversations: steps().any(|step| step.workload.mean_turns() > 1.0),
         }
     }

@@ -2,7 +2,7 @@
 
 use super::disk::disk_in_words;
 use super::draft::DraftPlan;
-use crate::data::plan::StepPlan;
+use crate::data::plan::{Class, StepPlan};
 use crate::load::location::Location;
 use crate::report::Grid;
 
@@ -47,6 +47,11 @@ pub fn describe_steps(draft: &DraftPlan) -> String {
             or_dash(load.requests.map(|requests| requests.to_string())),
             or_dash(load.duration.map(|duration| duration.to_string())),
         ]);
+        for Class { name, share, workload } in &workload.classes {
+            let lengths = [workload.input_tokens, workload.output_tokens]
+                .map(|own| or_dash(own.map(|own| own.to_string())));
+            grid.row([String::new(), format!("{:.0}% {name}", share * 100.0)].into_iter().chain(lengths));
+        }
     }
     format!("{text}\n{}", grid.render())
 }

@@ -43,7 +43,7 @@ pub(super) fn phase_seconds(workload: &Workload, load: &Load, costs: Costs) -> f
 }
 
 /// The measured requests of a step. If it ends by time, they are those that fit at the assumed speed.
-pub(super) fn expected_requests(step: &StepPlan) -> f64 {
+pub fn expected_requests(step: &StepPlan) -> f64 {
     // Large enough that rounding up to whole waves of users does not matter.
     const MANY: u64 = 1 << 40;
     let shaped =

@@ -16,4 +16,6 @@ pub use check::check_slos;
 pub use draft::DraftPlan;
 pub use dry_run::{describe, describe_steps};
 pub use estimate::ASSUMED;
+pub use estimate::expected_requests;
+pub use spec::ClassSpec;
 pub use spec::{FileSpec, Modes, Recording, RunSpec, Start, SweepSpec};

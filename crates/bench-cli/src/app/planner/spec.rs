@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::app::otlp::Receiver;
+use crate::data::class::ClassName;
 use crate::data::gate::GatePlan;
 use crate::data::plan::{Load, Mode, Workload};
 use crate::data::price::Price;
@@ -53,10 +54,18 @@ pub struct SweepSpec {
     pub input_tokens: Vec<Lengths>,
     pub output_tokens: Vec<Lengths>,
     pub file: Option<FileSpec>,
+    pub classes: Vec<ClassSpec>,
     pub loads: Vec<Load>,
     pub modes: Modes,
     pub repeats: u32,
     pub pause: Span,
+}
+
+pub struct ClassSpec {
+    pub name: ClassName,
+    pub share: f64,
+    /// Only its workload counts.
+    pub sweep: SweepSpec,
 }
 
 /// A dataset or trace that has not been read yet.
@@ -91,6 +100,16 @@ impl Modes {
 }
 
 impl SweepSpec {
+    /// Whether the two send the same requests to the same server, be it at other loads.
+    pub fn asks_the_same(&self, other: &Self) -> bool {
+        let is_same = |(a, b): (&ClassSpec, &ClassSpec)| {
+            (&a.name, a.share) == (&b.name, b.share) && a.sweep.asks_the_same(&b.sweep)
+        };
+        (&self.target, &self.workload, &self.file, self.lengths())
+            == (&other.target, &other.workload, &other.file, other.lengths())
+            && self.classes.iter().zip(&other.classes).all(is_same)
+    }
+
     /// The steps of one repeat.
     pub(super) fn step_count(&self) -> usize {
         let factors = [

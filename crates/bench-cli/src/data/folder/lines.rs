@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 
+use flate2::read::MultiGzDecoder;
+
 use crate::data::event::{Entry, Event};
 use crate::data::exit::{Failure, Result};
 use crate::data::record::Record;
@@ -32,7 +34,7 @@ pub fn parse_request(line: &[u8]) -> Result<Entry, String> {
 /// A last line without its end was cut by a crash or a full disk and is left out; any other damage is an error.
 pub struct Lines {
     path: PathBuf,
-    file: BufReader<File>,
+    file: BufReader<Box<dyn Read + Send>>,
     parse: Parse,
     planned_steps: usize,
     /// Whether to say that a torn line is left out. A file may be read several times.
@@ -46,7 +48,12 @@ impl Lines {
     pub fn open(path: PathBuf, parse: Parse, planned_steps: usize, notes_torn_line: bool) -> Result<Self> {
         let file =
             File::open(&path).map_err(|error| Failure::usage(format!("{}: {error}", path.display())))?;
-        let file = BufReader::new(file);
+        let is_packed = path.extension().is_some_and(|end| end == "gz");
+        let file = BufReader::new(if is_packed {
+            Box::new(MultiGzDecoder::new(file)) as _
+        } else {
+            Box::new(file) as _
+        });
         Ok(Self { path, file, parse, planned_steps, notes_torn_line, line: Vec::new(), number: 0, step: 0 })
     }
 

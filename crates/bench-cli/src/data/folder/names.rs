@@ -4,3 +4,5 @@ pub const RUN: &str = "run.json";
 pub const REQUESTS: &str = "requests.jsonl";
 pub const REPORT: &str = "report.html";
 pub const TIMELINE: &str = "timeline.jsonl";
+/// Takes the place of `REQUESTS` in a long prediction.
+pub const PACKED_REQUESTS: &str = "requests.jsonl.gz";

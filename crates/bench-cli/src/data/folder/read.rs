@@ -8,7 +8,7 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use super::lines::{Lines, parse_event, parse_request};
-use super::names::{REQUESTS, RUN, TIMELINE};
+use super::names::{PACKED_REQUESTS, REQUESTS, RUN, TIMELINE};
 use super::totals::{Checked, StepTotal};
 use crate::data::event::{Entry, Event, comes_first};
 use crate::data::exit::{Failure, Result};
@@ -94,12 +94,10 @@ impl SavedRun {
     /// Every saved event, step by step and about in the order of time.
     pub fn events(&self) -> Result<impl Iterator<Item = Result<Entry>> + use<>> {
         let (steps, is_first_pass) = (self.header.plan.steps.len(), !self.was_read.replace(true));
-        let requests = Lines::open(self.folder.join(REQUESTS), parse_request, steps, is_first_pass)?;
+        let [plain, packed] = [REQUESTS, PACKED_REQUESTS].map(|name| self.folder.join(name));
+        let path = if packed.exists() && !plain.exists() { packed } else { plain };
+        let requests = Lines::open(path.clone(), parse_request, steps, is_first_pass)?;
         let timeline = Lines::open(self.folder.join(TIMELINE), parse_event, steps, is_first_pass)?;
-        Ok(Checked::new(
-            timeline.merge_by(requests, comes_first),
-            self.totals.clone(),
-            self.folder.join(REQUESTS),
-        ))
+        Ok(Checked::new(timeline.merge_by(requests, comes_first), self.totals.clone(), path))
     }
 }

@@ -4,9 +4,11 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use serde::Serialize;
 
-use super::names::{REPORT, REQUESTS, RUN, TIMELINE};
+use super::names::{PACKED_REQUESTS, REPORT, REQUESTS, RUN, TIMELINE};
 use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::{Failure, Result};
 use crate::data::units::Micros;
@@ -14,6 +16,7 @@ use crate::data::units::Micros;
 pub struct Folder {
     pub documents: Documents,
     requests: BufWriter<File>,
+    packed: Option<BufWriter<GzEncoder<File>>>,
     timeline: BufWriter<File>,
 }
 
@@ -25,7 +28,11 @@ impl Folder {
     /// Refuses an `--out` that cannot be used, before time is spent on a server.
     pub fn check(out: Option<&Path>) -> Result<()> {
         match out {
-            Some(path) if [RUN, REQUESTS, TIMELINE].iter().any(|file| is_there(&path.join(file))) => {
+            Some(path)
+                if [RUN, REQUESTS, PACKED_REQUESTS, TIMELINE]
+                    .iter()
+                    .any(|file| is_there(&path.join(file))) =>
+            {
                 Err(taken(path))
             }
             Some(path)
@@ -66,7 +73,7 @@ impl Folder {
             {
                 Ok((requests, timeline)) => {
                     let [requests, timeline] = [requests, timeline].map(BufWriter::new);
-                    return Ok(Self { documents: Documents(path), requests, timeline });
+                    return Ok(Self { documents: Documents(path), requests, packed: None, timeline });
                 }
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(unusable(error)),
                 Err(_) if out.is_some() => break,
@@ -85,7 +92,7 @@ impl Folder {
     pub fn discard(self) {
         let Self { documents: Documents(path), .. } = self;
         // What cannot be removed only blocks the folder, and says so when it does.
-        let _ = [REQUESTS, TIMELINE].map(|name| fs::remove_file(path.join(name)));
+        let _ = [REQUESTS, PACKED_REQUESTS, TIMELINE].map(|name| fs::remove_file(path.join(name)));
         let _ = fs::remove_dir(path);
     }
 
@@ -93,9 +100,28 @@ impl Folder {
         &self.documents.0
     }
 
+    /// Call before the first record. A packed file is whole only after `close`, so it does not suit a measurement.
+    pub fn pack_requests(&mut self) -> Result<()> {
+        /// The encoder's time goes by its calls too.
+        const BUFFER_BYTES: usize = 256 << 10;
+        let file = File::create_new(self.path().join(PACKED_REQUESTS));
+        let file = file.and_then(|file| fs::remove_file(self.path().join(REQUESTS)).map(|()| file));
+        let file = file.map_err(|error| self.documents.failure(PACKED_REQUESTS, &error))?;
+        self.packed = Some(BufWriter::with_capacity(BUFFER_BYTES, GzEncoder::new(file, Compression::new(2))));
+        Ok(())
+    }
+
+    pub fn close(&mut self) -> Result<()> {
+        let packed = self.packed.take().map_or(Ok(()), |file| file.into_inner()?.finish().map(drop));
+        packed.map_err(|error| self.documents.failure(PACKED_REQUESTS, &error)).and(self.flush())
+    }
+
     /// The line may stay in a buffer until `flush`.
     pub fn append(&mut self, entry: &Entry) -> Result<()> {
         let (name, written) = match &entry.event {
+            Event::Request(record) if let Some(packed) = &mut self.packed => {
+                (PACKED_REQUESTS, write_line(packed, record))
+            }
             Event::Request(record) => (REQUESTS, write_line(&mut self.requests, record)),
             Event::Sent { .. } | Event::Unknown => return Ok(()),
             _ => (TIMELINE, write_line(&mut self.timeline, entry)),
@@ -179,7 +205,7 @@ fn taken(path: &Path) -> Failure {
     ))
 }
 
-fn write_line(file: &mut BufWriter<File>, item: &impl Serialize) -> io::Result<()> {
+fn write_line(file: &mut impl Write, item: &impl Serialize) -> io::Result<()> {
     serde_json::to_writer(&mut *file, item)?;
     writeln!(file)
 }

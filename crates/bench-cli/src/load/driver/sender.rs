@@ -175,7 +175,7 @@ impl Sender {
             stop: &self.stop,
         };
         let connection = &mut *self.connections[self.replica];
-        let progress = drive.in_flight.add(due.planned);
+        let progress = drive.in_flight.add(due.planned, prompt.class.clone());
         let (mut reply, needs_draining) =
             exchange.measure(connection, request, record, &step.stalls, &progress).await;
         reply.hide_prompt(&prompt.messages);

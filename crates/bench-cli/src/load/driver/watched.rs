@@ -35,9 +35,10 @@ pub async fn watched(drive: Drive, conversations: Conversations) {
     let (clock, events, done) = (drive.clock, drive.events.clone(), CancellationToken::new());
     let scraper = match drive.endpoint.metrics.clone() {
         Some(source) => {
-            let (events, mix) = (events.clone(), &drive.plan.workload.mix);
-            let own = mix.is_empty().then_some(&drive.endpoint.plan.model);
-            let models = mix.iter().map(|weighted| &weighted.model).chain(own).cloned().collect();
+            let (events, workload) = (events.clone(), &drive.plan.workload);
+            let own = workload.any(|part| part.mix.is_empty()).then_some(&drive.endpoint.plan.model);
+            let mix = workload.parts().flat_map(|(_, part)| &part.mix);
+            let models = mix.map(|weighted| &weighted.model).chain(own).cloned().collect();
             Scraper::start(source, models, clock, move |sample| events.emit(Event::Server(sample))).await
         }
         None => None,

@@ -1,6 +1,7 @@
 //! How text is made for one target and phase of a step.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::file::Datasets;
 use super::salt::SaltedRows;
@@ -27,11 +28,12 @@ pub struct PromptBuilder {
 }
 
 /// Whose conversation is being written. Every shard draws the lengths of all, and writes the text of its own.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct ShardCursor {
     shard: Shard,
     users: Option<u32>,
-    next_place: u64,
+    /// Clones count together, since the classes of a step draw from one sequence of places.
+    next_place: Arc<AtomicU64>,
     owns_nothing: bool,
     pub(super) is_foreign: bool,
 }
@@ -48,8 +50,8 @@ impl ShardCursor {
 
     /// Moves on to the next conversation, and tells whether it is another shard's.
     pub(super) fn advance(&mut self) -> bool {
-        self.is_foreign = self.owns_nothing || !self.shard.owns(self.next_place, self.users);
-        self.next_place += 1;
+        let place = self.next_place.fetch_add(1, Ordering::Relaxed);
+        self.is_foreign = self.owns_nothing || !self.shard.owns(place, self.users);
         self.is_foreign
     }
 }

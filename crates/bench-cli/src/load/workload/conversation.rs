@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::blocks::Blocks;
 use crate::data::api::Task;
+use crate::data::class::ClassName;
 use crate::data::record::Record;
 use crate::data::units::{Micros, SECOND};
 use crate::load::constraints::Constraints;
@@ -34,6 +35,7 @@ pub struct Prompt {
     /// Stands for the messages until `write` is called. An agent's prompts are too long to hold all at once.
     pub unwritten: Option<Blocks>,
     pub constraints: Option<Arc<Constraints>>,
+    pub class: Option<ClassName>,
     /// Overrides the target's model.
     pub model: Option<String>,
     /// The length that the prompt was built to have.
@@ -192,6 +194,7 @@ impl Prompt {
         let inputs = self.messages.len().saturating_sub(usize::from(self.task == Task::Rerank));
         let sounds = self.messages.iter().flat_map(Message::media).filter_map(|media| media.duration);
         Record {
+            class: self.class.clone(),
             model: self.model.clone(),
             streamed,
             asked_input_tokens: self.input_tokens,

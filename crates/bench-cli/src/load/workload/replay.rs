@@ -155,7 +155,7 @@ impl Replay {
     fn prompt_of_blocks(&mut self, tokens: u32, ids: Vec<u64>, block_tokens: u32) -> Prompt {
         let block_tokens = f64::from(block_tokens) * self.workload.scale_lengths.unwrap_or(1.0);
         let known = self.seen_blocks.known_prefix(&ids);
-        let PromptBuilder { ref words, calibration, salt, cursor, salts_are_common, .. } = self.builder;
+        let PromptBuilder { ref words, calibration, salt, ref cursor, salts_are_common, .. } = self.builder;
         if salts_are_common || !cursor.is_foreign {
             self.seen_blocks.extend(&ids);
         }
@@ -301,6 +301,7 @@ impl Iterator for Replay {
         let mut conversation = Conversation { at: self.start_of(&row), opening, follow_ups, is_foreign };
         let of_row = self.constraints(&row, row.tools.as_deref(), None);
         for (prompt, turn) in conversation.prompts_mut().zip(&row.turns) {
+            prompt.class.clone_from(&row.class);
             prompt.constraints = match (&turn.tools, &turn.format) {
                 (None, None) => of_row.clone(),
                 (tools, format) => {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::data::api::{Api, Task};
+use crate::data::class::ClassName;
 use crate::data::header::Header;
 use crate::data::plan::TokenSource;
 use crate::data::record::{Outcome, Record};
@@ -55,6 +56,7 @@ struct SeriesKey {
     /// Set in a mix of models, and with replicas.
     model: Option<String>,
     replica: Option<String>,
+    class: Option<ClassName>,
     /// The kind of error or of token.
     kind: Option<(&'static str, String)>,
 }
@@ -110,9 +112,15 @@ impl Metrics {
         }
         let (model, replica, bounds) =
             (record.model.clone(), record.replica.clone(), instrument.definition().2);
-        let histogram =
-            (self.series.entry(SeriesKey { step: record.step, instrument, model, replica, kind }))
-                .or_insert_with(|| Histogram { counts: vec![0; bounds.len() + 1], sum: 0.0 });
+        let histogram = (self.series.entry(SeriesKey {
+            step: record.step,
+            instrument,
+            model,
+            replica,
+            class: record.class.clone(),
+            kind,
+        }))
+        .or_insert_with(|| Histogram { counts: vec![0; bounds.len() + 1], sum: 0.0 });
         for value in values {
             histogram.counts[bounds.partition_point(|bound| *bound < value)] += 1;
             histogram.sum += value;
@@ -177,6 +185,7 @@ fn number(key: &str, value: usize) -> Value {
 fn attributes(header: &Header, key: &SeriesKey) -> Vec<Value> {
     let mut attributes = vec![number("llmbench.step", key.step)];
     attributes.extend(key.kind.as_ref().map(|(name, kind)| text(name, kind)));
+    attributes.extend(key.class.as_ref().map(|class| text("llmbench.class", class)));
     let Some(step) = header.plan.steps.get(key.step) else { return attributes };
     attributes.push(text("llmbench.load", &step.load.pattern.to_string()));
     attributes.extend(step.label.as_ref().map(|label| text("llmbench.label", label)));

@@ -25,7 +25,7 @@ fn count(value: Option<u32>) -> Option<i64> {
 }
 
 /// New columns go at the end, for readers that go by place.
-pub const COLUMNS: [(&str, Column); 28] = [
+pub const COLUMNS: [(&str, Column); 29] = [
     (
         "time",
         Column::Time(|row| row.header.origin_unix_us.checked_add(row.record.planned_us)?.try_into().ok()),
@@ -55,12 +55,16 @@ pub const COLUMNS: [(&str, Column); 28] = [
     ("cached_tokens", Column::Count(|row| count(row.record.cached_tokens))),
     ("output_tokens", Column::Count(|row| count(row.record.output_tokens))),
     ("reasoning_tokens", Column::Count(|row| count(row.record.reasoning_tokens))),
-    ("chunks", Column::Count(|row| row.record.chunks_us.len().try_into().ok())),
+    (
+        "chunks",
+        Column::Count(|row| row.record.chunks_us.len().try_into().ok().filter(|_| !row.record.only_ends)),
+    ),
     ("finish_reason", Column::Text(|row| row.record.finish_reason.clone())),
     ("error", Column::Text(|row| row.record.error.as_ref().map(|fault| fault.kind.to_string()))),
     ("error_message", Column::Text(|row| row.record.error.as_ref().map(|fault| fault.message.clone()))),
     ("replica", Column::Text(|row| row.record.served_by())),
     ("shard", Column::Count(|row| count(row.record.shard))),
+    ("class", Column::Text(|row| row.record.class.as_deref().map(str::to_owned))),
 ];
 
 impl<'a> Row<'a> {

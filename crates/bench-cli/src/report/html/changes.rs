@@ -25,7 +25,7 @@ fn percent(ratio: f64) -> f64 {
 }
 
 fn rows(checks: &[&FigureCheck]) -> Axis {
-    Axis::new("", Scale::Rows(checks.iter().map(|check| check.metric.to_string()).collect()))
+    Axis::new("", Scale::Rows(checks.iter().map(|check| check.name()).collect()))
 }
 
 fn intervals(title: &str, checks: &[&FigureCheck], confidence: f64) -> Chart {

@@ -186,7 +186,7 @@ impl ValueFormatter<f64> for Axis {
         let short = |value: f64| ((value * 1e4).round() / 1e4 + 0.0).to_string();
         match &self.scale {
             Scale::Rows(names) => names.get(*value as usize).map(|name| label(name)).unwrap_or_default(),
-            _ if self.range().end >= 1e7 => short(value / 1e6) + "M",
+            _ if self.range().end >= 1e7 && *value >= 1e6 => short(value / 1e6) + "M",
             _ if self.range().end >= 1e4 && *value >= 1e3 => short(value / 1e3) + "k",
             _ => short(*value),
         }

@@ -143,7 +143,9 @@ impl<'a> Curves<'a> {
         let verdict = |group: &Group| {
             let checks = group.steps().flat_map(|step| &step.summary.slo).flat_map(|slo| &slo.checks);
             checks
-                .filter(|check| check.slo.figure == Figure::Latency(metric, lead))
+                .filter(|check| {
+                    check.slo.figure == Figure::Latency(metric, lead) || check.slo.class.is_some()
+                })
                 .map(|check| check.verdict)
                 .max()
         };

@@ -3,6 +3,7 @@
 mod breakdown;
 mod changes;
 mod chart;
+mod classes;
 mod gpu;
 mod group;
 mod key;
@@ -11,6 +12,7 @@ mod many;
 mod requests;
 mod settings;
 mod template;
+mod what_if;
 mod windows;
 
 use minijinja::{Value, context};
@@ -49,15 +51,24 @@ pub fn of_run(run: &Run) -> Page<'_> {
             runs,
         };
     }
+    if let ranked @ [_, _, ..] = &run.deployments()[..] {
+        return Page {
+            document,
+            overview: vec![("Settings", what_if::charts(ranked))],
+            details: Vec::new(),
+            runs,
+        };
+    }
     // The steps of a diagnosis differ in more than load, so they form no curve.
     let forms_a_curve = groups.len() > 1 && !run.plan().is_diagnosis();
-    let mut load = load::curves(if forms_a_curve { &groups } else { &[] }, &run.plan().slos);
+    let mut load = load::curves(if forms_a_curve { &groups } else { &[] }, &distinct(run.plan().slos.iter()));
+    load.extend(classes::charts(if forms_a_curve { &groups } else { &[] }, &run.plan().slos));
     load.extend(breakdown::charts(run));
     load.push(load::streaming(run));
     let (mut overview, mut details) =
         (vec![("Windows", windows::charts(&groups)), ("Load", load)], details(&groups));
     // A single load has no curve, and its course in time is what there is to see.
-    if groups.len() == 1 {
+    if groups.len() == 1 && run.predicted(0).is_none_or(|step| step.autoscaling.is_none()) {
         overview.push(details.remove(0));
     }
     Page { document, overview, details, runs }
@@ -94,8 +105,11 @@ pub fn of_history(history: &History) -> Page<'_> {
     Page { document: super::history::document(history), overview, ..Page::default() }
 }
 
+/// Those of all requests together, which alone can be drawn across their curves.
 fn distinct<'a>(all: impl Iterator<Item = &'a Slo>) -> Vec<Slo> {
-    itertools::Itertools::unique_by(all, ToString::to_string).cloned().collect()
+    itertools::Itertools::unique_by(all.filter(|slo| slo.class.is_none()), ToString::to_string)
+        .cloned()
+        .collect()
 }
 
 fn details(groups: &[Group]) -> Vec<Part> {

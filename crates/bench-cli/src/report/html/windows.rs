@@ -6,6 +6,7 @@ use crate::analysis::stats::{Step, Stretch};
 use crate::data::metric::Metric;
 use crate::data::plan::Mode;
 use crate::data::slo::Slo;
+use crate::report::workloads::time_unit;
 
 const MOST_STEPS: usize = 4;
 
@@ -17,7 +18,7 @@ pub fn charts(groups: &[Group]) -> Vec<Chart> {
         let is_shown =
             |metric: &Metric| *metric == usual || slos.iter().any(|slo| slo.limit_ms(*metric).is_some());
         let latencies = Metric::EVERY.into_iter().filter(is_shown).map(|metric| latency(step, metric, slos));
-        [load(step)].into_iter().chain(latencies).collect::<Vec<_>>()
+        [replicas(step), load(step)].into_iter().chain(latencies).collect::<Vec<_>>()
     };
     steps
         .filter(|(_, step)| !step.summary.over_time.windows.is_empty())
@@ -31,19 +32,42 @@ fn marks(step: &Step, of: impl Fn(&Stretch) -> Option<f64>) -> Vec<Mark> {
         .over_time
         .windows
         .iter()
-        .filter_map(|window| Some(Mark::at(window.from_s, of(window)?)))
+        .filter_map(|window| Some(Mark::at(window.from_s / time_unit(step).0, of(window)?)))
         .collect()
 }
 
-fn time_axis() -> Axis {
-    Axis::new("seconds into the step", Scale::FromZero)
+fn time_axis(step: &Step) -> Axis {
+    Axis::new(format!("{} into the step", time_unit(step).1), Scale::FromZero)
+}
+
+fn replicas(step: &Step) -> Chart {
+    let line = |name: &str, colour, shape, of: fn(&Stretch) -> Option<usize>| {
+        Series::new(name, colour, shape, marks(step, |window| Some(of(window)? as f64)))
+    };
+    let needed = step.summary.over_time.windows.iter().filter_map(|window| window.replicas_needed);
+    Chart {
+        title: "Replicas".into(),
+        caption:
+            "The most that the autoscaler has serving in each window, and the fewest that meet its SLOs."
+                .into(),
+        x: time_axis(step),
+        y: Axis::new("replicas", Scale::Count),
+        series: vec![
+            line("autoscaled", PALETTE[0], Shape::Curve, |window| window.replicas),
+            line("needed", PALETTE[1], Shape::DashedCurve, |window| window.replicas_needed),
+            line("SLOs broken", ALARM, Shape::Rings, |window| {
+                window.replicas.filter(|_| window.breaks_slos())
+            }),
+        ],
+        rules: needed.max().map(|fixed| ("fixed fleet".into(), fixed as f64)).into_iter().collect(),
+    }
 }
 
 fn load(step: &Step) -> Chart {
     Chart {
         title: format!("Step {}: requests by window", step.summary.step),
         caption: "Where more are sent than done, a backlog grows.".into(),
-        x: time_axis(),
+        x: time_axis(step),
         y: Axis::new("req/s", Scale::FromZero),
         series: vec![
             Series::new("sent", PALETTE[0], Shape::Line, marks(step, |window| Some(window.sent_per_s))),
@@ -76,9 +100,13 @@ fn latency(step: &Step, metric: Metric, slos: &[Slo]) -> Chart {
     Chart {
         title: format!("Step {}: {name} by window", step.summary.step),
         caption: "Of the requests that were due in each window, however late they ended.".into(),
-        x: time_axis(),
+        x: time_axis(step),
         y: Axis::new(format!("{name}, ms"), Scale::Wide),
         series,
-        rules: slos.iter().filter_map(|slo| Some((format!("SLO {slo}"), slo.limit_ms(metric)?))).collect(),
+        rules: slos
+            .iter()
+            .filter(|slo| slo.class.is_none())
+            .filter_map(|slo| Some((format!("SLO {slo}"), slo.limit_ms(metric)?)))
+            .collect(),
     }
 }

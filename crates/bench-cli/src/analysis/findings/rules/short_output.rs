@@ -53,7 +53,7 @@ pub fn judge(scope: &Scope) -> Outcome {
 
 fn shortfall(step: &Step) -> Option<(&Step, f64, f64)> {
     // Tool calls and JSON are meant to end by themselves.
-    if step.plan.workload.constraints.is_some() {
+    if step.plan.workload.extras().has_grammar {
         return None;
     }
     // Without the server's count, an answer that a buffer made one chunk has no known length.

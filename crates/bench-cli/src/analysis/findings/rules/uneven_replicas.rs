@@ -32,7 +32,7 @@ pub fn judge(scope: &Scope) -> Outcome {
     let steps = scope.of_any(&[Experiment::Ladder, Experiment::GivenLoad]);
     let compared: Vec<(&Step, Option<Groups>)> = steps
         .iter()
-        .filter(|step| step.plan.workload.mix.len() < 2)
+        .filter(|step| step.plan.workload.mix.len() < 2 && step.summary.by_class.len() < 2)
         .flat_map(|step| side_by_side(step).into_iter().map(move |groups| (*step, groups)))
         .collect();
     // In large batches the work of the batch can drown the difference, so the lightest steps decide.

@@ -59,7 +59,8 @@ impl CrossCheck {
             (&step.workload, CountCheck::new(plan.targets.get(step.target), &step.workload));
         Self {
             cache: CacheCheck::new(
-                workload.dataset.is_some() || workload.corpus.is_some() || counts.prompt_is_replaced,
+                workload.any(|own| own.dataset.is_some() || own.corpus.is_some())
+                    || counts.prompt_is_replaced,
             ),
             counts,
             sent: Sent::new(step),

@@ -58,11 +58,14 @@ fn sets_a_limit(body: &Value) -> bool {
 
 impl CountCheck {
     pub fn new(target: Option<&TargetPlan>, workload: &Workload) -> Self {
-        let extra = target.and_then(|target| target.extra_body.as_ref());
+        let of_classes =
+            target.into_iter().flat_map(|target| target.classes.values()).map(|own| &own.extra_body);
+        let bodies = target.map(|target| &target.extra_body).into_iter().chain(of_classes).flatten();
         Self {
-            limit_is_replaced: extra.is_some_and(sets_a_limit),
-            prompt_is_replaced: extra
-                .is_some_and(|body| PROMPT_FIELDS.iter().any(|field| body.get(field).is_some())),
+            limit_is_replaced: bodies.clone().any(sets_a_limit),
+            prompt_is_replaced: bodies
+                .clone()
+                .any(|body| PROMPT_FIELDS.iter().any(|field| body.get(field).is_some())),
             calibration: target.map(|target| target.calibration).unwrap_or_default(),
             lengths_are_exact: workload.corpus.is_none(),
         }

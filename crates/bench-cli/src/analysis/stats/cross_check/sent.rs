@@ -34,7 +34,7 @@ pub fn could_hit(record: &Record, plan: &StepPlan, template: f64) -> Option<f64>
     let is_known = record.turn == 0
         && record.tool_calls.is_none()
         && record.choices.unwrap_or(1) <= 1
-        && plan.workload.constraints.is_none()
+        && plan.workload.of_class(record.class.as_deref()).constraints.is_none()
         && plan.workload.task != Task::Rerank;
     let inputs = f64::from(record.inputs.unwrap_or(1));
     is_known.then(|| f64::from(record.shared_tokens) + (template + CHANCE_TOKENS) * inputs)

@@ -32,7 +32,7 @@ impl Regression {
             return Verdict::Fail;
         }
         let checks = self.checks.iter().map(|wanted| {
-            let same = |check: &&FigureCheck| (check.pair, check.metric) == (wanted.pair, wanted.metric);
+            let same = |check: &&FigureCheck| (check.pair, check.name()) == (wanted.pair, wanted.name());
             revision.checks.iter().find(same).map_or(Verdict::Inconclusive, |check| match check.verdict {
                 Some(Verdict::Inconclusive) if is_nearer_good(check, wanted) == Some(true) => Verdict::Pass,
                 verdict => verdict.unwrap_or(Verdict::Inconclusive),

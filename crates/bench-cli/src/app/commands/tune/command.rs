@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use clap::value_parser;
+use itertools::Itertools;
 
 use super::grid::{self, Knob};
+use super::guide::{self, USUAL_STARTS};
 use super::trials::{Bench, Task};
 use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
@@ -21,9 +23,13 @@ use crate::data::tuning::{Goal, Score, Setting, Trial, TrialOutcome, Tuning};
 use crate::data::units::unix_now;
 use crate::report::{self, Colour, Format};
 
+/// The fewest turns that give an interval worth reading.
+const USUAL_TURNS: u8 = 3;
+
 #[derive(clap::Args)]
 #[command(after_help = "\
-Each {NAME} in --serve or --engine takes the values of its --try, in every combination. The same command with the \
+Each {NAME} in --serve or --engine takes the values of its --try, in every combination. Where they are sequences, token \
+budget, cache size or prefix caching, the server's model ranks them, and only the best few are started. The same command with the \
 same --out goes on after an interruption, and with more values tries only the new ones.
 
 Examples:
@@ -43,9 +49,12 @@ pub struct Tune {
     /// What to rank by [default: goodput where a load is given, else capacity]
     #[arg(long, ignore_case = true)]
     by: Option<Goal>,
-    /// How often the two best settings are each started and measured again; 0 for never
-    #[arg(long, value_name = "TURNS", default_value = "3", value_parser = value_parser!(u8).range(..=100))]
-    confirm: u8,
+    /// How often the two best settings are each started and measured again [default: 3, or 0 where the model ranked them]
+    #[arg(long, value_name = "TURNS", value_parser = value_parser!(u8).range(..=100))]
+    confirm: Option<u8>,
+    /// Start every setting, even where the model could rank them
+    #[arg(long)]
+    all: bool,
     #[command(flatten)]
     flags: Flags,
 }
@@ -83,11 +92,17 @@ impl Tune {
         if first.slos.is_empty() {
             return Err(Failure::usage("tune needs an objective, such as --slo 'ttft.p99<500ms'"));
         }
+        let widest_first = guide::widest_first(&bench, &settings).filter(|_| !self.all);
         if is_dry_run {
             let commands = settings.iter().map(|setting| bench.command(setting) + "\n");
-            let starts = 2 * usize::from(self.confirm);
+            let starts = 2 * self.confirm.unwrap_or(if widest_first.is_some() { 0 } else { USUAL_TURNS });
+            let started = if widest_first.is_some() {
+                format!(" of which the model would have about {USUAL_STARTS} started,")
+            } else {
+                String::new()
+            };
             let list = format!(
-                "{} settings, and {starts} more starts to confirm the best:\n{}",
+                "{} settings,{started} and {starts} more starts to confirm the best:\n{}",
                 settings.len(),
                 commands.collect::<String>()
             );
@@ -96,8 +111,16 @@ impl Tune {
         }
         let mut ledger = Ledger::open(&bench, &first, &settings)?;
         let tuned = with_context(async |context| {
+            if let Some(order) = widest_first {
+                learn(context, &bench, &order, &settings, &mut ledger).await?;
+            }
             try_each(context, &bench, &settings, &mut ledger).await?;
-            confirm(context, &bench, &settings, self.confirm.into(), &mut ledger).await
+            let turns = self.confirm.unwrap_or(if ledger.tuning.not_started().next().is_some() {
+                0
+            } else {
+                USUAL_TURNS
+            });
+            confirm(context, &bench, &settings, turns.into(), &mut ledger).await
         });
         ledger.header.complete = tuned.is_ok();
         let run = ledger.save()?;
@@ -132,28 +155,78 @@ fn finalists(tuning: &Tuning) -> Vec<(Trial, Score)> {
     tuning.by_grid().into_iter().take(2).map(|(trial, score)| (trial.clone(), score.clone())).collect()
 }
 
+/// Learns the model from the first setting of `order` that starts, and lets it score all.
+async fn learn(
+    context: &mut Context,
+    bench: &Bench,
+    order: &[&Setting],
+    settings: &[Setting],
+    ledger: &mut Ledger,
+) -> Result<()> {
+    for setting in order {
+        if ledger.tuning.model_run.is_some() || ledger.has_tried(&bench.saved(setting)) {
+            continue;
+        }
+        let run = bench.unused_name("model", &Trial { setting: bench.saved(setting), ..Trial::default() });
+        try_one(context, bench, setting, Some(&run), ledger).await?;
+    }
+    let Some(run) = &ledger.tuning.model_run else { return Ok(()) };
+    match guide::predictions(bench, settings, run) {
+        Ok(predictions) => ledger.tuning.predictions = predictions,
+        Err(doubt) => terminal::say(&format!(
+            "The server's model does not hold, so every setting is started: {}.",
+            doubt.message
+        )),
+    }
+    Ok(())
+}
+
+/// In the model's order, until what is left cannot win. A model that promised too much thus costs starts, and no winner.
 async fn try_each(
     context: &mut Context,
     bench: &Bench,
     settings: &[Setting],
     ledger: &mut Ledger,
 ) -> Result<()> {
-    for (setting, number) in settings.iter().zip(1..) {
-        let named = Trial { setting: bench.saved(setting), ..Trial::default() };
-        if ledger.tuning.trials.iter().any(|trial| trial.setting == named.setting) {
-            continue;
+    let predictions = ledger.tuning.predictions.clone();
+    let place = |setting: &&Setting| predictions.iter().position(|own| own.setting == bench.saved(setting));
+    for setting in settings.iter().sorted_by_cached_key(place) {
+        let (ranked, predicted) =
+            (ledger.tuning.by_grid(), place(&setting).and_then(|place| predictions[place].scores.first()));
+        let is_beaten =
+            ranked.first().zip(predicted).is_some_and(|((_, best), own)| best.is_as_good_as(own, bench.goal));
+        let has_enough =
+            ledger.tuning.trials.iter().filter(|trial| trial.run.is_some()).count() >= USUAL_STARTS;
+        if !(is_beaten && has_enough || ledger.has_tried(&bench.saved(setting))) {
+            try_one(context, bench, setting, None, ledger).await?;
         }
-        terminal::say(&format!("\nSetting {number} of {}: {}", settings.len(), named.name()));
-        let before = finalists(&ledger.tuning);
-        let trial = bench.run(context, setting, Task::Try(before.first().map(|(_, best)| best))).await?;
-        tell(&trial);
-        ledger.tuning.trials.push(trial);
-        if finalists(&ledger.tuning) != before {
-            ledger.tuning.turns.clear();
-        }
-        ledger.save()?;
     }
     Ok(())
+}
+
+/// With a `model_run`, the server is probed first.
+async fn try_one(
+    context: &mut Context,
+    bench: &Bench,
+    setting: &Setting,
+    model_run: Option<&str>,
+    ledger: &mut Ledger,
+) -> Result<()> {
+    let (named, tuning) = (Trial { setting: bench.saved(setting), ..Trial::default() }, &mut ledger.tuning);
+    terminal::say(&format!("\nSetting {} of {}: {}", tuning.trials.len() + 1, tuning.settings, named.name()));
+    let before = finalists(tuning);
+    let task = model_run.map_or(Task::Try(before.first().map(|(_, best)| best)), Task::Learn);
+    let trial = bench.run(context, setting, task).await?;
+    tell(&trial);
+    tuning.model_run = tuning
+        .model_run
+        .take()
+        .or(model_run.filter(|_| trial.outcome == TrialOutcome::Measured).map(str::to_owned));
+    tuning.trials.push(trial);
+    if finalists(tuning) != before {
+        tuning.turns.clear();
+    }
+    ledger.save().map(drop)
 }
 
 async fn confirm(
@@ -222,7 +295,8 @@ impl Ledger {
                         bench.folder.display()
                     )));
                 }
-                (header.origin_unix_us, tuning.turns) = (origin_unix_us, earlier.turns);
+                (header.origin_unix_us, tuning.turns, tuning.model_run) =
+                    (origin_unix_us, earlier.turns, earlier.model_run);
                 // What kept a server from starting may have been put right since.
                 tuning.trials.retain(|trial| trial.outcome != TrialOutcome::DidNotStart);
                 terminal::say(&format!(
@@ -239,6 +313,10 @@ impl Ledger {
         })?;
         let mut ledger = Self { header, tuning, documents };
         ledger.save().map(|_| ledger)
+    }
+
+    fn has_tried(&self, saved: &Setting) -> bool {
+        self.tuning.trials.iter().any(|trial| trial.setting == *saved)
     }
 
     fn save(&mut self) -> Result<Run> {

@@ -2,6 +2,7 @@
 
 mod command;
 mod grid;
+mod guide;
 mod trials;
 
 pub use command::Tune;

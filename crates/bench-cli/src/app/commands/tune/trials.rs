@@ -6,14 +6,17 @@ use itertools::Itertools;
 
 use super::grid;
 use crate::analysis::findings::{Code, Severity};
+use crate::analysis::model::Unit;
 use crate::analysis::run::Run;
 use crate::analysis::tuning::HOPELESS;
 use crate::app::cli::{self, Flags, Scenario};
 use crate::app::commands::measure::{Context, save};
 use crate::app::commands::search::SearchCommand;
+use crate::app::experiments::predict::{Question, probe};
 use crate::app::planner::DraftPlan;
 use crate::app::servers::Servers;
 use crate::app::session::Session;
+use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::plan::{Load, Pattern, Plan, StepPlan};
 use crate::data::secrets;
@@ -44,6 +47,8 @@ pub struct Bench {
 pub enum Task<'a> {
     /// A setting of the grid, and the best score so far.
     Try(Option<&'a Score>),
+    /// The same for the first, after probes that teach the model. They are saved in the run folder of this name.
+    Learn(&'a str),
     /// A turn of the confirmation, at this load.
     Confirm(&'a Load),
 }
@@ -133,8 +138,21 @@ impl Bench {
             }
             endpoints => endpoints?,
         };
-        let run = self.unused_name(if matches!(task, Task::Try(_)) { "settings" } else { "turns" }, trial);
         let plan = Plan { scenario: self.scenario.clone(), steps: Vec::new(), ..draft.plan() };
+        if let Task::Learn(run) = task {
+            terminal::say("Measuring for about two minutes to learn the server's model.");
+            let probes = Plan { slos: Vec::new(), ..plan.clone() };
+            let mut session = context.session(probes, endpoints.clone(), Some(&self.folder.join(run)))?;
+            let limit_under = (self.goal == Goal::Capacity)
+                .then(|| (&draft.slos[..], Unit::of(&draft.steps[0].load.pattern)));
+            let probed =
+                probe(&mut session, Question { steps: &draft.steps, limit_under, deployments: &[] }).await;
+            let saved = save(&mut session, probed.is_ok());
+            probed.and(saved)?;
+        }
+        let run =
+            self.unused_name(if matches!(task, Task::Confirm(_)) { "turns" } else { "settings" }, trial);
+        let best = if let Task::Try(best) = task { best } else { None };
         let mut session = context.session(plan, endpoints.clone(), Some(&self.folder.join(&run)))?;
         trial.run = Some(run);
         let measured = match (task, self.goal) {
@@ -147,8 +165,8 @@ impl Bench {
                 )
                 .await
             }
-            (Task::Try(best), Goal::Goodput) => at_loads(&mut session, &draft.steps, best, trial).await,
-            (Task::Try(best), Goal::Capacity) => {
+            (_, Goal::Goodput) => at_loads(&mut session, &draft.steps, best, trial).await,
+            (_, Goal::Capacity) => {
                 async {
                     if holds_half_of(&mut session, &draft.steps[0], best, trial).await? {
                         self.search(setting).search_in(&mut session, draft, &endpoints[0]).await?;
@@ -178,7 +196,7 @@ impl Bench {
     }
 
     /// An interrupted trial keeps its folder.
-    fn unused_name(&self, parent: &str, trial: &Trial) -> String {
+    pub fn unused_name(&self, parent: &str, trial: &Trial) -> String {
         let safe = |c: char| if c.is_ascii_alphanumeric() || "=.-".contains(c) { c } else { '_' };
         let name: String = text::excerpt(&trial.name(), 100).chars().map(safe).collect();
         let mut names = (1..).map(|count| {
@@ -196,6 +214,7 @@ fn at_capacity(run: &Run) -> Option<Score> {
     if let (Pattern::Rate { rate, .. }, Some(safe)) = (&mut score.load.pattern, capacity.rate_per_s) {
         *rate = Rate::each_second(safe);
     }
+    score.range = capacity.range;
     if capacity.verdict != Verdict::Pass {
         (score.undecided, score.doubts) = (true, vec![capacity.summary.clone()]);
     }

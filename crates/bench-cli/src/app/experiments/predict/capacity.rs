@@ -11,9 +11,12 @@ use crate::data::plan::{Load, Pattern, StepPlan};
 use crate::data::slo::Slo;
 use crate::data::units::{Micros, Rate, SECOND, Span};
 use crate::data::verdict::Verdict;
+use crate::data::what_if::{Change, setting_of};
 
 /// The step that shows a capacity lasts ten minutes, or this many sessions.
 const CAPACITY_STEP: (Span, f64) = (Span(600 * SECOND), 5000.0);
+/// Enough to judge a p99, so that such a step fails where its requests do.
+const ALONE_REQUESTS: u64 = 100;
 /// Its users start over this share of it.
 const RAMP_SHARE: u64 = 10;
 /// A limit that lies beyond the measurements is lowered by this factor, at most so often, until it lies within them.
@@ -27,21 +30,46 @@ pub fn unit_of_capacity(template: &StepPlan, slos: &[Slo], target_rate: Option<R
 }
 
 impl Predictor<'_> {
+    /// The same as `find_capacity` for each deployment. That of the one with the most for a worker is kept.
+    pub fn find_capacities(
+        &mut self,
+        template: &StepPlan,
+        target_rate: Option<Rate>,
+        deployments: &[Vec<Change>],
+    ) -> Result<()> {
+        let mut found = Vec::new();
+        for changes in deployments {
+            self.change(changes);
+            self.find_capacity(template, target_rate)?;
+            found.push((setting_of(changes), self.run.header.capacity.clone()));
+        }
+        if let Some(best) = self.run.deployments().first().map(|best| best.predicted.settings.clone()) {
+            self.run.header.capacity =
+                found.into_iter().find(|(settings, _)| *settings == best).and_then(|(_, own)| own);
+        }
+        Ok(())
+    }
+
+    /// Shows the requests one at a time, unless the run has steps of the user's own. `subject` is what was sought.
+    pub(super) fn fail_even_alone(&mut self, template: &StepPlan, subject: &str) -> Result<()> {
+        if self.run.steps.is_empty() || !self.changes.is_empty() {
+            self.predict(StepPlan {
+                load: Load { requests: Some(ALONE_REQUESTS), ..Load::default() },
+                ..template.clone()
+            })?;
+        }
+        let summary = format!("{subject} is predicted to meet the SLOs: a request misses them even alone.");
+        self.run.header.capacity = Some(Capacity::none(Verdict::Fail, summary));
+        Ok(())
+    }
+
     /// Finds the highest load at which `template`'s workload meets the plan's SLOs, and adds a step at that load.
-    pub fn find_capacity(&mut self, template: &StepPlan, target_rate: Option<Rate>) -> Result<()> {
-        let (model, slos) = (&self.learnt.model, self.run.plan().slos.clone());
+    fn find_capacity(&mut self, template: &StepPlan, target_rate: Option<Rate>) -> Result<()> {
+        let (model, slos) = (&self.changed.model, self.run.plan().slos.clone());
         let unit = unit_of_capacity(template, &slos, target_rate);
         let Some(limit) = load_limit(model, &slos, unit, &|run| self.source.at_unit_rate(template, run))
         else {
-            if self.run.steps.is_empty() {
-                self.predict(StepPlan {
-                    load: Load { requests: Some(20), ..Load::default() },
-                    ..template.clone()
-                })?;
-            }
-            let summary = "No load is predicted to meet the SLOs: a request misses them even alone.".into();
-            self.run.header.capacity = Some(Capacity::none(Verdict::Fail, summary));
-            return Ok(());
+            return self.fail_even_alone(template, "No load");
         };
         let rounded =
             |load: f64| if unit == Unit::Users { load.floor().max(1.0) } else { three_figures(load) };
@@ -96,7 +124,7 @@ impl Predictor<'_> {
         let draw = |draw| {
             let mut step = step.clone();
             step.workload.seed = step.workload.seed.wrapping_add(draw);
-            let strain = self.learnt.model.server.strain(&self.run.plan().slos, self.source.traffic(&step));
+            let strain = self.changed.model.server.strain(&self.run.plan().slos, self.source.traffic(&step));
             (strain.unwrap_or((f64::INFINITY, Reach::default())), step)
         };
         let mut draws: Vec<((f64, Reach), StepPlan)> = (0..DRAWS).map(draw).collect();
@@ -106,16 +134,19 @@ impl Predictor<'_> {
     }
 }
 
-fn step_at(template: &StepPlan, unit: Unit, load: f64) -> StepPlan {
+/// How long a step at that rate has to last, for its queue to show whether the server keeps up.
+pub fn long_run(per_second: f64) -> Span {
     let (longest, most_sessions) = CAPACITY_STEP;
+    longest.min(Span(((most_sessions / per_second).ceil() as Micros).saturating_mul(SECOND)))
+}
+
+fn step_at(template: &StepPlan, unit: Unit, load: f64) -> StepPlan {
+    let longest = CAPACITY_STEP.0;
     let (pattern, duration) = match unit {
         Unit::Users => {
             (Pattern::Closed { concurrency: load as u32, ramp: Span(longest.0 / RAMP_SHARE) }, longest)
         }
-        Unit::SessionsASecond => {
-            let for_sessions = Span(((most_sessions / load).ceil() as Micros).saturating_mul(SECOND));
-            (at_rate(&template.load.pattern, load), longest.min(for_sessions))
-        }
+        Unit::SessionsASecond => (at_rate(&template.load.pattern, load), long_run(load)),
     };
     let load = Load { pattern, duration: Some(duration), ..Load::default() };
     StepPlan { load, label: Some(Capacity::LABEL.into()), ..template.clone() }

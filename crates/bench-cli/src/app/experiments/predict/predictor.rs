@@ -1,24 +1,36 @@
 //! Plays a plan through a model, and makes a run of the result.
 
+use itertools::Itertools;
+
 use super::sources::Learnt;
-use crate::analysis::model::{Detail, Excess, Parts, Reach, Served, play, ranges, typical_server};
+use super::unmeasured::{beyond, sweep_flags};
+use crate::analysis::model::{
+    Changed, Detail, Excerpt, Fleet, Parts, Reach, Served, Traffic, interference_in, play, ranges,
+    typical_server,
+};
 use crate::analysis::run::Run;
 use crate::app::experiments::traffic::Source;
 use crate::data::event::{Entry, Event};
-use crate::data::exit::Result;
+use crate::data::exit::{Failure, Result};
 use crate::data::folder::Folder;
 use crate::data::header::{FORMAT, Header};
 use crate::data::model::{PredictedStep, Prediction};
-use crate::data::plan::{Load, Mode, Plan, StepPlan, Workload};
+use crate::data::plan::{Load, Mode, Plan, StepPlan, TargetPlan};
 use crate::data::record::Record;
 use crate::data::timeline::StepEnd;
 use crate::data::units::{Micros, unix_now};
+use crate::data::verdict::Verdict;
+use crate::data::what_if::{Change, setting_of};
 
 pub struct Predictor<'a> {
     pub(super) learnt: &'a Learnt,
     pub(super) source: &'a Source,
     folder: Option<&'a mut Folder>,
     pub(super) run: Run,
+    pub detail: Detail,
+    /// The deployment on which the next steps are played.
+    pub(super) changes: Vec<Change>,
+    pub(super) changed: Changed,
     /// Where the next step begins on the run's clock.
     now: Micros,
     /// The step that most needs measuring: by how far it goes beyond the sources, then by how wide its range is.
@@ -30,7 +42,11 @@ impl<'a> Predictor<'a> {
         let Learnt { model, target, .. } = learnt;
         let plan = Plan {
             model: Some(target.model.clone()),
-            targets: vec![target.clone()],
+            // The classes are those that are to be predicted.
+            targets: vec![TargetPlan {
+                classes: plan.targets.first().map(|own| own.classes.clone()).unwrap_or_default(),
+                ..target.clone()
+            }],
             steps: Vec::new(),
             ..plan
         };
@@ -50,7 +66,13 @@ impl<'a> Predictor<'a> {
             warnings: in_doubt.chain(learnt.warnings.iter().cloned()).collect(),
             ..Prediction::default()
         });
-        Self { learnt, source, folder, run: Run::new(header), now: 0, least_known: None }
+        let (run, changed, detail) = (Run::new(header), model.with(&[], false), Detail::EveryChunk);
+        Self { learnt, source, folder, run, detail, changes: Vec::new(), changed, now: 0, least_known: None }
+    }
+
+    pub fn change(&mut self, changes: &[Change]) {
+        (self.changes, self.changed) =
+            (changes.into(), self.learnt.model.with(changes, self.learnt.spelling.is_dynamo));
     }
 
     fn prediction(&mut self) -> &mut Prediction {
@@ -58,8 +80,16 @@ impl<'a> Predictor<'a> {
     }
 
     pub fn predict(&mut self, plan: StepPlan) -> Result<()> {
-        let (model, step, began) = (&self.learnt.model, self.run.steps.len(), self.now);
-        let plan = StepPlan { target: 0, load: Load { warmup: 0, ..plan.load }, ..plan };
+        self.predict_on(plan, None)
+    }
+
+    pub(super) fn predict_on(&mut self, plan: StepPlan, fleet: Option<&Fleet>) -> Result<()> {
+        let (mut model, step, began) = (self.changed.model.clone(), self.run.steps.len(), self.now);
+        fleet.inspect(|fleet| model.server = model.server.with_replicas(fleet.fixed));
+        let changes = self.changes.iter().map(|change| format!("{}={change}", change.key())).join(" ");
+        let label = Some(plan.label.iter().chain([&changes]).filter(|part| !part.is_empty()).join(", "));
+        let (label, load) = (label.filter(|label| !label.is_empty()), Load { warmup: 0, ..plan.load });
+        let plan = StepPlan { label, target: 0, load, ..plan };
         self.run.header.plan.steps.push(plan.clone());
         let (mut figures, mut parts, mut reach, mut longest) =
             (self.run.next_step(), Parts::default(), Reach::default(), 0);
@@ -69,79 +99,88 @@ impl<'a> Predictor<'a> {
             figures.add(entry.event);
             Ok(())
         };
-        let mut add = |served: Served| {
-            let record = served.record;
+        let mut add = |Served { record, waiting_ms, prefill_ms, work_after_first, .. }| {
+            let decode = &model.server.decode;
             parts.add(
                 &record,
-                [served.waiting_ms, served.prefill_ms],
-                served.work_after_first,
-                &model.server.decode.costs,
-                model.server.decode.tokens_per_step(),
+                [waiting_ms, prefill_ms],
+                work_after_first,
+                &decode.costs,
+                decode.tokens_per_step(),
             );
             reach.add(&record);
             longest =
                 longest.max(record.input_tokens.unwrap_or(0).saturating_add(record.asked_output_tokens));
+            check_room(&self.changes, longest)?;
             emit(Event::Request(Box::new(as_recorded(Record { step, ..record }, &plan, began))))
         };
-        let kept = self.source.kept(&plan);
-        let server = typical_server(model, &|| kept.traffic())?;
-        let played = play(&server, kept.traffic(), Detail::EveryChunk, &mut add)?;
+        let excerpt = Excerpt::of(self.source.traffic(&plan));
+        let server = typical_server(&model, &excerpt)?;
+        let traffic =
+            Traffic { serving: fleet.map_or(&[], |fleet| &fleet.serving), ..self.source.traffic(&plan) };
+        let played = play(&server, traffic, self.detail, &mut add)?;
         self.now = began.saturating_add(played.end_us);
-        let cut_at_us = played.was_cut.then_some(self.now);
+        let (at_us, cut_at_us) = (self.now, played.was_cut.then_some(self.now));
         emit(Event::End(StepEnd {
             began_us: Some(began),
-            at_us: self.now,
+            at_us,
             cut_at_us,
             unsent: played.unsent,
             ..StepEnd::default()
         }))?;
 
-        let mut beyond = reach.at(played.peaks).beyond(&model.reach, &model.server);
-        beyond.extend(unmeasured(&plan, self.learnt).map(|words| Excess { times: 1.5, words: words.into() }));
-        let distance = beyond.iter().map(|excess| excess.times).fold(1.0, f64::max);
-        let context = self.learnt.target.context_tokens.filter(|context| longest > *context);
-        let refused = context.map(|context| {
-            format!(
-                "it has requests of {longest} tokens, which the server's context of {context} would refuse"
-            )
-        });
-        let beyond = refused.into_iter().chain(beyond.into_iter().map(|excess| excess.words)).collect();
+        // While replicas start, the others meet more than any plan asks of them.
+        let (met, mut assumes) = (reach.at(played.peaks), self.changed.assumes.clone());
+        let planned = fleet.map_or(met, |fleet| fleet.reach);
+        let passing = met.beyond(&planned.joined(model.reach), &server).into_iter();
+        assumes.extend(
+            passing.map(|excess| format!("the costs hold while replicas start and {}", excess.words)),
+        );
+        let (beyond, distance) =
+            beyond(&planned, longest, &plan, &self.run.plan().targets[0], self.learnt, &self.changed);
+        let predicted = PredictedStep {
+            beyond,
+            settings: setting_of(&self.changes),
+            flags: self.changes.iter().filter_map(|change| change.as_flag(self.learnt.spelling)).collect(),
+            layout: Some(server.layout()).filter(|layout| *layout != self.learnt.model.server.layout()),
+            assumes,
+            autoscaling: fleet.map(|fleet| fleet.figures.clone()),
+            ..PredictedStep::default()
+        };
         // The judge looks at that as the step enters the run.
-        self.prediction().steps.push(PredictedStep { beyond, ..PredictedStep::default() });
+        self.prediction().steps.push(predicted);
         self.run.push(figures);
 
         let summary = &self.run.steps[step].summary;
-        let range = ranges(model, &server, &|| kept.traffic(), summary, distance)?;
+        let range = ranges(&model, &server, &excerpt, summary, distance)?;
         let doubt = [distance, range.e2e_ms.map_or(1.0, |[low, high]| high / low)];
         if self.least_known.as_ref().is_none_or(|(known, _)| doubt > *known) {
-            let users = summary.concurrency.map_or(
-                summary
-                    .peak_in_flight
-                    .min(2 * played.peaks.running as u64 * model.server.decode.workers as u64),
-                u64::from,
+            let [workers, measured] = [server, self.learnt.model.server].map(|own| own.decode.workers as u64);
+            let in_flight = summary
+                .concurrency
+                .map_or(summary.peak_in_flight.min(2 * planned.running as u64 * workers), u64::from);
+            let longest =
+                self.learnt.target.context_tokens.map_or(f64::MAX, |context| f64::from(context) * 0.9);
+            let flags = sweep_flags(
+                &plan,
+                (in_flight * measured).div_ceil(workers),
+                reach.prompt_tokens.min(longest),
             );
-            self.least_known = Some((
-                doubt,
-                sweep_flags(
-                    &plan,
-                    users,
-                    reach.prompt_tokens.min(
-                        self.learnt
-                            .target
-                            .context_tokens
-                            .map_or(f64::MAX, |context| f64::from(context) * 0.9),
-                    ),
-                ),
-            ));
+            self.least_known = Some((doubt, flags));
         }
-        let breakdown_ms = parts.breakdown(summary);
+        let (breakdown_ms, interference) =
+            (parts.breakdown(summary), interference_in(&excerpt, &server, summary));
         let predicted = &mut self.prediction().steps[step];
-        (predicted.range, predicted.breakdown_ms) = (range, breakdown_ms);
+        (predicted.range, predicted.breakdown_ms, predicted.interference) =
+            (range, breakdown_ms, interference);
         Ok(())
     }
 
     pub fn finish(mut self) -> Run {
         self.prediction().measure_next = self.least_known.take().map(|(_, flags)| flags);
+        let best =
+            self.run.deployments().into_iter().next().filter(|best| best.verdict == Some(Verdict::Pass));
+        self.run.header.best = best.map(|best| best.predicted.settings.clone());
         self.run.header.complete = true;
         self.run
     }
@@ -162,49 +201,12 @@ fn as_recorded(mut record: Record, plan: &StepPlan, began: Micros) -> Record {
     record
 }
 
-fn unmeasured(plan: &StepPlan, learnt: &Learnt) -> impl Iterator<Item = &'static str> + use<> {
-    let (own, is_new) =
-        (&plan.workload, |is_like: &dyn Fn(&Workload) -> bool| !learnt.workloads.iter().any(is_like));
-    let file = |workload: &Workload| workload.dataset.as_ref().map(|file| file.fingerprint.clone());
-    let file_has_more = own.dataset.as_ref().is_some_and(|file| {
-        let holds = &file.sample.holds;
-        holds.tools || holds.schemas || holds.images || holds.audio
-    });
-    let has_other_text = is_new(&|other| file(other) == file(own) && other.corpus == own.corpus);
-    let parts = [
-        (
-            plan.mode == Mode::NonStream,
-            "the model was learnt from streams, and knows nothing of what they cost the frontend",
-        ),
-        (
-            own.extras().has_media && is_new(&|other| (other.images, other.audio) == (own.images, own.audio)),
-            "such images or sound were not measured",
-        ),
-        (
-            own.constraints.is_some() && is_new(&|other| other.constraints == own.constraints),
-            "these tools or this schema were not measured, and answers are taken to reach their limit",
-        ),
-        (file_has_more && has_other_text, "the file's media, tools and schemas were not measured"),
-        (
-            learnt.model.server.decode.drafts.is_some() && has_other_text,
-            "the server's drafts were measured on other text, which they may guess better or worse",
-        ),
-    ];
-    parts.into_iter().filter_map(|(holds, words)| holds.then_some(words))
-}
-
-/// A short sweep that would reach as far as the step. Varied lengths tell more than equal ones.
-fn sweep_flags(plan: &StepPlan, users: u64, longest_prompt: f64) -> String {
-    let (input, output) = plan.workload.mean_lengths();
-    let prefix = plan.workload.shared_prefix.map(|prefix| prefix.tokens);
-    let shortest = (input / 2.0).max(prefix.map_or(1.0, |tokens| f64::from(tokens) + 1.0));
-    format!(
-        "--concurrency {} --requests {} --input-tokens {shortest:.0}..{:.0} --output-tokens {:.0}..{:.0}{}",
-        users.max(1),
-        (2 * users).max(20),
-        longest_prompt.max(shortest),
-        (output / 2.0).max(1.0),
-        (output * 1.5).max(1.0),
-        prefix.map(|tokens| format!(" --shared-prefix {tokens}")).unwrap_or_default()
-    )
+fn check_room(changes: &[Change], request_tokens: u32) -> Result<()> {
+    let is_too_small =
+        |change: &&Change| matches!(change, Change::KvTokens(size) if *size < request_tokens.into());
+    changes.iter().find(is_too_small).map_or(Ok(()), |size| {
+        Err(Failure::usage(format!(
+            "--set kv_tokens={size} is smaller than one request, which has {request_tokens} tokens with its answer"
+        )))
+    })
 }

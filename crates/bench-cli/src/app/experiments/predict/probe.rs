@@ -1,12 +1,13 @@
 //! About two minutes of loads that pin a live server's model down. Each varies what the others hold still.
 
-use crate::analysis::model::{Detail, Pool, Reach, Served, Server, Unit, play};
+use crate::analysis::model::{Detail, Excerpt, Pool, Reach, Served, Server, Unit, play};
 use crate::app::experiments::traffic::Source;
 use crate::app::session::Session;
 use crate::data::exit::Result;
 use crate::data::plan::{Load, Pattern, StepPlan, Workload};
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, MILLISECOND, SECOND, Span};
+use crate::data::what_if::Change;
 
 /// The seconds of the steps: one user, a few with long prompts, a growing crowd, the user's own workload, a full cache.
 const SECONDS: [f64; 5] = [8.0, 25.0, 28.0, 32.0, 40.0];
@@ -27,13 +28,22 @@ const CROWD: std::ops::RangeInclusive<f64> = 16.0..=600.0;
 /// The probes go this far past the load that is to be predicted, to meet any limit that it would.
 const OVERSHOOT: f64 = 1.3;
 
-/// `wanted` are the steps that are to be predicted. With `limit_under`, so is the highest load that meets those SLOs.
-pub async fn probe(
-    session: &mut Session,
-    wanted: &[StepPlan],
-    limit_under: Option<(&[Slo], Unit)>,
-) -> Result<()> {
-    let mut prober = Prober { source: Source::of(session), session, wanted, limit_under };
+/// The probes reach for what so many of the deployments would meet, evenly spaced among them.
+const MOST_DEPLOYMENTS: usize = 12;
+
+/// What is to be predicted.
+#[derive(Clone, Copy, Default)]
+pub struct Question<'a> {
+    pub steps: &'a [StepPlan],
+    /// Present if the highest load that meets those SLOs is.
+    pub limit_under: Option<(&'a [Slo], Unit)>,
+    pub deployments: &'a [Vec<Change>],
+}
+
+pub async fn probe(session: &mut Session, question: Question<'_>) -> Result<()> {
+    let (source, Question { steps, limit_under, deployments }) = (Source::of(session), question);
+    let wanted = steps.iter().map(|step| (step, Excerpt::of(source.traffic(step)))).collect();
+    let mut prober = Prober { source, session, wanted, limit_under, deployments };
     let (longest, context) = (prober.reach().prompt_tokens, prober.context());
     let own = prober.own_workload();
     let time = SECONDS.map(|seconds| if own.is_some() { seconds * BESIDE_OWN_WORKLOAD } else { seconds });
@@ -101,7 +111,8 @@ pub async fn probe(
 struct Prober<'a> {
     session: &'a mut Session,
     source: Source,
-    wanted: &'a [StepPlan],
+    wanted: Vec<(&'a StepPlan, Excerpt)>,
+    deployments: &'a [Vec<Change>],
     limit_under: Option<(&'a [Slo], Unit)>,
 }
 
@@ -122,26 +133,26 @@ impl Prober<'_> {
             .map_or(f64::INFINITY, f64::from)
     }
 
-    fn reach_of(&self, server: &Server, step: &StepPlan) -> Option<Reach> {
+    fn reach_of(server: &Server, load: &Excerpt) -> Option<Reach> {
         let mut reach = Reach::default();
         let mut add = |served: Served| {
             reach.add(&served.record);
             Ok(())
         };
-        let played = play(server, self.source.traffic(step), Detail::FirstAndLast, &mut add).ok()?;
+        let played = play(server, load.traffic(), Detail::FirstAndLast, &mut add).ok()?;
         Some(reach.at(played.peaks))
     }
 
     /// The wanted workload that asks most of the cache, if any has more to it than its lengths.
     fn own_workload(&self) -> Option<Workload> {
         let server = self.server();
-        let weight = |step: &StepPlan| {
-            let (reach, workload) = (self.reach_of(&server, step)?, &step.workload);
-            let has_text = workload.dataset.is_some() || workload.corpus.is_some();
+        let weight = |step: &StepPlan, load: &Excerpt| {
+            let (reach, workload) = (Self::reach_of(&server, load)?, &step.workload);
+            let has_text = workload.any(|own| own.dataset.is_some() || own.corpus.is_some());
             let is_plain = !reach.shares_prefixes && !has_text && workload.extras() == Default::default();
             (!is_plain).then_some(reach.kv_tokens + reach.prefix_distance)
         };
-        let weighed = self.wanted.iter().filter_map(|step| Some((weight(step)?, step)));
+        let weighed = self.wanted.iter().filter_map(|(step, load)| Some((weight(step, load)?, step)));
         weighed.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, step)| step.workload.clone())
     }
 
@@ -152,7 +163,7 @@ impl Prober<'_> {
         let (server, prompt) = (self.server(), workload.mean_lengths().0);
         let prompt_s = server.front().costs.prefill_ms(prompt).max(1e-3) / 1e3;
         let affordable = SECONDS[3] * SHARES.1 / prompt_s * server.front().workers as f64;
-        let asked = self.wanted.iter().filter(|step| step.workload == workload);
+        let asked = self.wanted.iter().map(|(step, _)| step).filter(|step| step.workload == workload);
         let asked = asked
             .filter_map(|step| step.load.pattern.concurrency())
             .max()
@@ -163,30 +174,30 @@ impl Prober<'_> {
         let wanted = asked.map_or(filling, f64::from).max(3.0 * server.decode.workers as f64);
         let concurrency = wanted.min(affordable).clamp(2.0, *CROWD.end()) as u32;
         workload.seed = workload.seed.wrapping_add(1);
-        workload.think_time = workload.think_time.min(LONGEST_PAUSE);
-        workload.max_wait =
-            workload.dataset.as_ref().map(|_| workload.max_wait.unwrap_or(LONGEST_PAUSE).min(LONGEST_PAUSE));
+        shorten_pauses(&mut workload);
         let pattern = Pattern::Closed { concurrency, ramp: seconds(SECONDS[3] * SHARES.0) };
         let load = Load { pattern, duration: Some(seconds(SECONDS[3])), ..Load::default() };
         StepPlan { label: Some("own workload".into()), pause: PAUSE, workload, load, ..StepPlan::default() }
     }
 
-    /// What the wanted loads would ask of that server.
+    /// What the wanted loads would ask of that server, as it is and as it is to be changed.
     fn reach(&self) -> Reach {
-        let server = self.server();
-        let of_step = |step: &StepPlan| self.reach_of(&server, step);
-        let at_limit = (self.wanted.first().zip(self.limit_under)).and_then(|(step, (slos, unit))| {
-            server.load_limit(slos, unit, self.source.at_unit_rate(step, 0), None)
-        });
-        self.wanted
-            .iter()
-            .filter_map(of_step)
-            .chain(at_limit.map(|(_, reach)| reach))
-            .fold(Reach::default(), Reach::joined)
+        let some = self.deployments.iter().step_by(self.deployments.len().div_ceil(MOST_DEPLOYMENTS).max(1));
+        let model = self.session.run.model().filter(|model| model.figures.step_ms.is_some());
+        let changed = some.filter_map(|changes| Some(model?.with(changes, false).model.server));
+        let on = |server: Server| {
+            let at_limit =
+                (self.wanted.first().zip(self.limit_under)).and_then(|((step, _), (slos, unit))| {
+                    server.load_limit(slos, unit, self.source.at_unit_rate(step, 0), None)
+                });
+            let of_loads = self.wanted.iter().filter_map(move |(_, load)| Self::reach_of(&server, load));
+            of_loads.chain(at_limit.map(|(_, reach)| reach))
+        };
+        changed.chain([self.server()]).flat_map(on).fold(Reach::default(), Reach::joined)
     }
 
     fn step(&self, label: &str, users: f64, input: Lengths, output: Lengths, length_s: f64) -> StepPlan {
-        let mix = self.wanted.first().map(|step| step.workload.mix.clone()).unwrap_or_default();
+        let mix = self.wanted.first().map(|(step, _)| step.workload.mix.clone()).unwrap_or_default();
         StepPlan {
             label: Some(label.into()),
             pause: PAUSE,
@@ -216,6 +227,13 @@ impl Prober<'_> {
         let step = self.step(label, users, input, output, length_s);
         self.session.measure(step).await.map(drop)
     }
+}
+
+fn shorten_pauses(workload: &mut Workload) {
+    workload.think_time = workload.think_time.min(LONGEST_PAUSE);
+    workload.max_wait =
+        workload.dataset.as_ref().map(|_| workload.max_wait.unwrap_or(LONGEST_PAUSE).min(LONGEST_PAUSE));
+    workload.classes.iter_mut().for_each(|class| shorten_pauses(&mut class.workload));
 }
 
 fn between(low: f64, high: f64) -> Lengths {

@@ -8,14 +8,18 @@ use serde_json::json;
 use crate::analysis::difference::differences;
 use crate::analysis::model::{Model, Observed, error_on_table, from_records, from_table};
 use crate::analysis::run::Run;
+use crate::app::experiments::traffic::Source;
 use crate::data::deployment::Deployment;
 use crate::data::exit::{Failure, Result};
 use crate::data::folder::SavedRun;
 use crate::data::measured_load::MeasuredLoad;
 use crate::data::plan::{TargetPlan, Workload, model_name};
 use crate::data::secrets;
+use crate::data::server_notes::Software;
 use crate::data::units::{Lengths, Micros};
+use crate::data::what_if::Spelling;
 use crate::load::results::{self, Measured};
+use crate::load::workload::Datasets;
 
 /// Answers under this share of their limit are worth a warning.
 const SHORT_ANSWERS: f64 = 0.95;
@@ -31,10 +35,15 @@ pub struct Learnt {
     pub workload: Workload,
     /// Each that was measured.
     pub workloads: Vec<Workload>,
+    pub spelling: Spelling,
     pub warnings: Vec<String>,
 }
 
 impl Learnt {
+    pub fn source(&self, datasets: Datasets) -> Source {
+        Source { datasets, calibration: self.target.calibration, media_tokens: self.model.media_tokens }
+    }
+
     /// `allowed` is as for `--allow`.
     pub fn from_files(paths: &[PathBuf], allowed: &[String]) -> Result<Self> {
         let (mut runs, mut loads) = (Vec::new(), Vec::new());
@@ -118,8 +127,23 @@ impl Learnt {
         let target = targets
             .first()
             .map_or_else(unnamed, |target| TargetPlan { metrics_url: None, ..(*target).clone() });
-        let workloads = steps().map(|step| step.plan.workload.clone()).dedup().collect();
-        Ok(Self { model, target, workload: last_workload(runs, loads), workloads, sources, warnings })
+        let workloads =
+            steps().flat_map(|step| step.plan.by_class()).map(|own| own.workload).dedup().collect();
+        let software = runs.iter().find_map(|run| run.header.servers.first()?.software);
+        let spelling = Spelling {
+            software: software.or(Software::from_api(target.api)),
+            is_dynamo: target.dialect.asks_for_workers,
+            block_tokens: stated.block_tokens,
+        };
+        Ok(Self {
+            model,
+            target,
+            workload: last_workload(runs, loads),
+            workloads,
+            spelling,
+            sources,
+            warnings,
+        })
     }
 }
 

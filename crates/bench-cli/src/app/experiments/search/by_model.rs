@@ -194,7 +194,7 @@ pub(super) fn trusted(run: &Run) -> Option<&Model> {
 fn holds_when_steady(run: &Run) -> bool {
     let Some(steady) = run.steps.last().and_then(|step| step.summary.steady.as_ref()) else { return true };
     run.plan().slos.iter().all(|slo| match slo.figure {
-        Figure::Latency(metric, statistic) => steady
+        Figure::Latency(metric, statistic) if slo.class.is_none() => steady
             .latencies
             .get(metric)
             .and_then(|latency| latency.get(statistic))

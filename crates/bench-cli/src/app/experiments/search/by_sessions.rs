@@ -6,7 +6,7 @@ use super::by_model::trusted;
 use super::steps::Search;
 use super::too_high::{caveat, measure};
 use crate::analysis::model::{Unit, load_limit};
-use crate::app::experiments::predict::{probe, unit_of_capacity};
+use crate::app::experiments::predict::{Question, probe, unit_of_capacity};
 use crate::app::experiments::traffic::Source;
 use crate::app::session::Session;
 use crate::app::terminal;
@@ -39,7 +39,8 @@ impl Search {
             return Ok(None);
         }
         terminal::say("Measuring for about two minutes to learn the server's model.");
-        probe(session, std::slice::from_ref(&self.template), Some((&slos, Unit::Users))).await?;
+        let (steps, limit_under) = (std::slice::from_ref(&self.template), Some((&slos[..], Unit::Users)));
+        probe(session, Question { steps, limit_under, deployments: &[] }).await?;
         let mut ceiling = self.highest;
         for _ in 0..MOST_CONFIRMATIONS {
             let draw = |run| source.at_unit_rate(&self.template, run);

@@ -61,7 +61,7 @@ impl Search {
         /// A prime, so that neighbouring seeds share no draw.
         const DRAWS: u64 = 1_000_003;
         let fewest = if trial.confirming {
-            slos.iter().map(Slo::samples_needed).max().unwrap_or(0).max(20)
+            slos.iter().map(|slo| self.requests_to_judge(slo)).max().unwrap_or(0).max(20)
         } else {
             6
         };
@@ -105,6 +105,13 @@ impl Search {
             workload: Workload { seed, ..workload.clone() },
             ..self.template.clone()
         }
+    }
+
+    /// A class gets its share only on average, so it is sent two standard deviations more than it needs.
+    fn requests_to_judge(&self, slo: &Slo) -> u64 {
+        let (needed, share) =
+            (slo.samples_needed() as f64, self.template.workload.share_of_requests(slo.class.as_deref()));
+        ((needed + 2.0 * ((needed + 2.0) * (1.0 - share)).max(0.0).sqrt()) / share).ceil() as u64
     }
 
     fn closed(&self, concurrency: u32) -> Pattern {

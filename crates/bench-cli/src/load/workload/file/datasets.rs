@@ -1,6 +1,6 @@
 //! Reads a file, says what was made of it, and holds its rows for the run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +20,7 @@ use super::syntax::{Syntax, syntax};
 use super::times::TimeReader;
 use super::trace::{Trace, TraceBuilder, TraceError};
 use super::{json, parquet, table};
+use crate::data::class::{ClassName, MOST_CLASSES};
 use crate::data::data_file::{DataFile, SampleTotals};
 use crate::data::exit::{Failure, Result};
 use crate::data::text;
@@ -77,6 +78,7 @@ impl Datasets {
             requests: pass.seen.requests,
             kept: totals.conversations_by_turns.values().sum(),
             has_documents: totals.holds.documents,
+            classes: totals.requests_by_class.clone(),
             sample: SampleTotals { id, media_root: rules.media_root.clone(), ..totals },
         })
     }
@@ -118,6 +120,7 @@ struct Pass<'a> {
 struct Seen {
     agents: Gatherer,
     chats: Chats,
+    classes: HashSet<ClassName>,
     digest: flate2::Crc,
     requests: u64,
     requests_with_length: u64,
@@ -237,6 +240,12 @@ impl Pass<'_> {
         if !self.rules.allows(&row) {
             seen.rows_against_rules += 1;
             return Ok(());
+        }
+        seen.classes.extend(row.class.clone());
+        if seen.classes.len() > MOST_CLASSES {
+            return Err(format!(
+                "`class` has more than the limit of {MOST_CLASSES} values; merge some, or rename it"
+            ));
         }
         seen.digest.update(&serde_json::to_vec(&row).map_err(|error| error.to_string())?);
         chat.into_iter().for_each(|ids| seen.chats.link(&mut row, ids));

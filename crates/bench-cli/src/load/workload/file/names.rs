@@ -39,6 +39,7 @@ pub const CACHE_WRITTEN: Names = "cache_creation_input_tokens cache_write_input_
 pub const BLOCK_IDS: Names = "hash_ids block_hashes";
 pub const BLOCK_SIZE: Names = "block_size";
 pub const SESSION: Names = "session_id conversation_id";
+pub const CLASS: Names = "class traffic_class";
 /// These three may end in a unit, as `timestamp_ms` does.
 pub const TIME: Names = "timestamp arrival_time arrived_at arrival arrival_timestamp start_time started_at \
     start_timestamp request_start_time send_time sent_at relative_timestamp created_at created datetime time ts";
@@ -82,7 +83,7 @@ pub struct Meaning {
 static MEANINGS: LazyLock<HashMap<Vec<u8>, Meaning>> = LazyLock::new(|| {
     let content = [CONTEXT, DOCUMENTS, SYSTEM, ANSWER, TOOLS, TOOL_CHOICE, REPLY_FORMAT, IMAGES, VIDEO];
     let caching = [CACHED, CACHE_WRITTEN, BLOCK_IDS, BLOCK_SIZE];
-    let others = [SESSION, TIME, END, DELAY, BODY, DETAILS, COPIES, UNSENDABLE];
+    let others = [SESSION, CLASS, TIME, END, DELAY, BODY, DETAILS, COPIES, UNSENDABLE];
     let mut meanings = HashMap::new();
     for names in [&PROMPTS[..], &LENGTHS, &content, &caching, &others].concat() {
         let endings: Vec<String> = match names {

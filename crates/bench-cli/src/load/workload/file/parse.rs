@@ -11,6 +11,7 @@ use super::options::TimeUnit;
 use super::request;
 use super::row::{ChatIds, Input, Output, Row, RowTurn, Sharing, dialogue_turns, stable_hash};
 use super::times::TimeReader;
+use crate::data::class::class_name;
 use crate::data::text;
 use crate::load::media::MediaFolders;
 use crate::load::message::{Message, Part, Role};
@@ -146,10 +147,16 @@ impl RowParser {
         } else {
             vec![self.turn(&mut fields, session.is_none())?]
         };
+        // In a dataset it is more often the label of an example.
+        let class = self.times.is_trace.then(|| fields.take(names::CLASS)).flatten();
+        let class = class
+            .filter(|name| !name.is_placeholder())
+            .map(|name| class_name(&plain(&name.value)))
+            .transpose()?;
         self.reader.pass_over_rest(fields)?;
         let (at, session) =
             (at.or(turns.first().and_then(|turn| turn.at)), session.map(|id| plain(&id.value)));
-        Ok((Row { at, session, turns, tools, documents }, chat))
+        Ok((Row { at, session, turns, tools, documents, class }, chat))
     }
 
     fn listed_turn(&mut self, mut fields: Fields) -> Result<RowTurn, String> {

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::class::ClassName;
 use crate::data::data_file::{Contents, Longest, SampleTotals};
 use crate::data::units::Micros;
 use crate::load::constraints::Tools;
@@ -23,6 +24,8 @@ pub struct Row {
     /// What a reranker is to rank by the row's text.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub documents: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class: Option<ClassName>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -183,6 +186,9 @@ impl Row {
                 prompt: longest.prompt.max(prompt),
                 with_answer: longest.with_answer.max(prompt + output),
             };
+        }
+        if let Some(class) = &self.class {
+            *totals.requests_by_class.entry(class.clone()).or_default() += self.turns.len() as u64;
         }
         self.note_contents(&mut totals.holds);
     }
