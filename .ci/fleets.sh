@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: fleets.sh fleets|deployments   SGLang and Dynamo through their APIs, or the deployments of docs/prediction.md.
+# usage: fleets.sh fleets|deployments|what-if   SGLang and Dynamo through their APIs, or the figures of docs/prediction.md or what-if.md.
 # MOONCAKE_HOUR names Mooncake's conversation trace, if there is a copy to time `predict` on.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,5 +26,11 @@ for name in vllm smg vllm-router; do
     "tests/servers/$name/install.sh" "$TOOLS/$name"
 done
 cargo build --release --locked
+if [[ $1 == what-if ]]; then
+    benchmarks/day.py
+    with_only_loopback benchmarks/what_if.py keys,tune 21
+    with_only_loopback benchmarks/what_if.py cheapest,classes 21 22 23 24 25
+    exit
+fi
 [[ -z ${MOONCAKE_HOUR:-} ]] || with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
-with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 11 12
+with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 21 22 23 --at-once 4

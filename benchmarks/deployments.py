@@ -127,43 +127,71 @@ def real_model(kind: str, rng: random.Random, port: int) -> Case:
     return Case(f"{slots} slots", Process(port, command), draw_loads(rng, Costs(12, 2, 3, 0.002, slots), 24, 600))
 
 
-def deployment(kind: str, rng: random.Random, port: int) -> Case:
+@dataclass(frozen=True)
+class Deployment:
+    kind: str
+    costs: Costs
+    budget: int
+    decoding: int = 1
+    prefilling: int = 0
+    router: str = ""
+    policy: str = ""
+    # Of Dynamo's mocker, and the drafts of a step with the chance of each.
+    speed: float = 0
+    drafts: tuple[int, float] = (0, 0)
+    prefix_cache: bool = True
+
+    def case(self, port: int, loads: list[Json]) -> Case:
+        costs, budget, workers = self.costs, self.budget, []
+        plain = ["--max-num-batched-tokens", budget, "--max-model-len", 16384, "--enable-prompt-tokens-details"]
+        plain += [] if self.prefix_cache else ["--no-enable-prefix-caching"]
+        if self.kind == "agents":
+            front = vllm(port, costs, *plain)
+        elif self.kind == "drafts":
+            config = json.dumps({"method": "ngram_gpu", "num_speculative_tokens": self.drafts[0], "prompt_lookup_max": 4})
+            front = vllm(port, costs, *plain, "--distributed-executor-backend", "speculate.Speculator", "--speculative-config", config)
+            front.environment["STANDIN_ACCEPT"] = str(self.drafts[1])
+        elif self.kind == "sglang":
+            limits = ["--max-total-tokens", costs.kv_tokens, "--max-running-requests", costs.running, "--chunked-prefill-size", budget]
+            front = Process(port, start("sglang", port, *limits, "--context-length", 16384), costs.environment())
+        elif self.kind == "router":
+            workers = [vllm(port + 10 + number, costs, *plain) for number in range(self.decoding)]
+            urls = [f"http://127.0.0.1:{worker.port}" for worker in workers]
+            front = Process(port, start(self.router, port, "--worker-urls", *urls, "--policy", self.policy))
+        else:
+            limits = ["--num-gpu-blocks-override", costs.kv_tokens // 64, "--block-size", 64, "--max-num-seqs", costs.running]
+            limits += ["--max-num-batched-tokens", budget, "--speedup-ratio", self.speed, "--max-model-len", 16384]
+            pools = {"WORKERS": str(self.decoding), "PREFILL_WORKERS": str(self.prefilling), "ROUTER": self.policy}
+            front = Process(port, start("dynamo", port, *limits), pools)
+        truth = {"replicas": self.decoding, "prefill_workers": self.prefilling, "kv_tokens": costs.kv_tokens}
+        return Case(str(self), front, loads, workers, truth)
+
+
+def draw_deployment(kind: str, rng: random.Random) -> Deployment:
     """Its steps are slow, since all of it shares a few cores."""
     step, prefill, request, kv = (between(rng, *span) for span in ((25, 45), (0.05, 0.15), (0.05, 0.3), (5e-5, 3e-4)))
     costs = Costs(step, prefill, request, kv, rng.choice([24, 48, 256]), 64 * rng.randint(320, 640))
-    budget, decoding, prefilling, words = rng.choice([1024, 2048, 4096]), 1, 0, ""
-    plain = ["--max-num-batched-tokens", budget, "--max-model-len", 16384, "--enable-prompt-tokens-details"]
-    workers: list[Process] = []
-    if kind == "agents":
-        front = vllm(port, costs, *plain)
-    elif kind == "drafts":
-        drafts, chance = rng.randint(2, 4), rng.uniform(0.5, 0.85)
-        config = json.dumps({"method": "ngram_gpu", "num_speculative_tokens": drafts, "prompt_lookup_max": 4})
-        front = vllm(port, costs, *plain, "--distributed-executor-backend", "speculate.Speculator", "--speculative-config", config)
-        front.environment["STANDIN_ACCEPT"], words = str(chance), f"{drafts} drafts at {chance:.2f}"
-    elif kind == "sglang":
-        limits = ["--max-total-tokens", costs.kv_tokens, "--max-running-requests", costs.running, "--chunked-prefill-size", budget]
-        front = Process(port, start("sglang", port, *limits, "--context-length", 16384), costs.environment())
-    elif kind == "router":
+    one = Deployment(kind, costs, rng.choice([1024, 2048, 4096]))
+    if kind == "drafts":
+        return replace(one, drafts=(rng.randint(2, 4), rng.uniform(0.5, 0.85)))
+    if kind == "router":
         decoding, router = rng.randint(2, 3), rng.choice(["smg", "vllm-router"])
-        policy = rng.choice(["round_robin", "cache_aware", "random"])
-        workers, words = [vllm(port + 10 + number, costs, *plain) for number in range(decoding)], f"{router} {policy}"
-        urls = [f"http://127.0.0.1:{worker.port}" for worker in workers]
-        front = Process(port, start(router, port, "--worker-urls", *urls, "--policy", policy))
-    else:
-        decoding, prefilling = (rng.randint(2, 4), 0) if kind == "dynamo" else (rng.randint(1, 3), rng.randint(1, 2))
-        speed, mode = rng.uniform(0.15, 0.25), rng.choice(["kv", "kv", "round-robin"])
-        # The mocker's own costs, roughly: they only size the loads.
-        costs = replace(costs, step=5.7 / speed, prefill=0.025 / speed, request=0, kv=40 / speed / costs.kv_tokens)
-        words = f"{mode} at speed {speed:.2f}"
-        limits = ["--num-gpu-blocks-override", costs.kv_tokens // 64, "--block-size", 64, "--max-num-seqs", costs.running]
-        command = start("dynamo", port, *limits, "--max-num-batched-tokens", budget, "--speedup-ratio", speed, "--max-model-len", 16384)
-        front = Process(port, command, {"WORKERS": str(decoding), "PREFILL_WORKERS": str(prefilling), "ROUTER": mode})
-    computing = prefilling or decoding
-    loads = [draw_agents(rng, costs, computing) for _ in range(4 if kind == "agents" else 2)]
-    loads += draw_loads(rng, costs, 24 * computing, 3000, computing)[2:4] if kind != "agents" else []
-    truth = {"replicas": decoding, "prefill_workers": prefilling, "kv_tokens": costs.kv_tokens}
-    return Case(f"{truth} {costs} budget {budget} {words}", front, loads, workers, truth)
+        return replace(one, decoding=decoding, router=router, policy=rng.choice(["round_robin", "cache_aware", "random"]))
+    if kind not in ("dynamo", "split"):
+        return one
+    decoding, prefilling = (rng.randint(2, 4), 0) if kind == "dynamo" else (rng.randint(1, 3), rng.randint(1, 2))
+    speed, policy = rng.uniform(0.15, 0.25), rng.choice(["kv", "kv", "round-robin"])
+    # The mocker's own costs, roughly: they only size the loads.
+    costs = replace(costs, step=5.7 / speed, prefill=0.025 / speed, request=0, kv=40 / speed / costs.kv_tokens)
+    return replace(one, costs=costs, decoding=decoding, prefilling=prefilling, policy=policy, speed=speed)
+
+
+def deployment(kind: str, rng: random.Random, port: int) -> Case:
+    own = draw_deployment(kind, rng)
+    computing = own.prefilling or own.decoding
+    loads = [draw_agents(rng, own.costs, computing) for _ in range(4 if kind == "agents" else 2)]
+    loads += draw_loads(rng, own.costs, 24 * computing, 3000, computing)[2:4] if kind != "agents" else []
+    return own.case(port, loads)
 
 
 DEPLOYMENTS = ("agents", "drafts", "sglang", "router", "dynamo", "split")

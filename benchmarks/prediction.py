@@ -39,7 +39,7 @@ TARGETS |= dict.fromkeys(DEPLOYMENTS, (0.05, 1, 0.12))
 MOST_UNMARKED, MOST_HIT_ERROR, MOST_CACHE_ERROR = 0.3, 0.05, 0.05
 LEAST_RIGHT_LAYOUTS = 0.9
 # Below the ports that the system hands out.
-FIRST_PORTS = iter(range(20_000 + os.getpid() % 10 * 1000, 32_000, PORTS))
+FIRST_PORTS = iter(range(10_000 + os.getpid() % 10 * 1000, 32_000, PORTS))
 
 
 @dataclass(frozen=True)
@@ -119,20 +119,26 @@ def vllm_times(url: str) -> list[float]:
     return [*sums, value.get("vllm:request_queue_time_seconds_count", 0)]
 
 
+def tables(name: str, all_of_them: list[Json]) -> str:
+    return "".join(f"[[{name}]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in own.items()) for own in all_of_them)
+
+
+def flags_of(load: Json) -> list[object]:
+    return [word for name, value in load.items() for word in (f"--{name}", value)]
+
+
 def measure(kind: str, seed: int, folder: Path) -> None:
     """Lets llmbench learn the server, and then runs the loads."""
     case = draw(kind, seed, next(FIRST_PORTS))
     loads = case.loads
     folder.mkdir(parents=True)
-    steps = ["[[steps]]\n" + "".join(f"{name} = {json.dumps(value)}\n" for name, value in load.items()) for load in loads]
-    (folder / "loads.toml").write_text("\n".join(steps))
+    (folder / "loads.toml").write_text(tables("steps", loads))
     with serving(case) as url:
         llmbench("predict", "--url", url, "--scenario", folder / "loads.toml", "--out", folder / "live")
         for number, load in enumerate(loads):
             time.sleep(1)
-            flags = [word for name, value in load.items() for word in (f"--{name}", value)]
             before = vllm_times(url) if kind == "vllm" else []
-            llmbench("sweep", "--url", url, *flags, "--out", folder / str(number))
+            llmbench("sweep", "--url", url, *flags_of(load), "--out", folder / str(number))
             if before and "requests" in load:
                 (folder / f"{number}.times").write_text(json.dumps([before, vllm_times(url)]))
 
@@ -178,8 +184,8 @@ def servers(kinds: list[str], seeds: list[int], keep: Path, at_once: int) -> boo
             step = read_run(folder / str(number))["steps"][0]
             load, lengths = step["concurrency"] or f"{step['rate_per_s']}/s", step["mean_lengths"]
             name = f"  {load} at {lengths['input']:.0f} in, {lengths['output']:.0f} out"
-            # A split deployment's replies count the hits of the worker that decodes, which computes no prompt.
-            if "turns" in case.loads[number] and kind != "split":
+            # With prefill apart, only Dynamo's KV router tells the hits of the worker that computed the prompt.
+            if "turns" in case.loads[number] and (kind != "split" or case.front.environment["ROUTER"] == "kv"):
                 hits = [one["cache_hit_rate"] or 0 for one in (predicted, step)]
                 hit_errors.append(abs(hits[0] - hits[1]))
                 name += f", hits {hits[0]:.0%} for {hits[1]:.0%}"

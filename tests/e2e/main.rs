@@ -3,6 +3,7 @@
 mod bench_serve;
 mod bisect;
 mod broken_work;
+mod classes;
 mod cuda_stand_ins;
 mod damage;
 mod endings;
@@ -29,4 +30,5 @@ mod sweep;
 mod tasks;
 mod telemetry;
 mod tune;
+mod what_if;
 mod workloads;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::support::{Engine, Ran, Sandbox};
 
 /// At 2 a second and 2,000 tokens in. Its card took 15 ms a step and 0.1 ms a prompt token.
-const VLLM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/vllm-filling-its-batch");
+pub const VLLM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/vllm-filling-its-batch");
 
 /// From the same costs and 0.05 ms a request, worked out by hand for users who send four requests each.
 const TABLE: &str = "concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms

@@ -102,3 +102,22 @@ fn a_setting_that_skips_work_is_not_ranked_even_where_only_its_rival_shows_that(
         .says("--truncate-prompts 150 is not ranked")
         .says("--corrupt-above 0 is not ranked");
 }
+
+#[test]
+#[ignore = "needs minutes of real time"]
+fn the_model_ranks_a_grid_and_only_its_best_are_started() {
+    let sandbox = Sandbox::new();
+    let tune = "tune --model builtin:simulated --engine '--slots {slots} --prefill-chunk {chunk}' --try slots=1,2,4,16 \
+        --try chunk=16,512 -c 16 -n 64 --input-tokens 200..600 --output-tokens 20..40 --slo 'e2e.p50<1min' --out run";
+    sandbox.run(tune).exits(0).says("Best: chunk=512 slots=16").says("not started");
+    let starts = || {
+        ["trials", "turns"].map(|list| sandbox.json("run/run.json")["tuning"][list].as_array().unwrap().len())
+    };
+    assert_eq!(starts(), [4, 0]);
+    sandbox
+        .run(&format!("{tune} --all --confirm 0"))
+        .exits(0)
+        .says("4 of 8 settings are done")
+        .says("Best: chunk=512 slots=16");
+    assert_eq!(starts(), [8, 0]);
+}

@@ -2,7 +2,6 @@
 
 use crate::data::class::{ClassName, class_name};
 use crate::data::metric::{Figure, Metric, Statistic};
-use crate::data::record::Record;
 use crate::data::units::{self, micros_in, number_and_unit, serde_as_text};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,8 +19,9 @@ pub struct Slo {
 serde_as_text!(Slo);
 
 impl Slo {
-    pub fn covers(&self, record: &Record) -> bool {
-        self.class.is_none() || self.class == record.class
+    /// Whether it holds for a request of that class.
+    pub fn covers(&self, class: Option<&str>) -> bool {
+        self.class.is_none() || self.class.as_deref() == class
     }
 
     pub fn needs_streaming(&self) -> bool {

@@ -76,8 +76,9 @@ pub fn render(run: &Run, format: Format, colour: Colour) -> String {
     let tuning = run.header.tuning.as_ref();
     match format {
         Format::Table => {
-            let chart = tuning.map_or_else(|| table::latency_chart(run), tuning::chart);
-            table::render(&content::document(run), chart, colour)
+            let latencies =
+                || if run.deployments().len() > 1 { String::new() } else { table::latency_chart(run) };
+            table::render(&content::document(run), tuning.map_or_else(latencies, tuning::chart), colour)
         }
         Format::Html => html::of_run(run).render(),
         Format::Markdown => markdown::render(&content::document(run)),

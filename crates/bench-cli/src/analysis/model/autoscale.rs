@@ -5,6 +5,7 @@
 
 use itertools::Itertools;
 
+use super::fitted::Model;
 use super::reach::Reach;
 use super::server::Server;
 use super::traffic::{Session, Traffic};
@@ -37,11 +38,13 @@ pub struct Fleet {
 impl Fleet {
     /// Absent if no number of replicas meets the SLOs in any window. The load lasts at least for `length`.
     pub fn plan(
-        server: &Server,
+        model: &Model,
         slos: &[Slo],
         traffic: Traffic,
         [length, window, start_up]: [Span; 3],
     ) -> Option<Self> {
+        // A fleet that held only if the model were exact would miss half of the time.
+        let server = &model.slowest_likely();
         let (work, needed, reach) = size_windows(server, slos, traffic, window.0);
         let fixed = needed.iter().copied().max().flatten()?;
         let ticks = work.len().max(length.0.div_ceil(TICK) as usize);
@@ -98,7 +101,7 @@ fn size_windows(
     window: Micros,
 ) -> (Vec<f64>, Vec<Option<usize>>, Reach) {
     let Traffic { sessions, max_concurrency, deadline, extras, .. } = traffic;
-    let (mut work, mut needed, mut reach) = (Vec::new(), Vec::new(), Reach::default());
+    let (mut work, mut needed, mut reach) = (Vec::new(), Vec::<Option<usize>>::new(), Reach::default());
     let (mut recent, mut replicas_for_load) = (Vec::<Session>::new(), 1.5);
     let due = sessions.take_while(|session| session.at < deadline.unwrap_or(Span::LONGEST));
     for (place, own) in &due.chunk_by(|session| session.at / window) {
@@ -110,11 +113,16 @@ fn size_windows(
             recent.push(session);
         }
         let strain = |replicas: usize| {
-            let traffic = Traffic { max_concurrency, extras, ..Traffic::open(recent.iter().cloned()) };
-            server
-                .with_replicas(replicas)
-                .strain_from(from, slos, traffic)
-                .unwrap_or((f64::INFINITY, Reach::default()))
+            let before = needed.last().copied().flatten().unwrap_or(replicas);
+            let serving = [(0, before), (from, replicas)];
+            let traffic = Traffic {
+                max_concurrency,
+                extras,
+                serving: &serving,
+                ..Traffic::open(recent.iter().cloned())
+            };
+            let played = server.with_replicas(replicas.max(before)).strain_from(from, slos, traffic);
+            played.unwrap_or((f64::INFINITY, Reach::default()))
         };
         let fewest = fewest_replicas(load, (load * replicas_for_load).round() as usize, strain);
         needed.resize(place as usize, Some(1));

@@ -88,6 +88,10 @@ impl Cache {
         self.held + self.loose
     }
 
+    pub fn held_share(&self) -> f64 {
+        self.held() as f64 / self.size as f64
+    }
+
     pub fn free(&self) -> u64 {
         self.size.saturating_sub(self.held())
     }

@@ -138,7 +138,7 @@ impl Server {
             samples
                 .iter_mut()
                 .zip(&latencies)
-                .filter(|(_, (slo, ..))| record.planned_us >= from && slo.covers(&record))
+                .filter(|(_, (slo, ..))| record.planned_us >= from && slo.covers(record.class.as_deref()))
                 .for_each(|(samples, (_, metric, _))| samples.extend(samples_of(&record, *metric)));
             reach.add(&record);
             Ok(())

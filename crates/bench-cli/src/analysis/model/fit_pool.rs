@@ -91,15 +91,25 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     let stints = || timelines.iter().flat_map(|timeline| &timeline.stints).filter(|stint| !stint.is_resumed);
     let prompt_tokens = stints().map(|stint| stint.prompt_tokens).fold(0.0, f64::max);
     let shares_prefixes = prefix_reuse.is_some();
-    let reach = Reach { running, kv_tokens, prompt_tokens, shares_prefixes, prefix_distance, loads_prefixes };
+    let reach = Reach {
+        running,
+        kv_tokens,
+        prompt_tokens,
+        shares_prefixes,
+        prefix_distance,
+        loads_prefixes,
+        shunning: 0.0,
+    };
     let token_budget = guess.budget.is_finite().then_some(guess.budget as u32);
     let tokens_per_chunk = median(timelines.iter().map(|timeline| timeline.tokens_per_chunk))?;
     let routing = fit_routing(stretches, workers, cache);
     // Timing cannot tell which of several idle workers took a request.
     let routes_erratically = are_told && routing.as_ref().is_some_and(|fitted| fitted.is_erratic);
+    let shuns_overload = are_told && routing.as_ref().is_some_and(|fitted| fitted.shuns_overload);
     let routing = routing.map(|fitted| fitted.routing);
     let pool = Pool {
         routing: routing.unwrap_or(Routing::SessionsInTurn),
+        shuns_overload,
         slowdown: pace.slowdown,
         intake_ms: intake_ms(stretches),
         scheduler: guess.scheduler,

@@ -1,9 +1,7 @@
 //! Finds the routing that best foretells which worker each measured request went to.
 
-use itertools::Itertools;
-
 use super::fit_cache::Shadow;
-use super::router::{Router, Routing, Ticket};
+use super::router::{POLL, Router, Routing, Ticket, is_overloaded};
 use super::server::CacheSettings;
 use super::stretch::{Moment, Stretch};
 
@@ -28,7 +26,7 @@ const CLEAR_GAIN: f64 = 3.0;
 /// Fewer requests show no rule.
 const FEWEST_CHOICES: usize = 12;
 
-/// No rule that is only seen a little late sends so many in a row to one worker, mostly against itself.
+/// No rule that is only seen a little late passes over a worker so many times in a row, mostly against itself.
 const LONGEST_RUN: usize = 16;
 /// Choices are added up over so many for each worker, to see whether the router favours one for a while.
 const CHOICES_TOGETHER: usize = 8;
@@ -38,12 +36,18 @@ const MOST_DISPERSION: (f64, usize) = (2.2, 12);
 
 pub struct FittedRouting {
     pub routing: Routing,
-    /// The router sends runs of requests where that rule would not, as one does that acts on stale loads.
+    /// The router sends runs of requests where that rule would not: only after an overload, or at any time.
+    pub shuns_overload: bool,
     pub is_erratic: bool,
 }
 
-/// The workers that a rule allowed a request, and the one that it went to.
-type Choice = (Vec<usize>, usize);
+#[derive(Clone)]
+struct Choice {
+    /// The workers that a rule allowed a request, and the one that it went to.
+    best: Vec<usize>,
+    taken: usize,
+    follows_overload: bool,
+}
 
 /// Absent if the requests are too few.
 pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) -> Option<FittedRouting> {
@@ -55,7 +59,8 @@ pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) 
     let choices =
         |routing| stretches.iter().flat_map(|own| choices(own, routing, workers, cache)).collect::<Vec<_>>();
     let likelihood = |choices: &[Choice]| {
-        let chance = |(best, taken): &Choice| f64::from(best.contains(taken)) / best.len() as f64;
+        let chance =
+            |Choice { best, taken, .. }: &Choice| f64::from(best.contains(taken)) / best.len() as f64;
         let with = |missed: f64| {
             choices.iter().map(|own| ((1.0 - missed) * chance(own) + missed / workers as f64).ln()).sum()
         };
@@ -63,28 +68,35 @@ pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) 
     };
     let scored = CANDIDATES.into_iter().map(|routing| (routing, likelihood(&choices(routing))));
     let (routing, _) = scored.reduce(|best, own| if own.1 > best.1 + CLEAR_GAIN { own } else { best })?;
-    Some(FittedRouting { routing, is_erratic: is_erratic(&choices(routing), workers) })
+    let mut choices = choices(routing);
+    let shuns_overload = is_erratic(&choices, workers);
+    choices.retain(|choice| !choice.follows_overload);
+    Some(FittedRouting {
+        routing,
+        shuns_overload,
+        is_erratic: shuns_overload && is_erratic(&choices, workers),
+    })
 }
 
 fn is_erratic(choices: &[Choice], workers: usize) -> bool {
-    let surplus = |choices: &[Choice]| {
+    let passes_over = |choices: &[Choice], worker: usize| {
+        let defied =
+            choices.iter().filter(|own| own.best.contains(&worker) && !own.best.contains(&own.taken));
+        choices.iter().all(|own| own.taken != worker) && defied.count() * 4 >= choices.len() * 3
+    };
+    if choices.windows(LONGEST_RUN).any(|run| (0..workers).any(|worker| passes_over(run, worker))) {
+        return true;
+    }
+    let squared_surplus = |choices: &[Choice]| {
         let mut surplus = vec![0.0_f64; workers];
-        for (best, taken) in choices {
+        for Choice { best, taken, .. } in choices {
             surplus[*taken] += 1.0;
             best.iter().for_each(|worker| surplus[*worker] -= 1.0 / best.len() as f64);
         }
-        surplus
+        surplus.iter().map(|own| own * own).sum::<f64>()
     };
-    let is_defiant = |choices: &[Choice]| {
-        let defied = choices.iter().filter(|(best, taken)| !best.contains(taken)).count();
-        choices.iter().map(|(_, taken)| taken).all_equal() && defied * 4 >= choices.len() * 3
-    };
-    if choices.windows(LONGEST_RUN).any(is_defiant) {
-        return true;
-    }
-    let squared_surplus = |choices: &[Choice]| surplus(choices).iter().map(|own| own * own).sum::<f64>();
     // Only where the rule leaves the choice to chance is it known how much the sums should vary.
-    let free: Vec<Choice> = choices.iter().filter(|(best, _)| best.len() == workers).cloned().collect();
+    let free: Vec<Choice> = choices.iter().filter(|own| own.best.len() == workers).cloned().collect();
     let sums = free.chunks_exact(CHOICES_TOGETHER * workers);
     let freedom = sums.len() * (workers - 1);
     freedom >= MOST_DISPERSION.1
@@ -94,18 +106,28 @@ fn is_erratic(choices: &[Choice], workers: usize) -> bool {
 fn choices(stretch: &Stretch, routing: Routing, workers: usize, cache: CacheSettings) -> Vec<Choice> {
     let (mut router, mut shadow) = (Router::new(routing, workers), Shadow::new(cache, workers));
     let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
-    let mut choices = Vec::new();
+    let (mut choices, mut waiting, mut overloaded_at) = (Vec::new(), vec![0_usize; workers], None);
     for (moment, place) in stretch.moments() {
         let request = &stretch.requests[place];
         match moment {
             Moment::Sent => {
                 let cached = |worker: usize| shadow.caches[worker].find(&request.path).in_any_tier;
-                if request.is_traced {
-                    choices.push((router.best(request.index, &request.path, cached), request.worker));
+                if waiting.iter().zip(&shadow.caches).any(|(waiting, cache)| is_overloaded(*waiting, cache)) {
+                    overloaded_at = Some(request.start_us);
                 }
+                if request.is_traced {
+                    let follows_overload =
+                        overloaded_at.is_some_and(|at| request.start_us.saturating_sub(at) <= POLL);
+                    let best = router.best(request.index, &request.path, cached);
+                    choices.push(Choice { best, taken: request.worker, follows_overload });
+                }
+                waiting[request.worker] += 1;
                 tickets[place] = router.send(request.worker, &request.path, cached(request.worker));
             }
-            Moment::FirstToken => router.first_token(&mut tickets[place]),
+            Moment::FirstToken => {
+                waiting[request.worker] = waiting[request.worker].saturating_sub(1);
+                router.first_token(&mut tickets[place]);
+            }
             Moment::End => router.end(std::mem::take(&mut tickets[place])),
         }
         shadow.follow(moment, request);

@@ -9,6 +9,9 @@ use super::server::{Pool, Server};
 use crate::data::costs::Term;
 use crate::data::model::ModelFigures;
 
+/// Half of an 80% interval, in standard deviations.
+pub const HALF_WIDTH: f64 = 1.2816;
+
 #[derive(Clone, Debug)]
 pub struct Model {
     /// Where the measurements show nothing, it holds an assumption; `figures` never do.
@@ -46,6 +49,14 @@ impl Model {
             decode.costs = decode.costs.with_prompts_of(&merged.draw(rng));
         }
         Server { decode, prefill, seed: rng.random(), ..self.server }
+    }
+
+    /// The server at the slow end of its 80% interval.
+    pub(super) fn slowest_likely(&self) -> Server {
+        let (mut server, factor) =
+            (self.server, (HALF_WIDTH * self.tpot_error.hypot(self.speed_error)).exp());
+        server.prefill.iter_mut().chain([&mut server.decode]).for_each(|pool| pool.slowdown *= factor);
+        server
     }
 
     pub(super) fn draw_any(&self, rng: &mut impl Rng) -> Server {

@@ -5,8 +5,9 @@ use rand_chacha::ChaCha8Rng;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use super::excerpt::{Excerpt, LONG_LOAD};
-use super::fitted::{Model, rounded};
+use super::fitted::{HALF_WIDTH, Model, rounded};
 use super::play::{Detail, Served, play};
+use super::reach::ERROR_IN_DOUBT;
 use super::server::Server;
 use super::traffic::Traffic;
 use crate::analysis::stats::{StepSummary, is_good, median, quantile};
@@ -19,12 +20,9 @@ use crate::data::units::to_seconds;
 const SERVERS: usize = 19;
 /// For a long load so few do.
 const FEW_SERVERS: usize = 7;
-/// Half of an 80% interval, in standard deviations.
-const HALF_WIDTH: f64 = 1.2816;
-/// What the model's form is off by, as a share, for each factor of e beyond the measured loads.
-const ERROR_OF_DISTANCE: f64 = 0.03;
-/// One that does not explain its run is off by at least this share.
-const ERROR_IN_DOUBT: f64 = 0.25;
+
+/// Even at a low rate, the speed decides which requests end within the step.
+const LEAST_BUSY: f64 = 0.1;
 
 // The places of the figures that `means` gives.
 const TTFT: usize = 0;
@@ -54,7 +52,7 @@ pub fn typical_server(model: &Model, load: &Excerpt) -> Result<Server> {
     Ok(with((0..SEEDS).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0)))
 }
 
-/// `step` was played on `typical`, and `beyond` is how many times the step exceeds what was measured.
+/// `step` was played on `typical`, and `beyond` is the error of going past what was measured.
 pub fn ranges(
     model: &Model,
     typical: &Server,
@@ -70,26 +68,25 @@ pub fn ranges(
         .map(|place| means(&model.draw(luck(place), &mut rng), load.traffic(), &slos))
         .collect::<Result<Vec<_>>>()?;
     let in_doubt = if model.figures.fit.explains_run { 0.0 } else { ERROR_IN_DOUBT };
-    let distance = (ERROR_OF_DISTANCE * beyond.max(1.0).ln()).hypot(in_doubt);
+    let distance = beyond.hypot(in_doubt);
     let range = |figure: usize, value: Option<f64>, error: f64| {
         let changes = || {
             others.iter().map(|other| (other[figure] / own[figure]).ln()).filter(|change| change.is_finite())
         };
         let end = |share: f64, side: f64| {
             let spread = (quantile(changes(), share).unwrap_or(0.0) * side).max(0.0);
-            (side * spread.hypot(HALF_WIDTH * error)).exp()
+            // What the model missed of its source holds that run's chance too, so the two do not add up.
+            (side * spread.max(HALF_WIDTH * error)).exp()
         };
         value.map(|value| {
             [rounded(value * end(0.1, -1.0)).min(value), rounded(value * end(0.9, 1.0)).max(value)]
         })
     };
     let (ttft_error, tpot_error) = (model.ttft_error.hypot(2.0 * distance), model.tpot_error.hypot(distance));
-    // At a rate that the server keeps up with, its speed hardly changes its throughput.
-    let busy = if step.concurrency.is_some() {
-        1.0
-    } else {
-        step.requests.share(step.requests.cut_off).unwrap_or(0.0).max(0.1)
-    };
+    // The server's speed does not change the time that users think, nor a rate that it keeps up with.
+    let waiting =
+        step.mean_in_flight.zip(step.concurrency).map(|(requests, users)| requests / f64::from(users));
+    let busy = waiting.or(step.requests.share(step.requests.cut_off)).unwrap_or(0.0).clamp(LEAST_BUSY, 1.0);
     let mean = |latency: Option<crate::analysis::stats::Distribution>| latency.map(|latency| latency.mean);
     Ok(Ranges {
         ttft_ms: range(TTFT, mean(step.latencies.ttft_ms), ttft_error),

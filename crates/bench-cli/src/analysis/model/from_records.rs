@@ -22,9 +22,11 @@ const WORTH_SPLITTING: (f64, f64) = (0.05, 0.6);
 const MOST_STRAY_GROUPS: usize = 2;
 /// No server repeats its speed better than this.
 const LEAST_SPEED_ERROR: f64 = 0.003;
-/// What the model misses on a new load even if it gives its own run back exactly.
-const LEAST_TTFT_ERROR: f64 = 0.03;
-const LEAST_TPOT_ERROR: f64 = 0.005;
+/// What the model misses of TTFT and TPOT on a new load even if it gives its own run back exactly: on one worker, and
+/// behind a router, whose state it only estimates.
+const LEAST_ERRORS: [[f64; 2]; 2] = [[0.025, 0.004], [0.055, 0.012]];
+/// Probes go past the limits, and usual loads are missed by this share of what they are.
+const SHARE_OF_FIT_ERROR: f64 = 0.7;
 
 /// The model, and the parts of the latencies in each of `observed`.
 pub fn from_records(observed: &[Observed], stated: &Deployment) -> Option<(Model, Vec<Parts>)> {
@@ -96,9 +98,10 @@ fn fit(
         Some(prefill) => joined(prefill, &decode),
         None => (decode.figures, decode.reach, decode.parts),
     };
+    let [least_ttft, least_tpot] = LEAST_ERRORS[usize::from(decoding + prefilling > 1)];
     let model = Model {
-        ttft_error: fit.ttft_error.unwrap_or(1.0).hypot(LEAST_TTFT_ERROR),
-        tpot_error: fit.tpot_error.unwrap_or(1.0).hypot(LEAST_TPOT_ERROR),
+        ttft_error: (fit.ttft_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR).hypot(least_ttft),
+        tpot_error: (fit.tpot_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR).hypot(least_tpot),
         speed_error: decode.pace.wander.hypot(LEAST_SPEED_ERROR),
         server,
         figures: ModelFigures { fit, ..figures },
@@ -136,10 +139,13 @@ fn joined(prefill: &FittedPool, decode: &FittedPool) -> (ModelFigures, Reach, Ve
 fn misses(server: &Server, observed: &[Observed], stretches: &[Stretch]) -> Vec<Misses> {
     let mut pools = server.prefill.iter().chain([&server.decode]).filter(|pool| pool.workers > 1);
     let keeps_workers = pools.any(|pool| {
-        matches!(
-            pool.routing,
-            Routing::Random | Routing::SessionsInTurn | Routing::LongestPrefix { weighs_requests: false, .. }
-        )
+        pool.shuns_overload
+            || matches!(
+                pool.routing,
+                Routing::Random
+                    | Routing::SessionsInTurn
+                    | Routing::LongestPrefix { weighs_requests: false, .. }
+            )
     });
     let mut all: Vec<(Misses, Option<(usize, f64)>)> = (stretches.iter().zip(observed))
         .filter_map(|(stretch, observed)| Some((replay(server, stretch, keeps_workers)?, observed.part_of)))

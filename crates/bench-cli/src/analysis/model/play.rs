@@ -364,6 +364,7 @@ impl Player<'_, '_> {
         at: Micros,
     ) -> (Ticket, Micros) {
         let pool = &mut self.pools[pool];
+        pool.poll(at, &mut self.rng);
         let ticket = pool.route(worker, session, &job.path, &mut self.rng);
         let arrives = micros(pool.arrival_ms(ticket.worker, to_ms(at), job.prompt, &mut self.rng)).max(at);
         self.plan(arrives, Happening::Arrive(job));
@@ -470,6 +471,9 @@ impl Player<'_, '_> {
                 kv_tokens: most(decode, |peaks| peaks.kv_tokens),
                 prefix_distance: most(front, |peaks| peaks.prefix_distance),
                 loads_prefixes: most(front, |peaks| peaks.loads_prefixes.into()) > 0.0,
+                overloaded_ms: most(front, |peaks| peaks.overloaded_ms)
+                    .max(most(decode, |peaks| peaks.overloaded_ms)),
+                length_ms: to_ms(self.end_us),
             },
             end_us: if was_cut { deadline } else { self.end_us },
             was_cut,

@@ -4,10 +4,11 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::cache::Segment;
-use super::router::{Router, Ticket};
+use super::router::{POLL, Router, Ticket};
 use super::server::Pool;
 use super::worker::Worker;
 use crate::data::costs::{Extras, Work};
+use crate::data::units::Micros;
 
 pub struct PoolInPlay<'a> {
     pool: &'a Pool,
@@ -15,6 +16,8 @@ pub struct PoolInPlay<'a> {
     pub workers: Vec<Worker<'a>>,
     /// When each worker's frontend is free.
     intake_ends_ms: Vec<f64>,
+    /// When a router that shuns overloaded workers next reads their loads.
+    next_poll: Option<Micros>,
 }
 
 impl<'a> PoolInPlay<'a> {
@@ -25,6 +28,7 @@ impl<'a> PoolInPlay<'a> {
             router: Router::new(pool.routing, count),
             workers: (0..count).map(|_| Worker::new(pool, extras, times_every_token)).collect(),
             intake_ends_ms: vec![0.0; count],
+            next_poll: None,
         }
     }
 
@@ -35,6 +39,17 @@ impl<'a> PoolInPlay<'a> {
         started
             .filter(|worker| worker.next_turn().is_none())
             .for_each(|worker| worker.cache = self.pool.cache.empty_cache());
+    }
+
+    /// Call before each request is routed.
+    pub fn poll(&mut self, now: Micros, rng: &mut impl Rng) {
+        if !self.pool.shuns_overload || self.workers.len() == 1 {
+            return;
+        }
+        if now >= *self.next_poll.get_or_insert_with(|| now + rng.random_range(0..POLL)) {
+            self.next_poll = Some(now + POLL);
+            self.router.leave_out(self.workers.iter().map(Worker::is_overloaded));
+        }
     }
 
     /// Sends a request to `worker`, or else to the router's choice.

@@ -1,11 +1,19 @@
 //! How far a load went, so that a prediction can say where it leaves what was measured.
 
+use std::f64::consts::LN_2;
+
 use super::server::Server;
 use super::worker::Peaks;
 use crate::data::record::Record;
 
 /// A line is trusted this far past its last point.
 const TRUSTED: f64 = 1.3;
+/// What the model's form is off by, as a share, for each factor of e beyond the measured loads.
+const ERROR_OF_DISTANCE: f64 = 0.03;
+/// One that does not explain its run, or that cannot foresee its router, is off by at least this share.
+pub const ERROR_IN_DOUBT: f64 = 0.25;
+/// Past this share of the time a router soon sees an overload, and by shunning that worker causes the next.
+const MOST_SHUNNING: f64 = 0.01;
 
 /// On one worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -18,13 +26,23 @@ pub struct Reach {
     pub prefix_distance: f64,
     /// Prefixes came back from the cache's slower tier.
     pub loads_prefixes: bool,
+    /// The share of the time for which a router had cause to shun a worker.
+    pub shunning: f64,
 }
 
 /// A way in which a predicted load goes further than any measured one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Excess {
-    pub times: f64,
+    /// What that may put a prediction off by, as a share.
+    pub error: f64,
     pub words: String,
+}
+
+impl Excess {
+    /// One that has no size counts as twice too far.
+    pub fn unmeasured(words: String) -> Self {
+        Self { error: ERROR_OF_DISTANCE * LN_2, words }
+    }
 }
 
 impl Reach {
@@ -35,8 +53,9 @@ impl Reach {
     }
 
     pub fn at(self, peaks: Peaks) -> Self {
-        let Peaks { running, kv_tokens, prefix_distance, loads_prefixes } = peaks;
-        Self { running, kv_tokens, prefix_distance, loads_prefixes, ..self }
+        let Peaks { running, kv_tokens, prefix_distance, loads_prefixes, overloaded_ms, length_ms } = peaks;
+        let shunning = overloaded_ms / length_ms.max(1.0);
+        Self { running, kv_tokens, prefix_distance, loads_prefixes, shunning, ..self }
     }
 
     pub fn joined(self, other: Self) -> Self {
@@ -47,6 +66,7 @@ impl Reach {
             shares_prefixes: self.shares_prefixes || other.shares_prefixes,
             prefix_distance: self.prefix_distance.max(other.prefix_distance),
             loads_prefixes: self.loads_prefixes || other.loads_prefixes,
+            shunning: self.shunning.max(other.shunning),
         }
     }
 
@@ -78,7 +98,8 @@ impl Reach {
         ];
         let excess = |(own, seen, what, risk): (f64, f64, &str, &str)| {
             let words = format!("{own:.0} {what}, where {seen:.0} were measured{risk}");
-            (own > seen * TRUSTED).then(|| Excess { times: own / seen.max(1.0), words })
+            (own > seen * TRUSTED)
+                .then(|| Excess { error: ERROR_OF_DISTANCE * (own / seen.max(1.0)).ln().max(0.0), words })
         };
         let unseen = [
             (
@@ -88,8 +109,11 @@ impl Reach {
             (self.loads_prefixes && !seen.loads_prefixes, "prefixes come back from the host's memory"),
         ];
         let unseen = unseen.into_iter().filter(|(holds, _)| *holds);
-        let unseen =
-            unseen.map(|(_, what)| Excess { times: 2.0, words: format!("{what}, which was not measured") });
-        sides.into_iter().filter_map(excess).chain(unseen).collect()
+        let unseen = unseen.map(|(_, what)| Excess::unmeasured(format!("{what}, which was not measured")));
+        let shunning = (self.shunning > MOST_SHUNNING).then(|| Excess {
+            error: ERROR_IN_DOUBT,
+            words: "the router shuns overloaded workers by loads that are seconds old, so such runs differ widely".into(),
+        });
+        sides.into_iter().filter_map(excess).chain(unseen).chain(shunning).collect()
     }
 }

@@ -2,9 +2,19 @@
 
 use super::cache::{Cache, Segment, tokens_of};
 use crate::data::model::RoutingKind;
+use crate::data::units::{Micros, SECOND};
 
 /// The routers of SGLang and vLLM give up on prefixes once two workers differ by so many requests, and this factor.
 const IMBALANCE: (u32, f64) = (64, 1.5);
+
+/// By default SMG reads its workers' loads so often, and leaves out any with so many requests waiting, or that share
+/// of its cache held.
+pub const POLL: Micros = 10 * SECOND;
+const OVERLOAD: (usize, f64) = (8, 0.8);
+
+pub fn is_overloaded(waiting: usize, cache: &Cache) -> bool {
+    waiting >= OVERLOAD.0 || cache.held_share() >= OVERLOAD.1
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Routing {
@@ -47,6 +57,7 @@ struct View {
     requests: u32,
     to_compute: u64,
     last_turn: u64,
+    is_left_out: bool,
     /// All that it was sent. What is under way is held.
     sent: Cache,
 }
@@ -69,7 +80,13 @@ pub struct Router {
 
 impl Router {
     pub fn new(routing: Routing, workers: usize) -> Self {
-        let view = |_| View { requests: 0, to_compute: 0, last_turn: 0, sent: Cache::new(None, None) };
+        let view = |_| View {
+            requests: 0,
+            to_compute: 0,
+            last_turn: 0,
+            is_left_out: false,
+            sent: Cache::new(None, None),
+        };
         Self { routing, views: (0..workers).map(view).collect(), serving: workers, turns: 0 }
     }
 
@@ -80,6 +97,7 @@ impl Router {
         let (fewest, most) = (requests().min().unwrap_or(0), requests().max().unwrap_or(0));
         let is_balanced = most - fewest <= IMBALANCE.0 || f64::from(most) <= f64::from(fewest) * IMBALANCE.1;
         let cost = |(worker, view): (usize, &View)| match self.routing {
+            _ if view.is_left_out => f64::INFINITY,
             Routing::SessionsInTurn => f64::from(session % views.len() as u64 != worker as u64),
             Routing::RoundRobin => view.last_turn as f64,
             Routing::Random => 0.0,
@@ -98,6 +116,19 @@ impl Router {
         let costs: Vec<f64> = views.iter().enumerate().map(cost).collect();
         let least = costs.iter().copied().fold(f64::INFINITY, f64::min);
         (0..costs.len()).filter(|worker| costs[*worker] == least).collect()
+    }
+
+    /// Takes in which workers are overloaded. If all are, it keeps the least loaded.
+    pub fn leave_out(&mut self, overloaded: impl Iterator<Item = bool>) {
+        let views = &mut self.views[..self.serving];
+        views.iter_mut().zip(overloaded).for_each(|(view, is_overloaded)| view.is_left_out = is_overloaded);
+        if views.iter().all(|view| view.is_left_out) {
+            views
+                .iter_mut()
+                .min_by_key(|view| view.requests)
+                .into_iter()
+                .for_each(|view| view.is_left_out = false);
+        }
     }
 
     pub fn send(&mut self, worker: usize, path: &[Segment], cached: u64) -> Ticket {

@@ -31,6 +31,8 @@ pub struct Server {
 pub struct Pool {
     pub workers: usize,
     pub routing: Routing,
+    /// The router sends nothing to a worker that was overloaded when it last looked.
+    pub shuns_overload: bool,
     pub costs: Costs,
     /// Steps take this many times their costs, on average: what pauses add.
     pub slowdown: f64,
@@ -124,6 +126,7 @@ impl Pool {
         Self {
             workers,
             routing: Routing::RoundRobin,
+            shuns_overload: false,
             costs,
             slowdown: 1.0,
             intake_ms: 0.0,

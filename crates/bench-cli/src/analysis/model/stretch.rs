@@ -8,7 +8,6 @@ use foldhash::HashMap;
 
 use super::cache::Segment;
 use super::observed::Observed;
-use super::timeline::Timeline;
 use crate::analysis::stats::median;
 use crate::data::costs::Extras;
 use crate::data::deployment::MOST_WORKERS;
@@ -155,12 +154,6 @@ impl<'a> Stretch<'a> {
         let mut workers = BTreeMap::<usize, Vec<&Request>>::new();
         self.requests.iter().for_each(|request| workers.entry(request.worker).or_default().push(request));
         workers.into_values()
-    }
-
-    /// One for each worker that answered.
-    pub fn timelines(&self, has_drafts: bool) -> Vec<Timeline<'_>> {
-        let timeline = |requests| Timeline::new(requests, self.whole.clone(), self.extras, has_drafts);
-        self.by_worker().filter_map(timeline).collect()
     }
 
     /// The requests as the pool that prefills saw them, and as the one that decodes did.

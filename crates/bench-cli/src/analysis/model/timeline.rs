@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::stretch::Request;
+use super::stretch::{Request, Stretch};
 use crate::analysis::stats::{median, quantile};
 use crate::data::costs::Extras;
 use crate::data::record::Record;
@@ -63,6 +63,14 @@ struct Chunk {
     round: usize,
     /// It is the first of a stint.
     begins: bool,
+}
+
+impl Stretch<'_> {
+    /// One for each worker that answered.
+    pub fn timelines(&self, has_drafts: bool) -> Vec<Timeline<'_>> {
+        let timeline = |requests| Timeline::new(requests, self.whole.clone(), self.extras, has_drafts);
+        self.by_worker().filter_map(timeline).collect()
+    }
 }
 
 impl<'a> Timeline<'a> {
@@ -323,7 +331,7 @@ mod tests {
         let steady = Record::streamed_at(0, (1..=60).map(|step| step * 10));
         let preempted = Record::streamed_at(0, (1..=10).chain(41..=50).map(|step| step * 10));
         let records = [steady, preempted];
-        let stretch = super::super::stretch::Stretch::for_test(&records);
+        let stretch = Stretch::for_test(&records);
         let timeline = &stretch.timelines(false)[0];
         let resumed: Vec<_> = timeline.stints.iter().filter(|stint| stint.is_resumed).collect();
         assert_eq!((resumed.len(), resumed[0].arrived_ms, resumed[0].prompt_tokens), (1, 100.0, 10.0));

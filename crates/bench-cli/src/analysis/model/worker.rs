@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 
 use super::cache::{Cache, Segment, tokens_of};
 use super::job::Job;
+use super::router::is_overloaded;
 use super::server::{Pool, Prompts};
 use crate::data::costs::{Extras, Term, Work};
 use crate::data::model::Scheduler;
@@ -22,6 +23,9 @@ pub struct Peaks {
     /// The tokens that entered the cache between two uses of a prefix that stayed in it.
     pub prefix_distance: f64,
     pub loads_prefixes: bool,
+    /// For how long a router that shuns overloaded workers had cause to, and how long the load lasted.
+    pub overloaded_ms: f64,
+    pub length_ms: f64,
 }
 
 /// Steps with the same requests, each a little longer than the last.
@@ -107,6 +111,10 @@ impl<'a> Worker<'a> {
 
     fn running(&self) -> usize {
         self.decoding.len() + self.starting.len() + usize::from(self.prefilling.is_some())
+    }
+
+    pub fn is_overloaded(&self) -> bool {
+        is_overloaded(self.waiting.len(), &self.cache)
     }
 
     /// Absent while it is idle.
@@ -341,6 +349,9 @@ impl<'a> Worker<'a> {
         (self.last_began_ms, self.now_ms) =
             (began_ms + stride.ms_for(all_but_one), began_ms + stride.ms_for(steps));
         self.work += stride.work * steps as f64;
+        if self.pool.shuns_overload && self.pool.workers > 1 && self.is_overloaded() {
+            self.peaks.overloaded_ms += self.now_ms - began_ms;
+        }
         if stride.decodes {
             if let Some(ends) = &mut self.step_ends_ms {
                 let needed = self.decoding.first().map_or(0, |oldest| self.steps - oldest.decodes_from);

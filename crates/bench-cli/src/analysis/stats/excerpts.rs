@@ -6,10 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::moments::Moments;
-use super::sample::{Sample, bytes_of};
 use crate::data::record::Record;
 use crate::data::units::Micros;
 
+/// About 1,500 answers of 128 tokens.
+pub(super) const MOST_BYTES: usize = 2 << 20;
 /// There are between half as many and so many.
 const MOST_EXCERPTS: Micros = 8;
 /// One lasts so many requests, since it is of use only once the requests from before it have ended.
@@ -85,7 +86,7 @@ impl Excerpter {
             self.bytes += bytes_of(record);
             self.kept.push(record.clone());
         }
-        while self.bytes > Sample::MOST_BYTES {
+        while self.bytes > MOST_BYTES {
             let shorter = self.length as f64 * KEPT;
             let is_too_short = shorter < SHORTEST * self.durations.mean().unwrap_or(0.0);
             if is_too_short && self.period <= self.latest - self.origin {
@@ -124,6 +125,14 @@ impl Excerpter {
     }
 }
 
+pub(super) fn bytes_of(record: &Record) -> usize {
+    size_of::<Record>()
+        + size_of_val(&record.chunks_us[..])
+        + size_of_val(&record.chunk_tokens[..])
+        + record.vllm.as_ref().map_or(0, |view| view.bytes())
+        + record.error.as_ref().map_or(0, |fault| fault.message.len())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -135,9 +144,7 @@ mod tests {
         let mut excerpter = Excerpter::new((0..1000).map(record).collect());
         (1000..30_000).for_each(|number| excerpter.offer(&record(number)));
         let excerpts = excerpter.finish();
-        assert!(
-            excerpts.len() >= 4 && excerpts.iter().map(Excerpt::bytes).sum::<usize>() <= Sample::MOST_BYTES
-        );
+        assert!(excerpts.len() >= 4 && excerpts.iter().map(Excerpt::bytes).sum::<usize>() <= MOST_BYTES);
         assert!(excerpts.last().unwrap().whole.start > 2_200_000_000);
         for Excerpt { records, whole } in &excerpts {
             let is_under_way = |record: &Record| record.end_us > whole.start && record.planned_us < whole.end;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::excerpts::{Excerpt, Excerpter};
+use super::excerpts::{Excerpt, Excerpter, MOST_BYTES, bytes_of};
 use crate::data::plan::StepPlan;
 use crate::data::record::Record;
 use crate::data::units::Micros;
@@ -20,8 +20,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// About 1,500 answers of 128 tokens.
-    pub const MOST_BYTES: usize = 2 << 20;
+    pub const MOST_BYTES: usize = MOST_BYTES;
 
     pub fn bytes(&self) -> usize {
         self.bytes
@@ -59,14 +58,6 @@ impl<'a> IntoIterator for &'a Sample {
     fn into_iter(self) -> Self::IntoIter {
         self.records.iter()
     }
-}
-
-pub(super) fn bytes_of(record: &Record) -> usize {
-    size_of::<Record>()
-        + size_of_val(&record.chunks_us[..])
-        + size_of_val(&record.chunk_tokens[..])
-        + record.vllm.as_ref().map_or(0, |view| view.bytes())
-        + record.error.as_ref().map_or(0, |fault| fault.message.len())
 }
 
 /// Planned start, conversation, turn and arrival.

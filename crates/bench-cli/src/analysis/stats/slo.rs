@@ -236,7 +236,9 @@ impl SloAccumulator {
 fn misses(slos: &[Slo], record: &Record) -> bool {
     let is_garbage =
         record.valid == Some(false) || (record.is_ok() && record.flaw.is_some_and(|flaw| flaw.is_certain()));
-    record.is_failed() || is_garbage || slos.iter().any(|slo| slo.covers(record) && is_missed_by(slo, record))
+    record.is_failed()
+        || is_garbage
+        || slos.iter().any(|slo| slo.covers(record.class.as_deref()) && is_missed_by(slo, record))
 }
 
 /// Whether it counts towards goodput.

@@ -11,11 +11,13 @@ mod model;
 mod preflight;
 mod shapes;
 mod shards;
+mod simulated;
 mod tasks;
 mod tools;
 mod users;
 mod verdicts;
 mod vllm_client;
+mod what_ifs;
 
 use std::sync::Arc;
 

@@ -1,62 +1,12 @@
 //! The server's model, `predict` and `search` against seeded simulated servers, with which they share no code.
 
 use rand::{Rng, SeedableRng};
-use tokio_util::sync::CancellationToken;
 
-use crate::analysis::run::Run;
-use crate::app::experiments::diagnose::simulation::{Defect, Profile, Server, on_a_paused_clock};
+use super::simulated::{plain, session, sweep};
+use crate::app::experiments::diagnose::simulation::{Defect, Profile, on_a_paused_clock};
 use crate::app::experiments::search::{Axis, Search};
-use crate::app::planner::DraftPlan;
-use crate::app::session::Session;
 use crate::data::plan::Load;
 use crate::data::verdict::Verdict;
-use crate::load::clock::Clock;
-use crate::load::target::TargetSpec;
-
-/// After a real preflight, with the flags' steps planned.
-async fn session(profile: &Profile, flags: &str) -> Session {
-    let (mut draft, clock) =
-        (DraftPlan::from_line(&format!("--url localhost:1 {flags}")), Clock::simulated());
-    draft.fill_defaults(&[]);
-    let endpoint = TargetSpec::connect_for_test(
-        "--url localhost:1",
-        Server::start(profile.clone()),
-        draft.needs(0),
-        clock,
-    );
-    let mut session = Session::new(draft.plan(), None, clock, CancellationToken::new());
-    session.add_target(endpoint.await.unwrap());
-    session
-}
-
-fn sweep(profile: &Profile, flags: &str) -> Run {
-    on_a_paused_clock(async {
-        let mut session = session(profile, flags).await;
-        session.measure_planned().await.unwrap();
-        session.run
-    })
-}
-
-fn plain() -> Profile {
-    let (step_ms, prefill_ms, decode_ms) = (20.0, 0.2, 0.3);
-    let quiet = Profile {
-        jitter: 0.02,
-        pause_every_ms: 1e9,
-        tokens_a_step: 1,
-        counts_all_as_cached: false,
-        ..Profile::healthy(1)
-    };
-    Profile {
-        step_ms,
-        prefill_ms,
-        decode_ms,
-        attention_cells: 1e9,
-        chunk: 512,
-        slots: 256,
-        context: 8192,
-        ..quiet
-    }
-}
 
 const VARIED: &str = "--input-tokens 100..1500 --output-tokens 20..80";
 

@@ -77,7 +77,8 @@ impl Predictor<'_> {
         let (server, slos) = (self.changed.model.server, self.run.plan().slos.clone());
         // Pauses that were cut make a trace shorter than its file says.
         let least = if step.workload.max_wait.is_some() { Span(0) } else { length };
-        let Some(fleet) = Fleet::plan(&server, &slos, self.source.traffic(&step), [least, window, start_up])
+        let Some(fleet) =
+            Fleet::plan(&self.changed.model, &slos, self.source.traffic(&step), [least, window, start_up])
         else {
             return self.fail_even_alone(&step, "No fleet");
         };

@@ -7,7 +7,7 @@ use crate::analysis::model::{Changed, Excess, Reach};
 use crate::data::class::ClassRequests;
 use crate::data::plan::{Mode, StepPlan, TargetPlan, Workload};
 
-/// Each way in words, and by how many times at most. `longest` is the most tokens of a prompt with its answer.
+/// Each way in words, and the largest of their errors. `longest` is the most tokens of a prompt with its answer.
 pub fn beyond(
     reach: &Reach,
     longest: u32,
@@ -16,8 +16,6 @@ pub fn beyond(
     learnt: &Learnt,
     changed: &Changed,
 ) -> (Vec<String>, f64) {
-    /// What has no size counts as so many times too far.
-    const UNKNOWN_TIMES: f64 = 1.5;
     let of_classes = [
         (
             target.classes.values().any(ClassRequests::names_a_priority),
@@ -32,11 +30,11 @@ pub fn beyond(
     let words =
         words.chain(of_classes.into_iter().filter_map(|(holds, words)| holds.then_some(words))).unique();
     let mut all = reach.beyond(&learnt.model.reach, &changed.model.server);
-    all.extend(words.map(|words| Excess { times: UNKNOWN_TIMES, words: words.into() }));
+    all.extend(words.map(|words| Excess::unmeasured(words.into())));
     let refused = target.context_tokens.filter(|context| longest > *context).map(|context| {
         format!("it has requests of {longest} tokens, which the server's context of {context} would refuse")
     });
-    let distance = all.iter().map(|excess| excess.times).fold(1.0, f64::max);
+    let distance = all.iter().map(|excess| excess.error).fold(0.0, f64::max);
     (refused.into_iter().chain(all.into_iter().map(|excess| excess.words)).collect(), distance)
 }
 

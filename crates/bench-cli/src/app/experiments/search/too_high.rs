@@ -76,8 +76,10 @@ pub fn is_narrow(run: &Run, step: &Step) -> bool {
 fn is_in_doubt(slo: &Slo, step: &Step) -> bool {
     let Figure::Latency(metric, statistic) = slo.figure else { return false };
     let of_stretch = |records: &[Record]| {
-        let samples =
-            records.iter().filter(|record| slo.covers(record)).flat_map(|record| samples_of(record, metric));
+        let samples = records
+            .iter()
+            .filter(|record| slo.covers(record.class.as_deref()))
+            .flat_map(|record| samples_of(record, metric));
         mean(samples.map(|sample| {
             if statistic == Statistic::Mean { sample } else { f64::from(!slo.is_met_by(sample)) }
         }))
