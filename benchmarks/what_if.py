@@ -175,6 +175,8 @@ def tune(bench: Bench, seeds: list[int]) -> bool:
         base = draw_deployment("agents", rng)
         base = replace(base, costs=replace(base.costs, kv_tokens=200_000))
         question = draw_question(base, rng, (0.6, 0.8), 40)
+        # Without a limit on the gaps, the widest setting would always win.
+        question += ["--slo", f"itl.p99<{2 * base.costs.step + between(rng, 400, 1500) * base.costs.prefill:.0f}ms"]
         environment = [f"{variable}={value}" for variable, value in base.costs.environment().items()]
         command = shlex.join(["env", *environment, *start("vllm", MODEL)])
         command += " {port} --max-model-len 16384 --max-num-seqs {seqs} --max-num-batched-tokens {tokens}"

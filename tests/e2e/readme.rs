@@ -10,7 +10,10 @@ const FIRST: &str = "cargo run --release -- ";
 /// Quicker than the default, and with few enough slots to give a search a sharp boundary.
 const SERVER: &str = "--model builtin:simulated --sim-step-ms 3 --slots 32";
 
-const GUIDES: [&str; 5] = [
+const GUIDES: [&str; 8] = [
+    include_str!("../../docs/guides/mix.md"),
+    include_str!("../../docs/guides/change.md"),
+    include_str!("../../docs/guides/day.md"),
     include_str!("../../docs/guides/size.md"),
     include_str!("../../docs/guides/slow.md"),
     include_str!("../../docs/guides/compare.md"),
@@ -57,12 +60,17 @@ fn run_block(block: &[String]) {
             continue;
         }
         // A spike is meant to break its SLO.
-        ran.exits(i32::from(arguments.contains("--shape"))).says(
+        ran.exits(i32::from(arguments.starts_with("sweep") && arguments.contains("--shape"))).says(
             match arguments.split(' ').next().unwrap() {
                 _ if arguments.contains(" > ") => "",
                 _ if arguments.contains("--dry-run") => "4 settings",
                 "sweep" if arguments.contains("--mode both") => "Streaming penalty at concurrency 64",
                 "sweep" if arguments.contains("--shape") => "came back at",
+                "sweep" if arguments.contains("--classes") => "summarise",
+                "search" if arguments.contains("--classes") => "The class rag limits it",
+                "predict" if arguments.contains("--autoscale") => "A fixed fleet needs",
+                "predict" if arguments.contains("replicas=") => "Cheapest that meets the SLOs",
+                "predict" if arguments.contains("kv_tokens=") => "Fastest: kv_tokens=",
                 "predict" if arguments.contains("--url") => "Predicted from",
                 "search" | "predict" => "for a million output tokens",
                 "diagnose" => "] queueing",

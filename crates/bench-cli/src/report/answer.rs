@@ -32,7 +32,7 @@ pub fn of(run: &Run, warnings: Vec<String>, ranking: Option<Answer>) -> Answer {
         None if run.plan().is_diagnosis() => of_diagnosis(run),
         None => of_sweep(run, &points),
     });
-    if run.header.prediction.is_some() && run.header.capacity.is_none() {
+    if run.header.prediction.is_some() && !answer.headline.to_lowercase().contains("predicted") {
         answer.headline.insert_str(0, "Predicted. ");
     }
     answer.lines.extend(warnings);

@@ -87,8 +87,9 @@ pub struct Stretches {
 impl OverTime {
     pub fn add_replicas(&mut self, fleet: &Autoscaling) {
         let place = |second: f64| (second / to_seconds(fleet.window.0.max(1))).round() as usize;
+        // The last answers may come after the last window of the load.
+        self.windows.retain(|window| place(window.from_s) < fleet.serving.len() || window.requests.sent > 0);
         for window in &mut self.windows {
-            // The last answers may come after the last window of the load.
             let first = place(window.from_s).min(fleet.serving.len().saturating_sub(1));
             let count = place(window.to_s).saturating_sub(place(window.from_s)).max(1);
             window.replicas = fleet.serving.iter().skip(first).take(count).copied().max();
