@@ -170,7 +170,7 @@ def servers(kinds: list[str], seeds: list[int], keep: Path, at_once: int) -> boo
     folders = {(kind, seed): keep / f"{kind}-{seed}" for seed in seeds for kind in kinds}
     # A stand-in sleeps, so several can share the machine.
     with ThreadPoolExecutor(1 if {"llama.cpp", "engine"} & set(kinds) else at_once) as pool:
-        list(pool.map(lambda case: measure(*case, folders[case]), [case for case, folder in folders.items() if not folder.exists()]))
+        list(pool.map(lambda case: measure(case[0], case[1], folders[case]), [case for case, folder in folders.items() if not folder.exists()]))
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     breakdowns, hit_errors, cache_errors, layouts = [], [], [], []
     for (kind, seed), folder in folders.items():

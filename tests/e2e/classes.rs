@@ -74,6 +74,11 @@ fn a_traces_column_names_the_classes_and_a_scenario_adds_their_fields() {
     let run = sandbox.measure(&format!("run day.toml --url {} --slo 'chat:e2e.max<1min'", mock.url));
     assert_eq!(["chat", "batch"].map(|name| class(&run, name)["requests"]["ok"].clone()), [2, 1]);
     assert!(mock.load().iter().all(|own| own.head.contains("x-tier") == (own.words().len() > 100)));
+    sandbox.write("day.csv", sandbox.read("day.csv").replacen("chat", "Chat", 1));
+    sandbox
+        .run("run day.toml --dry-run")
+        .exits(2)
+        .says("line 4: its class is chat, and an earlier row's Chat");
 }
 
 #[test]

@@ -79,6 +79,7 @@ fn what_cannot_be_predicted_is_refused_with_its_cause_and_leaves_no_folder() {
         ("--set replicas=2 --set replicas=3", "names replicas twice"),
         ("--set replicas=1..200 --set max_running=1..9", "limit of 512"),
         ("--set kv_tokens=90000,500", "kv_tokens=500 is smaller than one request"),
+        ("--autoscale 5min --shape 100000/s:1h --slo 'ttft.p90<1s'", "2 million requests"),
         ("--autoscale 5min --shape 1/s:1h", "needs an objective"),
         ("--autoscale 5min --rate 1/s --slo 'ttft.p90<1s'", "give --trace or --shape"),
         ("--autoscale 5min --shape 1/s:1h --slo 'ttft.p90<1s' --set replicas=2", "chooses the replicas"),

@@ -32,6 +32,11 @@ test("sweeps of every shape are valid", () => {
 test("a prediction is valid", () => {
   measured("source", `sweep ${SMALL} --concurrency 1,4 --price 3/h`);
   measured("predicted", "predict source --concurrency 8 --target-rate 5/s --price 3/h", { exits: [0, 4] });
+  const mix = "predict source --classes chat=70,rag=30 --slo chat:ttft.p90<1s --price 3/h";
+  const swept = measured("swept", `${mix} --rate 1/s --duration 1min --set replicas=1,2`, { exits: [1, 4] });
+  assert.deepEqual([swept.steps[1].settings, swept.steps[1].by_class.length], [{ replicas: "2" }, 2]);
+  const day = measured("day", `${mix} --shape 1/s:10min --autoscale 1min`, { exits: [1, 4] });
+  assert.ok(day.steps[0].windows[0].replicas >= 1);
 });
 
 test("a search, a diagnosis and a trace are valid, and their answers reach the reports", () => {

@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::run::Run;
 use super::stats::{Step, mean};
+use crate::data::header::Capacity;
 use crate::data::metric::{Metric, Statistic};
 use crate::data::model::PredictedStep;
 use crate::data::verdict::Verdict;
@@ -46,7 +47,14 @@ impl Run {
             let tightest = step.summary.tightest_slo().map(|(_, share)| share);
             tightest.or(step.summary.latency_ms(Metric::E2e, Statistic::Mean)).unwrap_or(f64::MAX)
         };
-        let verdict = |step: &Step| step.summary.slo.as_ref().map(|slo| slo.verdict);
+        let verdict = |step: &Step| {
+            let shows_capacity =
+                step.plan.label.as_ref().is_some_and(|label| label.starts_with(Capacity::LABEL));
+            let has_none = self.header.capacity.is_some()
+                && !shows_capacity
+                && step.summary.over_time.windows.is_empty();
+            step.summary.slo.as_ref().map(|slo| if has_none { Verdict::Fail } else { slo.verdict })
+        };
         let predicted = self.steps.iter().filter_map(|step| Some((step, self.predicted(step.summary.step)?)));
         let by_setting =
             predicted.filter(|(_, own)| !own.settings.is_empty()).chunk_by(|(_, own)| &own.settings);

@@ -6,6 +6,7 @@
 use itertools::Itertools;
 
 use super::fitted::Model;
+use super::play::MOST_REQUESTS;
 use super::reach::Reach;
 use super::server::Server;
 use super::traffic::{Session, Traffic};
@@ -103,7 +104,8 @@ fn size_windows(
     let Traffic { sessions, max_concurrency, deadline, extras, .. } = traffic;
     let (mut work, mut needed, mut reach) = (Vec::new(), Vec::<Option<usize>>::new(), Reach::default());
     let (mut recent, mut replicas_for_load) = (Vec::<Session>::new(), 1.5);
-    let due = sessions.take_while(|session| session.at < deadline.unwrap_or(Span::LONGEST));
+    let due =
+        sessions.take_while(|session| session.at < deadline.unwrap_or(Span::LONGEST)).take(MOST_REQUESTS);
     for (place, own) in &due.chunk_by(|session| session.at / window) {
         let from = place * window;
         recent.retain(|session| session.at + LEAD_IN >= from);

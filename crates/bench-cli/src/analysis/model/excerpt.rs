@@ -1,6 +1,6 @@
 //! A load that is to be played many times: all of a short one, or the busiest part of a long one.
 
-use super::play::MOST_REQUESTS;
+use super::play::{MOST_AT_ONCE, MOST_REQUESTS};
 use super::traffic::{Session, Traffic};
 use crate::data::costs::Extras;
 use crate::data::units::Micros;
@@ -28,7 +28,7 @@ impl Excerpt {
         let Traffic { sessions, users, max_concurrency, deadline, extras, .. } = traffic;
         let is_due = |session: &Session| users.is_some() || deadline.is_none_or(|end| session.at < end);
         let mut sessions = sessions.take_while(is_due).take(MOST_REQUESTS).peekable();
-        let fewest = users.map_or(0, |users| users as usize * SESSIONS_A_USER);
+        let fewest = users.map_or(0, |users| (users as usize).min(MOST_AT_ONCE) * SESSIONS_A_USER);
         // Each with whether more follow.
         let mut next_part = || {
             let (mut part, mut calls) = (Vec::new(), 0);

@@ -57,7 +57,7 @@ pub use from_records::from_records;
 pub use from_table::{error_on_table, from_table};
 pub use interference::interference_in;
 pub use observed::Observed;
-pub use play::{Detail, Served, play};
+pub use play::{Detail, MOST_REQUESTS, Served, play};
 pub use prefix_tree::PrefixTree;
 pub use reach::{Excess, Reach};
 pub use server::{Pool, Server};

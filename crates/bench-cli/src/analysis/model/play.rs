@@ -27,7 +27,7 @@ const MOST_STEPS: u64 = 20_000_000;
 /// A day at 20 a second.
 pub const MOST_REQUESTS: usize = 2_000_000;
 /// Sessions that are under way or behind the cap. Each takes about 2 kB, and no server holds so many.
-const MOST_AT_ONCE: usize = 100_000;
+pub const MOST_AT_ONCE: usize = 100_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {

@@ -1,14 +1,15 @@
 //! A plan for a load that changes over hours: a fixed fleet, and one that follows the load.
 
 use super::predictor::Predictor;
-use crate::analysis::model::Fleet;
+use crate::analysis::model::{Fleet, MOST_REQUESTS};
 use crate::analysis::sizing::money;
 use crate::app::cli::round_window;
+use crate::app::planner::expected_requests;
 use crate::data::deployment::layout_in_words;
 use crate::data::exit::{Failure, Result};
 use crate::data::header::Capacity;
 use crate::data::metric::Figure;
-use crate::data::plan::{Pattern, StepPlan};
+use crate::data::plan::{Load, Pattern, StepPlan};
 use crate::data::slo::Slo;
 use crate::data::text::roughly;
 use crate::data::units::{SECOND, Span, to_seconds};
@@ -38,6 +39,9 @@ pub fn check_day(
         _ if deployments.len() > 1 || sets_replicas => {
             "--autoscale chooses the replicas, and takes one value for each other key of --set"
         }
+        [step] if requests_of(step) > MOST_REQUESTS as f64 => {
+            "a prediction may have 2 million requests; plan a part of this load, by --duration"
+        }
         [step] => match length_of(step).zip(step.load.window) {
             _ if length_of(step).is_none() => {
                 "--autoscale follows a load that changes over time; give --trace or --shape"
@@ -49,6 +53,19 @@ pub fn check_day(
         },
         _ => "--autoscale plans one load; give one trace or shape, at one speed",
     }))
+}
+
+fn requests_of(step: &StepPlan) -> f64 {
+    let in_file = step
+        .workload
+        .dataset
+        .as_ref()
+        .filter(|_| step.load.pattern.shape().is_none())
+        .map(|file| file.requests);
+    expected_requests(&StepPlan {
+        load: Load { requests: step.load.requests.or(in_file), ..step.load.clone() },
+        ..step.clone()
+    })
 }
 
 /// Absent for a load without a clock of its own.

@@ -1,6 +1,6 @@
 //! Reads a file, says what was made of it, and holds its rows for the run.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -120,7 +120,8 @@ struct Pass<'a> {
 struct Seen {
     agents: Gatherer,
     chats: Chats,
-    classes: HashSet<ClassName>,
+    /// By their names in lower case.
+    classes: HashMap<String, ClassName>,
     digest: flate2::Crc,
     requests: u64,
     requests_with_length: u64,
@@ -241,7 +242,12 @@ impl Pass<'_> {
             seen.rows_against_rules += 1;
             return Ok(());
         }
-        seen.classes.extend(row.class.clone());
+        if let Some(class) = &row.class {
+            let known = seen.classes.entry(class.to_lowercase()).or_insert_with(|| class.clone());
+            if known != class {
+                return Err(format!("its class is {class}, and an earlier row's {known}; spell them alike"));
+            }
+        }
         if seen.classes.len() > MOST_CLASSES {
             return Err(format!(
                 "`class` has more than the limit of {MOST_CLASSES} values; merge some, or rename it"
