@@ -7,6 +7,7 @@ use super::play::{Detail, Served, play};
 use super::server::{LENGTH_FACTORS, Server};
 use super::stretch::{Request, Stretch};
 use super::traffic::{Call, Session, Traffic};
+use super::worker::Peaks;
 use crate::analysis::stats::mean;
 use crate::data::model::Agreement;
 use crate::data::record::Record;
@@ -28,8 +29,8 @@ pub struct Misses {
     pub each_ttft: f64,
     pub tpot: Option<f64>,
     pub weight: f64,
-    /// The sum of the TPOTs that the model gave, in milliseconds, and their number.
-    pub own_tpots: [f64; 2],
+    /// The mean TPOT that the model gave.
+    pub own_tpot_ms: Option<f64>,
 }
 
 impl Misses {
@@ -41,7 +42,7 @@ impl Misses {
             each_ttft: 0.0,
             tpot,
             weight,
-            own_tpots: [0.0; 2],
+            own_tpot_ms: None,
         }
     }
 }
@@ -52,7 +53,7 @@ pub fn replayed<'a>(
     server: &Server,
     observed: &'a Stretch,
     keeps_workers: bool,
-) -> Option<Vec<(&'a Request<'a>, Record)>> {
+) -> Option<(Vec<(&'a Request<'a>, Record)>, Peaks)> {
     // A user of a closed loop keeps its place in the queue however fast the server is, and so does its session here.
     let mut chains: BTreeMap<usize, Vec<&Request>> = BTreeMap::new();
     for (place, record) in observed.requests.iter().enumerate().filter(|(_, record)| !record.is_failed()) {
@@ -76,12 +77,12 @@ pub fn replayed<'a>(
     let as_asked = [1.0; LENGTH_FACTORS];
     let server = Server { length_factors: as_asked, grammar_length_factors: as_asked, ..*server };
     let traffic = Traffic { extras: observed.extras, ..Traffic::open(sessions) };
-    play(&server, traffic, Detail::FirstAndLast, &mut compare).ok()?;
-    Some(pairs)
+    let played = play(&server, traffic, Detail::FirstAndLast, &mut compare).ok()?;
+    Some((pairs, played.peaks))
 }
 
 pub fn replay(server: &Server, observed: &Stretch, keeps_workers: bool) -> Option<Misses> {
-    let pairs = replayed(server, observed, keeps_workers)?;
+    let (pairs, _) = replayed(server, observed, keeps_workers)?;
     let means = |of: fn(&Record) -> Option<f64>| {
         let both = || pairs.iter().filter_map(|(measured, own)| of(measured).zip(of(own)));
         Some([mean(both().map(|pair| pair.0))?, mean(both().map(|pair| pair.1))?])
@@ -93,10 +94,7 @@ pub fn replay(server: &Server, observed: &Stretch, keeps_workers: bool) -> Optio
     );
     Some(Misses {
         each_ttft: apart / ttft[0].max(SHORT_TTFT_MS),
-        own_tpots: pairs
-            .iter()
-            .filter_map(|(_, own)| own.tpot())
-            .fold([0.0; 2], |[sum, count], tpot| [sum + tpot / 1e3, count + 1.0]),
+        own_tpot_ms: means(Record::tpot).map(|[_, own]| own / 1e3),
         ..Misses::new(ttft, means(Record::tpot), (pairs.len() as f64).sqrt())
     })
 }

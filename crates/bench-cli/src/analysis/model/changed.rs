@@ -111,6 +111,9 @@ impl Changed {
             RoutingKind::CacheAware => Routing::LongestPrefix { least_share: 0.3, weighs_requests: true },
         };
         self.each_pool(|pool| pool.routing = routing(pool));
+        if kind == RoutingKind::CacheAware && !is_dynamo {
+            self.assume("the router reads the prompts, which vllm-router does not for chat requests", SLIGHT);
+        }
         if matches!(kind, RoutingKind::LeastLoaded | RoutingKind::CacheAware) {
             self.assume("the router knows each worker's load without delay", SLIGHT);
         }

@@ -16,6 +16,8 @@ const FEWEST_QUEUED: usize = 6;
 const CLEAR_GAIN: f64 = 0.1;
 /// Users that start or end together send their requests within this time.
 const LONGEST_WAKING_MS: f64 = 12.0;
+/// No request that follows an answer is there in time for the very next step, however short the fitted way is.
+const LEAST_ROUND_TRIP_MS: f64 = 0.1;
 /// The guesses are tried on the first requests of a few steps, to bound the time.
 const MOST_STEPS: usize = 8;
 const MOST_REQUESTS: usize = 300;
@@ -113,7 +115,7 @@ pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
     let with = |((prompts, plans_ahead), round_trip_ms): ((&Prompts, &bool), &f64)| {
         let mut other = server;
         (other.prompts, other.plans_ahead) = (*prompts, *plans_ahead);
-        other.costs.each[Term::RoundTrip] = *round_trip_ms;
+        other.costs.each[Term::RoundTrip] = round_trip_ms.max(LEAST_ROUND_TRIP_MS);
         other
     };
     let best_of = |servers: Vec<Pool>| {
@@ -144,7 +146,10 @@ pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
     let other_kind = Pool { is_prompt_budget: !server.is_prompt_budget, ..server };
     let server = best_of(vec![server, other_kind]).map_or(server, |best| best.0);
     let waking_ms = server.costs.step_ms(1.0, 0.0).min(LONGEST_WAKING_MS);
-    let mut gathering = Pool { waking_ms, ..server };
-    gathering.costs.each[Term::RoundTrip] = (server.costs.each[Term::RoundTrip] - waking_ms).max(0.0);
-    if !server.plans_ahead && gathers_bursts(observed) { gathering } else { server }
+    let mut gathering = Pool { waking_ms, plans_ahead: false, ..server };
+    gathering.costs.each[Term::RoundTrip] =
+        (server.costs.each[Term::RoundTrip] - waking_ms).max(LEAST_ROUND_TRIP_MS);
+    // Waiting for a burst and planning ahead both delay a request, so the one may have been taken for the other.
+    let is_likely = || !server.plans_ahead || error(&gathering) < error(&server);
+    if gathers_bursts(observed) && is_likely() { gathering } else { server }
 }

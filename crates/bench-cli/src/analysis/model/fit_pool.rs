@@ -39,6 +39,13 @@ pub struct Given {
     pub only_decodes: bool,
 }
 
+impl Given {
+    /// Whether a worker that was seen to hold `most` can have that limit. Timing may put all workers' requests on one.
+    fn bears_out(&self, limit: f64, most: f64) -> bool {
+        most < limit * OVERFULL * if self.are_told { 1.0 } else { self.workers as f64 }
+    }
+}
+
 pub struct FittedPool {
     pub pool: Pool,
     pub costs: FittedCosts,
@@ -73,7 +80,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     let pace = Pace::of(&spans(&placements, fitted.costs.bend), &fitted.costs);
 
     let Room { limits, stated_pool, pool_by_metrics, running, kv_tokens } =
-        Room::of(&placements, &owners, stretches, workers, stated.kv_tokens);
+        Room::of(&placements, &owners, stretches, given);
     let by_hits = cache.tokens.filter(|tokens| stated.kv_tokens.is_none() && *tokens as f64 >= kv_tokens);
     let size = stated_pool.or(limits.kv_tokens).or(pool_by_metrics).or(by_hits);
     if size != cache.tokens {
@@ -117,7 +124,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
         is_prompt_budget: guess.is_prompt_budget,
         max_running: stated
             .max_running
-            .filter(|most| f64::from(*most) * OVERFULL > running)
+            .filter(|most| given.bears_out(f64::from(*most), running))
             .or(limits.max_running),
         reserves_output: limits.reserves_output,
         plans_ahead: guess.plans_ahead,
@@ -209,19 +216,13 @@ struct Room {
 }
 
 impl Room {
-    fn of(
-        placements: &[Placement],
-        owners: &[usize],
-        observed: &[Stretch],
-        workers: usize,
-        stated: Option<u64>,
-    ) -> Self {
+    fn of(placements: &[Placement], owners: &[usize], observed: &[Stretch], given: Given) -> Self {
         let (mut known, mut pools, mut is_full) = (Vec::<Occupancy>::new(), Vec::new(), false);
         for (placement, owner) in placements.iter().zip(owners) {
             let (rounds, samples) = (occupancy(placement), observed[*owner].server_samples);
             known.extend(&rounds[placement.timeline.known.clone()]);
             // The gauges of several workers are added up.
-            if workers == 1 {
+            if given.workers == 1 {
                 pools.extend(pool_sizes(placement, &rounds, samples));
             }
             is_full |= samples
@@ -232,7 +233,7 @@ impl Room {
         let most = |of: fn(&Occupancy) -> f64| known.iter().map(of).fold(0.0, f64::max);
         let kv_tokens = most(|round| round.kv_tokens[0]);
         // A sliding window, or layers without attention, let a cache hold more than it states.
-        let stated = stated.filter(|tokens| kv_tokens < *tokens as f64 * OVERFULL);
+        let stated = given.stated.kv_tokens.filter(|tokens| given.bears_out(*tokens as f64, kv_tokens));
         Self {
             stated_pool: stated,
             limits: limits(&known, is_full, stated),

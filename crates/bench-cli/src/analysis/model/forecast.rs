@@ -75,8 +75,9 @@ pub fn ranges(
         };
         let end = |share: f64, side: f64| {
             let spread = (quantile(changes(), share).unwrap_or(0.0) * side).max(0.0);
-            // What the model missed of its source holds that run's chance too, so the two do not add up.
-            (side * spread.max(HALF_WIDTH * error)).exp()
+            // What the model missed of a run holds that run's chance too, so only for a table do the two add up.
+            let join = if model.requests_per_user.is_some() { f64::hypot } else { f64::max };
+            (side * join(spread, HALF_WIDTH * error)).exp()
         };
         value.map(|value| {
             [rounded(value * end(0.1, -1.0)).min(value), rounded(value * end(0.9, 1.0)).max(value)]

@@ -12,7 +12,7 @@ use super::reach::Reach;
 use super::router::Routing;
 use super::server::{LENGTH_FACTORS, LengthFactors, Server};
 use super::stretch::{Names, Stretch, prefilled_by};
-use crate::analysis::stats::{median, quantile};
+use crate::analysis::stats::{deviation, mean, median, quantile};
 use crate::data::deployment::Deployment;
 use crate::data::model::ModelFigures;
 use crate::data::record::Record;
@@ -150,15 +150,16 @@ fn misses(server: &Server, observed: &[Observed], stretches: &[Stretch]) -> Vec<
     let mut all: Vec<(Misses, Option<(usize, f64)>)> = (stretches.iter().zip(observed))
         .filter_map(|(stretch, observed)| Some((replay(server, stretch, keeps_workers)?, observed.part_of)))
         .collect();
-    let mut of_steps = BTreeMap::<(usize, u64), [f64; 2]>::new();
-    for (misses, (step, tpot)) in all.iter().filter_map(|(misses, part_of)| Some((misses, (*part_of)?))) {
-        let sums = of_steps.entry((step, tpot.to_bits())).or_default();
-        *sums = [0, 1].map(|part| sums[part] + misses.own_tpots[part]);
+    let mut of_steps = BTreeMap::<usize, Vec<f64>>::new();
+    for (misses, (step, _)) in all.iter().filter_map(|(misses, part_of)| Some((misses, (*part_of)?))) {
+        of_steps.entry(step).or_default().extend(misses.own_tpot_ms);
     }
     for (misses, part_of) in &mut all {
         if let Some(((step, tpot), own)) = part_of.zip(misses.tpot.as_mut()) {
-            let [sum, count] = of_steps[&(step, tpot.to_bits())];
-            *own = own.max((sum / count / tpot - 1.0).abs());
+            // A few stretches differ from the whole by chance, which is no fault of the model.
+            let parts = &of_steps[&step];
+            let chance = deviation(parts) / (parts.len() as f64).sqrt();
+            *own = own.max(((mean(parts.iter().copied()).unwrap_or(tpot) - tpot).abs() - chance) / tpot);
         }
     }
     all.into_iter().map(|(misses, _)| misses).collect()

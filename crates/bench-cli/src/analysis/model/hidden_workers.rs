@@ -120,7 +120,7 @@ mod tests {
             Record::streamed_at(0, (first_step..first_step + 30).map(|step| step * step_ms))
         };
         let records = [stream(1, 40), stream(1, 47), stream(9, 40), stream(7, 47), stream(20, 40)];
-        let mut stretch = Stretch::for_test(&records);
+        let mut stretch = Stretch::as_one_worker(&records);
         assert_eq!(count_workers(std::slice::from_ref(&stretch)), Some(2));
         assign_workers(&mut stretch, 2);
         let is_first = |request: &Request| request.worker == stretch.requests[0].worker;

@@ -2,11 +2,10 @@
 
 use super::agreement::replayed;
 use super::excerpt::Excerpt;
-use super::fit_cache::expect_hits;
 use super::observed::Observed;
 use super::play::{Detail, Served, play};
+use super::replay::stretches_on;
 use super::server::Server;
-use super::stretch::{Names, Stretch, prefilled_by};
 use crate::analysis::stats::{ClassSummary, StepSummary, samples_of, statistic_of};
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::model::Interference;
@@ -41,14 +40,12 @@ pub(super) fn interference_among(
     step: &StepSummary,
 ) -> Vec<Interference> {
     let played = |without: Option<&str>| {
-        let names = [Record::served_by, prefilled_by].map(|name| Names::of(observed, name));
-        let mut stretches: Vec<Stretch> =
-            observed.iter().map(|own| Stretch::new(own, &names, server.layout(), false)).collect();
-        expect_hits(&mut stretches, server.front().cache);
+        let mut stretches = stretches_on(server, observed);
         for stretch in &mut stretches {
             stretch.requests.retain(|request| without.is_none() || request.class.as_deref() != without);
         }
-        let pairs = stretches.iter().flat_map(|stretch| replayed(server, stretch, false).unwrap_or_default());
+        let pairs =
+            stretches.iter().flat_map(|stretch| replayed(server, stretch, false).unwrap_or_default().0);
         pairs.map(|(_, own)| own).collect()
     };
     interference(step, MOST_MISS, played)

@@ -245,9 +245,9 @@ impl Stretch<'_> {
     }
 }
 
-#[cfg(test)]
 impl<'a> Stretch<'a> {
-    pub fn for_test(records: &'a [Record]) -> Self {
+    /// A whole deployment, taken for one worker.
+    pub fn as_one_worker(records: &'a [Record]) -> Self {
         let observed = Observed { records, whole: 0..Micros::MAX, ..Observed::default() };
         Self::new(&observed, &[(); 2].map(|()| Names(BTreeMap::new())), [1, 0], false)
     }

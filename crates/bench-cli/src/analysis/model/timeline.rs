@@ -331,7 +331,7 @@ mod tests {
         let steady = Record::streamed_at(0, (1..=60).map(|step| step * 10));
         let preempted = Record::streamed_at(0, (1..=10).chain(41..=50).map(|step| step * 10));
         let records = [steady, preempted];
-        let stretch = Stretch::for_test(&records);
+        let stretch = Stretch::as_one_worker(&records);
         let timeline = &stretch.timelines(false)[0];
         let resumed: Vec<_> = timeline.stints.iter().filter(|stint| stint.is_resumed).collect();
         assert_eq!((resumed.len(), resumed[0].arrived_ms, resumed[0].prompt_tokens), (1, 100.0, 10.0));

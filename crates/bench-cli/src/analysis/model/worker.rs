@@ -384,6 +384,9 @@ impl<'a> Worker<'a> {
             }
         }
         self.leaving = (ended.len(), held.saturating_sub(self.cache.held()));
+        if self.running() == 0 && !self.waiting.is_empty() {
+            self.now_ms += self.pool.waking_ms;
+        }
         (started, ended)
     }
 }

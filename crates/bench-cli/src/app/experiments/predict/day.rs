@@ -39,12 +39,12 @@ pub fn check_day(
         _ if deployments.len() > 1 || sets_replicas => {
             "--autoscale chooses the replicas, and takes one value for each other key of --set"
         }
-        [step] if requests_of(step) > MOST_REQUESTS as f64 => {
-            "a prediction may have 2 million requests; plan a part of this load, by --duration"
-        }
         [step] => match length_of(step).zip(step.load.window) {
             _ if length_of(step).is_none() => {
                 "--autoscale follows a load that changes over time; give --trace or --shape"
+            }
+            _ if requests_of(step) > MOST_REQUESTS as f64 => {
+                "a prediction may have 2 million requests; plan a part of this load, by --duration"
             }
             Some((length, window)) if length.0 / window.0.max(1) >= MOST_WINDOWS => {
                 "--autoscale sizes at most 1024 windows; lengthen --window"
