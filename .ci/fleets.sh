@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# usage: fleets.sh fleets|deployments|what-if   SGLang and Dynamo through their APIs, or the figures of docs/prediction.md or what-if.md.
+# usage: fleets.sh fleets|deployments|what-if|advice
+# SGLang and Dynamo through their APIs, or the figures of docs/prediction.md, what-if.md or findings.md.
 # MOONCAKE_HOUR names Mooncake's conversation trace, if there is a copy to time `predict` on.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,11 +27,19 @@ for name in vllm smg vllm-router; do
     "tests/servers/$name/install.sh" "$TOOLS/$name"
 done
 cargo build --release --locked
+if [[ $1 == advice ]]; then
+    tests/servers/llama.cpp/add-simd.sh "$TOOLS/llama.cpp"
+    with_only_loopback benchmarks/advice.py vllm,sglang,router --at-once 3
+    with_only_loopback benchmarks/advice.py llama.cpp
+    exit
+fi
 if [[ $1 == what-if ]]; then
     benchmarks/day.py
     with_only_loopback benchmarks/what_if.py keys,tune 21
-    with_only_loopback benchmarks/what_if.py cheapest,classes 21 22 23 24 25
+    with_only_loopback benchmarks/what_if.py classes 21 22 23 24 25
+    with_only_loopback benchmarks/what_if.py cheapest 21 22 23 24 25 26 27 28 29 30
     exit
 fi
 [[ -z ${MOONCAKE_HOUR:-} ]] || with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
-with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 21 22 23 --at-once 4
+with_only_loopback benchmarks/prediction.py agents,drafts,sglang 21 22 23 --at-once 4
+with_only_loopback benchmarks/prediction.py router,dynamo,split 21 22 23 31 32 33 --at-once 4

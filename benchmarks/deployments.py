@@ -15,6 +15,8 @@ MODEL = str(TOOLS / "llama.cpp/model")
 STEP_SECONDS = 16
 # Long enough for a session to end and its cache to be evicted.
 AGENT_SECONDS = 30
+# Until its first look at the workers' loads, SMG sends nearly everything to one of them.
+SMG_POLL_S = 10
 # A case takes so many ports, from its first one on.
 PORTS = 40
 

@@ -26,7 +26,7 @@ from pathlib import Path
 from threading import Semaphore
 from typing import TypeVar
 
-from deployments import MODEL, Deployment, Json, between, draw_agents, draw_deployment, draw_loads, start
+from deployments import MODEL, SMG_POLL_S, Deployment, Json, between, draw_agents, draw_deployment, draw_loads, start
 from prediction import FIRST_PORTS, flags_of, llmbench, mean_of, predict, read_run, serving, tables
 
 # Median errors for each key; the share of right answers; of the best goodput; of a class's TTFT p90.
@@ -61,6 +61,7 @@ class Bench:
 
         def work(folder: Path) -> None:
             with serving(deployment.case(next(FIRST_PORTS), [])) as url:
+                time.sleep(SMG_POLL_S * (deployment.router == "smg"))
                 for number, command in enumerate(commands):
                     time.sleep(1)
                     llmbench(*command, "--url", url, "--out", folder / str(number))

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// The parts of a diagnosis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Experiment {
     Sizing,
@@ -28,6 +28,7 @@ pub enum Experiment {
     HangUps,
     PromptLengths,
     LongAnswers,
+    SilentAnswer,
 }
 
 impl Experiment {
@@ -53,6 +54,7 @@ impl Experiment {
             Self::HangUps => "hang-ups",
             Self::PromptLengths => "prompt lengths",
             Self::LongAnswers => "long answers",
+            Self::SilentAnswer => "silent answer",
         }
     }
 

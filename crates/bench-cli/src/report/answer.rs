@@ -90,7 +90,7 @@ fn of_diagnosis(run: &Run) -> Answer {
     let checks = checklist(run);
     let count = |outcome| checks.iter().filter(|check| check.outcome == outcome).count();
     let faults = run.findings().into_iter().filter(|finding| finding.severity > Severity::Info);
-    let found = faults.map(|finding| finding.code.name()).unique().join(", ");
+    let found = faults.map(|finding| finding.code).unique().join(", ");
     let (passed, open) = (count(CheckOutcome::Passed), count(CheckOutcome::CouldNotTell));
     let (verdict, headline) = match count(CheckOutcome::Found) {
         1.. if found.is_empty() => {

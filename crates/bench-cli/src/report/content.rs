@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::document::{Block, Document, Role, Section};
 use super::grid::Grid;
 use super::{answer, classes, doubts, gpu, model, slos, tuning, what_if, words, workloads};
-use crate::analysis::findings::{ChecklistItem, Code, Reach, checklist};
+use crate::analysis::findings::{ChecklistItem, Reach, checklist, rules::overloaded};
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{self, Step, StepSummary};
@@ -23,7 +23,7 @@ pub fn document(run: &Run) -> Document {
     let (mut findings, lag) = doubts::set_apart(run, run.findings());
     // A search goes past the limit on purpose.
     let has_capacity = run.header.capacity.as_ref().is_some_and(|found| found.passing_step.is_some());
-    findings.retain(|finding| !(has_capacity && finding.code == Code::Overloaded));
+    findings.retain(|finding| !(has_capacity && finding.code == overloaded::RULE.code));
     // A diagnosis has dozens of small steps, whose figures matter only to its checks.
     let ranked = run.deployments();
     let (mut sections, notes) = match ranked.len() {

@@ -111,7 +111,7 @@ fn columns(run: &Run, step: &Step, findings: &[Finding]) -> Vec<(String, String)
             "capacity",
             cell(run.header.capacity.as_ref().map(|found| found.passing_step == Some(summary.step))),
         ),
-        ("findings", shown_here.map(|finding| finding.code.name()).collect::<Vec<_>>().join(" ")),
+        ("findings", shown_here.map(|finding| finding.code).collect::<Vec<_>>().join(" ")),
     ];
     let mut columns: Vec<(String, String)> =
         plain.into_iter().map(|(name, cell)| (name.to_owned(), cell)).collect();

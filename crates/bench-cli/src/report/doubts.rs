@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::words::figure_name;
-use crate::analysis::findings::{Code, Finding};
+use crate::analysis::findings::{Finding, rules::client_limited};
 use crate::analysis::run::Run;
 use crate::analysis::stats::Step;
 use crate::data::metric::Figure;
@@ -25,7 +25,7 @@ fn is_small(step: &Step) -> bool {
 /// The findings with `client-limited` at most once, and in its place a note where the lag was small.
 pub fn set_apart(run: &Run, findings: Vec<Finding>) -> (Vec<Finding>, Option<String>) {
     let (lags, mut findings): (Vec<_>, Vec<_>) =
-        findings.into_iter().partition(|finding| finding.code == Code::ClientLimited);
+        findings.into_iter().partition(|finding| finding.code == client_limited::RULE.code);
     let steps: Vec<&Step> =
         lags.iter().flat_map(|lag| &lag.steps).filter_map(|step| run.steps.get(*step)).collect();
     let numbers = steps.iter().map(|step| format!("#{}", step.summary.step)).join(" ");

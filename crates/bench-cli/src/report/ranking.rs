@@ -34,7 +34,7 @@ pub fn document(ranking: &Ranking) -> Document {
         let servers = named.run.plan().targets.iter().map(words::server).unique().join("; ");
         let commit =
             named.run.header.commit.as_deref().map(|name| format!(", commit {}", words::commit(name)));
-        let findings = named.run.findings().iter().map(|finding| finding.code.name()).unique().join(", ");
+        let findings = named.run.findings().iter().map(|finding| finding.code).unique().join(", ");
         let findings = if findings.is_empty() { findings } else { format!(" Findings: {findings}.") };
         let began = date(named.run.header.origin_unix_us);
         Block::Item(format!(

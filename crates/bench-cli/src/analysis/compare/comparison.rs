@@ -9,7 +9,7 @@ use super::estimate::{BOUND_RISK, Evidence, Noise};
 use super::matching;
 use super::pair::Pair;
 use crate::analysis::difference::differences;
-use crate::analysis::findings::{Code, Finding};
+use crate::analysis::findings::Finding;
 use crate::analysis::point::Point;
 use crate::analysis::run::Run;
 use crate::data::defect::Defect;
@@ -335,12 +335,12 @@ fn worst_slos(pair: &Pair, slos: &[Slo]) -> Vec<PointSlo> {
 
 fn unequal_output(pair: &Pair) -> Option<Finding> {
     let lengths = pair.unequal_output()?;
-    let mut details = lengths.details(pair.candidate.step_numbers());
-    details.message += if lengths.in_tokens {
+    let mut finding = lengths.finding(&pair.candidate.steps);
+    finding.message += if lengths.in_tokens {
         " Throughput and E2E are compared per token."
     } else {
         " Without token counts, throughput and E2E cannot be compared."
     };
-    [details.evidence["baseline"], details.evidence["candidate"]] = lengths.means().map(|mean| json!(mean));
-    Some(Code::UnequalOutput.with(details))
+    [finding.evidence["baseline"], finding.evidence["candidate"]] = lengths.means().map(|mean| json!(mean));
+    Some(finding)
 }

@@ -43,7 +43,7 @@ impl<'a> Pair<'a> {
     }
 
     /// The lengths of the two sides' answers, where they differ.
-    pub fn unequal_output(&self) -> Option<AnswerLengths> {
+    pub fn unequal_output(&self) -> Option<AnswerLengths<'_>> {
         let name = |side: &str| format!("the {side}'s {}", self.title);
         let lengths = AnswerLengths::of([
             (name("baseline"), &self.baselines),

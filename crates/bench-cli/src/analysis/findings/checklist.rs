@@ -3,15 +3,13 @@
 use serde::Serialize;
 
 use super::judge::outcomes;
-use super::outcome::Outcome;
-use super::registry::Code;
-use super::scope::Scope;
+use super::prelude::*;
+use super::rules::rate_limited;
 use super::signals::failures::Failures;
-use crate::analysis::run::Run;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ChecklistItem {
-    pub code: Code,
+    pub code: &'static str,
     pub outcome: CheckOutcome,
     pub detail: String,
 }
@@ -33,39 +31,34 @@ impl CheckOutcome {
 /// Empty unless the run is a diagnosis.
 pub fn checklist(run: &Run) -> Vec<ChecklistItem> {
     let plan = run.plan();
-    if !plan.is_diagnosis() {
-        return Vec::new();
-    }
-    let check = |(code, outcome): (Code, Outcome)| {
+    let check = |(rule, outcome): (&Rule, Outcome)| {
+        let (code, open) = (rule.code, |reason: &str| (CheckOutcome::CouldNotTell, reason.to_owned()));
         let (outcome, detail) = match outcome {
-            Outcome::Found(finding) | Outcome::Likely(finding) => {
-                let seen = finding.message.split_inclusive(". ").next().unwrap_or_default();
-                (CheckOutcome::Found, seen.trim_end_matches([' ', '.']).to_owned())
+            Ok(finding) => {
+                let seen = finding.message.split(". ").next().unwrap_or_default();
+                (CheckOutcome::Found, seen.trim_end_matches('.').to_owned())
             }
-            _ if code.is_among(&plan.out_of_time) => (
-                CheckOutcome::CouldNotTell,
-                format!("the time ran out; `--only {code}` gives it all the time"),
-            ),
-            _ if code.is_among(&plan.left_out) => {
-                (CheckOutcome::CouldNotTell, "its experiment is beyond what --gentle sends".into())
+            _ if rule.is_among(&plan.out_of_time) => {
+                open(&format!("the time ran out; `--only {code}` gives it all the time"))
             }
-            Outcome::Passed(_) if code != Code::RateLimited && mostly_failed(run, code) => {
-                (CheckOutcome::CouldNotTell, "most requests of its experiment failed".into())
+            _ if rule.is_among(&plan.left_out) => open("its experiment is beyond what --gentle sends"),
+            Err(Absent::Passed(_)) if mostly_failed(run, rule) => {
+                open("most requests of its experiment failed")
             }
-            Outcome::Passed(seen) => (CheckOutcome::Passed, seen),
-            Outcome::Unknown(reason) => (CheckOutcome::CouldNotTell, reason),
-            Outcome::Lagged(_) => {
-                (CheckOutcome::CouldNotTell, "llmbench itself ran late enough to explain what it saw".into())
-            }
+            Err(Absent::Passed(seen)) => (CheckOutcome::Passed, seen),
+            Err(Absent::Unknown(reason)) => open(&reason),
+            Err(Absent::Lagged(_)) => open("llmbench itself ran late enough to explain what it saw"),
         };
         ChecklistItem { code, outcome, detail }
     };
-    outcomes(run).into_iter().filter(|(code, _)| code.is_among(&plan.checks)).map(check).collect()
+    let all = plan.is_diagnosis().then(|| outcomes(run)).into_iter().flatten();
+    all.filter(|(rule, _)| rule.is_among(&plan.checks)).map(check).collect()
 }
 
-fn mostly_failed(run: &Run, code: Code) -> bool {
-    Scope::each(run).zip(code.experiment()).any(|(scope, experiment)| {
-        let (failures, steps) = (Failures::new(&scope), scope.of(experiment));
+fn mostly_failed(run: &Run, rule: &Rule) -> bool {
+    let experiment = rule.experiments.first().filter(|_| rule.code != rate_limited::RULE.code);
+    Scope::each(run).zip(experiment).any(|(scope, experiment)| {
+        let (failures, steps) = (Failures::new(&scope), scope.of(&[*experiment]));
         let failed: u64 = steps.iter().flat_map(|step| failures.of(step).into_values()).sum();
         2 * failed > steps.iter().map(|step| step.summary.requests.sent).sum()
     })

@@ -1,10 +1,10 @@
 //! Small runs for the rules' tests. Times are in milliseconds.
 
-use crate::analysis::run::Run;
-use crate::data::experiment::Experiment;
-use crate::data::plan::{Load, Pattern, StepPlan, TokenSource, Workload};
-use crate::data::record::{Fault, FaultKind, Outcome, Record};
-use crate::data::units::Lengths;
+pub use super::prelude::*;
+pub use crate::data::experiment::Experiment;
+pub use crate::data::plan::{Load, Pattern, SharedPrefix, StepPlan, TokenSource, Workload};
+pub use crate::data::record::{Fault, FaultKind, Outcome};
+pub use crate::data::units::{Lengths, Span};
 
 pub fn closed(users: u32, input: u32, output: u32) -> StepPlan {
     let [input_tokens, output_tokens] = [input, output].map(|tokens| Some(Lengths::Fixed(tokens)));
@@ -38,12 +38,12 @@ pub fn serial(first_ms: impl IntoIterator<Item = u64>) -> Run {
 }
 
 pub fn codes(run: &Run) -> Vec<&'static str> {
-    run.findings().iter().map(|finding| finding.code.name()).collect()
+    run.findings().iter().map(|finding| finding.code).collect()
 }
 
 /// Every finding, so that a snapshot also shows that no other came up.
 pub fn wording(run: &Run) -> String {
-    let text = |finding: super::Finding| {
+    let text = |finding: Finding| {
         format!(
             "{}[{}]\n{}\ntry: {}\n",
             finding.severity.name(),

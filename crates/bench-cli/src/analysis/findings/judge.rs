@@ -1,96 +1,58 @@
 //! Applies the rules to a run.
 
-use std::cell::RefCell;
-
-use super::look_alikes;
-use super::outcome::Outcome;
-use super::registry::{Code, Finding, Rule};
-use super::scope::Scope;
-use super::unexplained;
+use super::finding::{Absent, Finding, Outcome};
+use super::rules::{client_limited, overloaded};
+use super::scope::{Harm, Judge, Rule, Scope};
+use super::symptoms::unexplained;
 use crate::analysis::run::Run;
 
-/// The outcomes for one target. Each rule runs at most once, however many of its look-alikes ask.
-struct Judge<'a> {
-    scope: Scope<'a>,
-    known: RefCell<Vec<(Code, Outcome)>>,
-}
-
-impl<'a> Judge<'a> {
-    fn new(scope: Scope<'a>) -> Self {
-        Self { scope, known: RefCell::default() }
-    }
-
-    fn outcome(&self, code: Code) -> Option<Outcome> {
-        let (Rule::Load(rule) | Rule::Requests(rule)) = code.rule() else { return None };
-        if let Some((_, outcome)) = self.known.borrow().iter().find(|(own, _)| *own == code) {
-            return Some(outcome.clone());
-        }
-        let shows = |other| matches!(self.outcome(other), Some(Outcome::Found(_) | Outcome::Lagged(_)));
-        let outcome = look_alikes::settle(code, rule(&self.scope), shows);
-        let outcome = look_alikes::beyond_noise(code, outcome, &self.scope);
-        self.known.borrow_mut().push((code, outcome.clone()));
-        Some(outcome)
-    }
-}
-
-/// Whether the run's first target has the fault.
-pub fn is_found(run: &Run, code: Code) -> bool {
-    matches!(
-        Scope::each(run).next().and_then(|scope| Judge::new(scope).outcome(code)),
-        Some(Outcome::Found(_))
-    )
-}
-
 /// For each target, the outcome of each rule that applies to the run.
-pub(super) fn outcomes(run: &Run) -> Vec<(Code, Outcome)> {
-    let (plan, judges) = (run.plan(), Scope::each(run).map(Judge::new).collect::<Vec<_>>());
-    let applies = |code: &&Code| {
-        (!plan.is_diagnosis() || code.is_among(&plan.checks) || code.is_never_left_out())
-            && (plan.partial_shards().is_none() || matches!(code.rule(), Rule::Requests(_)))
+pub(super) fn outcomes(run: &Run) -> Vec<(&'static Rule, Outcome)> {
+    let (plan, scopes) = (run.plan(), Scope::each(run).collect::<Vec<_>>());
+    let applies = |rule: &&Rule| {
+        (!plan.is_diagnosis() || rule.is_among(&plan.checks) || rule.is_always_judged)
+            && (plan.partial_shards().is_none() || !matches!(rule.judge, Judge::Load(_)))
+            // A model has no fault but too little speed.
+            && (run.header.prediction.is_none() || rule.code == overloaded::RULE.code)
     };
-    let of_code = |&code| judges.iter().filter_map(move |judge| Some((code, judge.outcome(code)?)));
-    Code::ALL.iter().filter(applies).flat_map(of_code).collect()
+    let of_rule = |rule: &'static Rule| -> Vec<_> {
+        match rule.judge {
+            Judge::Run(judge) => {
+                judge(run).into_iter().map(|one| (rule, Ok(Finding { code: rule.code, ..one }))).collect()
+            }
+            _ => scopes.iter().map(|scope| (rule, scope.outcome(rule))).collect(),
+        }
+    };
+    Rule::all().filter(applies).flat_map(of_rule).collect()
 }
 
 impl Run {
     /// What casts doubt on the figures comes first, and then the gravest and costliest.
     pub fn findings(&self) -> Vec<Finding> {
-        let outcomes = outcomes(self);
-        let mut findings = Vec::new();
-        for &code in Code::ALL {
-            let mut found = match code.rule() {
-                Rule::Run(rule) => rule(self),
-                _ => outcomes
-                    .iter()
-                    .filter(|(own, _)| *own == code)
-                    .filter_map(|(_, outcome)| outcome.clone().details())
-                    .collect(),
-            };
-            // Most steps of a diagnosis are too brief to be punctual to 5%, and nobody reads their figures.
-            if code == Code::ClientLimited && self.plan().is_diagnosis() {
-                let hid_a_fault = |step| {
-                    outcomes.iter().any(
-                        |(_, outcome)| matches!(outcome, Outcome::Lagged(steps) if steps.contains(&step)),
-                    )
-                };
-                found.retain(|lag| lag.steps.iter().copied().any(hid_a_fault));
-                found.truncate(1);
-            }
-            findings.extend(found.into_iter().map(|details| code.with(details)));
-        }
-        // A model has no fault but too little speed.
-        findings.retain(|finding| self.header.prediction.is_none() || finding.code == Code::Overloaded);
-        look_alikes::drop_repeats(&mut findings);
-        let left_over = unexplained::left_over(self, &findings);
-        findings.extend(left_over.into_iter().map(|details| Code::Unexplained.with(details)));
-        for finding in &mut findings {
-            let metrics = finding.steps.iter().rev().find_map(|step| self.steps.get(*step)?.summary.server);
-            if let Some((evidence, metrics)) = finding.evidence.as_object_mut().zip(metrics) {
-                evidence.insert("server_metrics".into(), serde_json::json!(metrics));
+        let (mut found, mut lagged) = (Vec::new(), Vec::new());
+        for (rule, outcome) in outcomes(self) {
+            match outcome {
+                Ok(finding) => found.push((rule.harms, finding)),
+                Err(Absent::Lagged(steps)) => lagged.extend(steps),
+                Err(_) => {}
             }
         }
-        let rank = |finding: &Finding| (finding.code.doubts_the_figures(), finding.severity);
-        findings.sort_by(|a, b| rank(b).cmp(&rank(a)).then(b.cost().total_cmp(&a.cost())));
-        findings
+        // Most steps of a diagnosis are too brief to be punctual, so lag is news only where it hid a fault.
+        found.retain(|(_, finding)| {
+            let is_lag = finding.code == client_limited::RULE.code && self.plan().is_diagnosis();
+            !is_lag || (finding.is_in_any_of(&lagged) && !std::mem::take(&mut lagged).is_empty())
+        });
+        found.extend(unexplained(self, &found).into_iter().map(|finding| (&[][..], finding)));
+        let rank =
+            |(harms, one): &(&[Harm], Finding)| (harms.contains(&Harm::Figures), one.severity, one.cost);
+        found.sort_by(|a, b| rank(b).partial_cmp(&rank(a)).unwrap_or(std::cmp::Ordering::Equal));
+        for (_, finding) in &mut found {
+            if let Some(metrics) =
+                finding.steps.iter().rev().find_map(|step| self.steps.get(*step)?.summary.server)
+            {
+                finding.evidence["server_metrics"] = serde_json::json!(metrics);
+            }
+        }
+        found.into_iter().map(|(_, finding)| finding).collect()
     }
 }

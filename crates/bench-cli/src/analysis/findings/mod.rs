@@ -1,27 +1,25 @@
 //! What a run's records say about the server, or about llmbench.
 //!
-//! A finding is one file in `rules` and one line in `registry`. Rules share `signals` and never call each other:
-//! `look_alikes` settles which of two similar findings stands. `symptoms` needs no theory, and whichever of them no
-//! finding claims is reported as `unexplained`.
+//! A finding is one file in `rules` and one line in its `mod.rs`. A rule takes measurements from `signals`, tests them
+//! with `effects`, rules out its rivals by name, and has the model play the cure in `remedy`. `symptoms` needs no
+//! theory, and whichever of them no finding accounts for is reported as `unexplained`.
 
-mod advice;
 mod checklist;
+pub mod effects;
+mod finding;
 #[cfg(test)]
 pub mod fixtures;
 mod judge;
-mod look_alikes;
-mod outcome;
+mod prelude;
 mod reach;
-mod registry;
+pub mod records;
+mod remedy;
 pub mod rules;
 mod scope;
 pub mod signals;
 mod symptoms;
-mod unexplained;
 
 pub use checklist::{CheckOutcome, ChecklistItem, checklist};
-pub use judge::is_found;
-pub use outcome::Severity;
+pub use finding::{Absent, Finding, Severity};
 pub use reach::Reach;
-pub use registry::{Code, Finding};
-pub use scope::{Scope, first_output_ms, is_swamped, last_output_ms};
+pub use scope::{Rule, Scope};

@@ -2,14 +2,9 @@
 
 use serde::Serialize;
 
-use super::scope::{Scope, finished, longest_answer_ms, most, prompt_tokens};
-use super::signals::admission::{most_streams, most_tokens};
-use super::signals::batch::Batch;
-use super::signals::speed::Speed;
-use crate::analysis::run::Run;
-use crate::data::experiment::Experiment;
-use crate::data::text::{figure, milliseconds, roughly};
-use crate::data::units::to_seconds;
+use super::prelude::*;
+use super::signals::{batch::Batch, occupancy::Occupancy, speed::Speed};
+use crate::data::text::roughly;
 
 /// `reach` in `run.json`.
 #[derive(Clone, Debug, Serialize)]
@@ -36,7 +31,8 @@ impl Reach {
     pub fn of(run: &Run) -> Option<Self> {
         let scope = Scope::each(run).next().filter(Scope::is_diagnosis)?;
         let (steps, speed) = (|| scope.steps.iter().copied(), Speed::alone(&scope));
-        let batches = scope.of(Experiment::Ladder).into_iter().filter_map(Batch::of);
+        let occupancies = Occupancy::all(&scope.steps);
+        let batches = scope.of(&[Ladder]).into_iter().filter_map(Batch::of);
         let peak = batches.max_by(|a, b| a.tokens_per_s().total_cmp(&b.tokens_per_s()));
         Some(Self {
             ttft_ms: speed.map(|speed| speed.ttft_ms),
@@ -45,10 +41,10 @@ impl Reach {
             peak_tokens_per_s: peak.map(|batch| batch.tokens_per_s()),
             peak_at_streams: peak.map(|batch| batch.streams),
             in_flight: steps().map(|step| step.summary.peak_in_flight).max()?,
-            streams: steps().map(most_streams).max()?,
-            tokens_at_once: most(steps().map(most_tokens))? as u64,
+            streams: occupancies.iter().map(|one| one.streams).max()?,
+            tokens_at_once: most(occupancies.iter().map(|one| one.tokens))? as u64,
             longest_prompt: steps().flat_map(finished).filter_map(prompt_tokens).max().unwrap_or(0),
-            longest_answer_s: longest_answer_ms(&scope).unwrap_or(0.0) / 1e3,
+            longest_answer_s: longest_answer_ms(&scope.steps).unwrap_or(0.0) / 1e3,
             longest_idle_s: to_seconds(steps().map(|step| step.plan.pause.0).max()?),
             requests: steps().map(|step| step.summary.requests.sent).sum(),
             input_tokens: steps().filter_map(|step| step.summary.input_tokens).sum(),
@@ -65,11 +61,8 @@ impl Reach {
         speeds.extend(self.peak_tokens_per_s.zip(self.peak_at_streams).map(|(rate, streams)| {
             format!("at most {} tok/s of output, with {streams} streams", figure(rate))
         }));
-        let idle = if self.longest_idle_s >= 5.0 {
-            format!(", {} of idling", roughly(self.longest_idle_s))
-        } else {
-            String::new()
-        };
+        let idle = self.longest_idle_s;
+        let idle = if idle > 2.0 { format!(", {} of idling", roughly(idle)) } else { String::new() };
         let reach = format!(
             "Reach: {} requests in flight, {} tokens held at once, a prompt of {} tokens, an answer of {}{idle}. What \
              sets in beyond that was not tested.",

@@ -1,30 +1,117 @@
-//! What a rule looks at: the steps of one target, and in a diagnosis those of one experiment.
+//! A rule, and what it looks at: the steps of one target, and the findings of its rivals there.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use itertools::Itertools;
+
+use super::finding::{Absent, Finding, Outcome};
 use crate::analysis::model::Model;
 use crate::analysis::run::Run;
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
-use crate::data::metric::Statistic;
-use crate::data::plan::{Pattern, TargetPlan};
-use crate::data::record::Record;
+use crate::data::plan::TargetPlan;
 use crate::data::server_notes::ServerNotes;
-use crate::data::units::{Lengths, to_ms};
+
+/// Each rule's file enters it here.
+#[linkme::distributed_slice]
+pub static RULES: [Rule];
+
+pub struct Rule {
+    pub code: &'static str,
+    pub(super) judge: Judge,
+    /// The experiment of `diagnose` that provokes the fault, and then those that size it or rule out a rival.
+    pub experiments: &'static [Experiment],
+    /// Which symptoms it can account for.
+    pub(super) harms: &'static [Harm],
+    /// `diagnose --only` reports it whatever was asked for.
+    pub(super) is_always_judged: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Judge {
+    Run(fn(&Run) -> Vec<Finding>),
+    Load(fn(&Scope) -> Outcome),
+    Requests(fn(&Scope) -> Outcome),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Harm {
+    /// The time to a first token.
+    Waits,
+    /// TPOT and throughput.
+    Pace,
+    /// Long gaps within an answer.
+    Gaps,
+    /// The figures themselves are in doubt. Such a finding comes first.
+    Figures,
+}
+
+impl Rule {
+    const fn new(code: &'static str, judge: Judge) -> Self {
+        Self { code, judge, experiments: &[], harms: &[], is_always_judged: false }
+    }
+
+    /// It looks at the run as a whole.
+    pub const fn of_run(code: &'static str, judge: fn(&Run) -> Vec<Finding>) -> Self {
+        Self::new(code, Judge::Run(judge))
+    }
+
+    /// It looks at one target, and needs its whole load, which one shard has not seen.
+    pub const fn of_load(code: &'static str, judge: fn(&Scope) -> Outcome) -> Self {
+        Self::new(code, Judge::Load(judge))
+    }
+
+    /// It looks at one target's requests one by one.
+    pub const fn of_requests(code: &'static str, judge: fn(&Scope) -> Outcome) -> Self {
+        Self::new(code, Judge::Requests(judge))
+    }
+
+    pub const fn tested_by(self, experiments: &'static [Experiment]) -> Self {
+        Self { experiments, ..self }
+    }
+
+    pub const fn harms(self, harms: &'static [Harm]) -> Self {
+        Self { harms, ..self }
+    }
+
+    /// For one that accounts for failures, or casts doubt on what was asked about.
+    pub const fn always_judged(self) -> Self {
+        Self { is_always_judged: true, ..self }
+    }
+
+    /// In the order of their experiments.
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        RULES.iter().sorted_by_key(|rule| (rule.experiments.first(), rule.code))
+    }
+
+    /// Whether a list of codes, such as a plan's `checks`, holds it.
+    pub fn is_among(&self, codes: &[String]) -> bool {
+        codes.iter().any(|code| code == self.code)
+    }
+}
 
 pub struct Scope<'a> {
     pub run: &'a Run,
     pub target: &'a TargetPlan,
     pub steps: Vec<&'a Step>,
     index: usize,
+    fits_model: bool,
+    /// Each rule runs once, however many of its rivals ask.
+    known: RefCell<HashMap<&'static str, Outcome>>,
 }
 
 impl<'a> Scope<'a> {
     pub fn each(run: &'a Run) -> impl Iterator<Item = Self> {
-        run.plan().targets.iter().enumerate().map(move |(index, target)| Self {
-            run,
-            target,
-            index,
-            steps: run.steps.iter().filter(|step| step.plan.target == index).collect(),
+        run.plan().targets.iter().enumerate().map(move |(index, target)| {
+            let steps = run.steps.iter().filter(|step| step.plan.target == index).collect();
+            Self { run, target, index, steps, fits_model: true, known: RefCell::default() }
         })
+    }
+
+    /// Between the steps of a diagnosis, where fitting the model would hold up the next.
+    pub fn so_far(run: &'a Run) -> Option<Self> {
+        Self::each(run).next().map(|scope| Self { fits_model: false, ..scope })
     }
 
     pub fn is_diagnosis(&self) -> bool {
@@ -32,115 +119,55 @@ impl<'a> Scope<'a> {
     }
 
     pub fn model(&self) -> Option<&'a Model> {
-        self.run.explanation().models.get(self.index)?.as_ref()
+        self.fits_model.then(|| self.run.explanation())?.models.get(self.index)?.as_ref()
     }
 
     pub fn notes(&self) -> Option<&'a ServerNotes> {
         self.run.header.servers.get(self.index)
     }
 
-    /// The steps of `experiment`; in any other run, all.
-    pub fn of(&self, experiment: Experiment) -> Vec<&'a Step> {
-        self.of_any(&[experiment])
+    /// The steps of those experiments; in any run but a diagnosis, all.
+    pub fn of(&self, experiments: &[Experiment]) -> Vec<&'a Step> {
+        if self.is_diagnosis() { self.only(experiments) } else { self.steps.clone() }
     }
 
-    pub fn of_any(&self, experiments: &[Experiment]) -> Vec<&'a Step> {
+    /// The steps of those experiments; in any run but a diagnosis, none.
+    pub fn only(&self, experiments: &[Experiment]) -> Vec<&'a Step> {
         let belongs = |step: &&Step| step.plan.experiment.is_some_and(|own| experiments.contains(&own));
-        self.steps.iter().copied().filter(|step| !self.is_diagnosis() || belongs(step)).collect()
+        self.steps.iter().copied().filter(belongs).collect()
     }
-}
 
-/// How a finding names a step. An experiment's label would mean nothing to the reader.
-pub fn title(step: &Step) -> String {
-    match (step.plan.experiment, &step.plan.load.pattern) {
-        (None, _) => step.plan.title(),
-        (Some(_), Pattern::Script { .. }) => format!("concurrency {}", step.summary.peak_in_flight),
-        (Some(_), pattern) => pattern.to_string(),
+    pub fn outcome(&self, rule: &Rule) -> Outcome {
+        if let Some(outcome) = self.known.borrow().get(rule.code) {
+            return outcome.clone();
+        }
+        let outcome = match rule.judge {
+            Judge::Load(judge) | Judge::Requests(judge) => judge(self),
+            Judge::Run(judge) => judge(self.run).pop().ok_or(Absent::Passed(String::new())),
+        };
+        let outcome = outcome.map(|finding| Finding { code: rule.code, ..finding });
+        self.known.borrow_mut().insert(rule.code, outcome.clone());
+        outcome
     }
-}
 
-/// Whether the user chose the step's load, and not an experiment.
-pub fn is_users_load(step: &Step) -> bool {
-    step.plan.experiment.is_none_or(|experiment| experiment == Experiment::GivenLoad)
-}
+    pub fn shows(&self, rule: &Rule) -> bool {
+        matches!(self.outcome(rule), Ok(_) | Err(Absent::Lagged(_)))
+    }
 
-/// Whether the step's requests are all alike: one turn, one model and fixed lengths, with nothing to cache.
-pub fn has_equal_requests(step: &Step) -> bool {
-    let (workload, lengths) = (&step.plan.workload, &step.lengths);
-    let is_fixed = |lengths| matches!(lengths, Some(Lengths::Fixed(_)));
-    is_fixed(workload.input_tokens)
-        && is_fixed(workload.output_tokens)
-        && workload.turns.unwrap_or(1) == 1
-        && workload.mix.len() < 2
-        && workload.shared_prefix.is_none()
-        && lengths.output.min() >= lengths.output.max().map(|longest| 0.8 * longest)
-}
+    /// The records cannot tell, if one of these rivals is there. No two rules may ask about each other.
+    pub fn rule_out(&self, rivals: &[&Rule]) -> Result<(), Absent> {
+        let rival = rivals.iter().find(|rival| self.shows(rival));
+        rival.map_or(Ok(()), |rival| Err(format!("{} could explain what was seen", rival.code).into()))
+    }
 
-pub fn numbers<'a>(steps: impl IntoIterator<Item = &'a &'a Step>) -> Vec<usize> {
-    let mut numbers: Vec<usize> = steps.into_iter().map(|step| step.summary.step).collect();
-    numbers.sort_unstable();
-    numbers.dedup();
-    numbers
-}
+    pub fn rule_out_if(&self, is_ambiguous: bool, rival: &Rule) -> Result<(), Absent> {
+        if is_ambiguous { self.rule_out(&[rival]) } else { Ok(()) }
+    }
 
-/// The successful requests of the step's sample.
-pub fn finished(step: &Step) -> impl Iterator<Item = &Record> {
-    step.sample.iter().filter(|record| record.is_ok())
-}
-
-/// From the actual start, so that nothing that held the request inside llmbench is laid to the server.
-pub fn first_output_ms(record: &Record) -> Option<f64> {
-    let first = record.chunks_us.first().filter(|_| !record.is_failed())?;
-    Some(to_ms(first.saturating_sub(record.start_us)))
-}
-
-pub fn last_output_ms(record: &Record) -> Option<f64> {
-    Some(to_ms(record.last_output_us().filter(|_| record.is_ok())?.saturating_sub(record.start_us)))
-}
-
-/// The longest that any request went on giving output, whether or not llmbench waited for its end.
-pub fn longest_answer_ms(scope: &Scope) -> Option<f64> {
-    let records = scope.steps.iter().flat_map(|step| &step.sample).filter(|record| !record.is_failed());
-    most(records.filter_map(|record| Some(to_ms(record.last_output_us()?.saturating_sub(record.start_us)))))
-}
-
-/// The length of the prompt: as counted, else as built.
-pub fn prompt_tokens(record: &Record) -> Option<u32> {
-    record.input_tokens.or(record.asked_input_tokens)
-}
-
-pub fn least(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    values.into_iter().reduce(f64::min)
-}
-
-pub fn most(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    values.into_iter().reduce(f64::max)
-}
-
-/// Whether llmbench's own lateness could account for half of an effect on the typical request in most steps.
-pub fn lateness_explains(steps: &[&Step], effect_ms: f64) -> bool {
-    let explains = |step: &&&Step| {
-        let client = &step.summary.client;
-        is_swamped(step)
-            || (client.is_saturated() && stall_explains(&[step], effect_ms))
-            || client
-                .error_bounds
-                .iter()
-                .any(|bound| bound.statistic == Statistic::P50 && 2.0 * bound.error_ms >= effect_ms)
-    };
-    2 * steps.iter().filter(explains).count() >= steps.len().max(1)
-}
-
-/// Whether llmbench's own loop stood still for half of `pause_ms` in every step.
-pub fn stall_explains(steps: &[&Step], pause_ms: f64) -> bool {
-    steps.iter().all(|step| {
-        is_swamped(step)
-            || step.summary.client.loop_lateness_max_ms.is_some_and(|late| 2.0 * late >= pause_ms)
-    })
-}
-
-/// Whether llmbench was behind with the streams for so much of the step that no time in it can be trusted.
-pub fn is_swamped(step: &Step) -> bool {
-    const MOST_SATURATED: f64 = 0.4;
-    step.summary.client.saturated > MOST_SATURATED
+    /// The finding is no news about steps in which one of these was found.
+    pub fn unless_told_by(&self, finding: Finding, originals: &[&Rule]) -> Outcome {
+        let mut found = originals.iter().flat_map(|rule| self.outcome(rule));
+        let original = found.find(|original| finding.steps.iter().all(|step| original.steps.contains(step)));
+        original.map_or(Ok(finding), |original| Err(format!("{} accounts for it", original.code).into()))
+    }
 }

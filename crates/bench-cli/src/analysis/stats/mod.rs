@@ -37,7 +37,7 @@ pub use latencies::{Distribution, Latencies, samples_of};
 pub use moments::Moments;
 pub use over_time::{Breach, Stretch};
 pub use sample::Sample;
-pub use series::{deviation, known_total, mean, median, peak_overlap, quantile, statistic_of};
+pub use series::{deviation, mean, median, peak_overlap, quantile, statistic_of};
 pub use shortfall::Tokens;
 pub use slo::{SloCheck, is_good};
 pub use step::Step;

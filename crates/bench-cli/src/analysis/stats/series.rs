@@ -17,11 +17,6 @@ pub fn peak_overlap(spans: impl IntoIterator<Item = (Micros, Micros)>) -> u64 {
     open.max().unwrap_or(0).max(0) as u64
 }
 
-/// The sum of the values that are known; `None` if none is.
-pub fn known_total(values: impl IntoIterator<Item = Option<u32>>) -> Option<u64> {
-    values.into_iter().flatten().map(u64::from).reduce(|sum, value| sum + value)
-}
-
 pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let (sum, count) = values.into_iter().fold((0.0, 0_u64), |(sum, count), value| (sum + value, count + 1));
     (count > 0).then(|| sum / count as f64)

@@ -149,10 +149,7 @@ fn shorter_answers_are_flagged_and_compared_per_token() {
         .iter()
         .find(|check| check.metric == Figure::Latency(Metric::E2e, Statistic::P50))
         .unwrap();
-    assert_eq!(
-        (comparison.findings[0].code.name(), e2e.unit, e2e.outcome()),
-        ("unequal-output", "ms/tok", "worse")
-    );
+    assert_eq!((comparison.findings[0].code, e2e.unit, e2e.outcome()), ("unequal-output", "ms/tok", "worse"));
 }
 
 #[test]

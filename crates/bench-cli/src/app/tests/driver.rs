@@ -143,7 +143,7 @@ async fn a13_output_length_is_measured_not_assumed() {
         (step.output_tokens, step.output_token_source, step.latencies.tpot_ms.unwrap().p50),
         (Some(24), Some(TokenSource::Server), 5.0)
     );
-    assert_eq!(run.findings()[0].code.name(), "short-output");
+    assert_eq!(run.findings()[0].code, "short-output");
 }
 
 #[tokio::test(start_paused = true)]

@@ -235,7 +235,7 @@ async fn calls_that_a_parser_holds_back_give_the_true_tpot_or_none_and_are_not_b
         let run = called(pieces, counts).await;
         assert_eq!(tpot_ms(&run), tpot);
         let findings = run.findings();
-        let finding = findings.iter().find(|finding| finding.code.name() == "buffered-stream").unwrap();
+        let finding = findings.iter().find(|finding| finding.code == "buffered-stream").unwrap();
         assert!(finding.message.contains("tool parser") && !finding.advice.contains("proxy"), "{finding:?}");
     }
 }

@@ -25,7 +25,7 @@ async fn measure(flags: &str, script: impl Fn(usize) -> Script + Send + Sync + '
 }
 
 fn codes(run: &Run) -> Vec<&'static str> {
-    run.findings().iter().map(|finding| finding.code.name()).collect()
+    run.findings().iter().map(|finding| finding.code).collect()
 }
 
 fn gate(baseline: &Run, candidate: &Run) -> Verdict {

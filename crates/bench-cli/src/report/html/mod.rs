@@ -160,7 +160,7 @@ impl Page<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::findings::{Code, Finding, Severity};
+    use crate::analysis::findings::{Finding, Severity};
     use crate::data::plan::StepPlan;
     use crate::data::record::Record;
     use crate::report::document::{Block, Section};
@@ -183,7 +183,8 @@ mod tests {
             [("Set `<a>` <b>.", "Set <code>&lt;a&gt;</code> &lt;b&gt;."), ("One ` <b>", "One ` &lt;b&gt;")]
         {
             let finding = Finding {
-                code: Code::Errors,
+                code: "errors",
+                cost: None,
                 severity: Severity::Info,
                 message: String::new(),
                 evidence: ().into(),

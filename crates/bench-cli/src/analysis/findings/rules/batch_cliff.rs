@@ -1,138 +1,117 @@
 //! `batch-cliff`: past one batch size, every step takes far longer.
 
-use serde_json::json;
+use itertools::Itertools;
 
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, is_swamped, least, most, numbers};
-use crate::analysis::findings::signals::batch::Batch;
-use crate::analysis::findings::signals::freezes::preemptions;
-use crate::analysis::stats::{Step, median};
-use crate::data::experiment::Experiment;
-use crate::data::server_notes::Software::*;
-use crate::data::text::milliseconds;
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::{flags, settings};
+use crate::analysis::findings::signals::{batch::Batch, noise::noise};
+use crate::data::what_if::Change;
 
-/// Beyond what the added streams could cost at most. Padding a batch to the next captured size costs less.
-pub const LEAST_JUMP: f64 = 1.15;
-/// Sizes further apart than this factor were not closed in on, and their jump must exceed what a noisy machine adds.
-const NEIGHBOURING: f64 = 1.15;
-const LEAST_DISTANT_JUMP: f64 = 1.45;
-/// Batches within this factor of the edge are compared.
-const NEAR: f64 = 1.35;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_load("batch-cliff", judge).tested_by(&[Drain, Ladder]).harms(&[Pace]);
 
 type Burst<'a> = (&'a Step, Batch);
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let mut steps = scope.of(Experiment::BatchSizes);
-    steps.retain(|step| step.plan.experiment.is_some() && preemptions(step) <= Some(0.0));
-    let (bursts, uneven_bursts): (Vec<Burst>, Vec<Burst>) = steps
-        .into_iter()
-        .filter_map(|step| Some((step, Batch::of(step)?)))
-        .partition(|(_, batch)| batch.is_even);
-    let edges = bursts.iter().filter_map(|(_, batch)| Edge::above(batch.streams, &bursts));
-    if let Some(edge) = edges.max_by(|a, b| a.jump().total_cmp(&b.jump())) {
-        // A frontend that runs out of processor time slows larger batches too, but not from one size to the next.
-        let [below, above] = edge.sizes;
-        if above > below + 1 && !uneven_bursts.is_empty() {
-            return Outcome::Unknown(format!(
-                "TPOT jumped between {below} and {above} streams, but tokens came as unevenly there as a frontend at \
-                 its limit sends them"
-            ));
-        }
-        return Outcome::found_unless(
-            edge.slow.iter().all(|(step, _)| is_swamped(step)),
-            edge.finding(scope),
-        );
+fn judge(scope: &Scope) -> Outcome {
+    let mut steps = scope.of(&[BatchSizes]);
+    steps.retain(|step| step.summary.concurrency.is_some() && has_equal_requests(step));
+    steps.retain(|step| step.summary.server.and_then(|server| server.preemptions) <= Some(0.0));
+    let bursts = steps.into_iter().filter_map(|step| Some((step, Batch::of(step)?)));
+    let (even, uneven): (Vec<Burst>, Vec<Burst>) = bursts.partition(|(_, batch)| batch.is_even);
+    let edges = even.iter().filter_map(|burst| Edge::above(scope, burst, &even));
+    let Some(edge) = edges
+        .filter(|edge| edge.each.exceeds(edge.least()))
+        .max_by(|a, b| a.each.ratio().total_cmp(&b.each.ratio()))
+    else {
+        return without_jump(scope);
+    };
+    let Edge { sizes: [below, above], each, steps } = edge;
+    // A frontend that runs out of processor time slows larger batches too, but not from one size to the next.
+    if above > below + 1 && !uneven.is_empty() {
+        Err(format!(
+            "TPOT jumped between {below} and {above} streams, but tokens came as unevenly as from a busy frontend"
+        ))?;
     }
-    let drained = scope
-        .of(Experiment::Drain)
-        .iter()
-        .filter(|_| scope.is_diagnosis())
-        .map(|step| step.summary.peak_in_flight)
-        .max();
-    let rungs = scope.of(Experiment::Ladder).into_iter().filter_map(Batch::of);
-    let uneven = rungs.filter(|batch| !batch.is_even).map(|batch| u64::from(batch.streams)).min();
-    match drained {
-        Some(largest) if uneven.is_some_and(|size| size <= largest) => Outcome::Unknown(format!(
-            "TPOT made no jump in smaller batches, and from {} streams on their tokens came too unevenly",
-            uneven.unwrap_or(largest)
-        )),
-        Some(largest) => {
-            Outcome::Passed(format!("TPOT made no lasting jump at any batch size up to {largest}"))
+    rule_out_lag(&steps, is_swamped)?;
+    let tpot_ms = [each.usual_ms, each.slow_ms * f64::from(above) / f64::from(below)];
+    let [fast, slow] = tpot_ms.map(milliseconds);
+    let message = format!(
+        "TPOT was {fast} with {below} streams and {slow} with {above}. All of them ran, so it is the batch's size: \
+         most likely the captured GPU graphs end at {below}."
+    );
+    let graphs = [
+        (Vllm, "--max-cudagraph-capture-size"),
+        (Sglang, "--cuda-graph-max-bs"),
+        (TensorrtLlm, "cuda_graph_config"),
+    ];
+    let (graphs, limit) = (settings(scope, &graphs), flags(scope, Change::MaxRunning(below), &[]));
+    let advice =
+        format!("Capture graphs for larger batches{graphs}, or admit at most {below} requests{limit}.");
+    let evidence = json!({"batch_size": below, "sizes": [below, above], "tpot_ms": tpot_ms});
+    Ok(Finding::new(message, advice, evidence, &steps)
+        .costing(1.0 - tpot_ms[0] / tpot_ms[1], "TPOT past that size"))
+}
+
+fn without_jump(scope: &Scope) -> Outcome {
+    let drained = scope.only(&[Drain]).iter().map(|step| step.summary.peak_in_flight).max();
+    let largest = drained.ok_or("no batch of eight or more streams could be watched")?;
+    let uneven = scope.of(&[Ladder]).into_iter().filter_map(Batch::of).filter(|batch| !batch.is_even);
+    match uneven.map(|batch| u64::from(batch.streams)).min().filter(|size| *size <= largest) {
+        Some(size) => Err(format!(
+            "TPOT made no jump in smaller batches, and from {size} streams on tokens came too unevenly"
+        )
+        .into()),
+        None if scope.only(&[BatchSizes]).len() > 2 * 2 => {
+            Err("TPOT seemed to jump, but not each time".into())
         }
-        None => Outcome::unknown("no batch of eight or more streams could be watched"),
+        None => passed(format!("TPOT made no lasting jump at any batch size up to {largest}")),
     }
 }
 
 /// The batches just below one size, and those just above it.
 struct Edge<'a> {
-    fast: Vec<Burst<'a>>,
-    slow: Vec<Burst<'a>>,
     sizes: [u32; 2],
-    tpot_ms: [f64; 2],
+    /// In TPOT, beyond what the added streams could cost at most.
+    each: Effect,
+    steps: Vec<&'a Step>,
 }
 
 impl<'a> Edge<'a> {
-    fn above(size: u32, all: &[Burst<'a>]) -> Option<Self> {
-        let next = all.iter().map(|(_, batch)| batch.streams).filter(|other| *other > size).min()?;
-        let near = f64::from(size) / NEAR..=NEAR * f64::from(next);
-        let near = all.iter().copied().filter(|(_, batch)| near.contains(&f64::from(batch.streams)));
-        let (fast, slow): (Vec<Burst>, Vec<Burst>) = near.partition(|(_, batch)| batch.streams <= size);
-        let times = |side: &[Burst], only: Option<u32>| -> Vec<f64> {
-            let own = side.iter().filter(|(_, batch)| only.is_none_or(|size| batch.streams == size));
-            own.map(|(_, batch)| batch.tpot_ms).collect()
-        };
-        let tpot_ms = [median(times(&fast, Some(size)))?, median(times(&slow, Some(next)))?];
+    fn above(scope: &Scope, (step, batch): &Burst, all: &[Burst<'a>]) -> Option<Self> {
+        let alike = || all.iter().filter(|(other, _)| scope.is_diagnosis() || is_same_work(step, other));
+        let sizes = [
+            batch.streams,
+            alike().map(|(_, other)| other.streams).filter(|size| *size > batch.streams).min()?,
+        ];
+        let [below, above] = sizes.map(f64::from);
+        let near = alike()
+            .filter(|(_, own)| (below / NOTABLE..=NOTABLE * above).contains(&own.streams.into()))
+            .collect_vec();
+        let (fast, slow): (Vec<Batch>, Vec<Batch>) =
+            near.iter().map(|one| one.1).partition(|own| own.streams <= sizes[0]);
+        let fast = fast.iter().map(|own| own.tpot_ms).collect_vec();
+        let slow = slow.iter().map(|own| own.tpot_ms * below / above).collect_vec();
         // A server that slowed down meanwhile would not be fast again, and a passing load would not heed the size.
-        let mut order: Vec<(usize, bool)> =
-            fast.iter().chain(&slow).map(|(step, batch)| (step.summary.step, batch.streams > size)).collect();
-        order.sort_unstable();
-        let switches = order.windows(2).filter(|pair| pair[0].1 != pair[1].1).count();
-        let are_apart = least(times(&slow, None))? > most(times(&fast, None))?;
-        let edge = Self { fast, slow, sizes: [size, next], tpot_ms };
-        let least_jump =
-            if f64::from(next) > NEIGHBOURING * f64::from(size) { LEAST_DISTANT_JUMP } else { LEAST_JUMP };
-        (switches >= 3 && are_apart && edge.jump() >= least_jump).then_some(edge)
+        let switches = near.iter().map(|(_, own)| own.streams > sizes[0]).dedup().count() - 1;
+        let is_controlled = if scope.is_diagnosis() { switches > 2 } else { above <= SLIGHT * below + 1.0 };
+        let are_apart = least(slow.iter().copied())? * above / below > most(fast.iter().copied())?;
+        let each = Effect::contrast(&fast, &slow, noise(scope)).filter(|_| is_controlled && are_apart)?;
+        Some(Self { sizes, each, steps: near.iter().map(|(step, _)| *step).collect() })
     }
 
-    fn jump(&self) -> f64 {
-        self.tpot_ms[1] / self.tpot_ms[0] * f64::from(self.sizes[0]) / f64::from(self.sizes[1])
-    }
-
-    fn finding(&self, scope: &Scope) -> Details {
-        let ([below, above], [fast_ms, slow_ms]) = (self.sizes, self.tpot_ms);
-        Details {
-            severity: Severity::Warning,
-            message: format!(
-                "TPOT was {} with {below} streams and {} with {above}, each time they were tried in turn. All of them \
-                 ran and their prompts were tiny, so it is the batch's size: most likely the captured GPU graphs end \
-                 at {below}.",
-                milliseconds(fast_ms),
-                milliseconds(slow_ms)
-            ),
-            evidence: json!({"batch_size": below, "sizes": self.sizes, "tpot_ms": self.tpot_ms}),
-            advice: format!(
-                "Capture graphs for larger batches{}, or admit at most {below} requests{}.",
-                settings(scope, &[
-                    (Vllm, "--max-cudagraph-capture-size"),
-                    (Sglang, "--cuda-graph-max-bs"),
-                    (TensorrtLlm, "cuda_graph_config.max_batch_size"),
-                ]),
-                settings(scope, &[(Vllm, "--max-num-seqs"), (Sglang, "--max-running-requests"), (LlamaCpp, "--parallel")])
-            ),
-            steps: numbers(self.fast.iter().chain(&self.slow).map(|(step, _)| step)),
-        }
-        .costing(1.0 - fast_ms / slow_ms, "TPOT past that size")
+    /// Between sizes that were not closed in on, more than the batch may have changed.
+    fn least(&self) -> Size {
+        Size::factor(if f64::from(self.sizes[1]) > NOTABLE * f64::from(self.sizes[0]) {
+            NOTABLE
+        } else {
+            SLIGHT
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, diagnosis, request, wording};
-    use crate::analysis::run::Run;
-    use crate::data::experiment::Experiment::{self, BatchSizes};
-    use crate::data::plan::StepPlan;
-    use crate::data::record::Record;
+    use crate::analysis::findings::fixtures::*;
 
     fn burst((users, gap_ms): (u32, u64)) -> (Experiment, StepPlan, Vec<Record>) {
         let record = request(0, 32, (1..=24).map(|token| gap_ms * token));

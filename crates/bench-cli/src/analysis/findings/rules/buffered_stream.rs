@@ -1,177 +1,134 @@
 //! `buffered-stream`: tokens are held back, and arrive in clumps or all at the end.
 
-use serde_json::json;
-
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{
-    Scope, finished, first_output_ms, last_output_ms, least, most, numbers, stall_explains, title,
-};
+use super::{delayed_ack, other_traffic};
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::settings;
 use crate::analysis::findings::signals::clumps::{
     Clumps, SHORTEST_HOLD_MS, answer_tokens, clumps, is_held_by_tool_parser,
 };
-use crate::analysis::stats::{Step, median};
-use crate::data::experiment::Experiment;
-use crate::data::plan::Mode;
-use crate::data::record::Record;
-use crate::data::server_notes::Software::*;
-use crate::data::text::milliseconds;
+use crate::data::{plan::Mode, units::Lengths};
 
-/// A hold this short may be a wait for an acknowledgement.
-const LONGEST_ACK_WAIT_MS: f64 = 50.0;
+#[distributed_slice(RULES)]
+pub static RULE: Rule =
+    Rule::of_requests("buffered-stream", judge).tested_by(&[OutputLengths]).harms(&[Waits, Gaps]);
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let mut steps = scope.of(Experiment::OutputLengths);
+fn judge(scope: &Scope) -> Outcome {
+    let mut steps = scope.of(&[OutputLengths]);
     steps.retain(|step| step.plan.mode == Mode::Stream);
-    let growth = Growth::of(&steps);
     let clumped: Vec<(&Step, Clumps)> =
         steps.iter().filter_map(|step| Some((*step, clumps(step)?))).collect();
-    if let Some(growth) = growth.as_ref().filter(|growth| growth.is_buffering()) {
+    let growth = Growth::of(&steps);
+    if let Some(Growth { first, steps, seen, .. }) = growth.as_ref().filter(|growth| growth.is_buffering) {
+        scope.rule_out_if(clumped.is_empty(), &other_traffic::RULE)?;
         let seen = format!(
-            "For one user, TTFT grew with the length of the answer: {} for {:.0} tokens, {} for {:.0}. Neither a \
-             queue nor prefill does that: the answer is held back until most of it is done",
-            milliseconds(growth.short.first_ms),
-            growth.short.tokens,
-            milliseconds(growth.long.first_ms),
-            growth.long.tokens
+            "For one user, {seen}. Neither a queue nor prefill does that: the answer is held back until most of it is done"
         );
-        let evidence = json!({"whole": true, "ttft_ms": [growth.short.first_ms, growth.long.first_ms],
-                              "output_tokens": [growth.short.tokens, growth.long.tokens]});
-        return outcome(scope, seen, evidence, &growth.steps, growth.long.first_ms - growth.short.first_ms)
-            .only_likely_if(clumped.is_empty());
+        return found(
+            scope,
+            &seen,
+            json!({"whole": true, "ttft_ms": [first.usual_ms, first.slow_ms]}),
+            steps,
+            first.added_ms(),
+        );
     }
     // A whole answer that comes no later for being longer was simply made at once.
-    let is_held = |clumps: &Clumps| !(clumps.is_whole && growth.as_ref().is_some_and(Growth::is_instant));
+    let is_instant = growth.as_ref().is_some_and(|growth| growth.first.added_ms() < SHORTEST_HOLD_MS);
     let largest = clumped.iter().rev().max_by(|a, b| a.1.tokens.total_cmp(&b.1.tokens));
-    let Some((step, clumps)) = largest.filter(|(_, clumps)| is_held(clumps)) else {
-        return match growth {
-            Some(growth) => Outcome::Passed(format!(
-                "TTFT was {} for {:.0} tokens and {} for {:.0}",
-                milliseconds(growth.short.first_ms),
-                growth.short.tokens,
-                milliseconds(growth.long.first_ms),
-                growth.long.tokens
-            )),
-            None => Outcome::unknown("the server gave no answers of clearly different lengths"),
-        };
+    let Some(&(step, Clumps { tokens, wait_ms, is_whole })) =
+        largest.filter(|(_, own)| !(own.is_whole && is_instant))
+    else {
+        return passed(growth.ok_or("the server gave no answers of clearly different lengths")?.seen);
     };
-    let (title, wait) = (title(step), milliseconds(clumps.wait_ms));
-    let seen = if is_held_by_tool_parser(step) {
-        format!(
-            "At {title}, tool calls arrived in pieces of about {:.0} tokens, each after {wait}",
-            clumps.tokens
-        )
-    } else if clumps.is_whole {
-        format!(
-            "At {title}, each answer of {:.0} tokens arrived all at once, after {wait}. It is held back until it \
-             is done, so TTFT includes decoding and TPOT means nothing",
-            clumps.tokens
-        )
-    } else {
-        format!(
-            "At {title}, tokens arrived in clumps of about {:.0}, one every {wait}. Something collects them \
-             before it sends, so TTFT and ITL show the buffer, not the model",
-            clumps.tokens
-        )
+    if wait_ms < NOTABLE * delayed_ack::FLOOR_MS && scope.shows(&delayed_ack::RULE) {
+        return passed("tokens were held back only while an acknowledgement was due, which is delayed-ack");
+    }
+    let (title, wait) = (title(step), milliseconds(wait_ms));
+    let seen = match is_whole {
+        _ if is_held_by_tool_parser(step) => {
+            format!("At {title}, tool calls arrived in pieces of about {tokens:.0} tokens, each after {wait}")
+        }
+        true => format!(
+            "At {title}, each answer of {tokens:.0} tokens arrived all at once, after {wait}. It is held back until \
+             it is done, so TTFT includes decoding and TPOT means nothing"
+        ),
+        false => format!(
+            "At {title}, tokens arrived in clumps of about {tokens:.0}, one every {wait}. Something collects them \
+             before it sends, so TTFT and ITL show the buffer, not the model"
+        ),
     };
-    let evidence =
-        json!({"whole": clumps.is_whole, "tokens_per_clump": clumps.tokens, "wait_ms": clumps.wait_ms});
-    outcome(scope, seen, evidence, &clumped.iter().map(|(step, _)| *step).collect::<Vec<_>>(), clumps.wait_ms)
-        .only_likely_if(clumps.wait_ms < LONGEST_ACK_WAIT_MS)
+    let evidence = json!({"whole": is_whole, "tokens_per_clump": tokens, "wait_ms": wait_ms});
+    found(scope, &seen, evidence, &clumped.iter().map(|(step, _)| *step).collect::<Vec<_>>(), wait_ms)
 }
 
-fn outcome(
+fn found(
     scope: &Scope,
-    seen: String,
+    seen: &str,
     mut evidence: serde_json::Value,
     steps: &[&Step],
     held_ms: f64,
 ) -> Outcome {
-    let (message, advice) = if steps.iter().all(|step| is_held_by_tool_parser(step)) {
+    rule_out_lag(steps, |step| has_stalled(step, held_ms))?;
+    let intervals =
+        [(Vllm, "--stream-interval 1"), (Sglang, "--stream-interval 1"), (TensorrtLlm, "stream_interval")];
+    let mut message = format!("{seen}.");
+    let mut advice = format!(
+        "Have the server send each token{}, and measure it without its proxy. In nginx set `proxy_buffering off` and \
+         leave text/event-stream out of `gzip_types`.",
+        settings(scope, &intervals)
+    );
+    if steps.iter().all(|step| is_held_by_tool_parser(step)) {
         evidence["tool_parser"] = true.into();
-        (
-            format!(
-                "{seen}. The server's tool parser holds a call back until it can read it, so TTFT includes \
-                 decoding and ITL shows the parser, not the model."
-            ),
-            "Judge tool calls by E2E. For the model's own pace, measure the same load without tools.".into(),
-        )
-    } else {
-        let intervals =
-            [(Vllm, "--stream-interval"), (Sglang, "--stream-interval"), (TensorrtLlm, "stream_interval")];
-        (
-            format!("{seen}."),
-            format!(
-                "Measure the server without its proxy. In nginx set `proxy_buffering off` and leave text/event-stream \
-                 out of `gzip_types`. In the server, look for a stream interval{} or a frontend that collects the answer \
-                 first.",
-                settings(scope, &intervals)
-            ),
-        )
-    };
-    let finding = Details { severity: Severity::Warning, message, evidence, advice, steps: numbers(steps) };
-    let longest_ms = most(steps.iter().flat_map(|step| finished(step)).filter_map(first_output_ms));
-    let finding = finding.costing(held_ms / longest_ms.unwrap_or(held_ms), "TTFT");
-    Outcome::found_unless(stall_explains(steps, held_ms), finding)
+        message += " The server's tool parser holds a call back until it can read it, so TTFT includes decoding and ITL \
+                    shows the parser, not the model.";
+        advice =
+            "Judge tool calls by E2E. For the model's own pace, measure the same load without tools.".into();
+    }
+    let longest_ms = most(all_finished(steps).filter_map(first_output_ms)).unwrap_or(held_ms);
+    Ok(Finding::new(message, advice, evidence, steps).costing(held_ms / longest_ms, "TTFT"))
 }
 
 /// One user's shortest and longest answers to prompts of one length.
 struct Growth<'a> {
-    short: Answers,
-    long: Answers,
+    first: Effect,
+    /// Most of what the longer answers took more, they took before their first output.
+    is_buffering: bool,
+    seen: String,
     steps: Vec<&'a Step>,
-}
-
-/// The quickest of their kind, which noise has touched least.
-struct Answers {
-    tokens: f64,
-    first_ms: f64,
-    last_ms: f64,
 }
 
 impl<'a> Growth<'a> {
     fn of(steps: &[&'a Step]) -> Option<Self> {
-        let mut steps = steps.to_vec();
-        steps.retain(|step| step.summary.peak_in_flight == 1 && step.summary.requests.ok > 0);
-        let prompts = steps.first()?.plan.workload.input_tokens?;
-        steps.retain(|step| step.plan.workload.input_tokens == Some(prompts));
-        let mut records: Vec<&Record> = steps.iter().flat_map(|step| finished(step)).collect();
+        let prompts = steps.iter().find(|step| is_lone(step))?.plan.workload.input_tokens;
+        let is_alike = |step: &&Step| is_lone(step) && step.plan.workload.input_tokens == prompts;
+        let steps: Vec<&Step> = steps.iter().copied().filter(is_alike).collect();
         // Reasoning that is not streamed also makes a longer answer begin later.
-        records.retain(|record| {
-            !record.hidden_reasoning
-                && record.turn == 0
-                && record.asked_input_tokens == Some(prompts.mean() as u32)
-        });
-        let lengths = || records.iter().map(|record| answer_tokens(record));
-        let (shortest, longest) = (least(lengths())?, most(lengths())?);
-        let answers = |from: f64, to: f64| {
-            let kind = || records.iter().filter(move |record| (from..=to).contains(&answer_tokens(record)));
-            (kind().count() >= 2).then_some(Answers {
-                tokens: median(kind().map(|record| answer_tokens(record)))?,
-                first_ms: least(kind().filter_map(|record| first_output_ms(record)))?,
-                last_ms: least(kind().filter_map(|record| last_output_ms(record)))?,
-            })
+        let is_plain = |one: &&Record| {
+            !one.hidden_reasoning && one.turn == 0 && one.asked_input_tokens.map(Lengths::Fixed) == prompts
         };
-        let (short, long) = (answers(shortest, (1.5 * shortest).max(4.0))?, answers(0.6 * longest, longest)?);
-        (long.tokens >= 3.0 * short.tokens).then_some(Self { short, long, steps })
-    }
-
-    fn is_buffering(&self) -> bool {
-        let later_ms = self.long.first_ms - self.short.first_ms;
-        later_ms >= 2.0 * SHORTEST_HOLD_MS
-            && later_ms >= 0.5 * self.short.first_ms
-            && later_ms >= 0.5 * (self.long.last_ms - self.short.last_ms)
-    }
-
-    fn is_instant(&self) -> bool {
-        self.long.first_ms - self.short.first_ms < SHORTEST_HOLD_MS
+        let records = || all_finished(&steps).filter(is_plain);
+        let tokens = [least(records().map(answer_tokens))?, most(records().map(answer_tokens))?];
+        let contrast = |time_ms: fn(&Record) -> Option<f64>| {
+            let [short, long] = tokens.map(|size| {
+                let own = || {
+                    records().filter(move |one| (size / CLEAR..=size * CLEAR).contains(&answer_tokens(one)))
+                };
+                Vec::from_iter(least(own().filter_map(time_ms)).filter(|_| own().count() > 1))
+            });
+            Effect::contrast(&short, &long, 0.0).filter(|_| tokens[1] > CLEAR * CLEAR * tokens[0])
+        };
+        let (first, last) = (contrast(first_output_ms)?, contrast(last_output_ms)?);
+        let is_buffering = first.exceeds(Size { factor: CLEAR, ms: 2.0 * SHORTEST_HOLD_MS })
+            && 2.0 * first.added_ms() >= last.added_ms();
+        let ([short, long], [few, many]) = (first.in_words(), tokens);
+        let seen =
+            format!("TTFT was {short} for an answer of {few:.0} tokens and {long} for one of {many:.0}");
+        Some(Self { first, is_buffering, seen, steps })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, one_after_another, wording};
-    use crate::analysis::run::Run;
+    use crate::analysis::findings::fixtures::*;
 
     fn answers(chunks_ms: impl Fn(u64) -> u64) -> Run {
         Run::of(vec![(closed(1, 100, 64), one_after_another(3, 100, |_| (0..64).map(&chunks_ms).collect()))])

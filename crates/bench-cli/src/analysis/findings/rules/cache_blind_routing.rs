@@ -3,74 +3,91 @@
 //! One cache misses only the first request. Behind a blind router each replica misses once, so the misses come early
 //! and then stop.
 
-use serde_json::json;
+use itertools::Itertools;
 
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, numbers};
+use super::other_traffic;
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::Remedy;
 use crate::analysis::findings::signals::repeats::Repeats;
-use crate::analysis::stats::median;
-use crate::data::text::milliseconds;
+use crate::data::{model::RoutingKind, what_if::Change};
 
-/// A pause of the server can make one or two hits look like misses.
-const FEWEST_MISSES: usize = 3;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_load("cache-blind-routing", judge).tested_by(&[Prefixes]).harms(&[Waits]);
 
-pub fn judge(scope: &Scope) -> Outcome {
+const CURE: Change = Change::Routing(RoutingKind::CacheAware);
+
+fn judge(scope: &Scope) -> Outcome {
+    let advice = match scope.target.dialect.asks_for_workers {
+        true => "Have the router send one prefix to one worker (Dynamo: --router-mode kv).",
+        false => {
+            "Have the router send one prefix to one replica (SMG: --policy cache_aware). vllm-router reads no chat \
+             prompt, so have it hash a session's header."
+        }
+    };
+    by_repeats(scope, advice).or_else(|absent| by_the_model(scope, advice).ok_or(absent))
+}
+
+fn by_repeats(scope: &Scope, advice: &str) -> Outcome {
     let mut all = Repeats::all(scope);
-    all.retain(|repeats| repeats.hits.len() >= 3);
-    let mixed: Vec<&Repeats> = all.iter().filter(|one| (1..one.hits.len()).contains(&one.misses())).collect();
-    let (misses, sent): (usize, usize) =
-        (all.iter().map(Repeats::misses).sum::<usize>(), all.iter().map(|one| one.hits.len()).sum());
-    if misses == sent {
-        return Outcome::unknown("no repeated prefix was a clear hit");
+    let longest = all.iter().map(|repeats| repeats.times_ms.len()).max();
+    all.retain(|repeats| {
+        repeats.hits().len() > 2
+            && Some(repeats.times_ms.len()) == longest
+            && scope.target.replicas.is_empty()
+    });
+    let mixed = all.iter().filter(|one| (1..one.hits().len()).contains(&one.misses())).collect_vec();
+    let (misses, sent) =
+        all.iter().fold((0, 0), |sums, one| (sums.0 + one.misses(), sums.1 + one.hits().len()));
+    (misses < sent).then_some(()).ok_or("no repeated prefix was a clear hit")?;
+    // A pause of the server can make one or two hits look like misses.
+    if mixed.len() < 2 || CLEAR * (mixed.len() as f64) < all.len() as f64 || misses <= 2 {
+        return passed(format!("{} of {sent} repeats on new connections were hits", sent - misses));
     }
-    let early =
-        |one: &&Repeats| one.hits[..one.hits.len().div_ceil(2)].iter().filter(|is_hit| !**is_hit).count();
-    let (early, all_mixed) =
-        (mixed.iter().map(early).sum::<usize>(), mixed.iter().map(|one| one.misses()).sum::<usize>());
-    if mixed.len() < 2 || 3 * mixed.len() < 2 * all.len() || all_mixed < FEWEST_MISSES {
-        return Outcome::Passed(format!("{} of {sent} repeats on new connections were hits", sent - misses));
-    }
-    if 5 * early < 3 * all_mixed {
-        return Outcome::Unknown(format!("{misses} of {sent} repeats missed, late as well as early"));
-    }
-    let time_ms = |of_hits: bool| {
-        let judged = mixed.iter().flat_map(|one| one.hits.iter().zip(&one.times_ms));
-        median(judged.filter(|(is_hit, _)| **is_hit == of_hits).map(|(_, ms)| *ms)).unwrap_or(0.0)
+    let late = |one: &&Repeats| {
+        one.hits().iter().skip(one.hits().len().div_ceil(2)).filter(|(is_hit, _)| !is_hit).count()
     };
-    let (hit_ms, miss_ms) = (time_ms(true), time_ms(false));
+    let late = mixed.iter().map(late).sum::<usize>() as f64 / misses as f64;
+    (2.0 * late <= 1.0)
+        .then_some(())
+        .ok_or(format!("{misses} of {sent} repeats missed, late as well as early"))?;
+    // Others' prompts delay ours at any time, and not mostly at a prefix's first repeats.
+    scope.rule_out_if(late > QUICK, &other_traffic::RULE)?;
+    let times = |of_hits| {
+        mixed.iter().flat_map(|one| one.hits()).filter(|one| one.0 == of_hits).map(|one| one.1).collect_vec()
+    };
+    let effect = Effect::contrast(&times(true), &times(false), 0.0).ok_or("no repeat was timed")?;
+    let [hit, miss] = effect.in_words();
+    let seen = format!("a miss took {miss} and a hit {hit}");
+    effect.decide(Size::SLOWER, &seen)?;
     let replicas = 1 + mixed.iter().map(|one| one.misses()).max().unwrap_or(0);
-    let details = Details {
-        severity: Severity::Warning,
-        message: format!(
-            "A prefix was computed up to {replicas} times before its repeats became hits, with {} prefixes of {}: a \
-             miss took {} and a hit {}. The caches work, but a router spreads one prefix over about {replicas} \
-             replicas.",
-            mixed.len(),
-            all.len(),
-            milliseconds(miss_ms),
-            milliseconds(hit_ms)
-        ),
-        evidence: json!({"replicas": replicas, "miss_ms": miss_ms, "hit_ms": hit_ms,
-                         "hits": all.iter().map(|one| &one.hits).collect::<Vec<_>>()}),
-        advice: "Have the router send one prefix or session to one replica: by a prefix-aware policy, or by hashing \
-                 a session's header."
-            .into(),
-        steps: numbers(mixed.iter().map(|one| &one.step)),
-    };
+    let message = format!(
+        "A prefix was computed up to {replicas} times before its repeats became hits: {seen}. The caches work, but a \
+         router spreads one prefix over about {replicas} replicas."
+    );
+    let evidence = json!({"replicas": replicas, "miss_ms": effect.slow_ms, "hit_ms": effect.usual_ms});
     // A conversation's next turn meets its own replica once in so many times.
-    let missed = 1.0 - 1.0 / replicas as f64;
-    let share = 1.0 - hit_ms / (missed * miss_ms + (1.0 - missed) * hit_ms);
-    // Others' prompts delay ours at any time, and not always at a prefix's first repeats.
-    Outcome::Found(details.costing(share, "a second turn's TTFT"))
-        .only_likely_if(mixed.len() < all.len() || early < all_mixed)
+    let lost_ms = effect.added_ms() * (1.0 - 1.0 / replicas as f64);
+    let finding = Finding::new(message, advice, evidence, &mixed.iter().map(|one| one.step).collect_vec());
+    Ok(finding.costing(lost_ms / (effect.usual_ms + lost_ms), "a second turn's TTFT"))
+}
+
+fn by_the_model(scope: &Scope, advice: &str) -> Option<Finding> {
+    let figures = &scope.model().filter(|_| scope.target.replicas.is_empty())?.figures;
+    figures.routing.filter(|routing| *routing != RoutingKind::CacheAware)?;
+    let remedy = Remedy::for_users_load(scope, &[CURE])
+        .filter(|remedy| remedy.gains_hits() && remedy.gain() >= SLIGHT)?;
+    let replicas = if figures.prefill_workers > 0 { figures.prefill_workers } else { figures.replicas };
+    let (title, [now, then]) = (title(remedy.step), remedy.hits_in_percent());
+    let message = format!(
+        "At {title}, the router spread prefixes over {replicas} workers without regard to their caches. So {now:.0}% \
+         of the prompt tokens were hits, where {then:.0}% could be."
+    );
+    Some(remedy.cures(Finding::new(message, advice, json!({"replicas": replicas}), &[remedy.step])))
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, diagnosis, one_after_another, wording};
-    use crate::analysis::run::Run;
-    use crate::data::experiment::Experiment::Prefixes;
-    use crate::data::plan::SharedPrefix;
+    use crate::analysis::findings::fixtures::*;
 
     fn repeats(is_miss: fn(usize) -> bool) -> Run {
         let mut plan = closed(1, 2000, 2);
@@ -88,5 +105,16 @@ mod tests {
         insta::assert_snapshot!(wording(&repeats(|place| place < 4)));
         assert_eq!(codes(&repeats(|place| place == 0)), [""; 0]);
         assert_eq!(codes(&repeats(|_| true)), ["prefix-cache-miss"]);
+    }
+
+    #[test]
+    fn a_miss_that_is_as_quick_as_a_hit_costs_nothing() {
+        let mut plan = closed(1, 2000, 2);
+        plan.workload.shared_prefix = Some(SharedPrefix { tokens: 1960, share: 1.0, groups: 1 });
+        let mut records = one_after_another(10, 2000, |_| vec![87, 97]);
+        for (place, record) in records.iter_mut().enumerate() {
+            (record.shared_tokens, record.cached_tokens) = (1960, Some(if place < 3 { 0 } else { 1920 }));
+        }
+        assert_eq!(codes(&diagnosis("cache-blind-routing", vec![(Prefixes, plan, records); 2])), [""; 0]);
     }
 }

@@ -1,65 +1,53 @@
 //! `client-limited`: llmbench itself ran late enough to distort a step's figures.
 
-use serde_json::json;
+use crate::analysis::findings::prelude::*;
 
-use crate::analysis::findings::outcome::{Details, Severity};
-use crate::analysis::run::Run;
-use crate::analysis::stats::Step;
-use crate::data::text::milliseconds;
+#[distributed_slice(RULES)]
+pub static RULE: Rule =
+    Rule::of_run("client-limited", judge).harms(&[Figures, Waits, Pace, Gaps]).always_judged();
 
-pub fn judge(run: &Run) -> Vec<Details> {
+fn judge(run: &Run) -> Vec<Finding> {
     run.steps.iter().filter(|step| step.summary.client.is_limited()).map(finding).collect()
 }
 
-fn finding(step: &Step) -> Details {
+fn finding(step: &Step) -> Finding {
     let client = &step.summary.client;
     let worst = client
         .error_bounds
         .iter()
         .max_by(|a, b| (a.error_ms / a.measured_ms).total_cmp(&(b.error_ms / b.measured_ms)));
+    let mut advice = "Give llmbench cores that the server does not use, lower the load, or split it over machines with \
+                      --shard. `llmbench selftest` shows what this machine can carry.";
+    let [idle, behind] = [client.idle_share, client.saturated].map(|share| 100.0 * share);
     let seen = match worst {
         _ if client.starved > 0 => {
+            advice = "Raise the hard limit on open files (ulimit -Hn), or bound the requests in flight with --max-concurrency.";
             format!("{} requests failed because this machine ran out of descriptors or ports", client.starved)
         }
-        Some(bound) if !client.is_saturated() => format!(
-            "the load generator lagged: {} {} ({}) may be off by {}",
-            bound.metric.name().to_uppercase(),
-            bound.statistic,
-            milliseconds(bound.measured_ms),
-            milliseconds(bound.error_ms)
-        ),
-        None if !client.is_saturated() => format!(
-            "the load generator lagged: its users stood idle for {:.0}% of their time",
-            client.idle_share * 100.0
-        ),
-        _ => format!(
-            "llmbench could not keep up with the streams for {:.0}% of the step",
-            client.saturated * 100.0
-        ),
+        _ if client.is_saturated() => {
+            format!("llmbench could not keep up with the streams for {behind:.0}% of the step")
+        }
+        Some(bound) => {
+            let (metric, [measured, error]) =
+                (bound.metric.name().to_uppercase(), [bound.measured_ms, bound.error_ms].map(milliseconds));
+            format!(
+                "the load generator lagged: {metric} {} ({measured}) may be off by {error}",
+                bound.statistic
+            )
+        }
+        None => format!("the load generator lagged: its users stood idle for {idle:.0}% of their time"),
     };
-    let advice = if client.starved > 0 {
-        "Raise the hard limit on open files (ulimit -Hn), or bound the requests in flight with --max-concurrency."
-    } else {
-        "Give llmbench cores that the server does not use, lower the load, or split it over machines with --shard. \
-         `llmbench selftest` shows what this machine can carry."
-    };
-    Details {
-        severity: Severity::Warning,
-        message: format!(
-            "At {}, {seen}. Unreliable in this step: {}.",
-            step.plan.title(),
-            client.unreliable.join(", ")
-        ),
-        evidence: json!(client),
-        advice: advice.into(),
-        steps: vec![step.summary.step],
-    }
+    let message = format!(
+        "At {}, {seen}. Unreliable in this step: {}.",
+        step.plan.title(),
+        client.unreliable.join(", ")
+    );
+    Finding::new(message, advice, json!(client), &[step])
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::run::Run;
-    use crate::data::record::Record;
+    use crate::analysis::findings::fixtures::*;
 
     #[test]
     fn the_largest_error_is_named() {

@@ -1,148 +1,130 @@
 //! `cold-start`: the first request after a time of idling, or the first of its kind, is far slower than the next.
 
-use serde_json::json;
+use itertools::Itertools;
 
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{
-    Scope, finished, first_output_ms, has_equal_requests, least, most, stall_explains,
-};
-use crate::analysis::findings::signals::pauses::Pauses;
-use crate::analysis::findings::signals::probes::Checkpoint;
-use crate::analysis::stats::{Step, median};
-use crate::data::experiment::Experiment;
-use crate::data::text::milliseconds;
-use crate::data::units::{SECOND, to_ms};
+use super::other_traffic;
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::signals::{pauses::Pauses, probes::Checkpoint};
 
-/// A first request must take so many times as long as the next, and so much longer, to be no hiccup.
-const LEAST_FACTOR: f64 = 3.0;
-const LEAST_DELAY_MS: f64 = 400.0;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_load("cold-start", judge).tested_by(&[Rest]).harms(&[Waits]);
+
+/// A first request must take so much longer than the next to be no hiccup.
+const COLD: Size = Size { factor: CLEAR * GROSS, ms: NOTICEABLE_MS };
 /// Compiling for a first use takes a second or two. A longer wait is the loading of a model or a machine.
 const LOADING_MS: f64 = 4000.0;
-
-fn is_cold(first_ms: f64, later_ms: f64) -> bool {
-    first_ms >= (LEAST_FACTOR * later_ms).max(later_ms + LEAST_DELAY_MS)
-}
+/// Many servers go to sleep after this long.
+pub const USUAL_TIMEOUT: Micros = 30 * SECOND;
 
 /// The TTFT of the step's first request, and that of the others.
-fn first_and_later(step: &Step) -> Option<(f64, f64)> {
-    let (first, later) = step.sample.split_first().filter(|_| step.summary.peak_in_flight == 1)?;
-    first_output_ms(first).zip(median(later.iter().filter_map(first_output_ms)))
+fn first_and_later(step: &Step) -> Option<[f64; 2]> {
+    let (first, later) = step.sample.split_first().filter(|_| is_lone(step))?;
+    Some([first_output_ms(first)?, median(later.iter().filter_map(first_output_ms))?])
 }
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let mut rests = scope.of(Experiment::Rest);
+fn judge(scope: &Scope) -> Outcome {
+    let mut rests = scope.of(&[Rest]);
     rests.retain(|step| step.plan.pause.0 >= SECOND && step.summary.step > 0);
-    let mut outcome = Outcome::unknown("no request followed an idle spell");
-    for (step, (first_ms, later_ms)) in rests.iter().filter_map(|step| Some((*step, first_and_later(step)?)))
-    {
-        let idle = milliseconds(to_ms(step.plan.pause.0));
-        // Behind a router, each of the probes may wake a replica of its own.
-        let before =
-            Checkpoint::all(scope).into_iter().rfind(|one| one.step.summary.step < step.summary.step);
-        let (others, later_ms) = match before.filter(|before| is_cold(later_ms, before.ttft_ms)) {
-            Some(before) if is_awake_again(scope, step, later_ms) => ("before it", before.ttft_ms),
-            _ => ("the next", later_ms),
+    let after_rests = rests.iter().map(|step| after_a_rest(scope, step)).reduce(Outcome::or);
+    let after_rests = after_rests.unwrap_or(Err("no request followed an idle spell".into()));
+    let finding = after_rests
+        .or_else(|absent| at_first_contact(scope).or_else(|| at_first_use(scope)).ok_or(absent))?;
+    // Others would have kept it awake, and may have held its slots just then.
+    scope.rule_out(&[&other_traffic::RULE]).map(|()| finding)
+}
+
+fn after_a_rest(scope: &Scope, step: &Step) -> Outcome {
+    let [first_ms, next_ms] = first_and_later(step).ok_or("no two requests followed the idle spell")?;
+    // Behind a router, each of the probes may wake a replica of its own. Or the server has simply become slow.
+    let before = Checkpoint::all(scope).into_iter().rfind(|one| one.step.summary.step < step.summary.step);
+    let later = scope
+        .steps
+        .iter()
+        .filter(|other| other.summary.step > step.summary.step)
+        .flat_map(|other| finished(other));
+    let is_awake_again = later.filter_map(first_output_ms).any(|ms| next_ms >= COLD.over(ms));
+    let (others, warm_ms) =
+        match before.filter(|before| next_ms >= COLD.over(before.ttft_ms) && is_awake_again) {
+            Some(before) => ("before it", before.ttft_ms),
+            None => ("the next", next_ms),
         };
-        let seen = format!(
-            "{idle} of idling, a request took {} to its first token, and {others} {}",
-            milliseconds(first_ms),
-            milliseconds(later_ms)
-        );
-        if !is_cold(first_ms, later_ms) || first_ms - later_ms < 1.5 * longest_pause_ms(scope) {
-            outcome = Outcome::Passed(format!("after {seen}"));
-            continue;
-        }
-        let message = format!(
-            "After {seen}. The server goes to sleep when idle: it unloads its model, or is scaled to zero."
-        );
-        let finding =
-            finding(Severity::Warning, message, [first_ms, later_ms], "idle", vec![step.summary.step]);
-        // Others would have kept it awake, and may have held its slots just then.
-        return Outcome::found_unless(stall_explains(&[step], first_ms), finding).only_likely_if(true);
+    let [idle, first, warm] = [to_ms(step.plan.pause.0), first_ms, warm_ms].map(milliseconds);
+    let seen = format!("{idle} of idling, a request took {first} to its first token, and {others} {warm}");
+    // The request may just have met one of the server's pauses.
+    let pauses =
+        || scope.only(&[LongAnswers]).into_iter().filter_map(Pauses::of).flat_map(|pauses| pauses.all);
+    if first_ms < COLD.over(warm_ms) || pauses().any(|pause| first_ms - warm_ms < CLEAR * pause.ms) {
+        (step.plan.pause.0 >= USUAL_TIMEOUT)
+            .then_some(())
+            .ok_or(format!("there was time for only {idle} of idling"))?;
+        return passed(format!("after {seen}"));
     }
-    at_first_contact(scope).or_else(|| at_first_use(scope)).map_or(outcome, Outcome::Likely)
-}
-
-/// Whether any request after the `rest` was quick again, so that the server has not simply become slow.
-fn is_awake_again(scope: &Scope, rest: &Step, slow_ms: f64) -> bool {
-    let later = scope.steps.iter().filter(|step| step.summary.step > rest.summary.step);
-    later.flat_map(|step| finished(step)).filter_map(first_output_ms).any(|ms| is_cold(slow_ms, ms))
-}
-
-/// The request may just have met one of the server's pauses.
-fn longest_pause_ms(scope: &Scope) -> f64 {
-    let steps = scope.steps.iter().filter(|step| step.plan.experiment == Some(Experiment::LongAnswers));
-    most(steps.filter_map(|step| Pauses::of(step)).flat_map(|pauses| pauses.all).map(|pause| pause.ms))
-        .unwrap_or(0.0)
+    rule_out_lag(&[step], |step| has_stalled(step, first_ms))?;
+    let message = format!(
+        "After {seen}. The server goes to sleep when idle: it unloads its model, or is scaled to zero."
+    );
+    Ok(finding(true, message, [first_ms, warm_ms], "idle", &[step]))
 }
 
 /// The preflight met the server as a user does who comes after a long quiet time.
-fn at_first_contact(scope: &Scope) -> Option<Details> {
+fn at_first_contact(scope: &Scope) -> Option<Finding> {
     let (&first_ms, later) =
         scope.notes().filter(|_| scope.target.serve.is_none())?.test_ttft_ms.split_first()?;
-    let later_ms = least(later.iter().copied()).filter(|later_ms| is_cold(first_ms, *later_ms))?;
-    let is_loading = first_ms - later_ms >= LOADING_MS;
-    let message = format!(
-        "The very first test request took {} to its first token, and the next {}. {}",
-        milliseconds(first_ms),
-        milliseconds(later_ms),
-        if is_loading {
-            "The server was asleep or had never been used; the figures leave that wait out."
-        } else {
-            "Something was set up at its first use."
-        }
-    );
-    let severity = if is_loading && scope.is_diagnosis() { Severity::Warning } else { Severity::Info };
-    (is_loading || scope.is_diagnosis())
-        .then(|| finding(severity, message, [first_ms, later_ms], "first request", Vec::new()))
+    let later_ms = least(later.iter().copied()).filter(|later_ms| first_ms >= COLD.over(*later_ms))?;
+    let (is_loading, [first, next]) =
+        (first_ms - later_ms >= LOADING_MS, [first_ms, later_ms].map(milliseconds));
+    let cause = match is_loading {
+        true => "The server was asleep or had never been used; the figures leave that wait out.",
+        false => "Something was set up at its first use.",
+    };
+    let message =
+        format!("The very first test request took {first} to its first token, and the next {next}. {cause}");
+    let finding =
+        finding(is_loading && scope.is_diagnosis(), message, [first_ms, later_ms], "first request", &[]);
+    (is_loading || scope.is_diagnosis()).then_some(finding)
 }
 
 /// Later prompts have other text, so no cache can be why they are quicker.
-fn at_first_use(scope: &Scope) -> Option<Details> {
-    let is_new_shape = |step: &&&Step| {
-        let length = |step: &Step| step.plan.workload.input_tokens;
-        has_equal_requests(step)
-            && scope
-                .steps
-                .iter()
-                .all(|other| other.summary.step >= step.summary.step || length(other) != length(step))
-    };
-    scope.steps.iter().filter(is_new_shape).find_map(|step| {
-        let (first_ms, later_ms) = first_and_later(step).filter(|(first, later)| is_cold(*first, *later) && step.sample.len() >= 4)?;
+fn at_first_use(scope: &Scope) -> Option<Finding> {
+    let new_shapes =
+        scope.steps.iter().unique_by(|step| step.plan.workload.input_tokens.map(|own| own.to_string()));
+    new_shapes.filter(|step| has_equal_requests(step) && step.sample.len() > 2).find_map(|step| {
+        let times = first_and_later(step).filter(|[first, later]| *first >= COLD.over(*later) && !has_stalled(step, *first))?;
+        let ([first, later], tokens) = (times.map(milliseconds), step.summary.mean_lengths.asked_input?);
         let message = format!(
-            "The first prompt of {:.0} tokens took {} to its first token, and others of that length {}. The server \
-             compiles or captures something at the first use of a shape.",
-            step.summary.mean_lengths.asked_input?,
-            milliseconds(first_ms),
-            milliseconds(later_ms)
+            "The first prompt of {tokens:.0} tokens took {first} to its first token, and others of that length \
+             {later}. The server compiles or captures something at the first use of a shape."
         );
-        (!stall_explains(&[step], first_ms)).then(|| finding(Severity::Info, message, [first_ms, later_ms], "first use", vec![step.summary.step]))
+        Some(finding(false, message, times, "first use", &[step]))
     })
 }
 
 fn finding(
-    severity: Severity,
+    sleeps: bool,
     message: String,
     [first_ms, later_ms]: [f64; 2],
     after: &str,
-    steps: Vec<usize>,
-) -> Details {
-    let advice = if severity == Severity::Warning {
-        "Keep one replica awake: raise the idle time or the least number of replicas, or send a small request now and then."
-    } else {
-        "Warm the server up before it takes traffic, and measure with --warmup."
+    steps: &[&Step],
+) -> Finding {
+    let advice = match sleeps {
+        true => {
+            "Keep one replica awake: raise the idle time or the least number of replicas, or send a small request now and then."
+        }
+        false => "Warm the server up before it takes traffic, and measure with --warmup.",
     };
-    let evidence = json!({"first_ms": first_ms, "later_ms": later_ms, "after": after});
-    Details { severity, message, evidence, advice: advice.into(), steps }
-        .costing(1.0 - later_ms / first_ms, "that request's TTFT")
+    let finding = Finding::new(
+        message,
+        advice,
+        json!({"first_ms": first_ms, "later_ms": later_ms, "after": after}),
+        steps,
+    );
+    finding.only_a_note_if(!sleeps).costing(1.0 - later_ms / first_ms, "that request's TTFT")
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::analysis::findings::fixtures::{closed, codes, diagnosis, one_after_another, serial, wording};
+    use crate::analysis::findings::fixtures::*;
     use crate::data::server_notes::ServerNotes;
-    use crate::data::units::Span;
 
     #[test]
     fn sleep_after_idling_is_a_warning_and_a_first_use_is_a_note() {
@@ -150,8 +132,7 @@ mod tests {
             |first_ms: u64| one_after_another(4, 32, |place| vec![if place == 0 { first_ms } else { 30 }]);
         let mut rest = closed(1, 32, 1);
         rest.pause = Span(30 * SECOND);
-        let steps =
-            vec![(Experiment::Probes, closed(1, 32, 1), probes(30)), (Experiment::Rest, rest, probes(2500))];
+        let steps = vec![(Probes, closed(1, 32, 1), probes(30)), (Rest, rest, probes(2500))];
         insta::assert_snapshot!(
             wording(&diagnosis("cold-start", steps)) + &wording(&serial([1500, 60, 58, 61]))
         );
@@ -164,9 +145,9 @@ mod tests {
             let (plan, mut rest) = (closed(1, 32, 1), closed(1, 32, 1));
             rest.pause = Span(30 * SECOND);
             let steps = vec![
-                (Experiment::Probes, plan.clone(), probes(30)),
-                (Experiment::Rest, rest, probes(2500)),
-                (Experiment::Sizing, plan, probes(afterwards_ms)),
+                (Probes, plan.clone(), probes(30)),
+                (Rest, rest, probes(2500)),
+                (Sizing, plan, probes(afterwards_ms)),
             ];
             codes(&diagnosis("cold-start", steps)).contains(&"cold-start")
         };

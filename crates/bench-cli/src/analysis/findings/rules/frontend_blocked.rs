@@ -1,76 +1,54 @@
 //! `frontend-blocked`: while the frontend handles a large request, it sends no tokens and answers nothing else.
 
-use serde_json::json;
-
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, least, numbers, stall_explains};
-use crate::analysis::findings::signals::clumps::clumps;
-use crate::analysis::findings::signals::injection::{Injection, Injections, quietest};
-use crate::analysis::stats::Step;
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::settings;
+use crate::analysis::findings::signals::injection::Injection;
 use crate::data::experiment::Experiment;
-use crate::data::server_notes::Software::*;
-use crate::data::text::milliseconds;
 
-/// Any frontend needs some tens of milliseconds to parse a long prompt.
-const NOTICEABLE_MS: f64 = 150.0;
+#[distributed_slice(RULES)]
+pub static RULE: Rule =
+    Rule::of_load("frontend-blocked", judge).tested_by(&[Experiment::Injection, Ladder]).harms(&[Gaps]);
 
-/// Whether the pause would be a finding, if it came again.
+/// Whether the pause would be a finding, if it came again. Any frontend needs some time to parse a long prompt.
 pub fn is_suspect(injection: &Injection) -> bool {
-    injection.frontend_pause_ms >= NOTICEABLE_MS.max(4.0 * injection.usual_gap_ms)
+    injection.is_long(injection.frontend_pause_ms, HICCUP_MS)
 }
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let mut steps = scope.of_any(&[Experiment::Injection, Experiment::GivenLoad]);
-    steps.retain(|step| clumps(step).is_none());
-    let pause_ms = |one: &Injection| one.frontend_pause_ms;
-    let Some((all, long)) =
-        Injections::of(&steps).and_then(|all| quietest(&all.long, pause_ms).map(|long| (all, long)))
-    else {
-        return Outcome::unknown("no long prompt was read while another stream could be seen running");
-    };
-    let health_ms = least(all.long.iter().filter_map(|one| one.health_check_ms));
-    if !is_suspect(&long) {
-        return match health_ms.map(milliseconds) {
-            Some(ms) => Outcome::Passed(format!(
-                "health checks were held for at most {ms} during a prompt of {} tokens",
-                long.tokens
-            )),
-            None => Outcome::unknown("no health check was answered while a long prompt was read"),
-        };
+fn judge(scope: &Scope) -> Outcome {
+    let all = Injection::longest(scope, |one| one.frontend_pause_ms)?;
+    let Injection { tokens, frontend_pause_ms: pause_ms, wait_ms, .. } = all[0];
+    let health_ms = least(all.iter().filter_map(|one| one.health_check_ms));
+    if !is_suspect(&all[0]) {
+        let held =
+            milliseconds(health_ms.ok_or("no health check was answered while a long prompt was read")?);
+        return passed(format!(
+            "health checks were held for at most {held} during a prompt of {tokens} tokens"
+        ));
     }
-    if all.long.len() < 2 {
-        return Outcome::unknown("the frontend stood still, but only one long prompt was read");
-    }
-    let witness = match health_ms.filter(|ms| 2.0 * ms >= long.frontend_pause_ms) {
+    all.get(1).ok_or("the frontend stood still, but only one long prompt was read")?;
+    let steps: Vec<&Step> = all.iter().map(|one| one.step).collect();
+    rule_out_lag(&steps, |step| has_stalled(step, pause_ms))?;
+    let witness = match health_ms.filter(|ms| 2.0 * ms >= pause_ms) {
         Some(ms) => format!("a health check hung for {}", milliseconds(ms)),
         None => "the tokens that had been made meanwhile then came at once".into(),
     };
-    let steps: Vec<&Step> = all.long.iter().map(|one| one.step).collect();
-    let finding = Details {
-        severity: Severity::Warning,
-        message: format!(
-            "When a prompt of {} tokens arrived, running streams froze for {} and {witness}. The pause is not the \
-             engine's: the frontend's event loop is blocked, most likely by tokenizing or templating.",
-            long.tokens,
-            milliseconds(long.frontend_pause_ms)
-        ),
-        evidence: json!({"prompt_tokens": long.tokens, "pause_ms": long.frontend_pause_ms, "health_check_ms": health_ms}),
-        advice: format!(
-            "Check that the fast tokenizer is in use, and run more frontend processes{}. If a gateway counts tokens, \
-             measure without it.",
-            settings(scope, &[(Vllm, "--api-server-count"), (Sglang, "--tokenizer-worker-num")])
-        ),
-        steps: numbers(&steps),
-    };
-    let finding = finding.costing(long.frontend_pause_ms / long.wait_ms, "that prompt's TTFT");
-    Outcome::found_unless(stall_explains(&steps, long.frontend_pause_ms), finding)
+    let message = format!(
+        "When a prompt of {tokens} tokens arrived, running streams froze for {} and {witness}. The pause is not the \
+         engine's: the frontend's event loop is blocked, most likely by tokenizing or templating.",
+        milliseconds(pause_ms)
+    );
+    let advice = format!(
+        "Check that the fast tokenizer is in use, and run more frontend processes{}. If a gateway counts tokens, \
+         measure without it.",
+        settings(scope, &[(Vllm, "--api-server-count"), (Sglang, "--tokenizer-worker-num")])
+    );
+    let evidence = json!({"prompt_tokens": tokens, "pause_ms": pause_ms, "health_check_ms": health_ms});
+    Ok(Finding::new(message, advice, evidence, &steps).costing(pause_ms / wait_ms, "that prompt's TTFT"))
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, request, wording};
-    use crate::analysis::run::Run;
+    use crate::analysis::findings::fixtures::*;
 
     /// A stream stands still from 100 ms to 900 ms, while a prompt waits and a health check takes `health_ms`.
     fn frozen(catches_up: bool, health_ms: u64) -> Run {

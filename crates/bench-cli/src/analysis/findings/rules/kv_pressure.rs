@@ -1,176 +1,149 @@
 //! `kv-pressure`: the server holds only so many tokens, so long requests wait or are preempted.
 
-use serde_json::json;
+use itertools::Itertools;
 
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, is_users_load, most, numbers, stall_explains, title};
-use crate::analysis::findings::signals::admission::{limit, most_streams, most_tokens, request_tokens};
-use crate::analysis::findings::signals::batch::Batch;
-use crate::analysis::findings::signals::freezes::{cache_was_full, freezes, preemptions};
-use crate::analysis::findings::signals::speed::Speed;
-use crate::analysis::findings::signals::stream::length_ms;
-use crate::analysis::stats::Step;
-use crate::data::experiment::Experiment;
-use crate::data::server_notes::Software::*;
-use crate::data::text::milliseconds;
+use super::{other_traffic, uneven_replicas};
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::{Remedy, cache_advice, larger_cache, raised};
+use crate::analysis::findings::signals::occupancy::{Occupancy, request_tokens};
+use crate::analysis::findings::signals::{batch::Batch, speed::Speed};
+use crate::data::what_if::Change;
 
-/// So many more streams ran when they were shorter, which no limit on requests allows, even over uneven replicas.
-const MORE_WHEN_SHORTER: f64 = 1.5;
-/// Two steps that are this close in tokens met the same limit.
-const SAME_TOKENS: f64 = 1.6;
+#[distributed_slice(RULES)]
+pub static RULE: Rule =
+    Rule::of_load("kv-pressure", judge).tested_by(&[TokenLadder, Ladder]).harms(&[Waits, Pace, Gaps]);
+
 /// A pool of this size is what a server that fits its card comes with.
-const ROOMY_POOL: f64 = 130_000.0;
-/// A pool lies past the knee where doubling it would raise throughput by less than this factor.
-const LEAST_GAIN: f64 = 1.2;
+pub const ROOMY_POOL: f64 = 130_000.0;
 
-/// One step's signs of a full cache.
-struct Pressure<'a> {
-    step: &'a Step,
-    tokens: f64,
-    /// How many streams ran while others waited, and how many had run when they were shorter.
-    admitted: Option<(u64, u64)>,
-    freezes_ms: Vec<f64>,
-    preemptions: Option<f64>,
-}
-
-impl Pressure<'_> {
-    fn is_in_metrics(&self) -> bool {
-        self.preemptions > Some(0.0) || (self.admitted.is_some() && cache_was_full(self.step) == Some(true))
-    }
-
-    fn has_freezes(&self) -> bool {
-        self.freezes_ms.len() >= 2
-            && self.preemptions != Some(0.0)
-            && cache_was_full(self.step) != Some(false)
-    }
-}
-
-pub fn judge(scope: &Scope) -> Outcome {
-    let loaded = scope.of_any(&[Experiment::Ladder, Experiment::TokenLadder, Experiment::GivenLoad]);
-    let sizes: Vec<(f64, u64)> =
-        loaded.iter().map(|step| (request_tokens(step), most_streams(step))).collect();
-    let is_loaded = |step: &Step| loaded.iter().any(|own| own.summary.step == step.summary.step);
-    let steps = scope.steps.iter().filter(|step| is_loaded(step) || preemptions(step) > Some(0.0));
-    let all: Vec<Pressure> = steps.map(|step| pressure(step, &sizes)).collect();
-    let has_more_when_shorter = |one: &Pressure| {
-        one.admitted.is_some_and(|(admitted, shorter)| shorter as f64 >= MORE_WHEN_SHORTER * admitted as f64)
+fn judge(scope: &Scope) -> Outcome {
+    let loaded = scope.of(&[Ladder, TokenLadder, GivenLoad]);
+    let was_preempted = |step: &&Step| step.summary.server.and_then(|server| server.preemptions) > Some(0.0);
+    let steps = loaded.into_iter().chain(scope.steps.iter().copied().filter(was_preempted));
+    let all = Occupancy::all(&steps.unique_by(|step| step.summary.step).collect_vec());
+    // Given more room, the running requests would take it.
+    let fitted = larger_cache(scope).filter(|(remedy, tokens)| {
+        remedy.after.kv_tokens > SLIGHT * *tokens as f64 && remedy.gain() >= SLIGHT
+    });
+    let is_fitted = |one: &Occupancy| fitted.is_some_and(|(remedy, _)| std::ptr::eq(remedy.step, one.step));
+    let is_counted = |one: &Occupancy| {
+        one.preemptions() > Some(0.0) || (one.is_capped && one.cache_was_full() == Some(true))
     };
-    // A slow replica can look like a hold once, but not at the same tokens with other lengths.
-    let is_repeated = |one: &Pressure| {
-        all.iter().any(|other| {
-            other.step.summary.step != one.step.summary.step
-                && other.admitted.is_some()
-                && (1.0 / SAME_TOKENS..SAME_TOKENS).contains(&(other.tokens / one.tokens))
-        })
-    };
-    let is_shown = |one: &&Pressure| {
-        one.is_in_metrics()
-            || one.has_freezes()
-            || (has_more_when_shorter(one) && is_repeated(one) && cache_was_full(one.step) != Some(false))
-    };
-    let shown: Vec<&Pressure> = all.iter().filter(is_shown).collect();
-    let harm = |one: &Pressure| {
-        (is_users_load(one.step), one.freezes_ms.iter().sum::<f64>() as u64, one.tokens as u64)
-    };
-    let Some(worst) = shown.iter().max_by_key(|one| harm(one)) else {
-        let tokens = most(all.iter().map(|one| one.tokens)).unwrap_or(0.0);
-        return match scope.of(Experiment::TokenLadder).iter().any(|step| most_streams(step) > 1) {
-            _ if all.iter().any(has_more_when_shorter) => {
-                Outcome::unknown("long requests waited once, but not again at as many tokens")
-            }
-            true => Outcome::Passed(format!("{tokens:.0} tokens were held at once")),
-            false => Outcome::unknown("no long requests were seen running together"),
+    // A slow replica can look like a hold once, but not at the same tokens in another step.
+    let is_repeated = |one: &Occupancy| {
+        let is_alike = |other: &&Occupancy| {
+            other.is_capped && (1.0 / CLEAR..CLEAR).contains(&(other.tokens / one.tokens))
         };
+        admits_fewer(one, &all)
+            && one.cache_was_full() != Some(false)
+            && all.iter().filter(is_alike).count() > 1
     };
-    let steps: Vec<&Step> = shown.iter().map(|one| one.step).collect();
-    let pool = most(shown.iter().map(|one| one.tokens)).unwrap_or(0.0);
-    let is_certain = shown.iter().any(|one| one.is_in_metrics() || one.has_freezes());
-    let longest_ms = most(worst.freezes_ms.iter().copied()).filter(|_| !worst.is_in_metrics());
-    Outcome::found_unless(
-        longest_ms.is_some_and(|ms| stall_explains(&steps, ms)),
-        finding(scope, worst, pool, &steps),
-    )
-    .only_likely_if(!is_certain)
+    let shown = all
+        .iter()
+        .filter(|one| is_fitted(one) || is_counted(one) || one.was_preempted() || is_repeated(one))
+        .collect_vec();
+    let harm = |one: &&&Occupancy| {
+        (is_fitted(one), is_users_load(one.step), one.freezes_ms.len(), one.tokens as u64)
+    };
+    let Some(worst) = shown.iter().max_by_key(harm) else { return without_pressure(scope, &all) };
+    let steps = shown.iter().map(|one| one.step).collect_vec();
+    if !shown.iter().any(|one| is_fitted(one) || is_counted(one)) {
+        // A slow replica's streams freeze, and its queue stands still, whenever it reads prompts.
+        scope.rule_out(&[&uneven_replicas::RULE])?;
+        scope.rule_out_if(!shown.iter().any(|one| one.was_preempted()), &other_traffic::RULE)?;
+        rule_out_lag(&steps, |step| worst.freezes_ms.last().is_some_and(|ms| has_stalled(step, *ms)))?;
+    }
+    // Beside other traffic, most of the cache is not ours to count.
+    let held =
+        most(shown.iter().map(|one| one.tokens.round())).filter(|_| worst.is_capped || worst.streams > 2);
+    let stated = scope.notes().and_then(|notes| notes.deployment.kv_tokens);
+    let pool = fitted.map(|(_, tokens)| tokens).or(stated).or(held.map(|tokens| tokens as u64));
+    let sizes = pool.into_iter().flat_map(raised).map(Change::KvTokens);
+    let remedy = fitted.map(|(remedy, _)| remedy).or_else(|| Remedy::of(scope, worst.step, sizes));
+    Ok(finding(scope, worst, pool, remedy.filter(|remedy| remedy.gain() >= SLIGHT), &steps))
 }
 
-fn pressure<'a>(step: &'a Step, sizes: &[(f64, u64)]) -> Pressure<'a> {
-    let limit = limit(step).filter(|limit| limit.is_cap);
-    let shorter =
-        sizes.iter().filter(|(tokens, _)| *tokens < request_tokens(step)).map(|(_, streams)| *streams);
-    Pressure {
-        step,
-        tokens: limit.map_or_else(|| most_tokens(step), |limit| limit.tokens()),
-        admitted: limit.map(|limit| (limit.admitted, shorter.max().unwrap_or(0))),
-        freezes_ms: freezes(step).into_iter().map(length_ms).collect(),
-        preemptions: preemptions(step),
+/// Whether clearly more streams ran when they were shorter, which no limit on requests allows.
+pub fn admits_fewer(one: &Occupancy, all: &[Occupancy]) -> bool {
+    let mut shorter = all.iter().filter(|other| request_tokens(other.step) < request_tokens(one.step));
+    one.is_capped && shorter.any(|other| other.streams as f64 >= CLEAR * one.streams as f64)
+}
+
+/// By what the server states, if its gauge bears that out under our load.
+pub fn stated_room(scope: &Scope, one: &Occupancy) -> Option<f64> {
+    let (stated, gauge) = (scope.notes()?.deployment.kv_tokens? as f64, one.step.summary.server?.kv_use?.max);
+    (gauge > 0.0 && gauge * stated <= CLEAR * one.tokens).then_some(stated)
+}
+
+fn without_pressure(scope: &Scope, all: &[Occupancy]) -> Outcome {
+    let long = all.iter().filter(|one| one.step.plan.experiment == Some(TokenLadder) && one.streams > 1);
+    let fullest =
+        long.max_by_key(|one| one.tokens as u64).ok_or("no long requests were seen running together")?;
+    let (tokens, stated) = (fullest.tokens, stated_room(scope, fullest));
+    match stated.filter(|room| *room >= ROOMY_POOL) {
+        _ if all.iter().any(|one| admits_fewer(one, all)) => {
+            Err("long requests waited once, but not again at as many tokens".into())
+        }
+        Some(room) => {
+            passed(format!("{tokens:.0} tokens were held at once, of the {room:.0} that its metrics show"))
+        }
+        None if tokens >= ROOMY_POOL || !scope.only(&[GivenLoad]).is_empty() => {
+            passed(format!("{tokens:.0} tokens were held at once"))
+        }
+        None => {
+            Err(format!("only {tokens:.0} tokens could be held at once, and the cache may fill beyond that")
+                .into())
+        }
     }
 }
 
-fn finding(scope: &Scope, worst: &Pressure, pool: f64, steps: &[&Step]) -> Details {
-    let (step, mut seen) = (worst.step, Vec::new());
-    let longest_ms = most(worst.freezes_ms.iter().copied());
-    seen.extend(worst.admitted.map(|(admitted, shorter)| {
-        let before =
-            if shorter > admitted { format!(", against {shorter} shorter ones") } else { String::new() };
-        format!("only {admitted} ran at once{before}")
-    }));
-    seen.extend(
-        longest_ms.map(|ms| format!("streams froze for up to {} while others ran on", milliseconds(ms))),
-    );
-    seen.extend(
+fn finding(
+    scope: &Scope,
+    worst: &Occupancy,
+    pool: Option<u64>,
+    remedy: Option<Remedy>,
+    steps: &[&Step],
+) -> Finding {
+    let (step, admitted, longest_ms) =
+        (worst.step, worst.has_queue.then_some(worst.streams), worst.freezes_ms.last());
+    let seen = [
+        admitted.map(|admitted| format!("at most {admitted} of {} ran at once", step.summary.peak_in_flight)),
+        longest_ms.map(|ms| format!("streams froze for up to {} while others ran on", milliseconds(*ms))),
         worst
-            .preemptions
+            .preemptions()
             .filter(|count| *count > 0.0)
             .map(|count| format!("the server counted {count:.0} preemptions")),
+    ];
+    let seen = Some(seen.iter().flatten().join("; "))
+        .filter(|seen| !seen.is_empty())
+        .unwrap_or("some had to wait".into());
+    let (size, length) =
+        (pool.map_or(String::new(), |pool| format!(" at about {pool} tokens")), request_tokens(step));
+    let message = format!(
+        "At {}, with requests of {length:.0} tokens, {seen}. The KV cache is full{size}, so the limit is in tokens and \
+         not in requests.",
+        title(step)
     );
-    // Beside other traffic, most of the cache is not ours to count.
-    let is_ours = worst.admitted.is_some() || step.summary.peak_in_flight > 2;
-    let size = if is_ours { format!(" at about {pool:.0} tokens") } else { String::new() };
+    let evidence = json!({"kv_tokens": pool, "admitted": admitted, "preemptions": worst.preemptions(), "longest_freeze_ms": longest_ms});
     let gain = Speed::alone(scope)
         .zip(Batch::of(step))
         .map(|(speed, batch)| speed.gain_from_doubling(batch.tpot_ms));
-    let is_past_the_knee =
-        !is_users_load(step) && (pool >= ROOMY_POOL || gain.is_some_and(|gain| gain < LEAST_GAIN));
-    let served_ms: f64 = step.sample.iter().map(|record| length_ms((record.start_us, record.end_us))).sum();
-    let waiting = worst
-        .admitted
-        .map_or(0.0, |(admitted, _)| 1.0 - admitted as f64 / step.summary.peak_in_flight as f64);
-    Details {
-        severity: if is_past_the_knee { Severity::Info } else { Severity::Warning },
-        message: format!(
-            "At {}, with requests of {:.0} tokens, {}. The KV cache is full{size}, so the limit is in tokens and not \
-             in requests.",
-            title(step),
-            request_tokens(step),
-            seen.join("; ")
-        ),
-        evidence: json!({
-            "kv_tokens": is_ours.then_some(pool.round()),
-            "admitted": worst.admitted.map(|(admitted, _)| admitted),
-            "preemptions": worst.preemptions,
-            "longest_freeze_ms": longest_ms,
-        }),
-        advice: format!(
-            "Give the cache more memory{}, store it in fewer bits{}, or send fewer long requests at once.",
-            settings(scope, &[
-                (Vllm, "--gpu-memory-utilization, and no --num-gpu-blocks-override"),
-                (Sglang, "--mem-fraction-static"),
-                (TensorrtLlm, "free_gpu_memory_fraction"),
-                (LlamaCpp, "--ctx-size"),
-                (Llmbench, "--kv-cells"),
-            ]),
-            settings(scope, &[(Vllm, "--kv-cache-dtype fp8"), (Sglang, "--kv-cache-dtype"), (LlamaCpp, "--cache-type-k")])
-        ),
-        steps: numbers(steps),
+    let is_past_the_knee = pool >= Some(ROOMY_POOL as u64) || gain.is_some_and(|gain| gain < SLIGHT * SLIGHT);
+    let advice = cache_advice(scope, remedy.map(|remedy| remedy.change));
+    let finding = Finding::new(message, advice, evidence, steps)
+        .only_a_note_if(is_past_the_knee && !is_users_load(step));
+    let waiting = admitted.map_or(0.0, |admitted| 1.0 - admitted as f64 / step.summary.peak_in_flight as f64);
+    let frozen =
+        worst.freezes_ms.iter().sum::<f64>() / finished(step).filter_map(last_output_ms).sum::<f64>();
+    match remedy {
+        Some(remedy) => remedy.cures(finding),
+        None => finding.costing(waiting.max(frozen), "the requests' time at that load"),
     }
-    .costing(waiting.max(worst.freezes_ms.iter().sum::<f64>() / served_ms), "the requests' time at that load")
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, request, wording};
-    use crate::analysis::run::Run;
+    use crate::analysis::findings::fixtures::*;
 
     /// Eight streams of 100 tokens. Those from `frozen` on stop at the token that `at` gives until the others are done.
     fn burst(frozen: u64, at: fn(u64) -> u64) -> Run {

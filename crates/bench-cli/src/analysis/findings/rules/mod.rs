@@ -1,9 +1,10 @@
-//! One file a finding: its rule, its wording and its tests.
+//! The registry. A finding is one line here and one file, with its `RULE`, its wording and its tests.
 
 pub mod abandoned_work;
 pub mod batch_cliff;
 pub mod buffered_stream;
 pub mod cache_blind_routing;
+pub mod cache_eviction;
 pub mod client_limited;
 pub mod cold_start;
 pub mod corrupt_output;

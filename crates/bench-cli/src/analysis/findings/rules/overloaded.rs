@@ -1,25 +1,25 @@
 //! `overloaded`: requests arrive faster than the server finishes them, so latency grows as long as the step lasts.
 
-use serde_json::json;
-
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, lateness_explains, numbers};
+use super::{cache_eviction, kv_pressure, queueing};
+use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::backlog::Backlog;
-use crate::data::experiment::Experiment;
-use crate::data::text::{figure, milliseconds};
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let backlogs: Vec<Backlog> =
-        scope.of(Experiment::GivenLoad).into_iter().filter_map(Backlog::of).collect();
-    let Some(first) = backlogs.iter().min_by(|a, b| a.offered_per_s.total_cmp(&b.offered_per_s)) else {
-        return Outcome::unknown("no rate left a growing backlog");
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_load("overloaded", judge).harms(&[Waits, Pace]);
+
+fn judge(scope: &Scope) -> Outcome {
+    let backlogs: Vec<Backlog> = scope.of(&[GivenLoad]).into_iter().filter_map(Backlog::of).collect();
+    let first = backlogs.iter().min_by(|a, b| a.offered_per_s.total_cmp(&b.offered_per_s));
+    let &Backlog { step, offered_per_s, sustained_per_s, latency_ms, requests, by_first_tokens } =
+        first.ok_or("no rate left a growing backlog")?;
+    rule_out_lag(&[step], |step| was_late(step, latency_ms[1] - latency_ms[0]))?;
+    let (verb, latency, key) = if by_first_tokens {
+        ("began only", "the wait for a first token", "ttft_ms")
+    } else {
+        ("finished", "latency", "e2e_ms")
     };
-    let Backlog { step, offered_per_s, sustained_per_s, early_ms, late_ms, requests, by_first_tokens } =
-        *first;
-    let (verb, latency) =
-        if by_first_tokens { ("began only", "the wait for a first token") } else { ("finished", "latency") };
     let cap = step.plan.load.max_concurrency.filter(|cap| step.summary.peak_in_flight >= u64::from(*cap));
-    let finisher =
+    let server =
         cap.map_or("the server".into(), |cap| format!("the server, held to --max-concurrency {cap},"));
     // Whoever sends a spike expects a backlog, and asks how large it gets.
     let (severity, during, consequence) = match step.plan.load.pattern.shape() {
@@ -30,40 +30,33 @@ pub fn judge(scope: &Scope) -> Outcome {
             " The queue keeps growing, so the percentiles depend on how long the test runs.",
         ),
     };
-    let finding = Details {
-        severity,
-        message: format!(
-            "At {}, {} requests arrived a second{during} and {finisher} {verb} {}. The backlog grew to {requests:.0} \
-             requests and {latency} from {} to {}.{consequence}",
-            step.plan.title(),
-            figure(offered_per_s),
-            figure(sustained_per_s),
-            milliseconds(early_ms),
-            milliseconds(late_ms)
+    let ([offered, sustained], [early, late]) =
+        ([offered_per_s, sustained_per_s].map(figure), latency_ms.map(milliseconds));
+    let message = format!(
+        "At {}, {offered} requests arrived a second{during} and {server} {verb} {sustained}. The backlog grew to \
+         {requests:.0} requests and {latency} from {early} to {late}.{consequence}",
+        step.plan.title()
+    );
+    let steps: Vec<&Step> = backlogs.iter().map(|backlog| backlog.step).collect();
+    let is_cause = |limit: &Finding| {
+        limit.severity > Severity::Info && steps.iter().any(|own| limit.is_in_any_of(&[own.summary.step]))
+    };
+    let limits = [&queueing::RULE, &kv_pressure::RULE, &cache_eviction::RULE].map(|rule| scope.outcome(rule));
+    let stay = format!("below {sustained} requests a second ({:.0} a minute)", sustained_per_s * 60.0);
+    let advice = match limits.into_iter().flatten().find(is_cause) {
+        Some(limit) => format!("{} Until then, stay {stay}.", limit.advice),
+        None => format!(
+            "Stay {stay}, or add capacity. `llmbench search` finds the highest rate that meets your SLOs."
         ),
-        evidence: json!({
-            "offered_per_s": offered_per_s,
-            "sustained_per_s": sustained_per_s,
-            "backlog": requests,
-            (if by_first_tokens { "ttft_ms" } else { "e2e_ms" }): [early_ms, late_ms],
-        }),
-        advice: format!(
-            "Stay below {} requests a second ({:.0} a minute), or add capacity. `llmbench search` finds the \
-             highest rate that meets your SLOs.",
-            figure(sustained_per_s),
-            sustained_per_s * 60.0
-        ),
-        steps: numbers(backlogs.iter().map(|backlog| &backlog.step)),
-    }
-    .costing(1.0 - early_ms / late_ms, latency);
-    Outcome::found_unless(lateness_explains(&[step], late_ms - early_ms), finding)
+    };
+    let evidence = json!({"offered_per_s": offered_per_s, "sustained_per_s": sustained_per_s, "backlog": requests, key: latency_ms});
+    Ok(Finding { severity, ..Finding::new(message, advice, evidence, &steps) }
+        .costing(1.0 - latency_ms[0] / latency_ms[1], latency))
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, request, wording};
-    use crate::analysis::run::Run;
-    use crate::data::plan::Pattern;
+    use crate::analysis::findings::fixtures::*;
     use crate::data::units::Rate;
 
     /// Two requests a second, each of which ends at `end_ms(its number)`.
@@ -96,7 +89,7 @@ mod tests {
         plan.load.pattern = Pattern::Rate { rate: Rate::each_second(10.0), burstiness: None };
         let records = (0..100).map(|n| request(100 * n, 100, [400 + 400 * n, 20_000 + 400 * n]));
         let finding = Run::of(vec![(plan, records.collect())]).findings().remove(0);
-        assert_eq!(finding.code.name(), "overloaded");
+        assert_eq!(finding.code, "overloaded");
         assert!((2.3..2.6).contains(&finding.evidence["sustained_per_s"].as_f64().unwrap()));
     }
 
@@ -113,7 +106,7 @@ mod tests {
             Some(request(at, 100, [*free_at, *free_at + 50]))
         });
         let run = Run::of(vec![(plan, records.collect())]);
-        assert_eq!(codes(&run), ["overloaded"]);
+        assert_eq!(codes(&run), ["overloaded", "queueing"]);
         assert!((4.5..6.0).contains(&run.findings()[0].evidence["sustained_per_s"].as_f64().unwrap()));
     }
 

@@ -1,127 +1,103 @@
 //! `prefill-stall`: running streams pause for long while the engine reads a long prompt.
 
-use serde_json::json;
-
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, numbers, stall_explains};
-use crate::analysis::findings::signals::clumps::clumps;
-use crate::analysis::findings::signals::injection::{Injection, Injections, quietest};
-use crate::analysis::stats::Step;
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::settings;
+use crate::analysis::findings::signals::injection::Injection;
 use crate::data::experiment::Experiment;
-use crate::data::server_notes::Software::*;
-use crate::data::text::milliseconds;
 
-/// vLLM's default is 2,048 tokens a step. A pause for no more than about that is the price of batching.
-const USUAL_PIECE: f64 = 2800.0;
-/// A reader notices a pause from about here, and sooner if it has no bound, because prompts are read whole.
-const NOTICEABLE_MS: f64 = 400.0;
-const NOTICEABLE_UNBOUNDED_MS: f64 = 200.0;
+#[distributed_slice(RULES)]
+pub static RULE: Rule =
+    Rule::of_load("prefill-stall", judge).tested_by(&[Experiment::Injection, Ladder]).harms(&[Gaps]);
+
+/// vLLM's default. A pause for not much more than so many tokens is the price of batching.
+const USUAL_PIECE: f64 = 2048.0;
 /// On a slow device, even a usual piece is too large once it takes this long.
 const INTOLERABLE_MS: f64 = 1500.0;
-/// A prompt whose pause was this share of its wait was read in one piece.
-const WHOLE: f64 = 0.75;
 
 fn piece_tokens(injection: &Injection) -> f64 {
     f64::from(injection.tokens) * (injection.piece_ms / injection.wait_ms).min(1.0)
 }
 
-/// Whether the pause would be a finding, if it came again.
-pub fn is_suspect(injection: &Injection) -> bool {
-    let pause_ms = injection.engine_pause_ms;
-    let least_ms = match piece_tokens(injection) > USUAL_PIECE {
-        true if pause_ms >= WHOLE * injection.wait_ms => NOTICEABLE_UNBOUNDED_MS,
-        true => NOTICEABLE_MS,
-        false => INTOLERABLE_MS,
-    };
-    pause_ms >= least_ms.max(4.0 * injection.usual_gap_ms)
+fn is_read_whole(injection: &Injection) -> bool {
+    SLIGHT * NOTABLE * injection.engine_pause_ms >= injection.wait_ms
 }
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let mut steps = scope.of_any(&[Experiment::Injection, Experiment::GivenLoad]);
-    // A buffer joins many short pauses into one.
-    steps.retain(|step| clumps(step).is_none());
-    let pause_ms = |one: &Injection| one.engine_pause_ms;
-    let Some((all, long)) =
-        Injections::of(&steps).and_then(|all| quietest(&all.long, pause_ms).map(|long| (all, long)))
-    else {
-        return Outcome::unknown("no long prompt was read while another stream could be seen running");
-    };
-    let (pause, wait) = (milliseconds(long.engine_pause_ms), milliseconds(long.wait_ms));
+fn has_large_pieces(injection: &Injection) -> bool {
+    piece_tokens(injection) > SLIGHT * NOTABLE * USUAL_PIECE
+}
+
+/// Whether the pause would be a finding, if it came again. One that has no bound matters sooner.
+pub fn is_suspect(injection: &Injection) -> bool {
+    let noticeable_ms = if is_read_whole(injection) { NOTICEABLE_MS / 2.0 } else { NOTICEABLE_MS };
+    injection.is_long(
+        injection.engine_pause_ms,
+        if has_large_pieces(injection) { noticeable_ms } else { INTOLERABLE_MS },
+    )
+}
+
+fn judge(scope: &Scope) -> Outcome {
+    let all = Injection::longest(scope, |one| one.engine_pause_ms)?;
+    let long @ Injection { tokens, engine_pause_ms: pause_ms, wait_ms, usual_gap_ms, .. } = all[0];
+    let ([pause, wait, gap], piece) =
+        ([pause_ms, wait_ms, usual_gap_ms].map(milliseconds), piece_tokens(&long));
     if !is_suspect(&long) {
-        return Outcome::Passed(format!(
-            "streams paused for {pause} of the {wait} that a prompt of {} tokens took",
-            long.tokens
-        ));
+        let seen = format!("streams paused for {pause} of the {wait} that a prompt of {tokens} tokens took");
+        return if is_read_whole(&long) {
+            Err(format!("{seen}, and a longer one may be read whole too").into())
+        } else {
+            passed(seen)
+        };
     }
-    if all.long.len() < 2 {
-        return Outcome::unknown("streams paused, but only one long prompt was read");
-    }
-    let short = quietest(&all.short, pause_ms);
-    let is_whole = long.engine_pause_ms >= WHOLE * long.wait_ms;
-    let how = if is_whole {
+    all.get(1).ok_or("streams paused, but only one long prompt was read")?;
+    let steps: Vec<&Step> = all.iter().map(|one| one.step).collect();
+    rule_out_lag(&steps, |step| has_stalled(step, pause_ms))?;
+    let how = if is_read_whole(&long) {
         "in one piece".into()
     } else {
-        format!("in pieces of about {:.0} tokens", piece_tokens(&long))
+        format!("in pieces of about {piece:.0} tokens")
     };
-    let shorter = short.map_or(String::new(), |short| {
-        format!(", and for {} with one of {}", milliseconds(short.engine_pause_ms), short.tokens)
-    });
-    let steps: Vec<&Step> = all.long.iter().map(|one| one.step).collect();
-    let finding = Details {
-        severity: if is_whole || piece_tokens(&long) > USUAL_PIECE {
-            Severity::Warning
-        } else {
-            Severity::Info
-        },
-        message: format!(
-            "Running streams paused for {pause} when a prompt of {} tokens arrived{shorter}; their usual gap is {}. \
-             The server reads a prompt {how}, and decodes nothing meanwhile.",
-            long.tokens,
-            milliseconds(long.usual_gap_ms)
-        ),
-        evidence: json!({
-            "prompt_tokens": [short.map(|short| short.tokens), long.tokens],
-            "pause_ms": [short.map(|short| short.engine_pause_ms), long.engine_pause_ms],
-            "piece_tokens": piece_tokens(&long).round(),
-            "health_check_ms": long.health_check_ms,
-        }),
-        advice: format!(
-            "Have prompts read in smaller pieces{}.",
-            settings(
-                scope,
-                &[
-                    (
-                        Vllm,
-                        if is_whole {
-                            "a lower --max-num-batched-tokens, and no --no-enable-chunked-prefill"
-                        } else {
-                            "a lower --max-num-batched-tokens"
-                        }
-                    ),
-                    (Sglang, "a lower --chunked-prefill-size"),
-                    (LlamaCpp, "a lower --batch-size"),
-                    (TensorrtLlm, if is_whole { "enable_chunked_context" } else { "a lower max_num_tokens" }),
-                    (
-                        Llmbench,
-                        if is_whole { "leave out --no-chunked-prefill" } else { "a lower --prefill-chunk" }
-                    ),
-                ]
-            )
-        ),
-        steps: numbers(&steps),
-    };
-    let share = 1.0 - long.usual_gap_ms / long.engine_pause_ms;
-    Outcome::found_unless(
-        stall_explains(&steps, long.engine_pause_ms),
-        finding.costing(share, "the longest gap"),
-    )
+    let message = format!(
+        "Running streams paused for {pause} when a prompt of {tokens} tokens arrived; their usual gap is {gap}. The \
+         server reads a prompt {how}, and decodes nothing meanwhile."
+    );
+    // A piece costs what its tokens do, beside a usual step.
+    let paused_ms = |tokens: f64| usual_gap_ms + (long.piece_ms - usual_gap_ms) * tokens / piece;
+    let mut sizes =
+        std::iter::successors(Some(USUAL_PIECE), |size| Some(size / 2.0).filter(|size| *size >= 1.0));
+    let size = sizes.find(|size| paused_ms(*size) < NOTICEABLE_MS.max(GROSS * usual_gap_ms)).unwrap_or(1.0);
+    let [vllm, sglang, llama, own] = [
+        "--enable-chunked-prefill --max-num-batched-tokens",
+        "--enable-mixed-chunk --chunked-prefill-size",
+        "--batch-size",
+        "--prefill-chunk",
+    ]
+    .map(|flag| format!("{flag} {size}"));
+    let is_off = is_read_whole(&long);
+    let vllm = if is_off { &vllm } else { vllm.trim_start_matches("--enable-chunked-prefill ") };
+    let own = if is_off { own + ", without --no-chunked-prefill" } else { own };
+    let all = [
+        (Vllm, vllm),
+        (Sglang, &sglang),
+        (LlamaCpp, &llama),
+        (TensorrtLlm, "enable_chunked_context and max_num_tokens"),
+        (Llmbench, &own),
+    ];
+    let advice = format!(
+        "Have prompts read in pieces of {size} tokens, in the same steps as the streams{}. The pause then goes from \
+         {pause} to about {}.",
+        settings(scope, &all),
+        milliseconds(paused_ms(size))
+    );
+    let evidence = json!({"prompt_tokens": tokens, "pause_ms": pause_ms, "piece_tokens": piece.round(),
+                          "remedy": {"settings": {"token_budget": size.to_string()}, "pause_ms": [pause_ms, paused_ms(size)]}});
+    let finding =
+        Finding::new(message, advice, evidence, &steps).only_a_note_if(!is_off && !has_large_pieces(&long));
+    Ok(finding.costing(1.0 - paused_ms(size) / pause_ms, "the longest gap"))
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, request, wording};
-    use crate::analysis::run::Run;
+    use crate::analysis::findings::fixtures::*;
 
     /// A prompt costs 0.1 ms a token, and is read in pieces of `piece` tokens between a stream's steps of 10 ms.
     fn injected(piece: u64) -> Run {

@@ -1,253 +1,226 @@
 //! `queueing`: the server runs only so many requests at once, whatever their length, and the rest wait.
 
 use itertools::Itertools;
-use serde_json::json;
 
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{
-    Scope, first_output_ms, is_users_load, lateness_explains, least, most, numbers, title,
-};
-use crate::analysis::findings::signals::admission::{
-    Limit, hides_its_tokens, limit, most_streams, most_tokens, request_tokens,
-};
-use crate::analysis::findings::signals::backlog::Backlog;
-use crate::analysis::findings::signals::batch::Batch;
-use crate::analysis::findings::signals::freezes::{cache_was_full, freezes, preemptions};
-use crate::analysis::findings::signals::speed::Speed;
-use crate::analysis::stats::{Step, mean};
-use crate::data::experiment::Experiment;
-use crate::data::server_notes::Software::*;
-use crate::data::text::milliseconds;
+use super::{kv_pressure, other_traffic};
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::{Remedy, flags, raised};
+use crate::analysis::findings::signals::occupancy::{FULL_GAUGE, Occupancy, hides_its_tokens};
+use crate::analysis::findings::signals::{backlog::Backlog, batch::Batch, speed::Speed};
+use crate::data::what_if::Change;
 
-/// Blocks round a short request up, so a limit in tokens can seem to move by nearly this factor.
-const SAME_TOKENS: f64 = 1.8;
-/// A limit lies past the knee where doubling it would raise throughput by less than this factor.
-const LEAST_GAIN: f64 = 1.15;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_load("queueing", judge).tested_by(&[Ladder, TokenLadder]).harms(&[Waits]);
+
 /// Servers come with limits from here up. Such a one must lie well before the knee to be worth a warning.
 const USUAL_DEFAULT: u64 = 128;
-const LEAST_GAIN_OVER_A_DEFAULT: f64 = 1.4;
-/// Prompt tokens for each token of output, in the default workload. A ladder's tiny prompts would flatter a batch.
-const USUAL_INPUT_PER_OUTPUT: f64 = 2.0;
+/// Others can hold the same number of so few slots in two steps by chance.
+const FEW_SLOTS: u64 = 8;
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let steps = scope.of_any(&[Experiment::Ladder, Experiment::GivenLoad]);
-    // At a rate that the server cannot sustain, the queue is only a symptom.
-    let limits: Vec<Limit> =
-        steps.iter().filter(|step| Backlog::of(step).is_none()).filter_map(|step| limit(step)).collect();
-    let at_once = steps.iter().map(|step| most_streams(step)).max().unwrap_or(0);
-    let length = |limit: &Limit| limit.step.summary.mean_lengths.output.unwrap_or(0.0);
-    // Short of compute, a server holds more streams when they are longer.
-    let holds_when_longer = |limit: &Limit| {
-        limits
-            .iter()
-            .any(|other| other.admitted == limit.admitted && length(other) >= 1.8 * length(limit).max(1.0))
-    };
-    let is_confirmed = |limit: &&Limit| {
-        at_once <= limit.admitted + limit.admitted / 8
-            && (limit.is_cap || holds_when_longer(limit) || is_fitted(scope, limit))
-    };
-    let Some(confirmed) = limits.iter().filter(is_confirmed).max_by_key(|limit| limit.admitted) else {
-        return by_metrics(scope).map_or_else(|| without_cap(&steps, at_once), Outcome::Found);
-    };
-    let showing: Vec<&Limit> = limits.iter().filter(|limit| limit.admitted == confirmed.admitted).collect();
-    let fullest =
-        showing.iter().max_by_key(|limit| (is_users_load(limit.step), limit.step.summary.peak_in_flight));
-    let (fullest, steps) =
-        (fullest.unwrap_or(&confirmed), showing.iter().map(|limit| limit.step).collect::<Vec<_>>());
-    let Some(is_in_requests) = is_in_requests(scope, &showing) else {
-        return Outcome::Unknown(format!("{at_once} streams ran at once, and then the KV cache was full"));
-    };
-    // With others' requests in some slots, ours fill only the rest.
-    let running = most(steps.iter().filter_map(|step| Some(step.summary.server?.running?.max)));
-    let is_exact = match running {
-        Some(running) => running <= 1.1 * confirmed.admitted as f64,
-        None => showing.len() >= 2 && confirmed.admitted >= 8,
-    };
-    match by_metrics(scope).filter(|_| !is_exact) {
-        Some(finding) => Outcome::Found(finding),
-        None => outcome(scope, fullest, &steps, is_in_requests).only_likely_if(!is_exact),
+fn judge(scope: &Scope) -> Outcome {
+    let all = Occupancy::all(&scope.of(&[Ladder, GivenLoad]));
+    // Requests of many lengths end so often that none waits long for a place, but the model still sees the limit.
+    let fitted = scope.model().and_then(|model| model.figures.max_running).and_then(|most| {
+        let remedy = Remedy::for_users_load(scope, &limits_above(most.into()))
+            .filter(|remedy| remedy.gain() >= SLIGHT)?;
+        Some((all.iter().find(|one| std::ptr::eq(one.step, remedy.step))?, u64::from(most), remedy))
+    });
+    if let Some((one, admitted, remedy)) = fitted {
+        scope.rule_out(&[&other_traffic::RULE])?;
+        return found(scope, one, admitted, Some(remedy), true, &[one.step]);
     }
+    // At a rate that the server cannot sustain, the queue is only a symptom.
+    let queued = all.iter().filter(|one| one.has_queue && Backlog::of(one.step).is_none()).collect_vec();
+    let at_once = all.iter().map(|one| one.streams).max().unwrap_or(0);
+    let length = |one: &Occupancy| one.step.summary.mean_lengths.output.unwrap_or(0.0).max(1.0);
+    // Short of compute, a server holds more streams when they are longer.
+    let holds_when_longer = |one: &Occupancy| {
+        queued.iter().any(|other| other.streams == one.streams && length(other) > CLEAR * length(one))
+    };
+    let confirmed = queued.iter().filter(|one| {
+        at_once as f64 <= SLIGHT * one.streams as f64 && (one.is_capped || holds_when_longer(one))
+    });
+    let Some(admitted) = confirmed.map(|one| one.streams).max() else {
+        return by_metrics(scope).map_or_else(|| without_cap(scope, &all, at_once), Ok);
+    };
+    let showing = queued.iter().copied().filter(|one| one.streams == admitted).collect_vec();
+    let fullest = showing
+        .iter()
+        .max_by_key(|one| (is_users_load(one.step), one.step.summary.peak_in_flight))
+        .unwrap_or(&showing[0]);
+    let is_in_requests = is_in_requests(scope, &showing)
+        .ok_or(format!("{at_once} streams ran at once, and then the KV cache was full"))?;
+    // With others' requests in some slots, ours fill only the rest.
+    let running = most(showing.iter().filter_map(|one| Some(one.step.summary.server?.running?.max)));
+    if !running.is_some_and(|running| running <= SLIGHT * admitted as f64) {
+        if let Some(finding) = by_metrics(scope) {
+            return Ok(finding);
+        }
+        scope.rule_out_if(
+            running.is_some() || showing.len() < 2 || admitted < FEW_SLOTS,
+            &other_traffic::RULE,
+        )?;
+    }
+    let workers = scope.model().map_or(1, |model| model.figures.replicas.max(1)) as u64;
+    let remedy = Remedy::of(scope, fullest.step, limits_above(admitted.div_ceil(workers)));
+    found(
+        scope,
+        fullest,
+        admitted.div_ceil(workers),
+        remedy,
+        is_in_requests,
+        &showing.iter().map(|one| one.step).collect_vec(),
+    )
 }
 
-/// Requests of many lengths end so often that none waits long for a place. The model still sees steps that had room
-/// for a prompt and took none. Equal requests are left out, since a token budget keeps their number constant too.
-fn is_fitted(scope: &Scope, limit: &Limit) -> bool {
-    let mut lengths =
-        limit.step.sample.iter().map(|record| (record.asked_input_tokens, record.asked_output_tokens));
-    !scope.is_diagnosis()
-        && !lengths.all_equal()
-        && scope.model().map(|model| &model.figures).is_some_and(|figures| {
-            figures.fit.explains_run && figures.max_running.map(u64::from) == Some(limit.admitted)
-        })
+fn limits_above(admitted: u64) -> Vec<Change> {
+    raised(admitted).dedup().map(|most| Change::MaxRunning(most as u32)).collect()
 }
 
 /// Whether a limit in tokens is ruled out; absent if that is what it is.
-fn is_in_requests(scope: &Scope, showing: &[&Limit]) -> Option<bool> {
-    let limit = showing.iter().min_by(|a, b| a.tokens().total_cmp(&b.tokens()))?;
-    let (tokens, was_full) = (limit.tokens(), cache_was_full(limit.step));
-    let held_more = showing.iter().any(|other| other.tokens() >= SAME_TOKENS * tokens)
-        || scope.steps.iter().any(|step| most_tokens(step) >= SAME_TOKENS * tokens);
-    if held_more || was_full == Some(false) {
+fn is_in_requests(scope: &Scope, showing: &[&Occupancy]) -> Option<bool> {
+    let (one, all) = (
+        showing.iter().min_by_key(|one| one.tokens as u64)?,
+        Occupancy::all(&scope.of(&[Ladder, TokenLadder, GivenLoad])),
+    );
+    if one.cache_was_full() == Some(false) || all.iter().any(|other| other.tokens >= CLEAR * one.tokens) {
         return Some(true);
     }
-    let is_lower_when_longer = |step: &&Step| {
-        request_tokens(step) >= SAME_TOKENS * request_tokens(limit.step)
-            && self::limit(step).is_some_and(|other| other.is_cap && 3 * other.admitted <= 2 * limit.admitted)
-    };
-    let was_preempted =
-        preemptions(limit.step).map_or_else(|| freezes(limit.step).len() >= 2, |count| count > 0.0);
-    (!(was_preempted || was_full == Some(true) || scope.steps.iter().any(is_lower_when_longer)))
-        .then_some(false)
+    let is_full = one.was_preempted() || one.cache_was_full() == Some(true);
+    (!is_full && !all.iter().any(|other| kv_pressure::admits_fewer(other, &all))).then_some(false)
 }
 
 /// Where others supply the load, the server's gauges show a queue whenever the same number is running.
-fn by_metrics(scope: &Scope) -> Option<Details> {
+fn by_metrics(scope: &Scope) -> Option<Finding> {
     const FEWEST_READINGS: usize = 8;
     let samples = || scope.steps.iter().flat_map(|step| step.server_samples.iter());
-    let admitted = most(samples().filter_map(|sample| sample.running)).filter(|_| scope.is_diagnosis())?;
-    let queues: Vec<_> = samples().filter(|sample| sample.queued >= Some(1.0)).collect();
-    let is_full = |running: Option<f64>, kv_use: Option<f64>| running == Some(admitted) && kv_use < Some(0.8);
-    let full: Vec<f64> =
-        queues.iter().filter(|one| is_full(one.running, one.kv_use)).filter_map(|one| one.queued).collect();
-    let queued = most(full.iter().copied())?;
-    (full.len() >= FEWEST_READINGS && 3 * full.len() >= 2 * queues.len() && admitted >= 1.0).then(|| Details {
-        severity: if (admitted as u64) < USUAL_DEFAULT { Severity::Warning } else { Severity::Info },
-        message: format!(
-            "By the server's own metrics, up to {queued:.0} requests waited while {admitted:.0} were running, and \
-             never more ran. The server admits {admitted:.0} at a time, of all its clients together."
-        ),
-        evidence: json!({"admitted": admitted as u64, "seen_in": "metrics", "queued": queued}),
-        advice: format!("Raise the limit if memory allows{}, or add a replica.", limit_settings(scope)),
-        steps: numbers(scope.steps.iter().filter(|step| step.server_samples.iter().any(|one| one.queued >= Some(1.0)))),
-    })
-}
-
-fn without_cap(steps: &[&Step], at_once: u64) -> Outcome {
-    /// Fewer would not even exceed the four slots that llama.cpp has by default.
-    const FEWEST_TELLING_USERS: u64 = 5;
-    let refused = steps.iter().flat_map(|step| &step.sample).filter(|record| record.is_refused()).count();
-    let users = steps.iter().map(|step| step.summary.peak_in_flight).max().unwrap_or(0);
-    let answered = |step: &&Step| step.summary.peak_in_flight.min(step.summary.requests.ok);
-    match steps.last() {
-        _ if refused > 0 => {
-            Outcome::Unknown(format!("the server refused {refused} requests, and queued none"))
-        }
-        Some(_) if users < FEWEST_TELLING_USERS && !steps.iter().any(|step| is_users_load(step)) => {
-            Outcome::Unknown(format!("there was time for only {users} requests at once"))
-        }
-        Some(_) if Some(at_once) >= steps.iter().map(answered).max() && at_once > 1 => {
-            Outcome::Passed(format!("{at_once} streams ran at once"))
-        }
-        Some(last)
-            if hides_its_tokens(last) && last.summary.requests.ok == users && limit(last).is_none() =>
-        {
-            Outcome::Passed(format!("{users} answers did not come in waves"))
-        }
-        Some(_) => Outcome::Unknown(format!(
-            "{at_once} of {users} streams ran at once, and compute may explain that"
-        )),
-        None => Outcome::unknown("no load was measured"),
-    }
-}
-
-/// By what factor twice the limit would raise throughput; absent where no step had one user.
-fn gain(scope: &Scope, limit: &Limit) -> Option<f64> {
-    let speed = Speed::alone(scope)?;
-    let tpot_ms = if is_users_load(limit.step) {
-        limit.step.summary.latencies.tpot_ms?.p50
-    } else {
-        let prefill_ms = speed.prefill_ms_per_token.unwrap_or(0.0) * USUAL_INPUT_PER_OUTPUT;
-        Batch::of(limit.step)?.tpot_ms + limit.admitted as f64 * prefill_ms
-    };
-    Some(speed.gain_from_doubling(tpot_ms)).filter(|_| !limit.by_waves)
-}
-
-fn limit_settings(scope: &Scope) -> String {
-    settings(
-        scope,
-        &[
-            (Vllm, "--max-num-seqs"),
-            (LlamaCpp, "--parallel"),
-            (Ollama, "OLLAMA_NUM_PARALLEL"),
-            (TensorrtLlm, "max_batch_size"),
-            (Sglang, "--max-running-requests"),
-            (Llmbench, "--slots"),
-        ],
+    let running = most(samples().filter_map(|sample| sample.running))
+        .filter(|most| scope.is_diagnosis() && *most >= 1.0)?;
+    let queues = || samples().filter(|sample| sample.queued >= Some(1.0));
+    let full =
+        queues().filter(|one| one.running == Some(running) && one.kv_use < Some(FULL_GAUGE)).collect_vec();
+    (full.len() >= FEWEST_READINGS && CLEAR * full.len() as f64 >= queues().count() as f64).then_some(())?;
+    let (admitted, queued) = (running as u64, most(full.iter().filter_map(|one| one.queued))?);
+    let message = format!(
+        "By the server's own metrics, up to {queued:.0} requests waited while {admitted} were running, and never more \
+         ran. The server admits {admitted} at a time, of all its clients together."
+    );
+    let evidence = json!({"admitted": admitted, "seen_in": "metrics", "queued": queued});
+    let mut steps = scope.steps.clone();
+    steps.retain(|step| step.server_samples.iter().any(|one| one.queued >= Some(1.0)));
+    Some(
+        Finding::new(message, raise(scope, admitted, None), evidence, &steps)
+            .only_a_note_if(admitted >= USUAL_DEFAULT),
     )
 }
 
-fn outcome(scope: &Scope, limit: &Limit, steps: &[&Step], is_in_requests: bool) -> Outcome {
-    let Limit { step, admitted, by_waves, .. } = *limit;
-    let (summary, waits) = (&step.summary, || step.sample.iter().filter_map(first_output_ms));
-    let (quickest, slowest) = (least(waits()).unwrap_or(0.0), most(waits()).unwrap_or(0.0));
-    let seen = if by_waves {
-        format!("answers came in waves of {admitted}")
-    } else {
-        format!("at most {admitted} {} generating at once", if admitted == 1 { "was" } else { "were" })
-    };
-    let mut message = format!(
-        "At {}, {} requests were in flight and {seen}. The server admits {admitted} at a time and the rest wait \
-         their turn, so the first output took from {} to {}.",
-        title(step),
-        summary.peak_in_flight,
-        milliseconds(quickest),
-        milliseconds(slowest)
-    );
-    let queued_ms = summary.queued_ms.filter(|queued| queued.max > 0.0).map(|queued| queued.p50);
-    if let Some(ms) = queued_ms.map(milliseconds) {
-        message += &format!(
-            " Apart from that, the median request waited {ms} in llmbench, behind --max-concurrency."
-        );
+fn without_cap(scope: &Scope, all: &[Occupancy], at_once: u64) -> Outcome {
+    let last = all.iter().max_by_key(|one| one.step.summary.peak_in_flight).ok_or("no load was measured")?;
+    let (users, answered) = (last.step.summary.peak_in_flight, last.step.summary.requests.ok);
+    let refused = all.iter().flat_map(|one| &one.step.sample).filter(|record| record.is_refused()).count();
+    // A limit beyond the usual ones, the user's load or the knee would hold nobody back.
+    let is_far_enough = users > 2 * USUAL_DEFAULT
+        || all.iter().any(|one| is_users_load(one.step))
+        || gain(scope, last).is_some_and(|gain| gain < SLIGHT);
+    match hides_its_tokens(last.step) {
+        _ if refused > 0 => Err(format!("the server refused {refused} requests, and queued none").into()),
+        _ if !is_far_enough => Err(format!("there was time for only {users} requests at once").into()),
+        true if answered == users && !last.has_queue => {
+            passed(format!("{users} answers did not come in waves"))
+        }
+        false if at_once >= users.min(answered) => passed(format!("{at_once} streams ran at once")),
+        _ => Err(format!("{at_once} of {users} streams ran at once, and compute may explain that").into()),
     }
-    let gain = gain(scope, limit);
-    let least_gain = if admitted >= USUAL_DEFAULT { LEAST_GAIN_OVER_A_DEFAULT } else { LEAST_GAIN };
-    let is_past_the_knee =
-        gain.map_or(admitted >= USUAL_DEFAULT && !is_users_load(step), |gain| gain < least_gain);
-    if let Some(gain) = gain {
-        message +=
-            &format!(" Twice the limit would give about {:.0}% more throughput.", 100.0 * (gain - 1.0));
-    }
-    let advice = if is_past_the_knee {
-        format!("The limit lies near the knee or past it. For more than {admitted} in flight, add a replica.")
-    } else if is_in_requests {
-        format!("Keep to {admitted} in flight, or raise the limit if memory allows{}.", limit_settings(scope))
-    } else {
-        format!(
-            "Keep to {admitted} in flight. The limit is either on requests{} or the size of the KV cache; \
-             `llmbench diagnose --only queueing,kv-pressure` tells which.",
-            limit_settings(scope)
+}
+
+/// By what factor twice the streams would raise throughput; absent where no step had one user.
+fn gain(scope: &Scope, one: &Occupancy) -> Option<f64> {
+    let speed = Speed::alone(scope).filter(|_| !hides_its_tokens(one.step))?;
+    // A ladder's tiny prompts would flatter a batch. The default workload has two for each token of output.
+    let usual_ms = || {
+        Some(
+            Batch::of(one.step)?.tpot_ms
+                + one.streams as f64 * 2.0 * speed.prefill_ms_per_token.unwrap_or(0.0),
         )
     };
-    let finding = Details {
-        severity: if is_past_the_knee { Severity::Info } else { Severity::Warning },
-        message,
-        evidence: json!({
-            "admitted": admitted,
-            "in_flight": summary.peak_in_flight,
-            "seen_in": if by_waves { "waves" } else { "streams" },
-            "first_output_ms": [quickest, slowest],
-            "client_queued_ms": queued_ms,
-            "gain_from_doubling": gain,
-        }),
-        advice,
-        steps: numbers(steps),
+    Some(speed.gain_from_doubling(if is_users_load(one.step) {
+        one.step.summary.latencies.tpot_ms?.p50
+    } else {
+        usual_ms()?
+    }))
+}
+
+/// A limit lies past the knee where doubling it would raise throughput by less than this factor.
+fn least_gain(admitted: u64) -> f64 {
+    if admitted >= USUAL_DEFAULT { 1.4 } else { 1.15 }
+}
+
+fn raise(scope: &Scope, admitted: u64, remedy: Option<Remedy>) -> String {
+    let change = remedy.map_or(Change::MaxRunning(2 * admitted as u32), |remedy| remedy.change);
+    let flags = flags(scope, change, &[(Ollama, "OLLAMA_NUM_PARALLEL"), (TensorrtLlm, "max_batch_size")]);
+    format!("Raise the limit on running requests from {admitted} to {change}{flags}, if memory allows.")
+}
+
+fn found(
+    scope: &Scope,
+    one: &Occupancy,
+    admitted: u64,
+    remedy: Option<Remedy>,
+    is_sure: bool,
+    steps: &[&Step],
+) -> Outcome {
+    let (step, by_waves, in_flight) = (one.step, hides_its_tokens(one.step), one.step.summary.peak_in_flight);
+    let waits = step.sample.iter().filter_map(first_output_ms).sorted_by(f64::total_cmp).collect_vec();
+    let ends_ms = [waits.first(), waits.last()].map(|ms| ms.copied().unwrap_or(0.0));
+    rule_out_lag(steps, |step| was_late(step, ends_ms[1] - ends_ms[0]))?;
+    let (at_once, [quickest, slowest]) = (one.streams, ends_ms.map(milliseconds));
+    let seen = if by_waves {
+        format!("answers came in waves of {at_once}")
+    } else {
+        format!("at most {at_once} generated at once")
     };
+    let server = if at_once as f64 > CLEAR * admitted as f64 { "Each worker" } else { "The server" };
+    let mut message = format!(
+        "At {}, {in_flight} requests were in flight and {seen}. {server} admits {admitted} at a time and the rest wait \
+         their turn, so the first output took from {quickest} to {slowest}.",
+        title(step)
+    );
+    let queued_ms = step.summary.queued_ms.filter(|queued| queued.max > 0.0).map(|queued| queued.p50);
+    let behind = |ms| {
+        format!(" Apart from that, the median request waited {ms} in llmbench, behind --max-concurrency.")
+    };
+    message.extend(queued_ms.map(milliseconds).map(behind));
+    let gain = gain(scope, one);
+    let is_past_the_knee = match remedy.filter(|_| is_users_load(step)) {
+        Some(remedy) => remedy.gain() < SLIGHT,
+        None => {
+            gain.map_or(admitted >= USUAL_DEFAULT && !is_users_load(step), |gain| gain < least_gain(admitted))
+        }
+    };
+    let doubt =
+        " It may be the KV cache that is full; `llmbench diagnose --only queueing,kv-pressure` tells which.";
+    let advice = match is_past_the_knee {
+        true => format!(
+            "The limit lies near the knee or past it. For more than {at_once} in flight, add a replica."
+        ),
+        false => raise(scope, admitted, remedy) + if is_sure { "" } else { doubt },
+    };
+    let evidence = json!({"admitted": admitted, "in_flight": in_flight, "seen_in": if by_waves { "waves" } else { "streams" },
+                          "first_output_ms": ends_ms, "client_queued_ms": queued_ms, "gain_from_doubling": gain});
+    let finding = Finding::new(message, advice, evidence, steps).only_a_note_if(is_past_the_knee);
     // Those of the first wave waited for no slot.
-    let mut unqueued: Vec<f64> = waits().collect();
-    unqueued.sort_by(f64::total_cmp);
-    unqueued.truncate(admitted as usize);
-    let share = mean(unqueued).zip(mean(waits())).map_or(0.0, |(unqueued, all)| 1.0 - unqueued / all);
-    Outcome::found_unless(
-        lateness_explains(steps, slowest - quickest),
-        finding.costing(share, "TTFT at that load"),
-    )
+    let means = mean(waits.iter().copied().take(at_once as usize)).zip(mean(waits.iter().copied()));
+    Ok(match remedy.filter(|_| !is_past_the_knee) {
+        Some(remedy) => remedy.cures(finding),
+        None => {
+            finding.costing(means.map_or(0.0, |(unqueued, all)| 1.0 - unqueued / all), "TTFT at that load")
+        }
+    })
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, request, wording};
-    use crate::analysis::run::Run;
+    use crate::analysis::findings::fixtures::*;
 
     fn burst(chunk_ms: impl Fn(u64, u64) -> u64) -> Run {
         let records = (0..12).map(|user| request(0, 64, (0..32).map(|token| chunk_ms(user, token))));

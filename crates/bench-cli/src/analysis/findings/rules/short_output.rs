@@ -1,83 +1,70 @@
 //! `short-output`: answers end before the length that was asked for.
 
-use serde_json::json;
-
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, title};
+use super::{stream_cut, unequal_output};
+use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::clumps::clumps;
-use crate::analysis::stats::Step;
-use crate::data::experiment::Experiment;
 use crate::data::plan::TokenSource;
 
-/// Below this share of the length asked for, the workload is no longer the one that was planned.
-const FULL_ENOUGH: f64 = 0.9;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_requests("short-output", judge).tested_by(&[OutputLengths]);
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let steps = scope.of(Experiment::OutputLengths);
+/// A diagnosis asks for far longer answers too, but many a server rightly ends those sooner.
+pub const LONGEST_USUAL_ANSWER: u32 = 256;
+
+fn judge(scope: &Scope) -> Outcome {
+    let steps = scope.of(&[OutputLengths, LongAnswers]);
     let short: Vec<(&Step, f64, f64)> = steps.iter().copied().filter_map(shortfall).collect();
     let Some(&(step, asked, got)) = short.iter().min_by(|a, b| (a.2 / a.1).total_cmp(&(b.2 / b.1))) else {
-        return match steps.iter().filter_map(|step| step.summary.mean_lengths.asked_output).reduce(f64::max) {
-            Some(longest) => {
-                Outcome::Passed(format!("answers ran to their limits, up to {longest:.0} tokens"))
-            }
-            None => Outcome::unknown("no answer finished"),
-        };
+        let longest =
+            steps.iter().flat_map(|step| &step.sample).filter_map(|record| record.output_tokens).max();
+        return passed(format!(
+            "answers ran to their limits, up to {} tokens",
+            longest.ok_or("no answer finished")?
+        ));
     };
-    let by_chunks = step.summary.output_token_source == Some(TokenSource::Chunks);
-    let sent_ignore_eos = scope.target.dialect.holds_length();
-    let (cause, advice) = match (by_chunks, sent_ignore_eos) {
-        (true, _) => (
+    let (cause, advice) = match (step.summary.output_token_source, scope.target.dialect.holds_length()) {
+        (Some(TokenSource::Chunks), _) => (
             "The server reports no counts, so chunks were counted, and each may hold several tokens",
             "Pass --tokenizer to count the text itself.",
         ),
-        (false, true) => (
+        (_, true) => (
             "The server overlooks ignore_eos, or its context is full",
             "Compare with other runs per token, not per request; or ask for a length that the model reaches.",
         ),
-        (false, false) => (
+        _ => (
             "The model stopped by itself, as ignore_eos was not sent",
             "Compare with other runs per token, not per request.",
         ),
     };
-    Outcome::Found(Details {
-        severity: if sent_ignore_eos { Severity::Warning } else { Severity::Info },
-        message: format!(
-            "At {}, answers averaged {got:.1} tokens of the {asked:.0} asked for. {cause}.",
-            title(step)
-        ),
-        evidence: json!({"asked": asked, "actual": got, "counted_by": step.summary.output_token_source}),
-        advice: advice.into(),
-        steps: short.iter().map(|(step, ..)| step.summary.step).collect(),
-    })
+    let message =
+        format!("At {}, answers averaged {got:.1} tokens of the {asked:.0} asked for. {cause}.", title(step));
+    let evidence = json!({"asked": asked, "actual": got, "counted_by": step.summary.output_token_source});
+    let finding = Finding::new(message, advice, evidence, &short.iter().map(|one| one.0).collect::<Vec<_>>());
+    scope.unless_told_by(
+        finding.only_a_note_if(!scope.target.dialect.holds_length()),
+        &[&unequal_output::RULE, &stream_cut::RULE],
+    )
 }
 
 fn shortfall(step: &Step) -> Option<(&Step, f64, f64)> {
-    // Tool calls and JSON are meant to end by themselves.
-    if step.plan.workload.extras().has_grammar {
-        return None;
-    }
-    // Without the server's count, an answer that a buffer made one chunk has no known length.
-    if step.summary.output_token_source == Some(TokenSource::Chunks) && clumps(step).is_some() {
-        return None;
-    }
     let (asked, got) = step.summary.mean_lengths.asked_output.zip(step.summary.mean_lengths.output)?;
+    // Tool calls and JSON are meant to end by themselves. Without counts, what a buffer made one chunk has no length.
+    let has_length =
+        !step.plan.workload.extras().has_grammar && (step.summary.counts_tokens() || clumps(step).is_none());
     // Where our own count is low but the server says that it reached the limit, the server is right.
-    let stopped_early = step.sample.iter().any(|record| {
-        record.is_ok()
-            && (record.output_source == Some(TokenSource::Server)
-                || record.finish_reason.as_deref() != Some("length"))
-    });
-    (stopped_early && got < FULL_ENOUGH * asked).then_some((step, asked, got))
+    let stopped_early = |one: &Record| {
+        one.output_source == Some(TokenSource::Server) || one.finish_reason.as_deref() != Some("length")
+    };
+    let due = if is_users_load(step) { asked } else { asked.min(LONGEST_USUAL_ANSWER.into()) };
+    (has_length && finished(step).any(stopped_early) && SLIGHT * got < due).then_some((step, asked, got))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::analysis::run::Run;
-    use crate::data::record::Record;
+    use crate::analysis::findings::fixtures::*;
 
-    fn find(run: &Run) -> Vec<Details> {
-        Scope::each(run).filter_map(|scope| judge(&scope).details()).collect()
+    fn find(run: &Run) -> Vec<Finding> {
+        Scope::each(run).filter_map(|scope| super::judge(&scope).ok()).collect()
     }
 
     fn run(record: Record) -> Run {

@@ -1,218 +1,108 @@
 //! `slot-pollution`: equal serial requests slow down as slots fill, and then level off.
 
-use serde_json::json;
+use itertools::Itertools;
 
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, lateness_explains, least, numbers};
-use crate::analysis::findings::signals::climb::Climb;
+use super::{drift, other_traffic, throttling, uneven_replicas};
+use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::serial::{Part, Round};
-use crate::analysis::stats::{Step, median, quantile};
-use crate::data::server_notes::Software::*;
+use crate::analysis::findings::{effects::Trend, remedy::settings};
 
-/// Two whole rounds. Over fewer probes, a machine's own speed wanders by a tenth.
-const FEWEST_FOR_A_SLIGHT_CLIMB: usize = 20;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_load("slot-pollution", judge).tested_by(&[Serial]).harms(&[Waits, Pace]);
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let rounds = Round::all(scope);
-    for (repeated, part) in
-        repeated_rounds(scope, &rounds).iter().flat_map(|same| Part::BOTH.map(|part| (same, part)))
-    {
-        if let Some(climb) = after_every_fill(repeated, part) {
-            return outcome(scope, &repeated.iter().collect::<Vec<_>>(), part, climb, true);
+fn judge(scope: &Scope) -> Outcome {
+    let (probes, mut absent) = (Round::all(scope), None);
+    for (rounds, part) in probes.iter().cartesian_product(Part::BOTH) {
+        let series = rounds.iter().map(|round| round.series(part)).collect_vec();
+        let after_fills = after_every_fill(scope, rounds, &series, part);
+        if let Ok(trend) = after_fills {
+            return found(scope, rounds, part, trend, true);
         }
-    }
-    for (round, part) in rounds.iter().flat_map(|round| Part::BOTH.map(|part| (round, part))) {
-        if let Some(climb) = once(round, part)
-            && if scope.is_diagnosis() {
-                stays(&rounds, part, climb) || is_unrefuted(&rounds, part, climb)
-            } else {
-                all_end_slower(round, &rounds, part, climb)
-            }
-        {
-            return outcome(scope, &[round], part, climb, false).only_likely_if(scope.is_diagnosis());
+        if let Some(trend) = once(rounds, &series, part) {
+            let rivals = [&other_traffic::RULE, &throttling::RULE, &drift::RULE, &uneven_replicas::RULE];
+            scope.rule_out(&rivals[..if scope.is_diagnosis() { rivals.len() } else { 1 }])?;
+            return found(scope, rounds, part, trend, false);
         }
+        absent = absent.or(after_fills.err());
     }
-    let probes: usize = rounds.iter().map(|round| round.series(Part::Prefill).len()).sum();
-    match rounds.len() {
-        0 | 1 => Outcome::unknown("too few serial probes finished"),
-        _ if Round::pooled(&rounds, Part::Prefill).is_some_and(|climb| climb.rises(1.2, 5.0)) => {
-            Outcome::unknown(
-                "serial probes slowed down, but not in the same way each round; try on a quieter machine",
-            )
-        }
-        _ if probes < 10 => Outcome::unknown("too few serial probes finished"),
-        _ if is_unsteady(&rounds) => {
-            Outcome::unknown("serial probes varied too much to show a climb; try on a quieter machine")
-        }
-        _ => Outcome::Passed(format!("{probes} serial probes did not slow down as slots filled")),
-    }
-}
-
-fn is_unsteady(rounds: &[Round]) -> bool {
-    /// Probes that vary by this factor hide the climb of a few slots.
-    const WIDEST: f64 = 1.4;
-    let times: Vec<f64> = rounds.iter().flat_map(|round| round.series(Part::Prefill)).collect();
-    let [quick, slow] = [0.1, 0.8].map(|share| quantile(times.iter().copied(), share).unwrap_or(0.0));
-    slow > WIDEST * quick
-}
-
-/// The rounds of each probe that short prompts came between: in a diagnosis, or in a scenario that does the same.
-fn repeated_rounds<'a>(scope: &Scope, rounds: &[Round<'a>]) -> Vec<Vec<Round<'a>>> {
-    if scope.is_diagnosis() {
-        return vec![rounds.to_vec()];
-    }
-    let mut groups: Vec<Vec<Round>> = Vec::new();
-    for round in rounds {
-        match groups.iter_mut().find(|group| Round::is_same_probe(group[0].steps[0], round.steps[0])) {
-            Some(group) => group.push(round.clone()),
-            None => groups.push(vec![round.clone()]),
-        }
-    }
-    let shortest = least(scope.steps.iter().filter_map(|step| step.summary.mean_lengths.asked_input));
-    groups.retain(|group| {
-        group.len() > 1 && shortest.is_some_and(|fill| 4.0 * fill <= group[0].prompt_tokens().into())
-    });
-    groups
+    Err(absent.unwrap_or("too few serial probes finished".into()))
 }
 
 /// Short prompts undo the slowdown and long ones bring it back, which neither noise nor drift does.
-fn after_every_fill(rounds: &[Round], part: Part) -> Option<Climb> {
-    let pooled = Round::pooled(rounds, part)?;
-    let series: Vec<Vec<f64>> = rounds.iter().map(|round| round.series(part)).collect();
-    let is_slow = |times: &[f64]| least(times.iter().copied()).is_some_and(|time| time > pooled.midpoint());
-    let has_slow_end =
-        |times: &[f64]| median(times[times.len() - 3..].iter().copied()) > Some(pooled.midpoint());
-    let climbs = |times: &[f64]| times.len() >= 4 && !is_slow(&times[..2]) && has_slow_end(times);
-    let climbing = series.iter().filter(|times| climbs(times)).count();
-    // On a server that was already in use the first round has nowhere to climb, and the fills bring a fall.
-    let was_used = is_slow(series.first()?);
-    let (after_fills, scatter) = (&series[usize::from(was_used)..], Round::scatter(rounds, part));
-    let t_score = pooled.t_score_in(after_fills, scatter);
-    let is_repeated =
-        climbing >= 2 || (was_used && climbing == 1 && pooled.is_gradual && pooled.rises(1.3, 10.0));
-    let has_shape = pooled.is_gradual || pooled.levels_off_at().is_some_and(|slots| slots <= 3);
-    // A slight climb needs more rounds to stand out than a steep one.
-    let probes: usize = series.iter().filter(|times| climbs(times)).map(Vec::len).sum();
-    let is_often_seen = 2 * climbing > series.len() && probes >= FEWEST_FOR_A_SLIGHT_CLIMB && t_score >= 10.0;
-    let is_enough = pooled.rises(1.2, 3.0) || (pooled.rises(1.1, 3.0) && is_often_seen);
-    let is_clear = (is_enough && t_score >= 6.0 && is_repeated)
-        || (pooled.rises(1.12, 5.0) && is_fast_only_after_fills(&series, pooled));
-    (is_clear && has_shape && outlasts_idling(rounds, part, pooled))
-        .then(|| pooled.with_knee_of(after_fills, scatter))
+fn after_every_fill(
+    scope: &Scope,
+    rounds: &[Round],
+    series: &[Vec<f64>],
+    part: Part,
+) -> Result<Trend, Absent> {
+    let shortest = least(scope.steps.iter().filter_map(|step| step.summary.mean_lengths.asked_input));
+    let has_fills = shortest.is_some_and(|fill| fill <= QUICK * f64::from(rounds[0].prompt_tokens()))
+        || scope.is_diagnosis();
+    // On a server that was already in use the first round has nowhere to climb.
+    let fits =
+        [series, &series[1..]].into_iter().filter(|_| has_fills && rounds.len() > 1).filter_map(Trend::fit);
+    let trend = fits.reduce(|all, later| if all.effect.exceeds(Size::SLOWER) { all } else { later });
+    let trend = trend.ok_or("too few serial probes finished")?;
+    let ([from, to], probes) = (trend.effect.in_words(), series.iter().map(Vec::len).sum::<usize>());
+    trend.effect.decide(
+        Size::SLOWER,
+        &format!("{probes} serial probes took {from} at first and {to} as slots filled"),
+    )?;
+    let ends = series.iter().filter_map(|times| median(times.iter().rev().take(3).copied()));
+    let falls = ends
+        .zip(series[1..].iter().filter_map(|times| times.first()))
+        .map(|(end, start)| end / start)
+        .collect_vec();
+    let is_undone = median(falls).is_some_and(|fall| fall * fall >= trend.effect.ratio());
+    // A jump after one probe is a passing load, unless it comes in round after round.
+    let has_shape = trend.levels_off_at().is_none_or(|slots| slots > 2) || rounds.len() > 2;
+    let outlasts_idling =
+        rounds.iter().flat_map(|round| round.after_idling(part)).any(|ms| ms > trend.midpoint_ms());
+    let doubt = "serial probes slowed down, but not in the same way each round; try on a quieter machine";
+    Ok((is_undone && has_shape && outlasts_idling).then_some(trend).ok_or(doubt)?)
 }
 
-/// A neighbour's load can spoil every single round, but it only adds time. On a healthy server the fast probes
-/// would then lie anywhere; here they all come early in their rounds.
-fn is_fast_only_after_fills(series: &[Vec<f64>], pooled: Climb) -> bool {
-    const MOST_CHANCE: f64 = 1e-3;
-    let limit = pooled.start + 0.4 * (pooled.level - pooled.start);
-    let latest_fast: Vec<usize> =
-        series.iter().filter_map(|times| times.iter().rposition(|time| *time < limit)).collect();
-    let Some(early) = latest_fast.iter().max().map(|place| place + 1) else { return false };
-    let probes = |most: usize| series.iter().map(|times| times.len().min(most)).sum::<usize>() as f64;
-    // Neighbouring probes meet the same load, so a round counts once.
-    latest_fast.len() >= 3
-        && (probes(early) / probes(usize::MAX)).powi(latest_fast.len() as i32) <= MOST_CHANCE
+/// The first round alone must be unmistakable, and whatever followed must agree with it.
+fn once(rounds: &[Round], series: &[Vec<f64>], part: Part) -> Option<Trend> {
+    let trend = Trend::fit(&series[..1]).filter(|trend| trend.effect.exceeds(Size::factor(NOTABLE)))?;
+    let (slots, is_slow) =
+        (trend.levels_off_at().filter(|slots| *slots > 2)?, |ms: f64| ms > trend.midpoint_ms());
+    let stays = SLIGHT * share_of(&series[0][slots..], |ms| is_slow(*ms)) >= 1.0;
+    let full = series.iter().filter_map(|times| median(times.iter().copied().skip(slots - 1)));
+    (stays && full.chain(rounds.iter().flat_map(|round| round.after_idling(part))).all(is_slow))
+        .then_some(trend)
 }
 
-/// One series alone must be unmistakable.
-fn once(round: &Round, part: Part) -> Option<Climb> {
-    let (series, alone) = (round.series(part), std::slice::from_ref(round));
-    let is_clear = |climb: &Climb| {
-        let level = series
-            .get(climb.levels_off_at().filter(|slots| *slots >= 3).unwrap_or(series.len())..)
-            .unwrap_or_default();
-        let dips = level.iter().filter(|time| **time < climb.midpoint()).count();
-        let t_score = climb.t_score_in(std::slice::from_ref(&series), Round::scatter(alone, part));
-        !level.is_empty()
-            && 20 * dips <= level.len()
-            && climb.is_gradual
-            && climb.rises(1.25, 6.0)
-            && t_score >= 5.0
-    };
-    Climb::fit(&series).filter(is_clear).or_else(|| Round::pooled(alone, part).filter(is_clear))
-}
-
-/// Any round of the same probe and length fills the slots too, and so cannot end as fast as this one began.
-fn all_end_slower(round: &Round, rounds: &[Round], part: Part, climb: Climb) -> bool {
-    let length = round.whole_series(part).len();
-    let ends_slower =
-        |times: &Vec<f64>| median(times.iter().rev().take(3).copied()) > Some(1.1 * climb.start);
-    round.series_of_same_probe(rounds, part).iter().filter(|times| times.len() >= length).all(ends_slower)
-}
-
-/// Whether the level outlasts idling and holds to the end, on a server whose slots short prompts do not clear.
-fn stays(rounds: &[Round], part: Part, climb: Climb) -> bool {
-    let holds = |round: &Round| {
-        least(round.series(part)).is_some_and(|floor| floor > climb.midpoint() && floor < 1.15 * climb.level)
-    };
-    rounds.len() > 2 && rounds[1..].iter().all(holds) && outlasts_idling(rounds, part, climb)
-}
-
-/// A steep climb stands although the time ended before its tests did, as long as those that ran agree with it.
-fn is_unrefuted(rounds: &[Round], part: Part, climb: Climb) -> bool {
-    let slots = climb.levels_off_at().unwrap_or(usize::MAX);
-    let agrees = |round: &Round| {
-        let (idled, series) = (round.after_idling(part), round.series(part));
-        let full = median(series.into_iter().skip(slots - 1));
-        idled.into_iter().chain(full).all(|time| time > climb.midpoint())
-    };
-    climb.is_steep() && rounds.iter().all(agrees)
-}
-
-/// A backlog would have drained.
-fn outlasts_idling(rounds: &[Round], part: Part, climb: Climb) -> bool {
-    rounds.iter().filter_map(|round| round.after_idling(part)).any(|time| time > climb.midpoint())
-}
-
-fn outcome(scope: &Scope, rounds: &[&Round], part: Part, climb: Climb, is_undone_by_fills: bool) -> Outcome {
-    let steps: Vec<&Step> = rounds.iter().flat_map(|round| round.steps.iter().copied()).collect();
-    let (round, slots) = (rounds[0], climb.levels_off_at());
-    let course = match slots {
-        Some(slots) => format!("and levelled off at request {slots}"),
-        None => "and had not levelled off when the probes ended".into(),
+fn found(scope: &Scope, rounds: &[Round], part: Part, trend: Trend, is_undone_by_fills: bool) -> Outcome {
+    let (steps, effect) =
+        (rounds.iter().flat_map(|round| round.steps.iter().copied()).collect_vec(), trend.effect);
+    rule_out_lag(&steps, |step| was_late(step, effect.added_ms()))?;
+    let (course, slots) = match trend.levels_off_at() {
+        Some(slots) => (format!("and levelled off at request {slots}"), slots.to_string()),
+        None => ("and had not levelled off when the probes ended".into(), "the server's".into()),
     };
     let undone =
         if is_undone_by_fills { " Idling did not help, and a round of short prompts did." } else { "" };
-    let finding = Details {
-        severity: Severity::Warning,
-        message: format!(
-            "For equal requests of {} tokens, sent one at a time, {} ({:.1}x) {course}.{undone} Most likely {} \
-             slots share one KV buffer, and attention also runs over what the idle ones have left in it.",
-            round.prompt_tokens(),
-            round.rise(part, climb.start, climb.level),
-            climb.level / climb.start,
-            slots.map_or("the server's".into(), |slots| slots.to_string()),
-        ),
-        evidence: json!({
-            "slots": slots,
-            "slowdown": climb.level / climb.start,
-            "part": if part == Part::Prefill { "prefill" } else { "decode" },
-            "first_ms": climb.start,
-            "level_ms": climb.level,
-            "undone_by_short_prompts": is_undone_by_fills,
-        }),
-        advice: format!(
-            "Give each slot its own cache{}, have idle slots cleared{}, or run fewer slots.",
-            settings(scope, &[(LlamaCpp, "--no-kv-unified"), (Llmbench, "--kv isolated")]),
-            settings(scope, &[(LlamaCpp, "--cache-ram above 0")])
-        ),
-        steps: numbers(&steps),
-    }
-    .costing(1.0 - climb.start / climb.level, part.figure());
-    Outcome::found_unless(lateness_explains(&steps, climb.level - climb.start), finding)
+    let (rise, figure, [first, level]) =
+        (rounds[0].rise(part, effect), rounds[0].figure(part), effect.in_words());
+    let message = format!(
+        "{rise} {course}.{undone} Most likely {slots} slots share one KV buffer, and attention also runs over what the \
+         idle ones have left in it."
+    );
+    let apart = settings(scope, &[(LlamaCpp, "--no-kv-unified"), (Llmbench, "--kv isolated")]);
+    let cleared = settings(scope, &[(LlamaCpp, "--cache-ram above 0")]);
+    let advice = format!(
+        "Give each slot its own cache{apart}, or have idle slots cleared{cleared}. {figure} then goes from {level} to about {first}."
+    );
+    let evidence = json!({"slots": trend.levels_off_at(), "slowdown": effect.ratio(), "first_ms": effect.usual_ms,
+                          "level_ms": effect.slow_ms, "undone_by_short_prompts": is_undone_by_fills,
+                          "part": if part == Part::Prefill { "prefill" } else { "decode" }});
+    Ok(Finding::new(message, advice, evidence, &steps).costing(effect.share(), figure))
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{
-        closed, codes, diagnosis, one_after_another, request, serial, wording,
-    };
-    use crate::analysis::run::Run;
-    use crate::data::experiment::Experiment;
-    use crate::data::plan::StepPlan;
-    use crate::data::units::{SECOND, Span};
+    use crate::analysis::findings::fixtures::*;
 
     #[test]
     fn a_climb_that_levels_off_gives_the_slot_count() {
@@ -231,8 +121,8 @@ mod tests {
             (experiment, plan, times.iter().enumerate().map(sent).collect())
         };
         let steps = rounds.iter().flat_map(|round| {
-            let probes = round.iter().map(|one| step(Experiment::Serial, 1100, *one));
-            [step(Experiment::ShortFills, 16, (0, &[50]))].into_iter().chain(probes)
+            let probes = round.iter().map(|one| step(Serial, 1100, *one));
+            [step(ShortFills, 16, (0, &[50]))].into_iter().chain(probes)
         });
         let mut run = diagnosis("slot-pollution,drift", steps.collect());
         run.header.plan.out_of_time = run.header.plan.checks.clone();

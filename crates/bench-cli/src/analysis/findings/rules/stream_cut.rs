@@ -1,63 +1,62 @@
 //! `stream-cut`: something ends every request that reaches one elapsed time.
 
-use serde_json::json;
-
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, longest_answer_ms, numbers};
+use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::failures::Cut;
-use crate::data::text::milliseconds;
 
-/// Gateways' usual limits begin here, so a shorter answer has provoked none of them.
-const SHORTEST_TELLING_MS: f64 = 15_000.0;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_requests("stream-cut", judge)
+    .tested_by(&[LongAnswers, SilentAnswer])
+    .harms(&[Pace])
+    .always_judged();
 
-pub fn judge(scope: &Scope) -> Outcome {
+/// Gateways' usual limits end here, so a shorter answer has not provoked them all.
+pub const LONGEST_USUAL_LIMIT: Micros = 60 * SECOND;
+
+fn judge(scope: &Scope) -> Outcome {
     let Some(Cut { after_ms, requests, were_silent }) = Cut::of(scope) else {
-        return match longest_answer_ms(scope) {
-            Some(ms) if ms >= SHORTEST_TELLING_MS => {
-                Outcome::Passed(format!("an answer ran for {}", milliseconds(ms)))
+        return match longest_answer_ms(&scope.steps).ok_or("no answer finished")? {
+            ms if ms > to_ms(LONGEST_USUAL_LIMIT) => {
+                passed(format!("an answer ran for {}", milliseconds(ms)))
             }
-            Some(ms) => Outcome::Unknown(format!("the longest answer ran for only {}", milliseconds(ms))),
-            None => Outcome::unknown("no answer finished"),
+            ms => Err(format!(
+                "the longest answer ran for only {}, and a limit may lie beyond",
+                milliseconds(ms)
+            )
+            .into()),
         };
     };
-    let steps = numbers(requests.iter().map(|(step, _)| step));
-    let sampled: usize =
-        steps.iter().filter_map(|step| scope.run.steps.get(*step)).map(|step| step.sample.len()).sum();
+    let mut steps: Vec<&Step> = requests.iter().map(|(step, _)| *step).collect();
+    steps.dedup_by_key(|step| step.summary.step);
+    let (cut, sampled) = (requests.len(), steps.iter().map(|step| step.sample.len()).sum::<usize>());
     let how = requests[0].1.error.as_ref().map_or("no finish reason".into(), |fault| fault.kind.to_string());
-    let (state, cause, setting) = if were_silent {
-        (
+    let (state, cause, setting) = match were_silent {
+        true => (
             "while silent",
             "how long it waits for a reply",
             "nginx: `proxy_read_timeout`; a load balancer's idle timeout",
-        )
-    } else {
-        (
+        ),
+        false => (
             "in mid-answer",
             "how long a request may last",
             "Envoy: the route's `timeout`; a load balancer's request timeout",
-        )
-    };
-    let details = Details {
-        severity: Severity::Error,
-        message: format!(
-            "{} of {sampled} requests were ended {state} after {} each ({how}), and none lasted longer. A gateway, or \
-             the server, limits {cause}.",
-            requests.len(),
-            milliseconds(after_ms)
         ),
-        evidence: json!({"after_ms": after_ms, "after_s": after_ms / 1e3, "cut": requests.len(), "were_silent": were_silent}),
-        advice: format!("Raise that timeout above your longest request ({setting})."),
-        steps,
     };
-    Outcome::Found(details.costing(requests.len() as f64 / sampled.max(1) as f64, "those requests"))
+    let message = format!(
+        "{cut} of {sampled} requests were ended {state} after {} each ({how}), and none lasted longer. A gateway, or \
+         the server, limits {cause}.",
+        milliseconds(after_ms)
+    );
+    let advice = format!("Raise that timeout above your longest request ({setting}).");
+    let evidence =
+        json!({"after_ms": after_ms, "after_s": after_ms / 1e3, "cut": cut, "were_silent": were_silent});
+    Ok(Finding::new(message, advice, evidence, &steps)
+        .into_error()
+        .costing(cut as f64 / sampled as f64, "those requests"))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::analysis::findings::fixtures::{closed, codes, failed, request, wording};
-    use crate::analysis::run::Run;
-    use crate::data::record::{FaultKind, Record};
+    use crate::analysis::findings::fixtures::*;
 
     /// Four streams that start 300 ms apart and break after `lasted_ms(their number)`, and one that ends well.
     fn broken(lasted_ms: fn(u64) -> u64, whole_ms: u64) -> Run {

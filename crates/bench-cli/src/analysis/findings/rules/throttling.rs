@@ -1,110 +1,92 @@
 //! `throttling`: the server slows down under sustained load, and is fast again after a rest.
 
-use serde_json::json;
+use itertools::Itertools;
 
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, finished, is_swamped, numbers};
-use crate::analysis::findings::signals::probes::Checkpoint;
-use crate::analysis::findings::signals::stream::{length_ms, pace_ms};
-use crate::analysis::stats::{Step, median, quantile};
-use crate::data::experiment::Experiment;
-use crate::data::text::milliseconds;
-use crate::data::units::{Micros, SECOND};
+use super::other_traffic;
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::signals::{noise::noise, probes::Checkpoint, stream::pace_ms};
 
-/// The same load varies by less than this from one minute to the next.
-pub const LEAST_SLOWDOWN: f64 = 1.15;
-/// The paces of a throttled device lie within this factor.
-const STEADY: f64 = 1.05;
+#[distributed_slice(RULES)]
+pub static RULE: Rule =
+    Rule::of_load("throttling", judge).tested_by(&[Sustained, Ladder, Rest]).harms(&[Pace]);
+
 /// The slow state must have lasted this long, which a neighbour's passing load seldom does.
-pub const HOT_SPELL: Micros = 14 * SECOND;
+pub const HOT_SPELL: Micros = 12 * SECOND;
+/// A device warms up under so much load.
+pub const WARMING: Micros = 22 * SECOND;
 
-/// The paces of the requests that began in the last `spell` of the steps.
-pub fn latest_paces(steps: &[&Step], spell: Micros) -> Vec<f64> {
-    let records = || steps.iter().flat_map(|step| finished(step));
-    let from = records().map(|record| record.end_us).max().unwrap_or(0).saturating_sub(spell);
-    records().filter(|record| record.start_us >= from).filter_map(pace_ms).collect()
+/// Behind a router the requests differ by replica, so the quick ones stand for the step.
+pub fn step_pace_ms(step: &Step) -> Option<f64> {
+    quantile(finished(step).filter_map(pace_ms), QUICK)
 }
 
-pub fn judge(scope: &Scope) -> Outcome {
+/// From the first request of the steps to the end of the last.
+fn span(steps: &[&Step]) -> Micros {
+    let moments =
+        steps.iter().flat_map(|step| &step.sample).flat_map(|record| [record.start_us, record.end_us]);
+    moments.minmax().into_option().map_or(0, |(first, last)| last - first)
+}
+
+fn judge(scope: &Scope) -> Outcome {
     let checkpoints = Checkpoint::all(scope);
-    let Some(rested) = checkpoints.iter().find(|one| one.is_rested()) else {
-        return Outcome::unknown("no rest followed a sustained load");
-    };
-    let (before, after): (Vec<&Step>, Vec<&Step>) =
-        scope.of(Experiment::Sustained).iter().partition(|step| step.summary.step < rested.step.summary.step);
-    let hot = latest_paces(&before, HOT_SPELL);
-    let cool = median(after.iter().flat_map(|step| finished(step)).filter_map(pace_ms));
-    let (Some(hot_ms), Some(cool_ms)) = (median(hot.iter().copied()), cool) else {
-        return Outcome::unknown("too little of the sustained load finished");
-    };
-    let records = || before.iter().flat_map(|step| &step.sample);
-    let began = records().map(|record| record.start_us).min().unwrap_or(0);
-    let loaded = milliseconds(length_ms((began, records().map(|record| record.end_us).max().unwrap_or(0))));
-    let (hot_text, cool_text) = (milliseconds(hot_ms), milliseconds(cool_ms));
-    if hot_ms < LEAST_SLOWDOWN * cool_ms {
-        return Outcome::Passed(format!(
-            "a step took {hot_text} after {loaded} of load, and {cool_text} after a rest"
-        ));
-    }
+    let rested = checkpoints.iter().find(|one| one.is_rested()).ok_or("no rest followed a sustained load")?;
+    let is_before = |step: &&Step| step.summary.step < rested.step.summary.step;
+    let (before, after): (Vec<&Step>, Vec<&Step>) = scope.only(&[Sustained]).into_iter().partition(is_before);
+    let hot = &before[(0..before.len()).rfind(|from| span(&before[*from..]) >= HOT_SPELL).unwrap_or(0)..];
+    let [cool_ms, hot_ms] =
+        [&after[..], hot].map(|steps| steps.iter().filter_map(|step| step_pace_ms(step)).collect_vec());
+    // Bursts that follow each other meet the same machine, so the spell counts as two moments and the rest as one.
+    let halves = hot_ms
+        .chunks(hot_ms.len().div_ceil(2).max(1))
+        .filter_map(|half| quantile(half.iter().copied(), QUICK))
+        .collect_vec();
+    let effect = Effect::contrast(&Vec::from_iter(most(cool_ms)), &halves, noise(scope))
+        .ok_or("too little of the sustained load finished")?;
+    let load =
+        span(&scope.only(&[Ladder, LongAnswers, Sustained]).into_iter().filter(is_before).collect_vec());
+    let ([cool, slow], [loaded, rest]) =
+        (effect.in_words(), [load, rested.step.plan.pause.0].map(to_ms).map(milliseconds));
+    let seen = format!("a step took {slow} after {loaded} of load, and {cool} after a rest");
+    (load >= WARMING || effect.exceeds(Size::SLOWER))
+        .then_some(())
+        .ok_or(format!("there was time for only {loaded} of load"))?;
+    effect.decide(Size::SLOWER, &seen)?;
+    let has_lasted = span(hot) >= HOT_SPELL && quantile(hot_ms, QUICK) >= Some(SLIGHT * effect.usual_ms);
+    has_lasted.then_some(()).ok_or("the server was slower under sustained load, but not for long")?;
     // Short requests also clear out what long ones have left in the slots, which a rest does not.
-    let hot_probes = checkpoints.iter().rfind(|one| one.step.summary.step < rested.step.summary.step);
-    let has_recovered = rested.pace_ms < LEAST_SLOWDOWN * checkpoints[0].pace_ms
-        || hot_probes.is_some_and(|hot| hot.pace_ms >= LEAST_SLOWDOWN * rested.pace_ms);
-    if !has_recovered {
-        return Outcome::unknown("the load ran faster after the rest, but the probes were still slow");
-    }
-    // A frontend that is short of processor time slows only a large batch, and unsteadily.
-    let slows_probes = hot_probes.is_some_and(|hot| hot.pace_ms >= LEAST_SLOWDOWN.sqrt() * rested.pace_ms);
-    let [low, high] = [0.15, 0.85].map(|share| quantile(hot.iter().copied(), share).unwrap_or(hot_ms));
-    if !slows_probes && high > STEADY * low {
-        return Outcome::unknown(
-            "the load ran faster after the rest, but its pace was unsteady and lone requests were never slow",
-        );
-    }
-    // Behind a router the requests differ by replica, so like is compared with like.
-    let quick = |paces: Vec<f64>| quantile(paces, 0.15).unwrap_or(0.0);
-    let cool_floor = quick(after.iter().flat_map(|step| finished(step)).filter_map(pace_ms).collect());
-    if quick(hot) < LEAST_SLOWDOWN.sqrt() * cool_floor {
-        return Outcome::unknown("the server was slower under sustained load, but not throughout");
-    }
-    let details = Details {
-        severity: Severity::Warning,
-        message: format!(
-            "After {loaded} of sustained load a step took {hot_text}, and after {} of rest the same load had \
-             {cool_text}. Something holds the server back as it works: heat, a power cap, or a quota that allows bursts.",
-            milliseconds(length_ms((0, rested.step.plan.pause.0)))
-        ),
-        evidence: json!({"loaded_ms": hot_ms, "rested_ms": cool_ms, "slowdown": hot_ms / cool_ms}),
-        advice: "Watch the device's clocks and throttle reasons under load (`nvidia-smi -q -d PERFORMANCE`), and the \
-                 machine's CPU credits. Plan capacity from a long run: a short one flatters this server."
-            .into(),
-        steps: numbers(before.iter().chain(&after)),
-    };
-    let is_lagged = before.iter().all(|step| is_swamped(step));
-    Outcome::found_unless(is_lagged, details.costing(1.0 - cool_ms / hot_ms, "TPOT under sustained load"))
+    let hot_probes_ms = checkpoints.iter().rfind(|one| is_before(&one.step)).map_or(0.0, |one| one.pace_ms);
+    let has_recovered =
+        rested.pace_ms < SLIGHT * checkpoints[0].pace_ms || hot_probes_ms >= SLIGHT * rested.pace_ms;
+    has_recovered
+        .then_some(())
+        .ok_or("the load ran faster after the rest, but the probes were still slow")?;
+    scope.rule_out(&[&other_traffic::RULE])?;
+    rule_out_lag(hot, is_swamped)?;
+    let message = format!(
+        "After {loaded} of load a step took {slow}, and after {rest} of rest the same load had {cool}. Something holds \
+         the server back as it works: heat, a power cap, or a quota that allows bursts."
+    );
+    let advice = "Watch the device's clocks and throttle reasons under load (`nvidia-smi -q -d PERFORMANCE`), and the \
+                  machine's CPU credits. Plan capacity from a long run: a short one flatters this server.";
+    let evidence =
+        json!({"loaded_ms": effect.slow_ms, "rested_ms": effect.usual_ms, "slowdown": effect.ratio()});
+    Ok(Finding::new(message, advice, evidence, &[hot, &after].concat())
+        .costing(effect.share(), "TPOT under sustained load"))
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, diagnosis, request, wording};
-    use crate::analysis::run::Run;
-    use crate::data::experiment::Experiment::{Rest, Sustained};
-    use crate::data::units::{SECOND, Span};
+    use crate::analysis::findings::fixtures::*;
 
+    /// Steps of a second each, a rest, and one more.
     fn load_and_rest(gap_ms: fn(u64) -> u64, rested_ms: u64) -> Run {
-        let answer = |second: u64, gap_ms: u64| {
-            request(1000 * second, 32, (1..=20).map(|token| 1000 * second + gap_ms * token))
+        let answer = |second: u64, gap_ms| {
+            vec![request(1000 * second, 32, (1..=20).map(|n| 1000 * second + gap_ms * n))]
         };
-        let (plan, mut rest) = (closed(1, 32, 20), closed(1, 32, 20));
-        rest.pause = Span(30 * SECOND);
-        diagnosis(
-            "throttling",
-            vec![
-                (Sustained, plan.clone(), (0..24).map(|second| answer(second, gap_ms(second))).collect()),
-                (Rest, rest, vec![answer(54, rested_ms)]),
-                (Sustained, plan, vec![answer(55, rested_ms)]),
-            ],
-        )
+        let (plan, rest) = (closed(1, 32, 20), StepPlan { pause: Span(30 * SECOND), ..closed(1, 32, 20) });
+        let load = (0..24).map(|second| (Sustained, plan.clone(), answer(second, gap_ms(second))));
+        let rested = [(Rest, rest, answer(54, rested_ms)), (Sustained, plan.clone(), answer(55, rested_ms))];
+        diagnosis("throttling", load.chain(rested).collect())
     }
 
     #[test]
@@ -112,6 +94,6 @@ mod tests {
         insta::assert_snapshot!(wording(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 10)));
         assert_eq!(codes(&load_and_rest(|second| if second < 15 { 10 } else { 16 }, 10)), [""; 0]);
         assert_eq!(codes(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 16)), [""; 0]);
-        assert_eq!(codes(&load_and_rest(|second| 13 + second % 5, 10)), [""; 0]);
+        assert_eq!(codes(&load_and_rest(|second| 10 + second % 5 * 2, 10)), [""; 0]);
     }
 }

@@ -1,121 +1,82 @@
 //! `truncated-prompt`: the server cuts long prompts short, and answers as if it had read them.
 
-use serde_json::json;
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::remedy::settings;
+use crate::analysis::findings::signals::failures::kind;
+use crate::data::{plan::TokenSource, record::FaultKind};
 
-use crate::analysis::findings::advice::settings;
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{Scope, finished, numbers};
-use crate::analysis::stats::Step;
-use crate::data::experiment::Experiment;
-use crate::data::plan::TokenSource;
-use crate::data::record::FaultKind;
-use crate::data::server_notes::Software::*;
+#[distributed_slice(RULES)]
+pub static RULE: Rule = Rule::of_requests("truncated-prompt", judge).tested_by(&[PromptLengths]);
 
 /// A count below this is a placeholder, not a context.
-const SMALLEST_CONTEXT: u32 = 64;
+const SMALLEST_CONTEXT: f64 = 64.0;
 
-#[derive(Clone, Copy)]
-struct Count<'a> {
-    step: &'a Step,
-    sent: u32,
-    counted: u32,
-}
-
-impl Count<'_> {
-    fn ratio(&self) -> f64 {
-        f64::from(self.counted) / f64::from(self.sent.max(1))
-    }
-}
-
-pub fn judge(scope: &Scope) -> Outcome {
-    let steps = scope.of(Experiment::PromptLengths);
-    let mut counts: Vec<Count> = Vec::new();
+fn judge(scope: &Scope) -> Outcome {
+    let (steps, mut counts) = (scope.of(&[PromptLengths]), Vec::<(&Step, f64, f64)>::new());
     for step in &steps {
         // Some servers leave what they had cached out of the count.
-        let new =
-            finished(step).filter(|r| r.input_source == Some(TokenSource::Server) && r.shared_tokens == 0);
+        let new = finished(step)
+            .filter(|one| one.input_source == Some(TokenSource::Server) && one.shared_tokens == 0);
         counts.extend(
-            new.filter_map(|r| Some(Count { step, sent: r.asked_input_tokens?, counted: r.input_tokens? })),
+            new.filter_map(|one| Some((*step, one.asked_input_tokens?.into(), one.input_tokens?.into()))),
         );
     }
-    counts.sort_by_key(|count| count.sent);
-    let (Some(shortest), Some(longest)) = (counts.first(), counts.last()) else {
-        return Outcome::unknown("the server does not count a prompt's tokens");
-    };
+    counts.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let &(_, sent, counted) = counts.last().ok_or("the server does not count a prompt's tokens")?;
     // The preflight has seen the count follow the prompt, and has sized the prompts by it.
     let calibration = scope.target.calibration;
-    let is_calibrated = calibration.source == Some(TokenSource::Server) && calibration.overhead > 0.0;
-    let has_grown = f64::from(longest.counted) >= 1.5 * f64::from(shortest.counted);
-    let stopped_growing = counts.iter().any(|shorter| {
-        f64::from(longest.sent) >= 1.3 * f64::from(shorter.sent)
-            && f64::from(longest.counted) <= 1.03 * f64::from(shorter.counted)
-    });
-    let is_cut = longest.counted >= SMALLEST_CONTEXT
-        && (is_calibrated || has_grown)
-        && if stopped_growing {
-            longest.ratio() < 0.8
-        } else {
-            longest.ratio() < 0.6 && !scope.is_diagnosis()
+    let has_grown = counted >= CLEAR * counts[0].2;
+    let follows =
+        has_grown || (calibration.source == Some(TokenSource::Server) && calibration.overhead > 0.0);
+    let plateau = counts.iter().find(|shorter| sent >= NOTABLE * shorter.1 && counted <= SLIGHT * shorter.2);
+    let is_short = sent > NOTABLE * counted;
+    if counted < SMALLEST_CONTEXT
+        || !follows
+        || !(is_short && plateau.is_some() || sent > SLIGHT * CLEAR * counted && !scope.is_diagnosis())
+    {
+        let longer = steps
+            .iter()
+            .flat_map(|step| &step.sample)
+            .filter(|one| one.asked_input_tokens > Some(sent as u32));
+        return match longer
+            .min_by_key(|one| one.asked_input_tokens)
+            .map(|one| (one.asked_input_tokens.unwrap_or(0), kind(one)))
+        {
+            Some((sent, Some(FaultKind::Http(_) | FaultKind::StreamError))) => {
+                passed(format!("a prompt of {sent} tokens was refused, not cut"))
+            }
+            Some((sent, _)) => Err(format!("a prompt of {sent} tokens was not answered in time").into()),
+            None if !has_grown => Err("the server's count does not follow the prompt".into()),
+            None if is_short => Err("the count fell short once, and was not checked again".into()),
+            None => passed(format!("a prompt of {sent} tokens was counted as {counted}")),
         };
-    if !is_cut {
-        return whole(&steps, longest, has_grown);
     }
-    let cut: Vec<&Count> = counts.iter().filter(|count| count.ratio() < 0.8).collect();
-    let also = cut.first().filter(|count| f64::from(longest.sent) >= 1.3 * f64::from(count.sent));
-    Outcome::Found(Details {
-        severity: Severity::Error,
-        message: format!(
-            "The server counted {} tokens in a prompt of {}{}, and answered without an error. It cuts prompts to \
-             fit its context, so the model never sees the rest and long prompts seem faster than they are.",
-            longest.counted,
-            longest.sent,
-            also.map_or(String::new(), |count| format!(" and {} in one of {}", count.counted, count.sent))
-        ),
-        evidence: json!({"sent_tokens": longest.sent, "counted_tokens": longest.counted}),
-        advice: format!(
-            "Raise the context{}, or keep prompts below {} tokens.",
-            settings(
-                scope,
-                &[
-                    (Ollama, "OLLAMA_CONTEXT_LENGTH or num_ctx"),
-                    (Tgi, "--max-input-tokens"),
-                    (Vllm, "leave out truncate_prompt_tokens"),
-                ]
-            ),
-            longest.counted
-        ),
-        steps: numbers(cut.iter().map(|count| &count.step)),
-    })
-}
-
-fn whole(steps: &[&Step], longest: &Count, has_grown: bool) -> Outcome {
-    let longer =
-        || steps.iter().flat_map(|step| &step.sample).filter(|r| r.asked_input_tokens > Some(longest.sent));
-    let is_refused = longer().any(|r| {
-        r.error
-            .as_ref()
-            .is_some_and(|fault| matches!(fault.kind, FaultKind::Http(_) | FaultKind::StreamError))
-    });
-    match longer().filter_map(|record| record.asked_input_tokens).min() {
-        Some(sent) if is_refused => {
-            Outcome::Passed(format!("a prompt of {sent} tokens was refused, not cut"))
-        }
-        Some(sent) => Outcome::Unknown(format!("a prompt of {sent} tokens was not answered in time")),
-        None if !has_grown => Outcome::unknown("the server's count does not follow the prompt"),
-        None if longest.ratio() < 0.8 => {
-            Outcome::unknown("the count fell short once, and was not checked again")
-        }
-        None => {
-            Outcome::Passed(format!("a prompt of {} tokens was counted as {}", longest.sent, longest.counted))
-        }
-    }
+    let also = plateau.map_or(String::new(), |(_, sent, counted)| format!(" and {counted} in one of {sent}"));
+    let message = format!(
+        "The server counted {counted} tokens in a prompt of {sent}{also}, and answered without an error. It cuts \
+         prompts to fit its context, so the model never sees the rest and long prompts seem faster than they are."
+    );
+    let contexts = [
+        (Ollama, "OLLAMA_CONTEXT_LENGTH or num_ctx"),
+        (Tgi, "--max-input-tokens"),
+        (Vllm, "leave out truncate_prompt_tokens"),
+    ];
+    let advice =
+        format!("Raise the context{}, or keep prompts below {counted} tokens.", settings(scope, &contexts));
+    let cut: Vec<&Step> =
+        counts.iter().filter(|count| count.1 > NOTABLE * count.2).map(|count| count.0).collect();
+    Ok(Finding::new(
+        message,
+        advice,
+        json!({"sent_tokens": sent as u32, "counted_tokens": counted as u32}),
+        &cut,
+    )
+    .into_error())
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, request, wording};
-    use crate::analysis::run::Run;
-    use crate::data::record::Record;
+    use crate::analysis::findings::fixtures::*;
 
     fn counted(count: fn(u32) -> u32) -> Run {
         let step = |sent| {

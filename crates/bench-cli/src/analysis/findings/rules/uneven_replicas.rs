@@ -3,147 +3,180 @@
 //! One engine makes a token for all of its streams in each step, so streams that run side by side at different paces
 //! are on different engines.
 
-use serde_json::json;
+use itertools::Itertools;
 
-use crate::analysis::findings::outcome::{Details, Outcome, Severity};
-use crate::analysis::findings::scope::{
-    Scope, finished, first_output_ms, has_equal_requests, numbers, title,
-};
-use crate::analysis::findings::signals::groups::Groups;
-use crate::analysis::findings::signals::stream::{Stream, pace_ms, spread};
-use crate::analysis::stats::{Step, median, quantile};
-use crate::data::experiment::Experiment;
-use crate::data::record::Record;
-use crate::data::text::milliseconds;
-use crate::data::units::Micros;
+use super::{other_traffic, periodic_pauses};
+use crate::analysis::findings::prelude::*;
+use crate::analysis::findings::signals::stream::{Interval, Stream, length_ms, pace_ms, spread};
+use crate::analysis::findings::signals::{groups::Groups, noise::noise};
 
-/// Equal replicas with somewhat unequal batches stay within this factor.
-const LEAST_PACE_RATIO: f64 = 1.25;
+#[distributed_slice(RULES)]
+pub static RULE: Rule =
+    Rule::of_load("uneven-replicas", judge).tested_by(&[Ladder]).harms(&[Waits, Pace, Gaps]);
+
+/// Equal replicas with somewhat unequal batches stay within this.
+const APART: Size = Size::factor(NOTABLE);
 /// A first token also waits for the step under way, and for the network.
-const LEAST_TTFT_RATIO: f64 = 1.5;
-const LEAST_TTFT_DIFFERENCE_MS: f64 = 30.0;
-const FEWEST_SIDE_BY_SIDE: usize = 4;
+const LATER: Size = Size { factor: CLEAR, ms: 30.0 };
+/// So many moments of a step are looked at, and so many requests make a group.
 const MOMENTS: usize = 6;
-const FEWEST_IN_A_SERIES: usize = 9;
-/// A load that comes and goes makes a few long runs of slow requests; a router deals them out.
-const FEWEST_SWITCHES: usize = 5;
+const FEWEST: usize = 3;
 
-pub fn judge(scope: &Scope) -> Outcome {
-    let steps = scope.of_any(&[Experiment::Ladder, Experiment::GivenLoad]);
-    let compared: Vec<(&Step, Option<Groups>)> = steps
-        .iter()
-        .filter(|step| step.plan.workload.mix.len() < 2 && step.summary.by_class.len() < 2)
-        .flat_map(|step| side_by_side(step).into_iter().map(move |groups| (*step, groups)))
-        .collect();
+fn judge(scope: &Scope) -> Outcome {
+    let mut steps = scope.of(&[Ladder, GivenLoad]);
+    steps.retain(|step| step.plan.workload.mix.len() < 2);
     // In large batches the work of the batch can drown the difference, so the lightest steps decide.
-    let mut light = compared.clone();
-    light.sort_by_key(|(step, _)| step.summary.peak_in_flight);
-    light.truncate(3 * MOMENTS);
-    let split: Vec<(&Step, Groups)> =
-        light.iter().filter_map(|(step, groups)| Some((*step, (*groups)?))).collect();
-    if let Some(&(step, groups)) =
-        split.get(split.len() / 2).filter(|_| split.len() >= 3 && 5 * split.len() >= 3 * light.len())
-    {
-        let seen = format!("At {}, streams that ran side by side", title(step));
+    steps.sort_by_key(|step| step.summary.peak_in_flight);
+    if let Some(outcome) = by_name(scope, &steps) {
+        return outcome;
+    }
+    let moments =
+        steps.iter().flat_map(|step| side_by_side(step).into_iter().map(move |groups| (*step, groups)));
+    let moments = moments.take(FEWEST * MOMENTS).collect_vec();
+    let split = moments.iter().filter_map(|(step, groups)| Some((*step, (*groups)?))).collect_vec();
+    if split.len() >= FEWEST && 2 * split.len() > moments.len() {
+        let ((step, groups), steps) = (split[split.len() / 2], split.iter().map(|one| one.0).collect_vec());
         // Others' load can be uneven too, but a replica that is twice as slow is so whatever the reason.
-        return Outcome::Found(finding(&seen, "TPOT", groups, numbers(split.iter().map(|(step, _)| step))))
-            .only_likely_if(groups.ratio() < 2.0);
+        scope.rule_out_if(groups.slow_ms < GROSS * groups.fast_ms, &other_traffic::RULE)?;
+        return found(
+            scope,
+            &format!("At {}, streams that ran side by side", title(step)),
+            "TPOT",
+            groups,
+            &steps,
+        );
     }
-    let ran_alike = light.len() >= MOMENTS && split.is_empty();
-    if let Some(finding) = one_at_a_time(scope, ran_alike) {
-        return Outcome::Likely(finding);
+    if let Some(outcome) = one_at_a_time(scope, moments.len() >= MOMENTS && split.is_empty()) {
+        return outcome;
     }
-    match compared.last() {
-        Some(_) if split.is_empty() => Outcome::Passed("streams that ran side by side kept one pace".into()),
-        Some(_) => Outcome::unknown("streams ran at different paces only now and then"),
-        None => Outcome::unknown("too few streams were seen running side by side"),
-    }
+    moments.first().ok_or("too few streams were seen running side by side")?;
+    split.is_empty().then_some(()).ok_or("streams ran at different paces only now and then")?;
+    passed("streams that ran side by side kept one pace")
+}
+
+/// The step of a stream's engine when it reads no prompt.
+fn quiet_step_ms(stream: &Stream, (from, to): Interval) -> Option<f64> {
+    let gaps = stream.gaps().filter(|gap| from <= gap.0 && gap.1 <= to).map(length_ms).collect_vec();
+    quantile(gaps.iter().copied(), QUICK).filter(|_| gaps.len() > FEWEST)
+}
+
+/// Where the replies name the workers, each is judged at its quickest.
+fn by_name(scope: &Scope, steps: &[&Step]) -> Option<Outcome> {
+    let streams = steps.iter().flat_map(|step| Stream::all(step));
+    let paces =
+        streams.filter_map(|one| Some((one.record.served_by()?, quiet_step_ms(&one, (0, Micros::MAX))?)));
+    let workers = paces.into_group_map().into_iter().filter(|(_, paces)| paces.len() >= FEWEST);
+    let workers = workers
+        .filter_map(|(name, paces)| Some((quantile(paces.iter().copied(), QUICK)?, name, paces.len())));
+    let [(fast_ms, _, fast), .., (slow_ms, name, slow)] =
+        &workers.sorted_by(|a, b| a.0.total_cmp(&b.0)).collect_vec()[..]
+    else {
+        return None;
+    };
+    // A worker that was dealt more of the requests is slower for that alone.
+    let least = Size::factor(APART.factor.max(*slow as f64 / *fast as f64));
+    let effect = Effect::contrast(&[*fast_ms; FEWEST], &[*slow_ms; FEWEST], noise(scope))?;
+    let [quickest, slowest] = effect.in_words();
+    let seen = format!("took {slowest} for a step, and the quickest worker {quickest}");
+    Some(effect.decide(least, &format!("the slowest worker {seen}")).map(|effect| {
+        let all = steps.iter().map(|step| step.sample.len()).sum::<usize>();
+        let mut finding =
+            finding(format!("The worker {name} {seen}"), "TPOT", effect, *slow as f64 / all as f64, steps);
+        finding.evidence["worker"] = name.as_str().into();
+        finding
+    }))
 }
 
 /// For a few moments of the step at which enough streams ran, their two groups, if they had such.
 fn side_by_side(step: &Step) -> Vec<Option<Groups>> {
     let streams = Stream::all(step);
-    let Some(short) = quantile(streams.iter().map(|stream| (stream.ends() - stream.begins()) as f64), 0.1)
-    else {
-        return Vec::new();
-    };
+    let short =
+        quantile(streams.iter().map(|stream| (stream.ends() - stream.begins()) as f64), QUICK).unwrap_or(0.0);
     let at = |anchor: &Stream| {
-        let [from, to] = [0.35, 0.9].map(|share| anchor.begins() + (share * short) as Micros);
-        let running = streams.iter().filter(|stream| stream.spans((from, to)));
-        let gaps: Vec<f64> = running.filter_map(|stream| stream.gap_ms((from, to))).collect();
+        let during =
+            [2.0 * QUICK, 1.0 / SLIGHT].map(|share| anchor.begins() + (share * short) as Micros).into();
+        let gaps = streams
+            .iter()
+            .filter(|one| one.spans(during))
+            .filter_map(|one| quiet_step_ms(one, during))
+            .collect_vec();
         // A replica that was dealt more of the streams is slower for that alone.
-        let is_no_crowding = |groups: &Groups| groups.ratio() > groups.slow as f64 / groups.fast as f64;
-        (gaps.len() >= FEWEST_SIDE_BY_SIDE)
-            .then(|| Groups::of(&gaps, gaps.len() / 12, LEAST_PACE_RATIO).filter(is_no_crowding))
+        let is_no_crowding =
+            |groups: &Groups| groups.slow_ms / groups.fast_ms > groups.slow as f64 / groups.fast as f64;
+        (gaps.len() > FEWEST)
+            .then(|| Groups::of(&gaps, gaps.len() / (2 * MOMENTS), APART).filter(is_no_crowding))
     };
-    spread(&streams, MOMENTS).filter_map(at).collect()
+    // Among unequal requests, the batches of equal replicas differ too.
+    spread(&streams, MOMENTS).filter(|_| has_fixed_lengths(step)).filter_map(at).collect()
 }
 
 /// Lone requests show a replica that is slow to begin, and one whose streams cannot be watched.
-fn one_at_a_time(scope: &Scope, ran_alike: bool) -> Option<Details> {
-    let mut steps = scope.of_any(&[Experiment::Probes, Experiment::Serial]);
-    steps.retain(|step| step.summary.peak_in_flight == 1 && has_equal_requests(step));
-    steps.chunk_by(|a, b| (&a.plan.workload, a.plan.mode) == (&b.plan.workload, b.plan.mode)).find_map(
-        |same| {
-            let records: Vec<&Record> = same.iter().flat_map(|step| finished(step)).collect();
-            let times: Vec<(f64, f64)> =
-                records.iter().filter_map(|one| first_output_ms(one).zip(pace_ms(one))).collect();
-            let (waits, paces): (Vec<f64>, Vec<f64>) = times.iter().copied().unzip();
-            let seen = "Equal requests, sent one at a time,";
-            if let Some(groups) = dealt_out(&paces, LEAST_PACE_RATIO) {
-                return (!ran_alike).then(|| finding(seen, "TPOT", groups, numbers(same)));
-            }
-            let groups = dealt_out(&waits, LEAST_TTFT_RATIO)?;
-            // A load on the one machine would slow their tokens too.
-            let pace = |is_slow| {
-                median(
-                    times
-                        .iter()
-                        .filter(|(wait, _)| (*wait >= groups.boundary_ms) == is_slow)
-                        .map(|(_, pace)| *pace),
-                )
-            };
-            (groups.slow_ms - groups.fast_ms >= LEAST_TTFT_DIFFERENCE_MS && pace(true)? < 1.1 * pace(false)?)
-                .then(|| finding(seen, "TTFT", groups, numbers(same)))
-        },
-    )
+fn one_at_a_time(scope: &Scope, ran_alike: bool) -> Option<Outcome> {
+    let mut steps = scope.of(&[Probes, Serial]);
+    // The first probe after a load may meet the end of it, so a pair says nothing.
+    steps.retain(|step| is_lone(step) && has_equal_requests(step) && step.sample.len() >= FEWEST);
+    steps.chunk_by(|a, b| is_same_work(a, b)).find_map(|same| {
+        let (waits, paces): (Vec<f64>, Vec<f64>) =
+            all_finished(same).filter_map(|one| first_output_ms(one).zip(pace_ms(one))).unzip();
+        let (figure, groups) = match dealt_out(&paces, APART) {
+            Some(groups) => (!ran_alike).then_some(("TPOT", groups))?,
+            None => ("TTFT", dealt_out(&waits, LATER)?),
+        };
+        let pace = |is_slow| {
+            median(
+                waits
+                    .iter()
+                    .zip(&paces)
+                    .filter(|one| (*one.0 >= groups.boundary_ms) == is_slow)
+                    .map(|one| *one.1),
+            )
+        };
+        // A load on the one machine would slow their tokens too, and a pause would delay some first tokens.
+        (figure == "TPOT" || pace(true)? < SLIGHT * pace(false)?).then_some(())?;
+        let rivals = scope
+            .rule_out(&[&other_traffic::RULE])
+            .and(scope.rule_out_if(figure == "TTFT", &periodic_pauses::RULE));
+        Some(rivals.and_then(|()| found(scope, "Equal requests, sent one at a time,", figure, groups, same)))
+    })
 }
 
-fn dealt_out(times: &[f64], least_ratio: f64) -> Option<Groups> {
-    let groups = Groups::of(times, (times.len() / 10).max(3), least_ratio)
-        .filter(|_| times.len() >= FEWEST_IN_A_SERIES)?;
-    let switches =
-        times.windows(2).filter(|pair| (pair[0] >= groups.boundary_ms) != (pair[1] >= groups.boundary_ms));
-    (switches.count() >= FEWEST_SWITCHES.max(4 * groups.fast.min(groups.slow) / 5)).then_some(groups)
+/// A load that comes and goes makes a few long runs of slow requests; a router deals them out.
+fn dealt_out(times: &[f64], apart: Size) -> Option<Groups> {
+    let groups = Groups::of(times, (times.len() / (2 * MOMENTS)).max(FEWEST), apart)?;
+    let runs = times.iter().map(|ms| *ms >= groups.boundary_ms).dedup().count();
+    (runs >= MOMENTS.max(groups.fast.min(groups.slow))).then_some(groups)
 }
 
-fn finding(seen: &str, figure: &str, groups: Groups, steps: Vec<usize>) -> Details {
-    let name = if figure == "TPOT" { "a step of" } else { "a TTFT of" };
-    let mean_ratio = 1.0 + groups.slow_share() * (groups.ratio() - 1.0);
-    Details {
-        severity: Severity::Warning,
-        message: format!(
-            "{seen} fell into two groups: {:.0}% had {name} {}, and the rest {}. They most likely reach different \
-             replicas, of which some are {:.1} times as slow.",
-            100.0 * groups.slow_share(),
-            milliseconds(groups.slow_ms),
-            milliseconds(groups.fast_ms),
-            groups.ratio()
-        ),
-        evidence: json!({"figure": figure.to_lowercase(), "fast_ms": groups.fast_ms, "slow_ms": groups.slow_ms,
-                         "slow_share": groups.slow_share(), "slowdown": groups.ratio()}),
-        advice: "Measure the replicas apart, with a --url for each, and compare the slow one's device, clocks and \
-                 settings. Until then, route by outstanding requests and not in turn."
-            .into(),
+fn found(scope: &Scope, seen: &str, figure: &str, groups: Groups, steps: &[&Step]) -> Outcome {
+    let effect = Effect::contrast(&[groups.fast_ms; FEWEST], &[groups.slow_ms; FEWEST], noise(scope))
+        .ok_or("nothing was timed")?;
+    let (name, percent, [fast, slow]) =
+        (if figure == "TPOT" { "step" } else { figure }, 100.0 * groups.slow_share(), effect.in_words());
+    let seen =
+        format!("{seen} fell into two groups: {percent:.0}% had a {name} of {slow}, and the rest {fast}");
+    let effect = effect.decide(Size::SLOWER, &seen)?;
+    Ok(finding(
+        format!("{seen}. They most likely reach different replicas"),
+        figure,
+        effect,
+        groups.slow_share(),
         steps,
-    }
-    .costing(1.0 - 1.0 / mean_ratio, &format!("the mean {figure}"))
+    ))
+}
+
+fn finding(seen: String, figure: &str, effect: Effect, slow_share: f64, steps: &[&Step]) -> Finding {
+    let advice = "Measure the replicas apart, with a --url for each, and compare the slow one's device, clocks and \
+                  settings. Until then, route by outstanding requests and not in turn.";
+    let evidence = json!({"figure": figure.to_lowercase(), "fast_ms": effect.usual_ms, "slow_ms": effect.slow_ms,
+                          "slow_share": slow_share, "slowdown": effect.ratio()});
+    let finding =
+        Finding::new(format!("{seen}: {:.1} times as slow.", effect.ratio()), advice, evidence, steps);
+    finding.costing(1.0 - 1.0 / (1.0 + slow_share * (effect.ratio() - 1.0)), &format!("the mean {figure}"))
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::analysis::findings::fixtures::{closed, codes, one_after_another, request, wording};
-    use crate::analysis::run::Run;
+    use crate::analysis::findings::fixtures::*;
 
     fn burst(gap_ms: fn(u64) -> u64) -> Run {
         let records = (0..12).map(|user| request(0, 64, (0..64).map(move |token| 50 + gap_ms(user) * token)));

@@ -1,8 +1,7 @@
-//! How fast a burst's streams ran while the most of them ran together.
+//! How fast a step's streams ran while the most of them ran together.
 
 use super::stream::{ALWAYS, Stream, TELLING_STREAMS, are_even, length_ms, spread, usual_tpot_ms};
-use crate::analysis::findings::scope::{finished, last_output_ms};
-use crate::analysis::stats::{Step, median};
+use crate::analysis::findings::prelude::*;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {
@@ -17,23 +16,20 @@ pub struct Batch {
 
 impl Batch {
     pub fn of(step: &Step) -> Option<Self> {
-        let mut streams = Stream::all(step);
-        streams.retain(|stream| !stream.record.is_failed());
-        Self::watched(streams).or_else(|| Self::unwatched(step))
+        Self::watched(step).or_else(|| Self::unwatched(step))
     }
 
-    fn watched(mut streams: Vec<Stream>) -> Option<Self> {
-        let whole = streams.iter().filter(|stream| stream.record.is_ok());
-        let first_end = whole.map(Stream::ends).min()?;
-        streams.retain(|stream| stream.begins() <= first_end);
+    fn watched(step: &Step) -> Option<Self> {
+        let mut streams = Stream::all(step);
+        let first_end = streams.iter().filter(|stream| stream.record.is_ok()).map(Stream::ends).min()?;
+        streams.retain(|stream| !stream.record.is_failed() && stream.begins() <= first_end);
         let last_begin = streams.last()?.begins();
-        let is_even = |stream: &&Stream| {
+        let is_even = |stream: &Stream| {
             let gaps = stream.gaps().filter(|gap| gap.0 >= last_begin && gap.1 <= first_end);
             are_even(&gaps.map(length_ms).collect::<Vec<_>>())
         };
-        let telling = || spread(&streams, TELLING_STREAMS);
         Some(Self {
-            is_even: 3 * telling().filter(is_even).count() >= 2 * telling().count(),
+            is_even: CLEAR * share_of(spread(&streams, TELLING_STREAMS), is_even) >= 1.0,
             streams: streams.len() as u32,
             tpot_ms: usual_tpot_ms(&streams, (last_begin, first_end))
                 .or_else(|| usual_tpot_ms(&streams, ALWAYS))?,
@@ -47,15 +43,11 @@ impl Batch {
             let tokens = record.output_tokens.filter(|_| step.summary.counts_tokens());
             Some(last_output_ms(record)? / f64::from(tokens.unwrap_or(record.asked_output_tokens).max(1)))
         });
-        Some(Self {
-            streams: step.summary.requests.ok as u32,
-            tpot_ms: median(each)?,
-            lead_tokens: 0.0,
-            is_even: true,
-        })
+        let streams = step.summary.requests.ok.min(step.summary.peak_in_flight) as u32;
+        Some(Self { streams, tpot_ms: median(each)?, lead_tokens: 0.0, is_even: true })
     }
 
     pub fn tokens_per_s(&self) -> f64 {
-        1e3 * f64::from(self.streams) / self.tpot_ms.max(1e-3)
+        1e3 * f64::from(self.streams) / self.tpot_ms.max(f64::EPSILON)
     }
 }

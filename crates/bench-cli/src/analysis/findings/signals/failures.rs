@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::analysis::findings::scope::{Scope, finished, least, most};
-use crate::analysis::stats::{Step, median};
-use crate::data::experiment::Experiment;
-use crate::data::record::{FaultKind, Record};
-use crate::data::units::{SECOND, to_ms};
+use crate::analysis::findings::prelude::*;
+use crate::data::record::FaultKind::{self, *};
+
+/// A server that sheds load only beyond so many requests in flight is protecting itself.
+pub const AMPLE_IN_FLIGHT: u64 = 128;
 
 pub fn kind(record: &Record) -> Option<FaultKind> {
     record.error.as_ref().map(|fault| fault.kind)
@@ -23,19 +23,17 @@ pub struct Failures {
 
 impl Failures {
     pub fn new(scope: &Scope) -> Self {
-        let experiments = scope.steps.iter().filter(|step| step.plan.experiment.is_some());
-        Self { largest_answered: experiments.flat_map(|step| finished(step)).map(size).max().unwrap_or(0) }
+        Self { largest_answered: all_finished(&scope.steps).map(size).max().unwrap_or(0) }
     }
 
     pub fn of(&self, step: &Step) -> BTreeMap<String, u64> {
         let mut counts = step.summary.errors.clone();
-        counts.remove(&FaultKind::ClientResources.to_string());
-        if step.plan.experiment.is_some_and(|experiment| experiment != Experiment::GivenLoad) {
-            for kind in step.sample.iter().filter(|record| self.is_provoked(record)).filter_map(kind) {
-                counts.entry(kind.to_string()).and_modify(|count| *count = count.saturating_sub(1));
-            }
+        for kind in
+            step.sample.iter().filter(|one| !is_users_load(step) && self.is_provoked(one)).filter_map(kind)
+        {
+            counts.entry(kind.to_string()).and_modify(|count| *count = count.saturating_sub(1));
         }
-        counts.retain(|_, count| *count > 0);
+        counts.retain(|kind, count| *count > 0 && *kind != ClientResources.to_string());
         counts
     }
 
@@ -44,11 +42,11 @@ impl Failures {
         const FITS_ANY_CONTEXT: u32 = 256;
         const TEXTLESS_TOKENS: u32 = 4;
         match kind(record) {
-            Some(FaultKind::Http(400 | 413 | 422)) => size(record) > FITS_ANY_CONTEXT,
-            Some(FaultKind::Http(500) | FaultKind::StreamError) => {
+            Some(Http(400 | 413 | 422)) => size(record) > FITS_ANY_CONTEXT,
+            Some(Http(500) | StreamError) => {
                 record.chunks_us.is_empty() && size(record) > self.largest_answered
             }
-            Some(FaultKind::Empty) => record.asked_output_tokens <= TEXTLESS_TOKENS,
+            Some(Empty) => record.asked_output_tokens <= TEXTLESS_TOKENS,
             _ => false,
         }
     }
@@ -63,98 +61,74 @@ pub struct Cut<'a> {
 }
 
 impl<'a> Cut<'a> {
-    /// Gateways are set in seconds. What fails sooner is refused or broken.
-    const SHORTEST_MS: f64 = 900.0;
-
     pub fn of(scope: &Scope<'a>) -> Option<Self> {
         // Where other failures blur the picture, the requests that were sent to be cut still show it.
-        Self::among(scope, &scope.steps, false).or_else(|| Self::among(scope, &scope.steps, true)).or_else(
-            || Self::among(scope, &scope.of(Experiment::LongAnswers), true).filter(|_| scope.is_diagnosis()),
-        )
+        let tries =
+            [(&scope.steps, false), (&scope.steps, true), (&scope.only(&[LongAnswers, SilentAnswer]), true)];
+        tries.into_iter().find_map(|(steps, were_silent)| Self::among(scope, steps, were_silent))
     }
 
     /// With `were_silent` the time counts from a request's last sign of life, and otherwise from its start.
     fn among(scope: &Scope<'a>, steps: &[&'a Step], were_silent: bool) -> Option<Self> {
-        let elapsed_ms: fn(&Record) -> f64 = if were_silent { last_silence_ms } else { whole_ms };
+        /// A timer may start at the first byte, and be noticed only with the next token: this share, and a hiccup.
+        const TOLERANCE: f64 = 0.05;
+        let elapsed_ms = |record: &Record| {
+            let last_sign = record.chunks_us.last().copied().or(record.first_byte_us).filter(|_| were_silent);
+            to_ms(record.end_us.saturating_sub(last_sign.unwrap_or(record.start_us)))
+        };
         let records = steps.iter().flat_map(|step| step.sample.iter().map(move |one| (*step, one)));
-        let mut requests: Vec<(&Step, &Record)> = records
-            .filter(|(_, record)| was_broken_off(record) && elapsed_ms(record) >= Self::SHORTEST_MS)
-            .collect();
+        // Gateways are set in seconds. What fails sooner is refused or broken.
+        let mut requests: Vec<_> =
+            records.filter(|(_, one)| was_broken_off(one) && SLIGHT * elapsed_ms(one) >= 1e3).collect();
         let (broken, after_ms) = (requests.len(), median(requests.iter().map(|(_, one)| elapsed_ms(one)))?);
-        // A timer may start at the first byte, and may be noticed only with the next token.
-        let tolerance_ms = 0.05 * after_ms + 100.0;
+        let tolerance_ms = TOLERANCE * after_ms + HICCUP_MS;
         requests.retain(|(_, record)| (elapsed_ms(record) - after_ms).abs() <= tolerance_ms);
-        let lasted_ms = if were_silent { wait_for_headers_ms } else { whole_ms };
+        // Silences after the headers may have been bridged by comments, which leave no record.
+        let lasted_ms = |one: &Record| {
+            to_ms(
+                one.first_byte_us.filter(|_| were_silent).unwrap_or(one.end_us).saturating_sub(one.start_us),
+            )
+        };
         let mut all = scope.steps.iter().flat_map(|step| &step.sample);
-        let is_outlasted =
-            all.any(|record| !record.is_failed() && lasted_ms(record) > after_ms + 2.0 * tolerance_ms);
-        let range = |of: fn(&Record) -> f64| {
+        let is_outlasted = all.any(|one| !one.is_failed() && lasted_ms(one) > after_ms + 2.0 * tolerance_ms);
+        let range = |of: &dyn Fn(&Record) -> f64| {
             let values = || requests.iter().map(|(_, record)| of(record));
             most(values()).zip(least(values())).map_or(0.0, |(most, least)| most - least)
         };
         // A crash ends requests at one instant, and a fault at one token after as many tokens.
-        let is_by_timer = range(|record| to_ms(record.end_us)) > 2.0 * range(elapsed_ms) + 100.0
-            && (were_silent || range(|record| record.chunks_us.len() as f64) > 0.0);
-        let is_round = (after_ms - (after_ms / 1e3).round() * 1e3).abs() <= 60.0;
+        let is_by_timer = range(&|one| to_ms(one.end_us)) > 2.0 * range(&elapsed_ms) + HICCUP_MS
+            && (were_silent || range(&|one| one.chunks_us.len() as f64) > 0.0);
+        let is_round = 2.0 * (after_ms - (after_ms / 1e3).round() * 1e3).abs() <= HICCUP_MS;
         // One request is enough only where it was sent to be cut, and was so on the second.
-        let fewest = if !scope.is_diagnosis() {
-            3
-        } else if is_round {
-            1
-        } else {
-            2
-        };
-        (requests.len() >= fewest
-            && 2 * requests.len() > broken
-            && !is_outlasted
-            && (is_by_timer || is_round))
-            .then_some(Self { after_ms, requests, were_silent })
+        let is_repeated = requests.len() > if scope.is_diagnosis() { usize::from(!is_round) } else { 2 };
+        let is_cut = is_repeated && 2 * requests.len() > broken && !is_outlasted && (is_by_timer || is_round);
+        is_cut.then_some(Self { after_ms, requests, were_silent })
     }
 }
 
-fn whole_ms(record: &Record) -> f64 {
-    to_ms(record.end_us.saturating_sub(record.start_us))
-}
-
-fn last_silence_ms(record: &Record) -> f64 {
-    let last_sign = record.chunks_us.last().copied().or(record.first_byte_us).unwrap_or(record.start_us);
-    to_ms(record.end_us.saturating_sub(last_sign))
-}
-
-/// Later silences may have been bridged by comments, which leave no record.
-fn wait_for_headers_ms(record: &Record) -> f64 {
-    to_ms(record.first_byte_us.unwrap_or(record.end_us).saturating_sub(record.start_us))
-}
-
 fn was_broken_off(record: &Record) -> bool {
-    use FaultKind::*;
     // Some gateways close a stream as if it had ended well.
-    let is_unfinished = record.is_ok()
-        && record.finish_reason.is_none()
-        && record.output_tokens.is_some_and(|tokens| tokens < record.asked_output_tokens / 10 * 9);
-    is_unfinished
+    let is_short = record
+        .output_tokens
+        .is_some_and(|tokens| SLIGHT * f64::from(tokens) < record.asked_output_tokens.into());
+    (record.is_ok() && record.finish_reason.is_none() && is_short)
         || matches!(kind(record), Some(Truncated | Reset | StreamError | Http(408 | 502..=504 | 524)))
 }
 
 /// The requests a second that a step got through once it was being refused. Absent where few were refused.
 pub fn passing_per_s(step: &Step) -> Option<f64> {
-    const LEAST_REFUSED_SHARE: f64 = 0.1;
     // By then the burst allowance is used up.
     let from = step.sample.iter().find(|record| record.is_refused())?.start_us;
     let later: Vec<&Record> = step.sample.iter().filter(|record| record.start_us > from).collect();
-    let seconds = Some(later.last()?.start_us - from).filter(|span| *span >= SECOND)? as f64 / SECOND as f64;
-    let refused = later.iter().filter(|record| record.is_refused()).count();
-    (refused as f64 >= LEAST_REFUSED_SHARE * later.len() as f64)
-        .then(|| (later.len() - refused) as f64 / seconds)
+    let seconds = to_seconds(Some(later.last()?.start_us - from).filter(|span| *span >= SECOND)?);
+    let passed = later.iter().filter(|record| !record.is_refused()).count() as f64;
+    (later.len() as f64 >= SLIGHT * passed).then(|| passed / seconds)
 }
 
 /// The rate that gets through, if it stayed the same when more and longer requests were sent. A limit on requests in
 /// flight lets fewer long ones through, and random failures let more through when more are sent.
 pub fn proven_rate_limit(scope: &Scope) -> Option<f64> {
-    const MOST_DIFFERENCE: f64 = 1.4;
-    let steps = scope.steps.iter().filter(|step| step.plan.experiment == Some(Experiment::Refusals));
-    let rates: Vec<f64> = steps.filter_map(|step| passing_per_s(step)).collect();
+    let rates: Vec<f64> = scope.only(&[Refusals]).into_iter().filter_map(passing_per_s).collect();
     let [.., short, long] = rates[..] else { return None };
-    // Over a few seconds, one request more or less is a part of a low rate.
-    (short.max(long) <= MOST_DIFFERENCE * short.min(long) + 0.5).then_some((short + long) / 2.0)
+    (short.max(long) <= CLEAR * short.min(long)).then_some(short.midpoint(long))
 }

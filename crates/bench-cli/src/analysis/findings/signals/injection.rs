@@ -1,17 +1,17 @@
 //! What a prompt did to the streams that were running when it arrived.
 
+use super::clumps::clumps;
 use super::pauses::catches_up;
-use super::stream::{ALWAYS, Interval, Stream, length_ms};
-use crate::analysis::findings::scope::{first_output_ms, prompt_tokens};
-use crate::analysis::stats::{Step, mean, median, quantile};
-use crate::data::record::Record;
+use super::stream::{ALWAYS, Interval, Stream, length_ms, spread};
+use crate::analysis::findings::prelude::*;
+use crate::data::experiment::Experiment;
 
-/// How many of a step's longest and shortest prompts are looked at.
+/// How many of a step's longest prompts are looked at.
 const SAMPLE: usize = 8;
-/// Behind a router only the streams of the prompt's own replica pause, so the upper quarter stands for all.
-const PAUSED_QUANTILE: f64 = 0.8;
+/// Below this, even a prompt that is read in one piece is read quickly.
+const SHORTEST_PROMPT: u32 = 900;
 
-/// A prompt that arrived among running streams, with no other prompt being read.
+/// A long prompt that arrived among running streams, with no other prompt being read.
 #[derive(Clone, Copy)]
 pub struct Injection<'a> {
     pub step: &'a Step,
@@ -29,6 +29,17 @@ pub struct Injection<'a> {
 }
 
 impl<'a> Injection<'a> {
+    /// Those of the longest prompts. Noise lengthens pauses, so the one with the shortest comes first.
+    pub fn longest(scope: &Scope<'a>, pause_ms: fn(&Self) -> f64) -> Result<Vec<Self>, Absent> {
+        let mut all: Vec<Self> =
+            scope.of(&[Experiment::Injection, GivenLoad]).into_iter().flat_map(Self::all).collect();
+        let longest = most(all.iter().map(|one| one.tokens.into()));
+        let longest = longest.ok_or("no long prompt was read while another stream could be seen running")?;
+        all.retain(|one| SLIGHT * f64::from(one.tokens) >= longest);
+        all.sort_by(|a, b| pause_ms(a).total_cmp(&pause_ms(b)));
+        Ok(all)
+    }
+
     pub fn all(step: &'a Step) -> Vec<Self> {
         let mut streams = Stream::all(step);
         streams.sort_by_key(|stream| stream.record.start_us);
@@ -36,84 +47,59 @@ impl<'a> Injection<'a> {
         let (mut alone, mut answered_at) = (Vec::new(), 0);
         for (place, stream) in streams.iter().enumerate() {
             let is_last = streams.get(place + 1).is_none_or(|next| next.record.start_us >= stream.begins());
-            if answered_at <= stream.record.start_us && is_last {
-                alone.push(stream.record);
-            }
+            alone.extend((answered_at <= stream.record.start_us && is_last).then_some(stream.record));
             answered_at = answered_at.max(stream.begins());
         }
-        alone.sort_by_key(|record| prompt_tokens(record));
-        if alone.len() > 2 * SAMPLE {
-            alone.drain(SAMPLE..alone.len() - SAMPLE);
-        }
-        // What is left of a repeated prompt may fit one piece.
-        alone.retain(|record| record.shared_tokens <= prompt_tokens(record).unwrap_or(0) / 2);
+        // What is left of a repeated prompt may fit one piece, and a buffer joins many short pauses into one.
+        alone.retain(|record| prompt_tokens(record) >= Some(SHORTEST_PROMPT.max(2 * record.shared_tokens)));
+        alone.sort_by_key(|record| std::cmp::Reverse(prompt_tokens(record)));
+        alone.truncate(if clumps(step).is_some() { 0 } else { SAMPLE });
         alone.into_iter().filter_map(|record| Self::of(step, record, &streams)).collect()
     }
 
     fn of(step: &'a Step, prompt: &Record, streams: &[Stream]) -> Option<Self> {
         let (from, to) = (prompt.start_us, *prompt.chunks_us.first()?);
-        let is_running = |stream: &&Stream| {
-            stream.begins() <= from && stream.record.chunks_us.iter().filter(|at| **at > from).count() > 2
-        };
-        let running: Vec<&Stream> = streams.iter().filter(is_running).collect();
-        let before = |stream: &&Stream| stream.gap_ms((0, from)).or(stream.gap_ms(ALWAYS));
-        let usual_gap_ms = median(running.iter().filter_map(before))?;
+        let goes_on = |stream: &&Stream| stream.record.chunks_us.iter().filter(|at| **at > from).count() > 2;
+        let running: Vec<&Stream> =
+            streams.iter().filter(|one| one.begins() <= from).filter(goes_on).collect();
+        let usual_gap_ms =
+            median(spread(&running, SAMPLE).filter_map(|one| one.gap_ms((0, from)).or(one.gap_ms(ALWAYS))))?;
         // The way there and back is no part of a hang.
         let link = step.health_checks.iter().map(|(from, to)| to.saturating_sub(*from)).min().unwrap_or(0);
-        let checks = || {
-            step.health_checks
-                .iter()
-                .map(|(sent, came)| (sent + link, *came))
-                .filter(|check| check.0 < to && check.1 > from)
-        };
+        let is_during = |interval: &Interval| interval.0 < to && interval.1 > from;
+        let checks = || step.health_checks.iter().map(|(sent, came)| (sent + link, *came)).filter(is_during);
         let is_frontends = |stream: &Stream, gap: Interval| {
             let hung = |check: Interval| length_ms((check.0.max(gap.0), check.1.min(gap.1)));
             catches_up(stream, gap, usual_gap_ms) || checks().any(|check| 2.0 * hung(check) >= length_ms(gap))
         };
         let pause_ms = |in_frontend: bool| {
             let longest = |stream: &&Stream| {
-                let during = stream.gaps().filter(|gap| gap.1 > from && gap.0 < to);
-                let own = during.filter(|gap| is_frontends(stream, *gap) == in_frontend);
+                let own =
+                    stream.gaps().filter(is_during).filter(|gap| is_frontends(stream, *gap) == in_frontend);
                 own.map(|gap| length_ms((gap.0.max(from), gap.1.min(to)))).fold(0.0, f64::max)
             };
-            quantile(running.iter().map(longest), PAUSED_QUANTILE)
+            // Behind a router only the streams of the prompt's own replica pause.
+            quantile(running.iter().map(longest), 1.0 - QUICK)
         };
-        let engine_pause_ms = pause_ms(false)?;
-        let gaps = running.iter().flat_map(|stream| stream.gaps()).filter(|gap| gap.1 > from && gap.0 < to);
-        let pieces_ms = gaps.map(length_ms).filter(|ms| (0.25..1.1).contains(&(ms / engine_pause_ms)));
+        let (engine_pause_ms, gaps) = (pause_ms(false)?, running.iter().flat_map(|stream| stream.gaps()));
+        let pieces_ms = gaps
+            .filter(is_during)
+            .map(length_ms)
+            .filter(|ms| (QUICK..SLIGHT).contains(&(ms / engine_pause_ms)));
         Some(Self {
             step,
-            piece_ms: mean(pieces_ms).unwrap_or(engine_pause_ms),
             tokens: prompt_tokens(prompt)?.saturating_sub(prompt.shared_tokens),
             wait_ms: first_output_ms(prompt)?,
             engine_pause_ms,
+            piece_ms: mean(pieces_ms).unwrap_or(engine_pause_ms),
             frontend_pause_ms: pause_ms(true)?,
-            health_check_ms: checks().map(length_ms).reduce(f64::max),
+            health_check_ms: most(checks().map(length_ms)),
             usual_gap_ms,
         })
     }
-}
 
-/// The longest prompts of a run, and those of at most a third of their length.
-pub struct Injections<'a> {
-    pub long: Vec<Injection<'a>>,
-    pub short: Vec<Injection<'a>>,
-}
-
-impl<'a> Injections<'a> {
-    /// Below this, even a prompt that is read in one piece is read quickly.
-    const SHORTEST_LONG_PROMPT: u32 = 900;
-
-    pub fn of(steps: &[&'a Step]) -> Option<Self> {
-        let all: Vec<Injection> = steps.iter().flat_map(|step| Injection::all(step)).collect();
-        let longest =
-            all.iter().map(|one| one.tokens).max().filter(|most| *most >= Self::SHORTEST_LONG_PROMPT)?;
-        let kind = |from, to| all.iter().copied().filter(|one| (from..=to).contains(&one.tokens)).collect();
-        Some(Self { long: kind(longest - longest / 8, longest), short: kind(0, longest / 3) })
+    /// A pause counts from this length, if it also spans several of the streams' steps.
+    pub fn is_long(&self, pause_ms: f64, least_ms: f64) -> bool {
+        pause_ms >= least_ms.max(GROSS * GROSS * self.usual_gap_ms)
     }
-}
-
-/// Noise lengthens pauses, so the shortest of a kind stands for it.
-pub fn quietest<'a>(kind: &[Injection<'a>], pause_ms: fn(&Injection) -> f64) -> Option<Injection<'a>> {
-    kind.iter().copied().min_by(|a, b| pause_ms(a).total_cmp(&pause_ms(b)))
 }

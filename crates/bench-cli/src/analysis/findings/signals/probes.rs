@@ -1,9 +1,7 @@
 //! The reference probes of a diagnosis: one small request, repeated from its start to after its idle spell.
 
 use super::stream::pace_ms;
-use crate::analysis::findings::scope::{Scope, finished, first_output_ms, least};
-use crate::analysis::stats::Step;
-use crate::data::experiment::Experiment;
+use crate::analysis::findings::prelude::*;
 
 /// One step of probes. Each figure is that of its quickest request, which noise and a slow replica touch least.
 #[derive(Clone, Copy)]
@@ -16,20 +14,15 @@ pub struct Checkpoint<'a> {
 impl<'a> Checkpoint<'a> {
     /// In order. Empty in any other run.
     pub fn all(scope: &Scope<'a>) -> Vec<Self> {
-        let is_probe =
-            |step: &&&Step| matches!(step.plan.experiment, Some(Experiment::Probes | Experiment::Rest));
-        scope.steps.iter().filter(is_probe).filter_map(|step| Self::of(step)).collect()
-    }
-
-    fn of(step: &'a Step) -> Option<Self> {
-        Some(Self {
-            step,
-            pace_ms: least(finished(step).filter_map(pace_ms))?,
-            ttft_ms: least(finished(step).filter_map(first_output_ms))?,
-        })
+        let of_step = |step: &'a Step| {
+            let [pace_ms, ttft_ms] =
+                [pace_ms, first_output_ms].map(|time| least(finished(step).filter_map(time)));
+            Some(Self { step, pace_ms: pace_ms?, ttft_ms: ttft_ms? })
+        };
+        scope.only(&[Probes, Rest]).into_iter().filter_map(of_step).collect()
     }
 
     pub fn is_rested(&self) -> bool {
-        self.step.plan.experiment == Some(Experiment::Rest)
+        self.step.plan.experiment == Some(Rest)
     }
 }

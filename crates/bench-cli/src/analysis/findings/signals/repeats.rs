@@ -1,62 +1,102 @@
-//! In a diagnosis, the sequence of hits and misses when one prefix is sent again and again.
+//! What a cache saves when one user sends a prefix again and again.
 
-use crate::analysis::findings::scope::{Scope, finished, first_output_ms, least, prompt_tokens};
-use crate::analysis::stats::Step;
-use crate::data::experiment::Experiment;
-use crate::data::record::Record;
+use crate::analysis::findings::prelude::*;
+use crate::data::units::Lengths;
 
-/// Of the time that a cache could save, a hit saves at least this share, and a miss at most that.
-const HIT: f64 = 0.5;
-const MISS: f64 = 0.25;
+/// Of what a cache could save, a hit saves at least this share, and a miss at most that.
+pub const HIT: f64 = 0.5;
+pub const MISS: f64 = 0.25;
+/// Caches work in blocks, and a shorter prefix may not fill one.
+const SHORTEST_PREFIX: u32 = 200;
+/// A saving is not seen in a first token's time unless it is this large.
+const LEAST_SAVING: Size = Size { factor: 1.0 / (1.0 - MISS), ms: 10.0 };
+
+pub fn prefix_tokens(step: &Step) -> Option<u32> {
+    let prefix = step.plan.workload.shared_prefix.filter(|_| step.summary.requests.ok > 0)?;
+    Some(prefix.tokens).filter(|tokens| *tokens >= SHORTEST_PREFIX)
+}
 
 /// The requests that followed the first with one prefix.
 pub struct Repeats<'a> {
     pub step: &'a Step,
-    /// Whether each was a hit. Those that were neither clearly are left out.
-    pub hits: Vec<bool>,
+    pub is_whole_prompt: bool,
+    /// The time to the first output of a short prompt, and of a new one of their length. Absent if these are alike.
+    pub short_and_new_ms: Option<[f64; 2]>,
     pub times_ms: Vec<f64>,
+    /// The part of the possible saving that each had, by its time and by the server's count.
+    pub timed: Vec<f64>,
+    pub counted: Vec<f64>,
 }
 
 impl<'a> Repeats<'a> {
     pub fn all(scope: &Scope<'a>) -> Vec<Self> {
-        let mut steps = scope.of(Experiment::Prefixes);
-        steps.retain(|step| step.plan.experiment.is_some());
-        let (sharing, short): (Vec<&Step>, Vec<&Step>) =
-            steps.iter().partition(|step| step.plan.workload.shared_prefix.is_some());
-        let firsts = || sharing.iter().filter_map(|step| finished(step).next());
-        let short_ms = least(short.iter().flat_map(|step| finished(step)).filter_map(first_output_ms));
-        let new_ms = least(firsts().filter_map(first_output_ms));
-        let counts_hold = counts_are_hits(scope)
-            && sharing.iter().flat_map(|step| finished(step)).any(|record| cached_share(record) > Some(HIT));
-        let is_hit = |record: &Record| {
-            if counts_hold {
-                return Some(cached_share(record) > Some(HIT));
+        let mut steps = scope.of(&[Prefixes]);
+        steps.retain(|step| is_lone(step));
+        let counts_are_hits = counts_are_hits(scope);
+        steps.iter().filter_map(|step| Self::of(step, &steps, counts_are_hits)).collect()
+    }
+
+    fn of(step: &'a Step, all: &[&Step], counts_are_hits: bool) -> Option<Self> {
+        let workload = &step.plan.workload;
+        let prefix =
+            prefix_tokens(step).filter(|_| workload.shared_prefix.is_some_and(|own| own.groups == 1))?;
+        let Some(Lengths::Fixed(length)) = workload.input_tokens else { return None };
+        let (mut short, mut new, mut repeats) = (Vec::new(), Vec::new(), Vec::new());
+        let is_alike = |other: &&&Step| {
+            (other.plan.workload.output_tokens, other.plan.mode) == (workload.output_tokens, step.plan.mode)
+        };
+        for other in all.iter().filter(is_alike) {
+            let mut is_known = other.plan.load.warmup > 0;
+            for record in finished(other).filter(|record| record.turn == 0) {
+                match record.asked_input_tokens? {
+                    _ if record.shared_tokens > 0 && std::mem::replace(&mut is_known, true) => {
+                        repeats.extend((other.summary.step == step.summary.step).then_some(record))
+                    }
+                    asked if asked == length => new.extend(first_output_ms(record)),
+                    asked => short.extend(
+                        first_output_ms(record).filter(|_| f64::from(asked) <= MISS * f64::from(length)),
+                    ),
+                }
             }
-            let savable_ms =
-                Some(new_ms? - short_ms?).filter(|ms| *ms >= (0.25 * new_ms.unwrap_or(0.0)).max(10.0))?;
-            let saving = (new_ms? - first_output_ms(record)?) / savable_ms;
-            (!(MISS..HIT).contains(&saving)).then_some(saving >= HIT)
+        }
+        let shared = (f64::from(prefix) / f64::from(length)).min(1.0);
+        let times = least(short)
+            .zip(least(new))
+            .filter(|(short, new)| *new >= LEAST_SAVING.over(*short) && shared >= HIT);
+        let times_ms: Vec<f64> = repeats.iter().filter_map(|record| first_output_ms(record)).collect();
+        let saving = |ms: &f64| times.map(|(short, new)| (new - ms) / (shared * (new - short)));
+        let counts = counts_are_hits && repeats.iter().any(|record| record.cached_tokens.is_some());
+        let count = |record: &&Record| {
+            counts.then(|| f64::from(record.cached_tokens.unwrap_or(0)) / f64::from(prefix))
         };
-        let of_step = |step: &&'a Step| {
-            let judged = finished(step).skip(1).filter_map(|one| is_hit(one).zip(first_output_ms(one)));
-            let (hits, times_ms) = judged.unzip();
-            Self { step, hits, times_ms }
-        };
-        sharing.iter().map(of_step).collect()
+        Some(Self {
+            step,
+            is_whole_prompt: prefix >= length,
+            short_and_new_ms: times.map(Into::into),
+            timed: times_ms.iter().filter_map(saving).collect(),
+            counted: repeats.iter().filter_map(count).collect(),
+            times_ms,
+        })
+    }
+
+    /// Whether each was a hit, and its time. Those that were neither clearly are left out.
+    pub fn hits(&self) -> Vec<(bool, f64)> {
+        let savings =
+            if self.counted.iter().any(|share| *share >= HIT) { &self.counted } else { &self.timed };
+        let clear = savings.iter().zip(&self.times_ms).filter(|(saving, _)| !(MISS..HIT).contains(*saving));
+        clear.map(|(saving, ms)| (*saving >= HIT, *ms)).collect()
     }
 
     pub fn misses(&self) -> usize {
-        self.hits.iter().filter(|is_hit| !**is_hit).count()
+        self.hits().iter().filter(|(is_hit, _)| !is_hit).count()
     }
-}
-
-fn cached_share(record: &Record) -> Option<f64> {
-    Some(f64::from(record.cached_tokens?) / f64::from(prompt_tokens(record)?.max(1)))
 }
 
 /// A disaggregated server counts even a new prompt as cached, since its decoder was handed the whole of it.
 pub fn counts_are_hits(scope: &Scope) -> bool {
-    let steps = scope.steps.iter().filter(|step| step.plan.experiment == Some(Experiment::Prefixes));
-    let firsts = steps.filter(|step| step.plan.workload.shared_prefix.is_some());
-    firsts.filter_map(|step| step.sample.first()).all(|record| cached_share(record) < Some(HIT))
+    let firsts =
+        scope.only(&[Prefixes]).into_iter().filter_map(|step| prefix_tokens(step).zip(step.sample.first()));
+    firsts
+        .into_iter()
+        .all(|(prefix, first)| f64::from(first.cached_tokens.unwrap_or(0)) < HIT * f64::from(prefix))
 }

@@ -1,8 +1,7 @@
 //! The server's speed for one user, and what a larger batch would still gain.
 
 use super::stream::{ALWAYS, Stream, usual_tpot_ms};
-use crate::analysis::findings::scope::{Scope, finished, first_output_ms, least, prompt_tokens};
-use crate::analysis::stats::Step;
+use crate::analysis::findings::prelude::*;
 
 /// A shorter prompt's time is mostly overhead.
 const SHORTEST_TELLING_PROMPT: u32 = 200;
@@ -18,21 +17,18 @@ pub struct Speed {
 impl Speed {
     /// Absent unless some step had one user.
     pub fn alone(scope: &Scope) -> Option<Self> {
-        let steps: Vec<&Step> =
-            scope.steps.iter().copied().filter(|step| step.summary.peak_in_flight == 1).collect();
-        let records = || steps.iter().flat_map(|step| finished(step));
-        let ttft_ms = least(records().filter_map(first_output_ms))?;
-        let shortest = records().filter_map(prompt_tokens).min().unwrap_or(0);
-        let per_token = records().filter(|record| record.shared_tokens == 0).filter_map(|record| {
-            let more = prompt_tokens(record)?.checked_sub(shortest + SHORTEST_TELLING_PROMPT)?;
-            Some((first_output_ms(record)? - ttft_ms) / f64::from(more + SHORTEST_TELLING_PROMPT))
-        });
-        let paces = steps.iter().filter_map(|step| usual_tpot_ms(&Stream::all(step), ALWAYS));
-        Some(Self {
-            tpot_ms: crate::analysis::stats::quantile(paces, 0.25)?,
-            prefill_ms_per_token: crate::analysis::stats::median(per_token).filter(|ms| *ms > 0.0),
-            ttft_ms,
-        })
+        let steps: Vec<&Step> = scope.steps.iter().copied().filter(|step| is_lone(step)).collect();
+        let ttft_ms = least(all_finished(&steps).filter_map(first_output_ms))?;
+        let shortest = all_finished(&steps).filter_map(prompt_tokens).min().unwrap_or(0);
+        let per_token =
+            all_finished(&steps).filter(|record| record.shared_tokens == 0).filter_map(|record| {
+                let more = Some(prompt_tokens(record)? - shortest)
+                    .filter(|more| *more >= SHORTEST_TELLING_PROMPT)?;
+                Some((first_output_ms(record)? - ttft_ms) / f64::from(more))
+            });
+        let tpot_ms =
+            quantile(steps.iter().filter_map(|step| usual_tpot_ms(&Stream::all(step), ALWAYS)), QUICK)?;
+        Some(Self { tpot_ms, prefill_ms_per_token: median(per_token).filter(|ms| *ms > 0.0), ttft_ms })
     }
 
     /// By what factor throughput would grow if a batch with this TPOT were twice as large. It is 2 while a further

@@ -1,9 +1,6 @@
 //! A streamed answer as its deliveries. Tokens that came together are one delivery, so a gap is a step of the engine.
 
-use crate::analysis::findings::scope::last_output_ms;
-use crate::analysis::stats::{Step, median};
-use crate::data::record::Record;
-use crate::data::units::{Micros, to_ms};
+use crate::analysis::findings::prelude::*;
 
 /// The events of one step may be written one by one, but no model makes a step this quickly.
 const SAME_DELIVERY: Micros = 500;
@@ -71,7 +68,7 @@ impl<'a> Stream<'a> {
         &later[..later.partition_point(|(at, _)| *at <= to)]
     }
 
-    pub fn deliveries_in(&self, interval: Interval) -> usize {
+    pub(super) fn deliveries_in(&self, interval: Interval) -> usize {
         self.within(interval).len()
     }
 
@@ -98,9 +95,8 @@ impl<'a> Stream<'a> {
 /// Whether most gaps are near their median. An engine's steps are, but not what a frontend or a machine that is short
 /// of processor time makes of them.
 pub fn are_even(gaps_ms: &[f64]) -> bool {
-    const NEAR: std::ops::Range<f64> = 0.7..1.4;
     let Some(usual_ms) = median(gaps_ms.iter().copied()) else { return false };
-    3 * gaps_ms.iter().filter(|ms| NEAR.contains(&(**ms / usual_ms))).count() >= 2 * gaps_ms.len()
+    CLEAR * share_of(gaps_ms, |ms| (ms / usual_ms).max(usual_ms / ms) < CLEAR) >= 1.0
 }
 
 /// At most `most` of the items, evenly spaced.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use itertools::Itertools;
 
 use super::grid;
-use crate::analysis::findings::{Code, Severity};
+use crate::analysis::findings::{Severity, rules::overloaded};
 use crate::analysis::model::Unit;
 use crate::analysis::run::Run;
 use crate::analysis::tuning::HOPELESS;
@@ -228,8 +228,8 @@ fn doubts_of(run: &Run) -> Vec<String> {
     let findings = run.findings().into_iter().filter(|finding| finding.severity > Severity::Info);
     let findings = findings
         .map(|finding| finding.code)
-        .filter(|code| run.header.capacity.is_none() || *code != Code::Overloaded);
-    let names = findings.map(Code::name).unique().join(", ");
+        .filter(|code| run.header.capacity.is_none() || *code != overloaded::RULE.code);
+    let names = findings.unique().join(", ");
     fit.into_iter().chain((!names.is_empty()).then(|| format!("Its run has findings: {names}."))).collect()
 }
 

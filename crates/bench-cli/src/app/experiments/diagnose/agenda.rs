@@ -1,7 +1,7 @@
 //! Which experiments a diagnosis runs, in which order, and how much time each can count on.
 
 use super::gentle;
-use crate::analysis::findings::Code;
+use crate::analysis::findings::Rule;
 use crate::data::experiment::Experiment::{self, *};
 
 pub struct Item {
@@ -13,23 +13,29 @@ pub struct Item {
     pub sends: &'static str,
 }
 
+impl Item {
+    /// It takes as long on any server.
+    pub fn is_a_wait(&self) -> bool {
+        matches!(self.experiment, LongAnswers | Sustained | Rest)
+    }
+}
+
 const fn item(experiment: Experiment, seconds: f64, has_checkpoint: bool, sends: &'static str) -> Item {
     Item { experiment, seconds, has_checkpoint, sends }
 }
 
-/// Fresh slots are needed first. The heavy loads follow each other, so that the server is hot before its rest. The
-/// long answers take whatever time is left.
-const AGENDA: [Item; 17] = [
-    item(Probes, 9.0, false, "up to 18 small requests, one at a time, and 3 more between experiments"),
+/// Fresh slots are needed first. The heavy loads follow each other, so that the server is hot before its rest.
+const AGENDA: [Item; 18] = [
+    item(Probes, 7.0, false, "up to 18 small requests, one at a time, and 2 more between experiments"),
     item(
         Serial,
         18.0,
         true,
         "rounds of prompts of up to 4,096 tokens, one at a time, with short ones between",
     ),
-    item(OutputLengths, 5.0, false, "one user's answers of 4 to 256 tokens"),
+    item(OutputLengths, 4.0, false, "one user's answers of 4 to 256 tokens"),
     item(Connections, 3.0, false, "tiny requests on reused and new connections"),
-    item(Prefixes, 12.0, true, "two to four long prefixes, each up to 12 times"),
+    item(Prefixes, 12.0, true, "two to five long prefixes, each up to 12 times"),
     item(GivenLoad, 30.0, false, "the workload and load that were given"),
     item(Ladder, 22.0, false, "bursts of 4 to 320 short prompts, until throughput stops growing"),
     item(Refusals, 6.0, false, "if requests were refused, 20 to 480 a second for 4 s"),
@@ -37,45 +43,19 @@ const AGENDA: [Item; 17] = [
     item(Drain, 10.0, false, "a full batch whose answers end one by one"),
     item(TokenLadder, 24.0, true, "bursts of long prompts, of up to 160,000 tokens in all"),
     item(Modes, 8.0, false, "up to 128 users, streamed and not"),
-    item(Sustained, 22.0, true, "up to 64 users for 22 s"),
-    item(Rest, 38.0, false, "nothing for 32 s, and then the first probes again"),
     item(PromptLengths, 4.0, false, "a prompt past the context, or of up to 24,000 tokens"),
-    item(HangUps, 12.0, false, "up to 192 requests that hang up"),
-    item(
-        LongAnswers,
-        38.0,
-        false,
-        "up to 4 streams of 34 or 64 s, and one answer of 11 s that is not streamed",
-    ),
+    item(HangUps, 14.0, false, "up to 192 requests that hang up"),
+    item(LongAnswers, 34.0, false, "2 streams of 62 s, and up to 16 that join them"),
+    item(Sustained, 6.0, true, "bursts of up to 40 users, until the load has lasted 22 s"),
+    item(Rest, 39.0, false, "nothing for 32 s, and then the first probes and those bursts again"),
+    item(SilentAnswer, 2.0, false, "one answer of 11 s that is not streamed"),
 ];
 
-/// The experiments without which the finding's own would be wrongly sized, or would leave a rival standing.
-fn also_needs(code: Code) -> &'static [Experiment] {
-    match code {
-        Code::Drift => &[Rest],
-        Code::Queueing => &[TokenLadder],
-        Code::Throttling => &[Ladder, Rest],
-        Code::CorruptOutput => &[Prefixes, HangUps],
-        Code::RateLimited
-        | Code::KvPressure
-        | Code::BatchCliff
-        | Code::StreamingPenalty
-        | Code::PrefillStall
-        | Code::FrontendBlocked
-        | Code::AbandonedWork => &[Ladder],
-        _ => &[],
-    }
-}
-
 pub fn agenda(checks: &[String], is_gentle: bool, has_given_load: bool) -> Vec<&'static Item> {
-    let is_needed = |experiment: Experiment| {
-        let needs =
-            |code: &Code| code.experiment() == Some(experiment) || also_needs(*code).contains(&experiment);
-        match experiment {
-            Probes => true,
-            GivenLoad => has_given_load,
-            _ => Code::ALL.iter().any(|code| code.is_among(checks) && needs(code)),
-        }
+    let is_needed = |experiment| match experiment {
+        Probes => true,
+        GivenLoad => has_given_load,
+        _ => Rule::all().any(|rule| rule.is_among(checks) && rule.experiments.contains(&experiment)),
     };
     let is_allowed = |experiment| !is_gentle || gentle::EXPERIMENTS.contains(&experiment);
     AGENDA.iter().filter(|item| is_needed(item.experiment) && is_allowed(item.experiment)).collect()

@@ -3,15 +3,15 @@
 use super::diagnosis::{Diagnosis, Stop};
 use super::gentle;
 use super::steps::{FEW_TOKENS, is_refused, one_by_one, span};
-use crate::analysis::findings::rules::delayed_ack::FLOOR_MS;
+use crate::analysis::findings::records::first_output_ms;
+use crate::analysis::findings::rules::{cache_blind_routing, delayed_ack, prefix_cache_miss, short_output};
 use crate::analysis::findings::signals::repeats::Repeats;
-use crate::analysis::findings::{Code, first_output_ms};
 use crate::data::experiment::Experiment;
 use crate::data::plan::{SharedPrefix, StepPlan};
 
 pub async fn output_lengths(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    let longest = diagnosis.output_for(1.5, 48, 256);
-    for tokens in [4, (longest / 4).max(20), longest] {
+    let longest = diagnosis.output_for(1.0, 48, short_output::LONGEST_USUAL_ANSWER);
+    for tokens in [4, longest] {
         diagnosis.measure(one_by_one(Experiment::OutputLengths, 2, diagnosis.short_prompt, tokens)).await?;
     }
     Ok(())
@@ -24,12 +24,12 @@ pub async fn connections(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         for is_new in [turn % 2 == 1, turn % 2 == 0] {
             let mut step = one_by_one(Experiment::Connections, 7, diagnosis.short_prompt, FEW_TOKENS);
             (step.load.new_connections, step.repeat) = (is_new, turn);
-            step.pause = span(if turn > 1 && !diagnosis.has_found(Code::DelayedAck) { 2.0 } else { 0.0 });
+            step.pause = span(if turn > 1 && !diagnosis.has_found(&delayed_ack::RULE) { 2.0 } else { 0.0 });
             let times = diagnosis.measure(step).await?.sample.iter().skip(1).filter_map(first_output_ms);
             reused_ms = times.reduce(f64::min).filter(|_| !is_new).unwrap_or(reused_ms);
         }
-        let is_suspect =
-            (FLOOR_MS..1.3 * FLOOR_MS).contains(&reused_ms) || diagnosis.has_found(Code::DelayedAck);
+        let is_suspect = (delayed_ack::FLOOR_MS..1.3 * delayed_ack::FLOOR_MS).contains(&reused_ms)
+            || diagnosis.has_found(&delayed_ack::RULE);
         if !is_suspect && (turn > 0 || diagnosis.speed.first_token() > 0.15) {
             break;
         }
@@ -44,7 +44,9 @@ pub async fn prefixes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     /// Enough for hits to begin behind eight replicas.
     const MOST_REPEATS: f64 = 12.0;
     const SECONDS_A_PREFIX: f64 = 7.0;
-    const PREFIXES: u32 = 4;
+    /// Until one has missed, so few show that a router is not blind.
+    const FEW_REPEATS: u32 = 5;
+    const PREFIXES: u32 = 5;
     // Long enough to show garbage on a cache hit.
     let output = diagnosis.output_for(0.15, 5, 12);
     let alone = |requests, length| {
@@ -58,23 +60,27 @@ pub async fn prefixes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
             Some(SharedPrefix { tokens: length.saturating_sub(own), share: 1.0, groups: 1 });
         step
     };
-    let longest = diagnosis.budget.as_ref().map_or(4096, |_| gentle::LONGEST_PROMPT);
+    let longest = diagnosis.budget.as_ref().map_or(3072, |_| gentle::LONGEST_PROMPT);
     let mut length = diagnosis.input_for(0.4).clamp(384, longest);
-    let requests =
+    let most =
         (SECONDS_A_PREFIX / diagnosis.speed.seconds(1, length, output)).clamp(4.0, MOST_REPEATS) as u32;
+    let mut requests = most.min(FEW_REPEATS);
     for turn in 0..PREFIXES {
         let began = diagnosis.now_s();
         diagnosis.measure(alone(2, diagnosis.short_prompt)).await?;
         length =
             diagnosis.measure_fitting(length, |length| repeating(requests, length, OWN_TOKENS, turn)).await?;
         let all = diagnosis.scope().map(|scope| Repeats::all(&scope)).unwrap_or_default();
-        let is_mixed = all.iter().any(|one| (1..one.hits.len()).contains(&one.misses()));
-        let is_settled = turn > 0 && (!is_mixed || diagnosis.has_found(Code::CacheBlindRouting));
+        let was_short = requests < most && all.iter().any(|one| one.misses() > 0);
+        requests = if was_short { most } else { requests };
+        let is_mixed = all.iter().any(|one| (1..one.hits().len()).contains(&one.misses()));
+        let is_settled =
+            turn > 0 && !was_short && (!is_mixed || diagnosis.has_found(&cache_blind_routing::RULE));
         if is_settled || diagnosis.seconds_left() < 1.5 * (diagnosis.now_s() - began) {
             break;
         }
     }
-    if diagnosis.has_found(Code::PrefixCacheMiss)
+    if diagnosis.has_found(&prefix_cache_miss::RULE)
         && diagnosis.seconds_left() > 4.0 * diagnosis.speed.seconds(1, length, 2)
     {
         diagnosis.measure(repeating(3, length, 0, 0)).await?;

@@ -4,13 +4,15 @@
 //! once, bursts on the two sides close in on the size.
 
 use super::diagnosis::{Diagnosis, Stop};
+use super::sizing::Speed;
 use super::steps::{arrival, burst, script};
-use crate::analysis::findings::rules::batch_cliff::LEAST_JUMP;
 use crate::analysis::findings::signals::batch::Batch;
-use crate::analysis::findings::signals::stream::{Stream, are_even, length_ms};
+use crate::analysis::findings::signals::stream::{Interval, Stream, are_even, length_ms};
 use crate::analysis::stats::{Step, median};
 use crate::data::experiment::Experiment;
 
+/// Padding a batch to the next captured size costs less.
+const LEAST_JUMP: f64 = 1.13;
 const SMALLEST_BATCH: u32 = 8;
 /// The batch shrinks no further than this.
 const LAST_STREAMS: f64 = 3.0;
@@ -34,25 +36,29 @@ pub async fn search(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         arrival(f64::from(rank) * 4e-4, short, (lead + later as u32).min(diagnosis.room(short)))
     };
     let drain = script(Experiment::Drain, (1..=top).map(request).collect());
-    let in_the_drain = suspect(diagnosis.measure(drain).await?);
+    let speed = diagnosis.speed;
+    let in_the_drain = suspect(diagnosis.measure(drain).await?, &speed);
     let Some((low, high)) = in_the_drain.or_else(|| between_rungs(diagnosis)) else { return Ok(()) };
     bisect(diagnosis, low.max(2), high.min(top)).await
 }
 
 /// The sizes between which the pace of the longest stream fell most, if that was a jump.
-fn suspect(step: &Step) -> Option<(u32, u32)> {
+fn suspect(step: &Step, speed: &Speed) -> Option<(u32, u32)> {
     let streams = Stream::all(step);
     let longest = streams.iter().max_by_key(|stream| stream.ends())?;
     let all_begun = streams.last()?.begins();
     let gaps: Vec<_> = longest.gaps().filter(|gap| gap.0 >= all_begun).collect();
     let typical = |gaps: &[_]| median(gaps.iter().copied().map(length_ms)).unwrap_or(1.0);
-    let fall = |around: &[_]| typical(&around[..WINDOW]) / typical(&around[WINDOW..]);
+    let running = |at| streams.iter().filter(|stream| stream.spans((at, at))).count() as u32;
+    // Beyond what the streams that ended meanwhile had cost.
+    let pace = |side: &[Interval]| typical(side) / speed.tpot(running(side[WINDOW / 2].0));
+    let fall = |around: &[_]| pace(&around[..WINDOW]) / pace(&around[WINDOW..]);
     let is_even = |side: &[_]| are_even(&side.iter().copied().map(length_ms).collect::<Vec<_>>());
     let jumps = gaps
         .windows(2 * WINDOW)
         .filter(|around| fall(around) >= LEAST_JUMP && around.chunks(WINDOW).all(is_even));
     let around = jumps.max_by(|a, b| fall(a).total_cmp(&fall(b)))?;
-    let running = |at| streams.iter().filter(|stream| stream.spans((at, at))).count() as u32;
+
     let (low, high) = (running(around[2 * WINDOW - 1].1), running(around[0].0));
     Some(((low - low / 20).saturating_sub(1), high + high / 20 + 1))
 }
@@ -78,7 +84,7 @@ async fn bisect(diagnosis: &mut Diagnosis<'_>, mut low: u32, mut high: u32) -> R
     diagnosis.borrow_time(15.0);
     for _ in 0..MOST_BISECTIONS {
         let began = diagnosis.now_s();
-        if slow < LEAST_JUMP * fast {
+        if !is_jump(diagnosis, [low, high], slow / fast) {
             return Ok(());
         }
         if high <= low + 1 {
@@ -101,13 +107,17 @@ async fn bisect(diagnosis: &mut Diagnosis<'_>, mut low: u32, mut high: u32) -> R
             break;
         }
     }
-    if slow >= LEAST_JUMP * fast {
-        diagnosis.borrow_time(8.0);
+    if is_jump(diagnosis, [low, high], slow / fast) {
+        diagnosis.take_time(8.0);
         for size in [low, high, low] {
             tpot_ms(diagnosis, size).await?;
         }
     }
     Ok(())
+}
+
+fn is_jump(diagnosis: &Diagnosis, [low, high]: [u32; 2], slowdown: f64) -> bool {
+    slowdown >= LEAST_JUMP * diagnosis.speed.tpot(high) / diagnosis.speed.tpot(low)
 }
 
 /// Absent if the tokens came too unevenly to tell.

@@ -2,23 +2,26 @@
 
 use super::diagnosis::{Diagnosis, Stop};
 use super::gentle;
-use super::steps::{arrival, is_refused, one_by_one, script, span, users};
-use crate::analysis::findings::rules::throttling::{HOT_SPELL, LEAST_SLOWDOWN, latest_paces};
-use crate::analysis::findings::{Code, first_output_ms};
-use crate::analysis::stats::{median, quantile};
+use super::steps::{arrival, burst, is_refused, one_by_one, script, span};
+use crate::analysis::findings::effects::SLIGHT;
+use crate::analysis::findings::records::first_output_ms;
+use crate::analysis::findings::rules::throttling::{HOT_SPELL, WARMING, step_pace_ms};
+use crate::analysis::findings::rules::{cold_start, stream_cut};
+use crate::analysis::findings::signals::probes::Checkpoint;
+use crate::analysis::stats::{Step, quantile};
 use crate::data::experiment::Experiment;
-use crate::data::plan::{Mode, StepPlan};
+use crate::data::plan::{Arrival, Mode, StepPlan};
 use crate::data::units::{SECOND, to_seconds};
 
-const SUSTAINED_S: f64 = 22.0;
-/// Just past the 30 seconds after which many servers go to sleep.
-const IDLE_S: f64 = 32.0;
-/// Just past the usual timeouts of gateways.
-const LONG_ANSWERS_S: [f64; 2] = [64.0, 34.0];
+/// Just past the usual timeouts of servers and of gateways.
+const IDLE_S: f64 = (cold_start::USUAL_TIMEOUT / SECOND + 2) as f64;
+const LONG_ANSWERS_S: [f64; 2] = [(stream_cut::LONGEST_USUAL_LIMIT / SECOND + 2) as f64, 32.0];
 const SILENT_ANSWER_S: f64 = 11.0;
+/// So many streams keep a device busy.
+const BUSY_STREAMS: u32 = 8;
 
 fn probe_step(diagnosis: &mut Diagnosis, experiment: Experiment, requests: u32) -> StepPlan {
-    let tokens = diagnosis.output_for(0.35, 24, 48);
+    let tokens = diagnosis.output_for(0.3, 16, 48);
     let mut step = one_by_one(
         experiment,
         requests,
@@ -32,8 +35,8 @@ fn probe_step(diagnosis: &mut Diagnosis, experiment: Experiment, requests: u32) 
 
 /// Enough of them to show two groups, or others' requests.
 pub async fn first_probes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    let each_s = diagnosis.speed.seconds(1, diagnosis.short_prompt, 24);
-    let step = probe_step(diagnosis, Experiment::Probes, (7.0 / each_s).clamp(9.0, 18.0) as u32);
+    let each_s = diagnosis.speed.seconds(1, diagnosis.short_prompt, 16);
+    let step = probe_step(diagnosis, Experiment::Probes, (5.0 / each_s).clamp(9.0, 18.0) as u32);
     let waits = diagnosis.measure(step).await?.sample.iter().filter_map(first_output_ms);
     let longest_s = quantile(waits, 0.9).unwrap_or(0.0) / 1e3;
     diagnosis.speed.longest_wait = longest_s.max(diagnosis.speed.first_token());
@@ -41,7 +44,7 @@ pub async fn first_probes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
 }
 
 pub async fn checkpoint(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    let step = probe_step(diagnosis, Experiment::Probes, 3);
+    let step = probe_step(diagnosis, Experiment::Probes, 2);
     diagnosis.measure(step).await?;
     let rise = diagnosis
         .scope()
@@ -56,103 +59,140 @@ pub async fn is_down(diagnosis: &mut Diagnosis<'_>) -> bool {
         return false;
     }
     let step = StepPlan { pause: span(2.0), ..probe_step(diagnosis, Experiment::Sizing, 1) };
-    diagnosis.borrow_time(10.0);
+    diagnosis.take_time(10.0);
     diagnosis.measure(step).await.is_ok_and(|probe| probe.summary.requests.ok == 0)
 }
 
-/// Steps that end by their count and not at a deadline, so that no work is left behind.
+/// A rung of the ladder again and again, until the server has been busy for long, or has been slow for long.
 pub async fn sustained(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    const MOST_USERS: u32 = 64;
-    const WAVES: u32 = 3;
+    const MOST_USERS: u32 = 40;
+    const FEWEST_BURSTS: u32 = 3;
     let (limits, short) = (diagnosis.limits, diagnosis.short_prompt);
-    let output = diagnosis.output_among(limits.at_the_knee(MOST_USERS), 1.4, 24, 512);
-    let crowd = limits.at_the_knee(MOST_USERS).min(limits.fitting(short + output));
-    let (began, mut first_ms) = (diagnosis.now_s(), None);
-    let (mut until_s, mut has_slowed) = (began + SUSTAINED_S, false);
-    for repeat in 0.. {
-        let step_began = diagnosis.now_s();
-        let step = StepPlan { repeat, ..users(Experiment::Sustained, crowd, WAVES * crowd, short, output) };
-        let latest_ms = median(latest_paces(&[diagnosis.measure(step).await?], 3 * SECOND));
-        first_ms = first_ms.or(latest_ms);
-        // A slowdown that sets in late must be watched for long enough too.
-        if latest_ms > first_ms.map(|ms| LEAST_SLOWDOWN * ms) && !std::mem::replace(&mut has_slowed, true) {
-            until_s = until_s.max(diagnosis.now_s() + to_seconds(HOT_SPELL));
-            diagnosis.borrow_time(to_seconds(HOT_SPELL));
+    let crowd = limits.at_the_knee(MOST_USERS);
+    let output = limits.lead_tokens(crowd) + diagnosis.output_among(crowd, 0.8, 24, 512);
+    let step = burst(Experiment::Sustained, crowd.min(limits.fitting(short + output)), short, output);
+    let rungs = diagnosis.steps_of(Experiment::Ladder).into_iter();
+    let cool_ms = rungs.filter(|rung| rung.summary.concurrency >= Some(crowd)).find_map(step_pace_ms);
+    let is_busy = |step: &&Step| step.summary.peak_in_flight >= BUSY_STREAMS.into();
+    let busy_s: f64 = diagnosis
+        .steps_of(Experiment::LongAnswers)
+        .into_iter()
+        .filter(is_busy)
+        .filter_map(|step| step.summary.duration_s)
+        .sum();
+    let (mut until_s, mut has_slowed) = (diagnosis.now_s() + to_seconds(WARMING) - busy_s, false);
+    for repeat in 1.. {
+        let began = diagnosis.now_s();
+        let Some(pace_ms) =
+            step_pace_ms(diagnosis.measure(StepPlan { repeat: repeat - 1, ..step.clone() }).await?)
+        else {
+            break;
+        };
+        let mut is_slow = cool_ms.is_some_and(|ms| pace_ms >= SLIGHT * ms);
+        // The ladder itself may have met a hot device.
+        if repeat == FEWEST_BURSTS && !is_slow && !has_slowed {
+            checkpoint(diagnosis).await?;
+            let all = diagnosis.scope().map(|scope| Checkpoint::all(&scope)).unwrap_or_default();
+            is_slow = all
+                .first()
+                .zip(all.last())
+                .is_some_and(|(first, last)| last.pace_ms >= SLIGHT * first.pace_ms);
         }
-        let step_s = diagnosis.now_s() - step_began;
-        if diagnosis.now_s() + step_s / 3.0 >= until_s
-            || diagnosis.seconds_left() < step_s
-            || latest_ms.is_none()
-        {
+        if is_slow && !std::mem::replace(&mut has_slowed, true) {
+            until_s = until_s.max(diagnosis.now_s() + to_seconds(HOT_SPELL));
+            diagnosis.take_time(to_seconds(HOT_SPELL));
+        }
+        let is_done = repeat >= FEWEST_BURSTS && diagnosis.now_s() >= until_s;
+        if is_done || diagnosis.seconds_left() < diagnosis.now_s() - began {
             break;
         }
     }
     Ok(())
 }
 
-/// Sends nothing for a while, and then the probes and one step of the sustained load again.
+/// Sends nothing for a while, and then the probes and the sustained load again.
 pub async fn rest(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     const SHORTEST_IDLE_S: f64 = 10.0;
     let mut probes = probe_step(diagnosis, Experiment::Rest, 4);
-    let mut again = diagnosis.steps_of(Experiment::Sustained).last().map(|step| step.plan.clone());
-    let idle_s =
-        (diagnosis.seconds_left() - diagnosis.expected_s(&probes) - 3.0).clamp(SHORTEST_IDLE_S, IDLE_S);
+    let bursts = diagnosis.steps_of(Experiment::Sustained);
+    // A slowdown that was watched for long deserves a second look.
+    let again: Vec<StepPlan> = bursts.iter().step_by(4).take(2).map(|step| step.plan.clone()).collect();
     // Waking up may take longer than any estimate.
     diagnosis.borrow_time(45.0);
+    let idle_s = (diagnosis.seconds_left()
+        - 1.5 * again.iter().chain([&probes]).map(|step| diagnosis.expected_s(step)).sum::<f64>())
+    .clamp(SHORTEST_IDLE_S, IDLE_S);
     (probes.pause, probes.load.duration) = (span(idle_s), Some(span(45.0)));
     diagnosis.measure(probes).await?;
-    if let Some(mut step) = again.take() {
-        // With fewer waves, fewer of its steps would also read prompts, and it would seem faster for that.
-        step.load.duration = None;
+    for step in again {
         diagnosis.measure(step).await?;
     }
     Ok(())
 }
 
-/// A few streams that only decode, for as long as there is time; and one long answer that is not streamed, which a
-/// gateway's read timeout meets as silence.
+/// Two streams that only decode, for longer than gateways allow. A crowd joins them, so that the device warms up too.
 pub async fn long_answers(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    const MOST_STREAMS: u32 = 4;
+    const MOST_STREAMS: u32 = 16;
     /// So that a cut after one elapsed time differs from a crash at one instant.
-    const STAGGER_S: f64 = 0.4;
-    let (short, is_gentle) = (diagnosis.short_prompt, diagnosis.budget.is_some());
-    diagnosis.add_overtime();
-    let spare_s = diagnosis.seconds_left() - 4.0;
-    let is_affordable =
-        |seconds: &f64| seconds + SILENT_ANSWER_S <= spare_s && !(is_gentle && *seconds > LONG_ANSWERS_S[1]);
-    let seconds = LONG_ANSWERS_S.into_iter().find(is_affordable).unwrap_or(spare_s.min(LONG_ANSWERS_S[1]));
-    // The speed is known only roughly, so the answers are too long and the deadline ends them.
-    let tokens_for = |diagnosis: &Diagnosis, seconds: f64| {
-        diagnosis.output_for(1.3 * seconds, 16, if is_gentle { 4000 } else { 16_000 })
+    const STAGGER_S: f64 = 0.2;
+    /// The crowd stays for this share of the time.
+    const CROWDED: f64 = 0.8;
+    let (short, limits) = (diagnosis.short_prompt, diagnosis.limits);
+    diagnosis.take_time((LONG_ANSWERS_S[1] + 2.0 - diagnosis.seconds_left()).clamp(0.0, 4.0));
+    let spare_s = diagnosis.seconds_left() - 1.5;
+    let seconds = LONG_ANSWERS_S.into_iter().find(|seconds| *seconds <= spare_s).unwrap_or(spare_s.max(1.0));
+    let pool = limits.kv_tokens.map_or(u32::MAX, |pool| pool / 4 * 3);
+    let mut tokens = overlong(diagnosis, seconds).min(pool);
+    let room =
+        limits.admitted.filter(|admitted| *admitted <= BUSY_STREAMS).map_or(pool, |_| diagnosis.room(0));
+    let first = (room / (short + tokens)).clamp(1, limits.admitted.unwrap_or(2).min(2));
+    // The crowd's answers end by themselves, so that no server goes on with them through the next experiments.
+    let crowded = |streams: u32| diagnosis.speed.long_answer(first + streams, CROWDED * seconds) as u32;
+    let fits = |streams: &u32| {
+        streams * (short + crowded(*streams)) + first * tokens <= limits.held_tokens.min(room)
     };
-    let mut tokens =
-        tokens_for(diagnosis, seconds).min(diagnosis.limits.kv_tokens.map_or(u32::MAX, |pool| pool / 4 * 3));
-    let streams = match diagnosis.limits.admitted {
-        _ if is_gentle => gentle::MOST_IN_FLIGHT,
-        Some(admitted @ ..=8) => admitted.min(2).min((diagnosis.room(0) / (short + tokens)).max(1)),
-        _ => MOST_STREAMS.min(diagnosis.limits.fitting(short + tokens)),
-    };
+    let streams = (0..=MOST_STREAMS.min(limits.streams).saturating_sub(first)).rfind(fits).unwrap_or(0);
+    let crowds_tokens = crowded(streams);
     loop {
-        let arrivals = (0..streams).map(|place| arrival(f64::from(place) * STAGGER_S, short, tokens));
-        let mut step = script(Experiment::LongAnswers, arrivals.collect());
-        step.load.duration = Some(span(
-            (seconds + f64::from(streams) * STAGGER_S).min(diagnosis.seconds_left() - 1.5).max(1.0),
-        ));
+        let leaving = |place| Arrival {
+            hang_up_after: Some(span(seconds)),
+            ..arrival(f64::from(place) * 2.0 * STAGGER_S, short, tokens)
+        };
+        let joining = |place| {
+            arrival(
+                (1.0 - CROWDED) * seconds + f64::from(place) * STAGGER_S / 2.0,
+                short,
+                crowds_tokens.min(tokens),
+            )
+        };
+        let mut step = script(
+            Experiment::LongAnswers,
+            (0..first).map(leaving).chain((0..streams).map(joining)).collect(),
+        );
+        step.load.duration = Some(span((seconds / CROWDED).min(diagnosis.seconds_left().max(1.0))));
+
         if !is_refused(diagnosis.measure(step).await?, short) || tokens < 512 {
-            break;
+            return Ok(());
         }
         // Hosted servers bound an answer's length apart from the context.
         tokens = (1 << (tokens - 1).ilog2()) - short.min(128);
     }
-    if diagnosis.wants(Code::StreamCut)
-        && !diagnosis.has_found(Code::StreamCut)
-        && diagnosis.seconds_left() > SILENT_ANSWER_S + 2.0
-    {
-        let mut step =
-            one_by_one(Experiment::LongAnswers, 1, short, tokens_for(diagnosis, SILENT_ANSWER_S).min(tokens));
-        (step.mode, step.load.duration) =
-            (Mode::NonStream, Some(span(SILENT_ANSWER_S.min(diagnosis.seconds_left() - 1.5))));
-        diagnosis.measure(step).await?;
+}
+
+/// The speed is known only roughly, so such an answer is too long and llmbench ends it.
+fn overlong(diagnosis: &Diagnosis, seconds: f64) -> u32 {
+    diagnosis.output_for(1.3 * seconds, 16, if diagnosis.budget.is_some() { 4400 } else { 16_000 })
+}
+
+/// A gateway's read timeout meets an answer that is not streamed as silence.
+pub async fn silent_answer(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
+    if diagnosis.has_found(&stream_cut::RULE) || diagnosis.seconds_left() < SILENT_ANSWER_S + 1.0 {
+        return Ok(());
     }
-    Ok(())
+    let taken = diagnosis.steps_of(Experiment::LongAnswers).last().and_then(|step| step.sample.first());
+    let tokens =
+        overlong(diagnosis, SILENT_ANSWER_S).min(taken.map_or(u32::MAX, |one| one.asked_output_tokens));
+    let mut step = one_by_one(Experiment::SilentAnswer, 1, diagnosis.short_prompt, tokens);
+    (step.mode, step.load.duration) = (Mode::NonStream, Some(span(SILENT_ANSWER_S)));
+    diagnosis.measure(step).await.map(drop)
 }

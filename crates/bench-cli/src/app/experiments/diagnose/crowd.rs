@@ -2,10 +2,9 @@
 
 use super::diagnosis::{Diagnosis, Stop};
 use super::steps::{FEW_TOKENS, arrival, burst, script, span};
-use crate::analysis::findings::Code;
-use crate::analysis::findings::rules::abandoned_work::{NOTICED_AFTER, Trial};
-use crate::analysis::findings::rules::{frontend_blocked, prefill_stall};
-use crate::analysis::findings::signals::clumps::clumps;
+use crate::analysis::findings::effects::GROSS;
+use crate::analysis::findings::rules::abandoned_work::{self, NOTICED_AFTER, Trial};
+use crate::analysis::findings::rules::{buffered_stream, frontend_blocked, prefill_stall, streaming_penalty};
 use crate::analysis::findings::signals::injection::Injection;
 use crate::analysis::penalty::streaming_penalties;
 use crate::data::experiment::Experiment;
@@ -14,7 +13,6 @@ use crate::data::units::to_seconds;
 
 /// Which mode goes first alternates, so that a server that tires favours neither.
 pub async fn modes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
-    const WORTH_ANOTHER_TURN: f64 = 0.08;
     /// Beyond this, any frontend of one process is at its own limit.
     const MOST_USERS: u32 = 128;
     let (short, limits) = (diagnosis.short_prompt, diagnosis.limits);
@@ -32,18 +30,18 @@ pub async fn modes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
                 .await?;
         }
         let penalty = streaming_penalties(&diagnosis.session.run).last().map_or(0.0, |point| point.penalty);
-        let is_cleared =
-            penalty < WORTH_ANOTHER_TURN && turn >= u32::from(penalty.abs() > WORTH_ANOTHER_TURN / 2.0);
-        let is_found =
-            turn > 0 && (penalty > 0.4 || turn >= 3) && diagnosis.has_found(Code::StreamingPenalty);
-        if is_cleared || is_found || diagnosis.seconds_left() < diagnosis.now_s() - began {
+        // How noisy the machine is shows only later, so a slight loss is given more turns than it seems to need.
+        let is_found = turn >= if GROSS * penalty > 1.0 { 1 } else { 3 }
+            && diagnosis.has_found(&streaming_penalty::RULE);
+        let is_decided = is_found || diagnosis.has_passed(&streaming_penalty::RULE);
+        if is_decided || diagnosis.seconds_left() < diagnosis.now_s() - began {
             break;
         }
     }
     Ok(())
 }
 
-/// A long prompt among running streams; if they pause, the same again, and a shorter one.
+/// A long prompt among running streams; if they pause, the same again.
 pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     /// Behind four replicas, two of them share the prompt's.
     const MOST_STREAMS: u32 = 8;
@@ -65,7 +63,7 @@ pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let room = diagnosis.limits.kv_tokens.map_or(u32::MAX, |pool| pool / 4 * 3);
     let long = diagnosis.measure_fitting(wanted.min(room), |input| inject(input, output)).await?;
     let latest = |diagnosis: &Diagnosis| {
-        let all = Injection::all(diagnosis.session.run.steps.last().filter(|step| clumps(step).is_none())?);
+        let all = Injection::all(diagnosis.session.run.steps.last()?);
         let prompt = all.into_iter().find(|one| 2 * one.tokens > long)?;
         Some(prefill_stall::is_suspect(&prompt) || frontend_blocked::is_suspect(&prompt))
     };
@@ -74,7 +72,7 @@ pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         match latest(diagnosis) {
             Some(false) => return Ok(()),
             Some(true) => {}
-            None if diagnosis.has_found(Code::BufferedStream) => return Ok(()),
+            None if diagnosis.has_found(&buffered_stream::RULE) => return Ok(()),
             // Behind a blocked frontend the engine runs on, and short answers end before they are delivered.
             None => {
                 let reading_s = diagnosis.speed.seconds(1, long, 0);
@@ -83,8 +81,8 @@ pub async fn injection(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
             }
         }
         diagnosis.measure(inject(long, output)).await?;
-        if diagnosis.has_found(Code::PrefillStall) || diagnosis.has_found(Code::FrontendBlocked) {
-            return diagnosis.measure(inject(long / 4, output)).await.map(drop);
+        if diagnosis.has_found(&prefill_stall::RULE) || diagnosis.has_found(&frontend_blocked::RULE) {
+            break;
         }
     }
     Ok(())
@@ -125,9 +123,9 @@ pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         {
             break;
         }
-        diagnosis.borrow_time(3.0 * ABANDONED_S);
+        diagnosis.take_time(2.0 * ABANDONED_S);
         await_idle(diagnosis, probe_tokens).await?;
-        if diagnosis.has_found(Code::AbandonedWork) {
+        if diagnosis.has_found(&abandoned_work::RULE) {
             break;
         }
     }

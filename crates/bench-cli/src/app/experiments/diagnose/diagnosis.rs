@@ -3,8 +3,9 @@
 use super::gentle::Budget;
 use super::sizing::{Limits, Speed};
 use super::steps::{FEW_TOKENS, is_refused, one_by_one, quickest, span};
+use crate::analysis::findings::records::{first_output_ms, last_output_ms};
 use crate::analysis::findings::signals::stream::{ALWAYS, Stream};
-use crate::analysis::findings::{self, Code, Scope, first_output_ms, last_output_ms};
+use crate::analysis::findings::{Absent, Rule, Scope};
 use crate::analysis::stats::{Step, quantile};
 use crate::app::session::Session;
 use crate::data::exit::Failure;
@@ -14,9 +15,7 @@ use crate::data::units::to_seconds;
 
 /// Counted from the start of the preflight. It leaves room to end the last step and to write the report within five
 /// minutes.
-const TIME_LIMIT_S: f64 = 280.0;
-/// The long answers leave nothing to wait for at their deadline, so they can use half of that room.
-const OVERTIME_S: f64 = 10.0;
+const TIME_LIMIT_S: f64 = 286.0;
 const LONGEST_STEP_S: f64 = 60.0;
 /// After refusals, a limiter's allowance needs time to come back.
 const BREATHER_S: f64 = 1.0;
@@ -48,6 +47,8 @@ pub struct Diagnosis<'a> {
     ends_at_s: f64,
     /// What is kept back for the experiments after the current one.
     reserved_s: f64,
+    /// The part of that which is not lent.
+    fixed_s: f64,
 }
 
 impl<'a> Diagnosis<'a> {
@@ -72,6 +73,7 @@ impl<'a> Diagnosis<'a> {
             probe_tokens: None,
             ends_at_s: (to_seconds(session.clock.now()) - LONGEST_PREFLIGHT_S).max(0.0) + TIME_LIMIT_S,
             reserved_s: 0.0,
+            fixed_s: 0.0,
             session,
         }
     }
@@ -85,18 +87,22 @@ impl<'a> Diagnosis<'a> {
         self.ends_at_s - self.reserved_s - self.now_s()
     }
 
-    /// The next experiment needs `own_s` and the later ones `later_s`. Where there is less, all get less alike.
-    pub fn share_time(&mut self, own_s: f64, later_s: f64) {
-        self.reserved_s = later_s * ((self.ends_at_s - self.now_s()) / (own_s + later_s)).clamp(0.0, 1.0);
+    /// The next experiment needs `own_s` and the later ones `later_s`. Where there is less, all get less alike, but for
+    /// the `fixed_s` of those that are worth nothing if they are cut short.
+    pub fn share_time(&mut self, own_s: f64, later_s: f64, fixed_s: f64) {
+        let share = (self.ends_at_s - self.now_s() - fixed_s) / (own_s + later_s - fixed_s);
+        self.reserved_s = fixed_s + (later_s - fixed_s) * share.clamp(0.0, 1.0);
+        self.fixed_s = fixed_s;
     }
 
     pub fn borrow_time(&mut self, seconds: f64) {
-        self.reserved_s = (self.reserved_s - seconds).max(0.0);
+        self.reserved_s = (self.reserved_s - seconds).max(self.fixed_s);
     }
 
-    /// For the last experiment alone.
-    pub fn add_overtime(&mut self) {
-        self.ends_at_s += OVERTIME_S;
+    /// For a fault that is about to be shown, which is worth a shorter wait later.
+    pub fn take_time(&mut self, seconds: f64) {
+        self.fixed_s = (self.fixed_s - seconds).max(0.0);
+        self.borrow_time(seconds);
     }
 
     /// Whether `--only` has left the experiments time to spare.
@@ -104,20 +110,24 @@ impl<'a> Diagnosis<'a> {
         self.session.run.plan().checks.len() <= 4
     }
 
-    pub fn wants(&self, code: Code) -> bool {
-        code.is_among(&self.session.run.plan().checks)
+    pub fn wants(&self, rule: &Rule) -> bool {
+        rule.is_among(&self.session.run.plan().checks)
     }
 
     pub fn scope(&self) -> Option<Scope<'_>> {
-        Scope::each(&self.session.run).next()
+        Scope::so_far(&self.session.run)
     }
 
     pub fn steps_of(&self, experiment: Experiment) -> Vec<&Step> {
         self.session.run.steps.iter().filter(|step| step.plan.experiment == Some(experiment)).collect()
     }
 
-    pub fn has_found(&self, code: Code) -> bool {
-        findings::is_found(&self.session.run, code)
+    pub fn has_found(&self, rule: &Rule) -> bool {
+        self.scope().is_some_and(|scope| scope.outcome(rule).is_ok())
+    }
+
+    pub fn has_passed(&self, rule: &Rule) -> bool {
+        self.scope().is_some_and(|scope| matches!(scope.outcome(rule), Err(Absent::Passed(_))))
     }
 
     /// Whether the server has answered 429 or 503.
@@ -151,7 +161,7 @@ impl<'a> Diagnosis<'a> {
         // A step that has begun may overrun its experiment's time a little, as cutting it short would waste it.
         // The two modes are compared only if their steps are alike, deadline included.
         let overrun_s = if step.experiment == Some(Experiment::Modes) { LONGEST_STEP_S } else { 8.0 };
-        let allowed_s = left_s + self.reserved_s.min(overrun_s);
+        let allowed_s = left_s + (self.reserved_s - self.fixed_s + 1.0).min(overrun_s).min(self.reserved_s);
         step.load.duration = Some(span(limit_s.min(allowed_s)));
         let measured = self.session.measure(step).await.map_err(Stop::Failed)?;
         if allowed_s < limit_s && measured.cut_at().is_some() { Err(Stop::OutOfTime) } else { Ok(measured) }

@@ -2,7 +2,7 @@
 
 use super::sizing::size;
 use crate::analysis::findings::signals::probes::Checkpoint;
-use crate::analysis::findings::{Scope, first_output_ms};
+use crate::analysis::findings::{Scope, records::first_output_ms};
 use crate::analysis::stats::median;
 use crate::data::experiment::Experiment;
 use crate::data::plan::StepPlan;
@@ -20,9 +20,9 @@ const MOST_SLOWDOWN: f64 = 1.5;
 const MOST_MORE_QUEUED: f64 = 4.0;
 
 /// Those that need no more than a user or two.
-pub const EXPERIMENTS: [Experiment; 5] = {
+pub const EXPERIMENTS: [Experiment; 6] = {
     use Experiment::*;
-    [Probes, OutputLengths, Connections, Prefixes, LongAnswers]
+    [Probes, OutputLengths, Connections, Prefixes, LongAnswers, SilentAnswer]
 };
 
 /// What is left to send.

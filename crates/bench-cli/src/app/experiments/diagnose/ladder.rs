@@ -2,11 +2,9 @@
 
 use super::diagnosis::{Diagnosis, Stop};
 use super::steps::{FEW_TOKENS, burst, is_refused, one_by_one, span};
-use crate::analysis::findings::signals::admission::{limit, most_tokens};
-use crate::analysis::findings::signals::batch::Batch;
-use crate::analysis::findings::signals::failures::passing_per_s;
-use crate::analysis::findings::signals::freezes::{freezes, preemptions};
-use crate::analysis::findings::{Code, is_swamped};
+use crate::analysis::findings::records::is_swamped;
+use crate::analysis::findings::rules::kv_pressure;
+use crate::analysis::findings::signals::{batch::Batch, failures::passing_per_s, occupancy::Occupancy};
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
 use crate::data::plan::{Pattern, StepPlan};
@@ -38,11 +36,12 @@ struct Rung {
 impl Rung {
     fn of(step: &Step) -> Self {
         let refused = step.sample.iter().filter(|record| record.is_refused()).count();
+        let own = Occupancy::of(step);
         Self {
             batch: Batch::of(step),
-            limit: limit(step).map(|limit| (limit.admitted as u32, limit.is_cap, limit.tokens() as u32)),
-            tokens: most_tokens(step) as u32,
-            was_preempted: preemptions(step).map_or_else(|| freezes(step).len() >= 2, |count| count > 0.0),
+            limit: own.has_queue.then_some((own.streams as u32, own.is_capped, own.tokens as u32)),
+            tokens: own.tokens as u32,
+            was_preempted: own.was_preempted(),
             answered: step.summary.requests.ok as u32,
             was_refused: 6 * refused > step.sample.len(),
             is_client_limited: is_swamped(step),
@@ -124,10 +123,16 @@ pub async fn tokens(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     // Holding this many shows that the limit on requests was none on tokens.
     let beyond_the_cap = limits.admitted.map_or(0, |_| 5 * limits.admitted_tokens / 2);
     let affordable = diagnosis.input_for(LONGEST_PREFILL_S.min(0.45 * diagnosis.seconds_left()));
-    let given =
-        diagnosis.steps_of(Experiment::GivenLoad).into_iter().map(|step| most_tokens(step) as u32).max();
-    let wanted =
-        if diagnosis.wants(Code::KvPressure) { given.map_or(MOST_TOKENS, |held| held + held / 2) } else { 0 };
+    let given = diagnosis
+        .steps_of(Experiment::GivenLoad)
+        .into_iter()
+        .map(|step| Occupancy::of(step).tokens as u32)
+        .max();
+    let wanted = if diagnosis.wants(&kv_pressure::RULE) {
+        given.map_or(MOST_TOKENS, |held| held + held / 2)
+    } else {
+        0
+    };
     let mut most = wanted.min(affordable).max(beyond_the_cap);
     if limits.streams <= FEW_SLOTS {
         most = most.min(diagnosis.room(0) / 4 * 3);
@@ -139,16 +144,25 @@ pub async fn tokens(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     for tokens in [first, most].into_iter().filter(|tokens| *tokens > 0).skip(usize::from(wanted == 0)) {
         let step = long_burst(diagnosis, users, tokens, lead_per_token);
         let Some(rung) = measure_long(diagnosis, step.clone()).await? else { continue };
+        diagnosis.limits.held_tokens = rung.tokens;
+        if let Some(batch) = rung.batch {
+            diagnosis.speed.learn_context(batch.streams, rung.tokens, batch.tpot_ms);
+        }
         let held = rung.limit.filter(|(_, is_cap, _)| *is_cap);
         if rung.was_preempted || held.is_some() {
             diagnosis.limits.kv_tokens = Some(rung.tokens);
         }
-        if let Some((admitted, ..)) = held.filter(|_| !diagnosis.has_found(Code::KvPressure)) {
+        if let Some((admitted, ..)) = held.filter(|_| !diagnosis.has_found(&kv_pressure::RULE)) {
             let (users, (input, output)) = (admitted + admitted / 4 + 2, step.workload.mean_lengths());
             let output = (3 * output as u32 / 2).min(diagnosis.room(input as u32));
             measure_long(diagnosis, burst(Experiment::TokenLadder, users, input as u32, output)).await?;
         }
-        if diagnosis.has_found(Code::KvPressure) || rung.was_refused {
+        if diagnosis.has_found(&kv_pressure::RULE) || rung.was_refused {
+            break;
+        }
+        // A size that the server states, and that its gauge bears out, need not be filled.
+        if diagnosis.has_passed(&kv_pressure::RULE) && given.is_none() {
+            diagnosis.limits.held_tokens = rung.tokens.max(kv_pressure::ROOMY_POOL as u32);
             break;
         }
         lead_per_token =

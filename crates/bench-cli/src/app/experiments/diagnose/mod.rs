@@ -14,7 +14,7 @@ pub mod simulation;
 mod sizing;
 mod steps;
 
-use crate::analysis::findings::Code;
+use crate::analysis::findings::Rule;
 use crate::app::session::Session;
 use crate::app::terminal;
 use crate::data::exit::Result;
@@ -40,7 +40,7 @@ pub struct Options {
 
 /// The findings that have an experiment.
 pub fn codes() -> impl Iterator<Item = &'static str> {
-    Code::ALL.iter().filter(|code| code.experiment().is_some()).map(|code| code.name())
+    Rule::all().filter(|rule| !rule.experiments.is_empty()).map(|rule| rule.code)
 }
 
 /// What a diagnosis will send at most, and for how long.
@@ -48,7 +48,7 @@ pub fn budget_in_words(options: &Options) -> String {
     match options.is_gentle {
         true => Budget::in_words(),
         false => {
-            "A whole diagnosis takes under five minutes, and loads the server fully. For one that is in use, \
+            "A whole diagnosis takes about three minutes and at most five, and loads the server fully. For one that is in use, \
                   pass --gentle."
                 .into()
         }
@@ -75,12 +75,14 @@ pub async fn diagnose(session: &mut Session, options: &Options) -> Result<()> {
     let mut diagnosis = Diagnosis::new(session, options.is_gentle.then(Budget::default));
     let (mut done, mut sizings) = (Vec::new(), 0);
     for (place, item) in items.iter().enumerate() {
-        let later_s = items[place + 1..].iter().map(|later| later.seconds).sum();
+        let later = || items[place + 1..].iter();
+        let later_s = later().map(|later| later.seconds).sum();
+        let fixed_s = later().filter(|later| later.is_a_wait()).map(|later| later.seconds).sum();
         let work = async {
             // Longer prompts give a truer speed, but must wait until the slots need not be fresh.
             if sizings == 0 || (sizings == 1 && item.experiment != Experiment::Serial) {
                 sizings += 1;
-                diagnosis.share_time(item.seconds, 0.0);
+                diagnosis.share_time(item.seconds, 0.0, 0.0);
                 let more = if sizings == 1 {
                     CALIBRATION_TOKENS
                 } else {
@@ -88,7 +90,7 @@ pub async fn diagnose(session: &mut Session, options: &Options) -> Result<()> {
                 };
                 diagnosis.size(more).await?;
             }
-            diagnosis.share_time(item.seconds, later_s);
+            diagnosis.share_time(item.seconds, later_s, fixed_s);
             run(&mut diagnosis, item.experiment, options).await?;
             done.push(item.experiment);
             if place > 0 && place + 1 < items.len() && (item.has_checkpoint || options.is_gentle) {
@@ -111,10 +113,10 @@ pub async fn diagnose(session: &mut Session, options: &Options) -> Result<()> {
         }
     }
     let plan = &mut session.run.header.plan;
-    let is_undone = |code: &&Code| {
-        code.is_among(&plan.checks) && code.experiment().is_some_and(|own| !done.contains(&own))
+    let is_undone = |rule: &&Rule| {
+        rule.is_among(&plan.checks) && rule.experiments.first().is_some_and(|own| !done.contains(own))
     };
-    let undone = Code::ALL.iter().filter(is_undone).map(Code::to_string).collect();
+    let undone = Rule::all().filter(is_undone).map(|rule| rule.code.to_owned()).collect();
     *if options.is_gentle { &mut plan.left_out } else { &mut plan.out_of_time } = undone;
     Ok(())
 }
@@ -138,6 +140,7 @@ async fn run(diagnosis: &mut Diagnosis<'_>, experiment: Experiment, options: &Op
         Experiment::HangUps => crowd::hang_ups(diagnosis).await,
         Experiment::PromptLengths => alone::prompt_lengths(diagnosis).await,
         Experiment::LongAnswers => course::long_answers(diagnosis).await,
+        Experiment::SilentAnswer => course::silent_answer(diagnosis).await,
         Experiment::Sizing | Experiment::ShortFills | Experiment::BatchSizes => Ok(()),
     }
 }

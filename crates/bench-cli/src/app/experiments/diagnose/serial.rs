@@ -2,18 +2,18 @@
 //!
 //! Full slots make a sawtooth of that, drift a staircase, and a healthy server a flat line.
 
+use super::course::checkpoint;
 use super::diagnosis::{Diagnosis, Stop};
 use super::steps::{FEW_TOKENS, one_by_one, span, users};
-use crate::analysis::findings::Code;
-use crate::analysis::findings::rules::drift;
-use crate::analysis::findings::signals::climb::Climb;
+use crate::analysis::findings::effects::{NOTABLE, Size, Trend};
+use crate::analysis::findings::rules::{drift, other_traffic, slot_pollution};
+use crate::analysis::findings::signals::probes::Checkpoint;
 use crate::analysis::findings::signals::serial::{Part, Round};
-use crate::analysis::stats::quantile;
 use crate::data::experiment::Experiment;
 use crate::data::plan::StepPlan;
 
 const OUTPUT_TOKENS: u32 = 12;
-const FIRST_BATCH: u32 = 10;
+const FIRST_BATCH: u32 = 8;
 const MOST_PROBES: usize = 200;
 const MOST_ROUNDS: usize = 10;
 const IDLE_S: f64 = 1.5;
@@ -24,8 +24,8 @@ const BORROWED_S: f64 = 50.0;
 const ROUND_BUDGET_S: f64 = 25.0;
 const OPENING: u32 = 4;
 const LONGEST_FILL_S: f64 = 15.0;
-/// A rise by this factor is a strong suspicion.
-const STRONG_RISE: f64 = 1.25;
+/// A rise by less than a finding takes is still worth more probes.
+const SUSPECT: Size = Size::factor(1.03);
 
 pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let mut length = probe_length(diagnosis);
@@ -35,18 +35,29 @@ pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         let round_began = diagnosis.now_s();
         if round > 0 {
             fill(diagnosis).await?;
+            // Without the other experiments, these are the stages in which drift shows.
+            if diagnosis.has_few_checks() && diagnosis.wants(&drift::RULE) {
+                checkpoint(diagnosis).await?;
+            }
         }
         length = probe(diagnosis, length, &mut has_borrowed).await?;
-        let (spent_s, is_strong) = (diagnosis.now_s() - began, is_strongly_suspect(diagnosis));
+        let trends = trends(&all_rounds(diagnosis));
+        let is_strong = trends.iter().any(|trend| trend.effect.exceeds(Size::factor(NOTABLE)))
+            && !diagnosis.has_found(&other_traffic::RULE);
         if is_strong {
             borrow_once(diagnosis, &mut has_borrowed);
         }
-        let is_settled = diagnosis.has_found(Code::SlotPollution) || diagnosis.has_found(Code::Drift);
-        // A third round is a luxury that a server gets only for a reason.
-        let is_called_for = (round < 3 && is_unsteady(diagnosis)) || is_suspect(diagnosis);
+        let is_clear = diagnosis.has_passed(&slot_pollution::RULE)
+            && !trends.iter().any(|own| own.effect.exceeds(SUSPECT));
+        let is_decided = diagnosis.has_found(&slot_pollution::RULE) || (is_clear && !keeps_losing(diagnosis));
+        let spent_s = diagnosis.now_s() - began;
         let has_time = diagnosis.seconds_left() > diagnosis.now_s() - round_began
             && (is_strong || spent_s < FAINT_SUSPICION_S || diagnosis.has_few_checks());
-        if round > 0 && (is_settled || !has_time || !is_called_for) {
+        if round > 0
+            && (is_decided
+                || !has_time
+                || (round > 2 && trends.iter().all(|own| own.effect.ratio() < NOTABLE)))
+        {
             break;
         }
     }
@@ -95,18 +106,13 @@ async fn probe(diagnosis: &mut Diagnosis<'_>, length: u32, has_borrowed: &mut bo
     if slowed_to_s(diagnosis).is_some() {
         borrow_once(diagnosis, has_borrowed);
     }
-    if has_not_recovered(diagnosis) {
-        // No slots are filling, so only time and use can tell more.
-        let pause = span((6.0 - (diagnosis.now_s() - began)).max(IDLE_S));
-        return diagnosis.measure(StepPlan { pause, ..batch(1, length) }).await.map(|_| length);
-    }
     let is_slow = diagnosis.now_s() - began > 6.0;
-    if is_slow && diagnosis.has_found(Code::SlotPollution) {
+    if is_slow && diagnosis.has_found(&slot_pollution::RULE) {
         return Ok(length);
     }
-    let mut sent = if is_slow { FIRST_BATCH - 3 } else { FIRST_BATCH };
+    let mut sent = if is_slow { FIRST_BATCH - 1 } else { FIRST_BATCH };
     diagnosis.measure(later_batch(diagnosis, sent - OPENING, length)).await?;
-    while climbs(diagnosis).iter().any(|climb| climb.levels_off_at().is_none())
+    while climbs(diagnosis).iter().any(|trend| trend.levels_off_at().is_none())
         && (sent as usize) < MOST_PROBES
     {
         let spent_s = diagnosis.now_s() - began;
@@ -142,58 +148,26 @@ fn later_batch(diagnosis: &Diagnosis, requests: u32, length: u32) -> StepPlan {
 fn slowed_to_s(diagnosis: &Diagnosis) -> Option<f64> {
     let times = all_rounds(diagnosis).pop()?.series(Part::Prefill);
     let (first, latest) = times.first().zip(times.last())?;
-    (*latest >= STRONG_RISE * first).then_some(latest / 1e3)
+    (*latest >= NOTABLE * first).then_some(latest / 1e3)
 }
 
 fn all_rounds<'a>(diagnosis: &'a Diagnosis) -> Vec<Round<'a>> {
-    diagnosis.scope().map(|scope| Round::all(&scope)).unwrap_or_default()
+    diagnosis.scope().and_then(|scope| Round::all(&scope).pop()).unwrap_or_default()
 }
 
-/// Whether the latest round began no faster than the one before it ended, and slower than that one began.
-fn has_not_recovered(diagnosis: &Diagnosis) -> bool {
-    let [.., before, latest] = &all_rounds(diagnosis)[..] else { return false };
-    let least = |times: &[f64]| times.iter().copied().fold(f64::MAX, f64::min);
-    let (before, start) = (before.series(Part::Prefill), least(&latest.series(Part::Prefill)));
-    start >= 0.97 * least(&before[before.len().saturating_sub(3)..]) && start >= 1.05 * least(&before)
+fn trends(rounds: &[Round]) -> Vec<Trend> {
+    let fit = |part| Trend::fit(&rounds.iter().map(|round| round.series(part)).collect::<Vec<_>>());
+    Part::BOTH.into_iter().filter_map(fit).collect()
 }
 
 /// The parts of the latest round that rise.
-fn climbs(diagnosis: &Diagnosis) -> Vec<Climb> {
-    let Some(latest) = all_rounds(diagnosis).pop() else { return Vec::new() };
-    Part::BOTH.into_iter().filter_map(|part| Climb::fit(&latest.series(part))).filter(rises).collect()
+fn climbs(diagnosis: &Diagnosis) -> Vec<Trend> {
+    let mut all = trends(all_rounds(diagnosis).pop().as_slice());
+    all.retain(|trend| trend.effect.exceeds(SUSPECT));
+    all
 }
 
-fn rises(climb: &Climb) -> bool {
-    climb.rises(1.07, 3.0)
-}
-
-fn is_strongly_suspect(diagnosis: &Diagnosis) -> bool {
-    let rounds = all_rounds(diagnosis);
-    let is_strong = |part| {
-        Round::pooled(&rounds, part).is_some_and(|climb| climb.is_gradual && climb.rises(STRONG_RISE, 3.0))
-    };
-    Part::BOTH.into_iter().any(is_strong) && !diagnosis.has_found(Code::OtherTraffic)
-}
-
-/// Whether the probes vary enough to hide a climb.
-fn is_unsteady(diagnosis: &Diagnosis) -> bool {
-    let times: Vec<f64> =
-        all_rounds(diagnosis).iter().flat_map(|round| round.series(Part::Prefill)).collect();
-    let at = |share| quantile(times.iter().copied(), share).unwrap_or(0.0);
-    at(0.8) > 1.25 * at(0.1)
-}
-
-fn is_suspect(diagnosis: &Diagnosis) -> bool {
-    let rounds = all_rounds(diagnosis);
-    let keeps_losing = |part| match drift::floors(&rounds, part)[..] {
-        [ref earlier @ .., last] => {
-            let best = earlier.iter().zip((1..=earlier.len() as i32).rev()).min_by(|a, b| a.0.total_cmp(b.0));
-            best.is_some_and(|(least, since)| {
-                last >= least * drift::LEAST_GAIN.powi(since) && last - least >= 1.0
-            })
-        }
-        _ => false,
-    };
-    let climbs = |part| Round::pooled(&rounds, part).as_ref().is_some_and(rises);
-    Part::BOTH.into_iter().any(|part| keeps_losing(part) || climbs(part))
+fn keeps_losing(diagnosis: &Diagnosis) -> bool {
+    let all = diagnosis.scope().map(|scope| Checkpoint::all(&scope)).unwrap_or_default();
+    matches!(all[..], [.., before, last] if last.pace_ms >= SUSPECT.factor * before.pace_ms)
 }

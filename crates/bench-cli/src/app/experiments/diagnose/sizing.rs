@@ -23,6 +23,17 @@ impl Speed {
             ((tpot_ms - self.costs.each[Term::Step]) / f64::from(streams.max(1))).max(0.0);
     }
 
+    pub fn learn_context(&mut self, streams: u32, tokens: u32, tpot_ms: f64) {
+        self.costs.each[Term::KvToken] =
+            (tpot_ms - 1e3 * self.tpot(streams)).max(0.0) / f64::from(tokens.max(1));
+    }
+
+    /// The answer that lasts `seconds` in a batch of so many, whose steps lengthen as their contexts grow.
+    pub fn long_answer(&self, streams: u32, seconds: f64) -> f64 {
+        let (first, growth) = (self.tpot(streams), f64::from(streams) * self.costs.each[Term::KvToken] / 1e3);
+        2.0 * seconds / (first + (first * first + 2.0 * growth * seconds).sqrt())
+    }
+
     pub fn first_token(&self) -> f64 {
         self.costs.each[Term::RoundTrip] / 1e3
     }
@@ -103,6 +114,8 @@ pub struct Limits {
     /// The fewest streams whose batch cost as much as the step itself, or the user's own load.
     pub knee: Option<u32>,
     pub kv_tokens: Option<u32>,
+    /// So many are known to fit.
+    pub held_tokens: u32,
     /// How many tokens the first stream of a burst gets for each further request that is let in.
     pub lead_per_request: f64,
 }
@@ -115,6 +128,7 @@ impl Default for Limits {
             admitted_tokens: 0,
             knee: None,
             kv_tokens: None,
+            held_tokens: 0,
             lead_per_request: 0.5,
         }
     }

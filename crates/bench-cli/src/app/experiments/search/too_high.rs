@@ -1,6 +1,6 @@
 //! Whether a step of a search shows that its load is too high.
 
-use crate::analysis::findings::Code;
+use crate::analysis::findings::rules::overloaded;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{SloCheck, Step, deviation, mean, samples_of};
 use crate::app::session::Session;
@@ -49,7 +49,7 @@ pub fn why_too_high(run: &Run, index: usize) -> Option<String> {
         && run
             .findings()
             .iter()
-            .any(|finding| finding.code == Code::Overloaded && finding.steps.contains(&index));
+            .any(|finding| finding.code == overloaded::RULE.code && finding.steps.contains(&index));
     (is_overloaded || step.stopped.is_some()).then(|| "overloads the server".into())
 }
 

@@ -60,6 +60,7 @@ pub struct Marks {
     /// Warnings and errors about what the server does not have.
     pub false_alarms: Vec<&'static str>,
     pub seconds: f64,
+    pub tokens: u64,
 }
 
 impl Case {
@@ -73,10 +74,9 @@ impl Case {
         let profile = self.profile();
         let (run, seconds) = diagnosis(&profile, &[], &Options::default());
         let (findings, checks) = (run.findings(), checklist(&run));
-        let has = |code: &&str| findings.iter().any(|finding| finding.code.name() == *code);
-        let is_passed = |code: &&str| {
-            checks.iter().any(|one| one.code.name() == *code && one.outcome == CheckOutcome::Passed)
-        };
+        let has = |code: &&str| findings.iter().any(|finding| finding.code == *code);
+        let is_passed =
+            |code: &&str| checks.iter().any(|one| one.code == *code && one.outcome == CheckOutcome::Passed);
         let wrong: Vec<&Finding> = findings
             .iter()
             .filter(|one| one.severity > Severity::Info && !self.is_true(&profile, one, &findings))
@@ -84,14 +84,20 @@ impl Case {
         let marks = Marks {
             named: self.faults.iter().copied().filter(has).collect(),
             passed: self.faults.iter().copied().filter(is_passed).collect(),
-            false_alarms: wrong.iter().map(|finding| finding.code.name()).collect(),
+            false_alarms: wrong.iter().map(|finding| finding.code).collect(),
             seconds,
+            tokens: run
+                .steps
+                .iter()
+                .flat_map(|step| [step.summary.input_tokens, step.summary.output_tokens])
+                .flatten()
+                .sum(),
             case: self,
         };
         let mut notes: Vec<String> =
             wrong.iter().map(|one| format!("false {}: {}", one.code, one.message)).collect();
         for fault in marks.case.faults.iter().filter(|fault| !marks.named.contains(fault)) {
-            let check = checks.iter().find(|check| check.code.name() == *fault);
+            let check = checks.iter().find(|check| check.code == *fault);
             notes.push(format!("missed {fault}: {:?}", check.map(|check| (check.outcome, &check.detail))));
         }
         if !notes.is_empty() {
@@ -102,14 +108,14 @@ impl Case {
 
     fn is_true(&self, profile: &Profile, finding: &Finding, all: &[Finding]) -> bool {
         let is_polluted = profile.defects.iter().any(|one| matches!(one, Defect::UnifiedCache { .. }));
-        match finding.code.name() {
+        match finding.code {
             code if self.faults.contains(&code) => true,
             // Few slots are a cap, whatever else is wrong.
             "queueing" => is_polluted,
             // It claims no cause, and is right where a fault went unnamed or a neighbour slowed the server.
             "unexplained" => {
                 profile.neighbour > 1.0
-                    || self.faults.iter().any(|fault| all.iter().all(|one| one.code.name() != *fault))
+                    || self.faults.iter().any(|fault| all.iter().all(|one| one.code != *fault))
             }
             _ => false,
         }

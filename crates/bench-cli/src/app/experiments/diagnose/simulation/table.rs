@@ -9,8 +9,8 @@ use crate::analysis::stats::quantile;
 const STRENGTHS: [Strength; 3] = [Strength::Mild, Strength::Moderate, Strength::Gross];
 const SETTINGS: [Setting; 5] =
     [Setting::Plain, Setting::Replicas, Setting::SlowLink, Setting::OtherTraffic, Setting::NoisyMachine];
-/// The rules were tuned on rounds below this.
-const FIRST_UNSEEN_ROUND: usize = 5000;
+/// The documented figures are of four rounds from this one.
+const FIRST_PUBLISHED_ROUND: usize = 5000;
 
 /// Each fault at each strength on its own, and once more in another setting; some pairs; and healthy servers.
 fn round(number: usize) -> Vec<Case> {
@@ -84,7 +84,12 @@ fn print_tables(all: &[Marks]) {
     }
     row("healthy, in all settings".into(), &|one| one.case.faults.is_empty());
     let seconds = |share| quantile(all.iter().map(|one| one.seconds), share).unwrap_or(0.0);
-    println!("\nA diagnosis took a median of {:.0} s, and at most {:.0} s.", seconds(0.5), seconds(1.0));
+    let tokens = quantile(all.iter().map(|one| one.tokens as f64), 0.5).unwrap_or(0.0);
+    println!(
+        "\nA diagnosis took a median of {:.0} s and {tokens} tokens, and at most {:.0} s.",
+        seconds(0.5),
+        seconds(1.0)
+    );
 }
 
 /// `LLMBENCH_ROUNDS=0..2` takes other rounds, and `LLMBENCH_FAULTS=drift,healthy` only some servers of each.
@@ -92,10 +97,11 @@ fn print_tables(all: &[Marks]) {
 #[ignore = "hundreds of diagnoses take minutes"]
 fn confusion_table() {
     let rounds =
-        std::env::var("LLMBENCH_ROUNDS").map_or(FIRST_UNSEEN_ROUND..FIRST_UNSEEN_ROUND + 4, |text| {
+        std::env::var("LLMBENCH_ROUNDS").map_or(FIRST_PUBLISHED_ROUND..FIRST_PUBLISHED_ROUND + 4, |text| {
             let (from, to) = text.split_once("..").unwrap();
             from.parse().unwrap()..to.parse().unwrap()
         });
+    let is_published = ["LLMBENCH_ROUNDS", "LLMBENCH_FAULTS"].iter().all(|name| std::env::var(name).is_err());
     let mut cases: Vec<Case> = rounds.flat_map(round).collect();
     if let Ok(wanted) = std::env::var("LLMBENCH_FAULTS") {
         cases.retain(|case| wanted.split(',').any(|name| name == *case.faults.first().unwrap_or(&"healthy")));
@@ -103,10 +109,15 @@ fn confusion_table() {
     let all = in_parallel(cases);
     print_tables(&all);
     assert!(all.iter().all(|one| one.seconds < 300.0));
-    // At least 20 faults of 24 named, and one server in 37 wrongly accused.
-    let (named, faults) =
-        named(all.iter().filter(|one| STRENGTHS[1..].iter().any(|strength| is_alone(one, *strength))));
-    assert!(24 * named >= 20 * faults, "{named} of {faults} moderate and gross faults were named");
-    let alarms = all.iter().filter(|one| !one.false_alarms.is_empty()).count();
-    assert!(37 * alarms <= all.len().max(37), "{alarms} of {} servers had a false alarm", all.len());
+    // The figures of docs/findings.md, which are of these rounds.
+    if is_published {
+        let (named, faults) = named(all.iter());
+        let passed: usize = all.iter().map(|one| one.passed.len()).sum();
+        let alarms = all.iter().filter(|one| !one.false_alarms.is_empty()).count();
+        assert!(faults == 430 && named >= 382, "{named} of {faults} faults were named");
+        assert!(
+            passed <= 27 && alarms <= 5,
+            "{passed} faults passed, and {alarms} servers had a false alarm"
+        );
+    }
 }

@@ -5,7 +5,7 @@ use super::profile::Defect::*;
 use super::profile::Setting;
 use super::{Profile, Server, on_a_paused_clock};
 use crate::analysis::findings::signals::serial::{Part, Round};
-use crate::analysis::findings::{CheckOutcome, Scope, Severity, checklist};
+use crate::analysis::findings::{CheckOutcome, Finding, Scope, Severity, checklist};
 use crate::analysis::run::Run;
 use crate::app::experiments::diagnose::Options;
 use crate::app::session::Session;
@@ -34,7 +34,7 @@ fn only(code: &str, profile: &Profile) -> Run {
 }
 
 fn warnings(run: &Run) -> Vec<&'static str> {
-    run.findings().iter().filter(|one| one.severity > Severity::Info).map(|one| one.code.name()).collect()
+    run.findings().iter().filter(|one| one.severity > Severity::Info).map(|one| one.code).collect()
 }
 
 macro_rules! faults {
@@ -73,11 +73,17 @@ faults! {
 }
 
 #[test]
-fn a_server_with_nothing_but_a_cap_passes_every_other_check_within_five_minutes() {
+fn a_server_with_nothing_but_a_cap_passes_every_check_that_is_within_reach() {
     let (run, seconds) = diagnosis(&Profile { counts_cached: true, ..small() }, &[], &Options::default());
     let others: Vec<_> =
         checklist(&run).into_iter().filter(|one| one.outcome != CheckOutcome::Passed).collect();
-    assert_eq!(others.iter().map(|one| one.code.name()).collect::<Vec<_>>(), ["queueing"], "{others:#?}");
+    assert_eq!(
+        others.iter().map(|one| one.code).collect::<Vec<_>>(),
+        ["queueing", "kv-pressure"],
+        "{others:#?}"
+    );
+    // It reads too slowly for a roomy cache to be filled in time.
+    assert_eq!(others[1].outcome, CheckOutcome::CouldNotTell);
     assert_eq!(warnings(&run), ["queueing"]);
     assert!(seconds < 300.0, "{seconds}");
 }
@@ -86,7 +92,7 @@ fn a_server_with_nothing_but_a_cap_passes_every_other_check_within_five_minutes(
 fn a_server_too_slow_for_the_ladder_is_still_told_of_its_four_slots() {
     let slow = Profile { step_ms: 90.0, prefill_ms: 11.0, decode_ms: 8.0, chunk: 256, slots: 4, ..small() };
     let (run, seconds) = diagnosis(&slow, &[], &Options::default());
-    let cap = run.findings().into_iter().find(|one| one.code.name() == "queueing");
+    let cap = run.findings().into_iter().find(|one| one.code == "queueing");
     assert_eq!(cap.map(|one| one.evidence["admitted"].clone()), Some(4.into()), "{:#?}", checklist(&run));
     assert!(seconds < 300.0, "{seconds}");
 }
@@ -104,7 +110,7 @@ fn a_whole_diagnosis_names_the_pollution_of_a_server_that_it_slows_to_a_crawl() 
         for is_unified in [true, false] {
             let (run, seconds) =
                 diagnosis(&on_two_cores(seed, prefill_ms, is_unified), &[], &Options::default());
-            let rounds = Round::all(&Scope::each(&run).next().unwrap());
+            let rounds = Round::all(&Scope::each(&run).next().unwrap()).concat();
             let probes: Vec<_> = rounds.iter().map(|round| round.series(Part::Prefill)).collect();
             let others: Vec<_> = warnings(&run).into_iter().filter(|code| *code != "queueing").collect();
             let expected = Vec::from_iter(is_unified.then_some("slot-pollution"));
@@ -127,7 +133,7 @@ fn a_slow_server_still_has_time_for_a_timeout_of_thirty_seconds() {
         ..small()
     };
     let (run, seconds) = diagnosis(&slow, &[], &Options::default());
-    assert!(run.findings().iter().any(|one| one.code.name() == "stream-cut"), "{:#?}", checklist(&run));
+    assert!(run.findings().iter().any(|one| one.code == "stream-cut"), "{:#?}", checklist(&run));
     assert!(seconds < 300.0, "{seconds}");
 }
 
@@ -135,7 +141,7 @@ fn a_slow_server_still_has_time_for_a_timeout_of_thirty_seconds() {
 fn beside_other_traffic_no_cap_is_made_up() {
     let run = only("queueing", &Profile { slots: 16, ..small() }.set_in(Setting::OtherTraffic));
     let findings = run.findings();
-    assert!(findings.iter().any(|one| one.code.name() == "other-traffic"), "{findings:#?}");
+    assert!(findings.iter().any(|one| one.code == "other-traffic"), "{findings:#?}");
     assert!(
         findings.iter().all(|one| one.evidence.get("admitted").is_none_or(|count| count == 16)),
         "{findings:#?}"
@@ -146,8 +152,7 @@ fn beside_other_traffic_no_cap_is_made_up() {
 fn a_gentle_diagnosis_keeps_to_its_budget_and_stops_when_latency_rises() {
     let gentle =
         |profile: &Profile| diagnosis(profile, &[], &Options { is_gentle: true, ..Options::default() }).0;
-    let outcome =
-        |run: &Run, code| checklist(run).iter().find(|one| one.code.name() == code).unwrap().outcome;
+    let outcome = |run: &Run, code| checklist(run).iter().find(|one| one.code == code).unwrap().outcome;
     let sent = |run: &Run| run.steps.iter().map(|step| step.summary.requests.sent).sum::<u64>();
     let (steady, tiring) = (
         gentle(&small()),
@@ -172,7 +177,8 @@ fn a_rate_is_overloaded_only_above_what_the_server_sustains() {
         let sustained = |evidence: &serde_json::Value| evidence["sustained_per_s"].as_f64().map(f64::round);
         run.findings()
             .iter()
-            .map(|finding| (finding.code.name(), sustained(&finding.evidence)))
+            .filter(|finding| finding.code != "queueing")
+            .map(|finding| (finding.code, sustained(&finding.evidence)))
             .collect::<Vec<_>>()
     };
     for seed in 0..5 {
@@ -189,10 +195,86 @@ fn a_sweep_of_many_lengths_tells_a_cap_from_a_want_of_compute() {
             "--url localhost:1 -c 64 -n 128 --input-tokens 200..400 --output-tokens 24..40 --seed {seed}"
         );
         let run = on_a_paused_clock(async { Session::simulate(&flags, Server::start(profile)).await });
-        let finding = run.findings().into_iter().find(|one| one.code.name() == "queueing");
+        let finding = run.findings().into_iter().find(|one| one.code == "queueing");
         finding.and_then(|one| one.evidence["admitted"].as_u64())
     };
     for seed in 0..3 {
         assert_eq!([cap(16, seed), cap(256, seed)], [Some(16), None], "seed {seed}");
+    }
+}
+
+fn sweep(profile: Profile, load: &str) -> Vec<Finding> {
+    let flags = format!("--url localhost:1 --seed 1 {load}");
+    on_a_paused_clock(async { Session::simulate(&flags, Server::start(profile)).await }).findings()
+}
+
+fn quick() -> Profile {
+    Profile { step_ms: 16.0, prefill_ms: 0.05, decode_ms: 0.1, slots: 256, ..small() }
+}
+
+#[test]
+fn a_full_cache_is_found_without_metrics_and_its_cure_gains_what_was_promised() {
+    let load = "-c 24 -n 96 --input-tokens 300..1200 --output-tokens 20..60";
+    let findings = sweep(Profile { kv_tokens: 6000, context: 2048, ..quick() }, load);
+    assert_eq!(findings.iter().map(|one| one.code).collect::<Vec<_>>(), ["kv-pressure"], "{findings:#?}");
+    let remedy = &findings[0].evidence["remedy"];
+    let kv_tokens = remedy["settings"]["kv_tokens"].as_str().unwrap().parse().unwrap();
+    let flags = format!("--url localhost:1 --seed 1 {load}");
+    let profile = Profile { kv_tokens, context: 2048, ..quick() };
+    let cured = on_a_paused_clock(async { Session::simulate(&flags, Server::start(profile)).await });
+    assert_eq!(warnings(&cured), [""; 0]);
+    let e2e_ms = cured.steps[0].summary.latencies.e2e_ms.unwrap().mean;
+    assert!((remedy["e2e_ms"][1].as_f64().unwrap() / e2e_ms - 1.0).abs() < 0.15, "{remedy} for {e2e_ms}");
+}
+
+#[test]
+fn a_stray_failure_does_not_hide_a_fall_in_throughput() {
+    let fallen = |users: &str| {
+        let defects = vec![Cliff { above: 16, slowdown: 1.8 }, Failures { share: 0.01 }];
+        let load = format!("-c {users} -n 136 --input-tokens 32 --output-tokens 32");
+        let findings = sweep(Profile { defects, ..quick() }, &load);
+        findings.iter().map(|one| one.code).collect::<Vec<_>>()
+    };
+    assert_eq!(fallen("16,17"), ["batch-cliff", "errors"]);
+    assert_eq!(fallen("16,20"), ["unexplained", "errors"]);
+}
+
+#[test]
+fn equal_replicas_are_not_uneven_under_unequal_requests() {
+    let load = "--rate 20/s --duration 15s --input-tokens 50..4000 --output-tokens 10..120";
+    assert_eq!(sweep(Profile { replicas: 3, ..quick() }, load), []);
+}
+
+#[test]
+fn an_overload_behind_few_slots_is_told_to_add_slots() {
+    let findings = sweep(
+        Profile { slots: 16, ..quick() },
+        "--rate 40/s --duration 10s --input-tokens 20..80 --output-tokens 20..60",
+    );
+    assert_eq!(findings.iter().map(|one| one.code).collect::<Vec<_>>(), ["overloaded", "queueing"]);
+    assert!(
+        findings[0].advice.starts_with("Raise the limit on running requests from 16 to"),
+        "{findings:#?}"
+    );
+}
+
+#[test]
+fn pauses_and_a_blind_router_are_named_beside_other_users() {
+    let beside_others = |profile: Profile| profile.set_in(Setting::OtherTraffic);
+    let paused = beside_others(Profile { defects: vec![Pauses { every_ms: 4e3, ms: 300.0 }], ..quick() });
+    let blind =
+        Profile { replicas: 3, prefill_ms: 0.1, defects: vec![BlindRouter { is_random: false }], ..quick() };
+    for (code, profile) in [("periodic-pauses", paused), ("cache-blind-routing", beside_others(blind))] {
+        assert_eq!(warnings(&only(code, &profile)), [code]);
+    }
+}
+
+#[test]
+fn a_fault_beyond_the_reach_of_its_experiment_is_not_passed() {
+    let slow_reader = Profile { kv_tokens: 100_000, slots: 64, ..small() };
+    let short_context =
+        Profile { context: 1024, step_ms: 20.0, defects: vec![Timeout { ms: 45e3 }], ..small() };
+    for (code, profile) in [("kv-pressure", slow_reader), ("stream-cut", short_context)] {
+        assert_eq!(checklist(&only(code, &profile))[0].outcome, CheckOutcome::CouldNotTell, "{code}");
     }
 }
