@@ -1,6 +1,7 @@
 """Measure the reference engine over HTTP with llmbench itself. Exits with 1 if a target is missed.
 
 python3 benchmarks/engine.py llamacpp --gguf q8_0.gguf --tokenizer FOLDER --server llama-server [--peak PROGRAM]
+python3 benchmarks/engine.py drafts --gguf q8_0.gguf --server llama-server
 python3 benchmarks/engine.py cache
 python3 benchmarks/engine.py soak --model builtin:tiny
 
@@ -24,6 +25,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+from prompts import PROMPTS
 
 Json = dict[str, Any]
 
@@ -59,6 +62,8 @@ CASES = {
 }
 # A Q8_0 file has these targets beyond the others.
 Q8_STREAMS_RATIO, Q8_BANDWIDTH_SHARE = 3.0, 0.8
+# Against the peer on text that drafts can guess, and against no drafts on any other, less what repeats differ by.
+GUESSED_RATIO, LEAST_GAIN = 2.0, 0.97
 
 
 def free_port() -> int:
@@ -103,11 +108,11 @@ def wake_cores() -> None:
         spinner.wait()
 
 
-def measure(llmbench: str, server: list[str], load: list[str]) -> Run:
+def measure(llmbench: str, server: list[str], load: list[str], api: str = "openai-completions") -> Run:
     port = free_port()
     with serving(server, port) as pid, tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "run"
-        target = ["--url", f"http://127.0.0.1:{port}", "--api", "openai-completions", "--out", str(out)]
+        target = ["--url", f"http://127.0.0.1:{port}", "--api", api, "--out", str(out)]
         wake_cores()
         sweep = subprocess.run(
             [llmbench, "sweep", *target, *load], capture_output=True, text=True, check=False
@@ -163,6 +168,34 @@ def against_llamacpp(options: argparse.Namespace) -> bool:
         print(f"\nOne stream reads the file at {spread(share, 2)} of memory's {spread(bandwidth_gb, 0)} GB/s.")
         passed &= not is_q8 or median(share) >= Q8_BANDWIDTH_SHARE
     return passed
+
+
+def against_drafts(options: argparse.Namespace) -> bool:
+    """One greedy stream, whose answers end by themselves: past its end a small model repeats itself."""
+    engine = [options.llmbench, "serve", "--model", options.gguf, "--device", "cpu", "--threads", str(options.threads)]
+    peer = [*shlex.split(options.server), "-m", options.gguf, *f"--cache-ram 0 -t {options.threads} -np 1 -c 2048 -fa on".split()]
+    ours = ["--draft-model", options.draft] if options.draft else ["--speculate", "ngram"]
+    theirs = ["--spec-type", "draft-simple", "-md", options.draft] if options.draft else shlex.split(options.peer_drafts)
+    sides, passed = [engine, engine + ours, peer, peer + theirs], True
+    print("| text | engine | with drafts | llama.cpp | with drafts | gain | against the better peer | accepted |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for name, prompts in PROMPTS.items():
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+            file.write("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+            file.flush()
+            load = f"--dataset {file.name} --requests {len(prompts)} --warmup 0 --output-tokens 160 --allow-eos".split()
+            rounds = [[measure(options.llmbench, side, load, "openai-chat") for side in sides] for _ in range(options.rounds)]
+        plain, drafted, *peers = (median(stream_rate(runs[side]) for runs in rounds) for side in range(4))
+        accepted = ((rounds[0][1].step["server"] or {}).get("speculation") or {}).get("acceptance_rate") or 0
+        rates = " | ".join(f"{rate:.0f}" for rate in (plain, drafted, *peers))
+        print(f"| {name} | {rates} | {drafted / plain:.2f} | {drafted / max(peers):.2f} | {accepted:.0%} |", flush=True)
+        passed &= drafted / max(peers) >= GUESSED_RATIO if name == "code edits" else drafted / plain >= LEAST_GAIN
+    return passed
+
+
+def stream_rate(run: Run) -> float:
+    seconds = sum(record["chunks_us"][-1] - record["chunks_us"][0] for record in run.requests) / 1e6
+    return float(sum(record["output_tokens"] - 1 for record in run.requests) / seconds)
 
 
 def isolated_against_unified(options: argparse.Namespace) -> bool:
@@ -276,6 +309,15 @@ def main() -> int:
     peer.add_argument("--rounds", type=int, default=3)
     peer.add_argument("--only", choices=CASES, action="append")
     peer.set_defaults(run=against_llamacpp)
+
+    drafts = commands.add_parser("drafts", help="one stream with and without drafts, beside llama.cpp with and without its own")
+    drafts.add_argument("--gguf", required=True)
+    drafts.add_argument("--draft", help="a draft model for both, in place of n-grams")
+    drafts.add_argument("--server", default="llama-server")
+    drafts.add_argument("--peer-drafts", default="--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8")
+    drafts.add_argument("--threads", type=int, default=2)
+    drafts.add_argument("--rounds", type=int, default=3)
+    drafts.set_defaults(run=against_drafts)
 
     cache = commands.add_parser(
         "cache", help="equal requests in a row, with isolated slots and a unified cache"

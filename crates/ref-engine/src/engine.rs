@@ -60,6 +60,7 @@ fn run(
             scheduler.submit(request);
         }
         inbox.try_iter().for_each(|request| scheduler.submit(request));
+        scheduler.guess(&mut *device, &mut step);
         scheduler.plan(&mut step, Instant::now());
         stats.send_replace(scheduler.stats());
         if !step.tokens.is_empty() {

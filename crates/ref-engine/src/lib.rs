@@ -19,6 +19,7 @@ mod tests;
 mod text;
 
 pub use error::Error;
+pub use model::Downloaded;
 pub use model::preview_model;
 pub use options::ServeOptions;
 pub use serve::serve;

@@ -50,7 +50,7 @@ pub struct ServeOptions {
     pub(crate) device: DeviceChoice,
 
     /// How weights lie on a GPU
-    #[arg(long, value_enum, default_value_t = GpuWeights::F16)]
+    #[arg(long, value_enum, default_value_t = GpuWeights::Auto)]
     pub(crate) gpu_weights: GpuWeights,
 
     /// Threads that compute on the CPU [default: one a core]
@@ -65,6 +65,8 @@ pub struct ServeOptions {
     #[arg(long, value_name = "[FRONTEND=]T", value_delimiter = ',', value_parser = FrontendValue::parse)]
     pub(crate) default_temperature: Vec<FrontendValue>,
 
+    #[command(flatten)]
+    pub drafts: Drafts,
     #[command(flatten)]
     pub(crate) faults: Faults,
 
@@ -92,10 +94,38 @@ pub enum DeviceChoice {
 
 #[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GpuWeights {
-    /// All as F16
+    /// As BF16, unless the file is F16
+    Auto,
+    /// All as F16, in which large activations saturate
     F16,
     /// BF16, Q8_0, Q4_K and Q6_K as their file has them. This has not yet run on a real card
     Native,
+}
+
+#[derive(Args, Debug, Clone)]
+#[command(next_help_heading = "Speculative decoding, which changes no token")]
+pub struct Drafts {
+    /// Guess the next tokens, and check them all in one step
+    #[arg(long, value_enum, value_name = "HOW", conflicts_with = "draft_model")]
+    pub(crate) speculate: Option<Speculation>,
+    /// Let a smaller model with the same tokenizer guess them
+    #[arg(long, value_name = "MODEL")]
+    pub draft_model: Option<String>,
+    /// The most guesses for a request in a step. Fewer are made where they do not pay
+    #[arg(long, value_name = "N", default_value_t = 15, value_parser = count(1..=64))]
+    pub(crate) draft_tokens: usize,
+}
+
+impl Drafts {
+    pub(crate) fn are_on(&self) -> bool {
+        self.speculate.is_some() || self.draft_model.is_some()
+    }
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Speculation {
+    /// By what followed the last tokens earlier in the request
+    Ngram,
 }
 
 #[derive(Args, Debug, Clone)]

@@ -19,7 +19,9 @@ impl Sampler {
         is_random.then(|| Self { settings, random: ChaCha8Rng::seed_from_u64(seed) })
     }
 
-    pub fn next_draw(&mut self) -> Draw {
+    /// For the answer's token with that number, however often it is asked for.
+    pub fn draw(&mut self, number: usize) -> Draw {
+        self.random.set_word_pos(number as u128);
         Draw { share: self.random.random(), ..self.settings }
     }
 }

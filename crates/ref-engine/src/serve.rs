@@ -1,16 +1,14 @@
 //! Starts the HTTP threads and serves.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use crate::host::cores;
-use crate::{Error, ServeOptions, http};
+use crate::{Downloaded, Error, ServeOptions, http};
 
 /// Loads the model, prints `listening on http://HOST:PORT` to standard output, and serves until it fails.
 ///
-/// `downloaded` is the folder with the model's files when `options.model` is a hub name. The caller raises the
-/// limit on open files, since the usual one is below what the queue admits.
-pub fn serve(options: ServeOptions, downloaded: Option<PathBuf>) -> Result<(), Error> {
+/// The caller raises the limit on open files, since the usual one is below what the queue admits.
+pub fn serve(options: ServeOptions, downloaded: Downloaded) -> Result<(), Error> {
     const CORES_PER_HTTP_THREAD: usize = 4;
 
     let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -26,6 +26,8 @@ make_file() {
 
 make_file seeded-f16.gguf python "$here/seeded.py" "$home/f16.gguf" "$draft"
 make_file models/seeded-q4_k_m.gguf "$peers/llama.cpp" llama-quantize "$peers/seeded-f16.gguf" "$draft" q4_k_m
+make_file experts-f16.gguf python "$here/seeded.py" "$home/f16.gguf" "$draft" --experts 32 --layers 8
+make_file experts-q8_0.gguf "$peers/llama.cpp" llama-quantize "$peers/experts-f16.gguf" "$draft" q8_0
 for format in q4_k_m q5_k_m q4_0; do
   make_file "models/$format.gguf" "$peers/llama.cpp" llama-quantize "$home/f16.gguf" "$draft" "$format"
 done

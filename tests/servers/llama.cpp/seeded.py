@@ -1,4 +1,4 @@
-"""Write a Llama of seeded F16 weights as GGUF, with the tokenizer of another GGUF file.
+"""Write a Llama, or a Qwen3 with experts, of seeded F16 weights as GGUF, with the tokenizer of another GGUF file.
 
 Needs: pip install gguf
 """
@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 
 HEAD_SIZE = 64
+EXPERT_WIDTH = 512
 
 
 def copy_tokenizer(out: gguf.GGUFWriter, source: str, family: str | None) -> list[str]:
@@ -30,11 +31,12 @@ def main() -> None:
     parser.add_argument("--heads", type=int, default=12, help=f"each adds {HEAD_SIZE} to the width")
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--pre", help="another family's way to split words")
+    parser.add_argument("--experts", type=int, default=0, help="of which a token meets one in eight")
     options = parser.parse_args()
     hidden, key_heads = options.heads * HEAD_SIZE, max(options.heads // 3, 1)
     feed_forward = -(-hidden * 8 // 3 // 256) * 256
 
-    out, random = gguf.GGUFWriter(options.out, "llama"), np.random.default_rng(0)
+    out, random = gguf.GGUFWriter(options.out, "qwen3moe" if options.experts else "llama"), np.random.default_rng(0)
     out.add_context_length(8192)
     out.add_embedding_length(hidden)
     out.add_feed_forward_length(feed_forward)
@@ -42,6 +44,10 @@ def main() -> None:
     out.add_head_count(options.heads)
     out.add_head_count_kv(key_heads)
     out.add_layer_norm_rms_eps(1e-5)
+    if options.experts:
+        out.add_expert_count(options.experts)
+        out.add_expert_used_count(options.experts // 8)
+        out.add_expert_feed_forward_length(EXPERT_WIDTH)
     vocabulary = copy_tokenizer(out, options.tokenizer, options.pre)
 
     def add(name: str, rows: int, columns: int, zeroed: Sequence[int] = ()) -> None:
@@ -61,11 +67,19 @@ def main() -> None:
             ("attn_k", key_heads * HEAD_SIZE, hidden),
             ("attn_v", key_heads * HEAD_SIZE, hidden),
             ("attn_output", hidden, hidden),
-            ("ffn_gate", feed_forward, hidden),
-            ("ffn_up", feed_forward, hidden),
-            ("ffn_down", hidden, feed_forward),
         ):
             add(f"blk.{layer}.{name}", rows, columns)
+        width = EXPERT_WIDTH if options.experts else feed_forward
+        for name, rows, columns in (("ffn_gate", width, hidden), ("ffn_up", width, hidden), ("ffn_down", hidden, width)):
+            if options.experts:
+                weights = random.standard_normal((options.experts, rows, columns), dtype=np.float32) / columns**0.5
+                out.add_tensor(f"blk.{layer}.{name}_exps.weight", weights.astype(np.float16))
+            else:
+                add(f"blk.{layer}.{name}", rows, columns)
+        if options.experts:
+            out.add_tensor(f"blk.{layer}.ffn_gate_inp.weight", random.standard_normal((options.experts, hidden), dtype=np.float32) / hidden**0.5)
+            for name in ("attn_q_norm", "attn_k_norm"):
+                out.add_tensor(f"blk.{layer}.{name}.weight", np.ones(HEAD_SIZE, np.float32))
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

@@ -22,6 +22,17 @@ impl Activations {
         self.columns
     }
 
+    /// Becomes a copy of some rows of `all`.
+    pub fn gather(&mut self, all: &Self, rows: impl Iterator<Item = usize>) {
+        self.columns = all.columns;
+        self.words.clear();
+        self.scales.clear();
+        for row in rows {
+            self.words.extend_from_slice(&all.words_from(row)[..all.columns]);
+            self.scales.push(all.scale(row));
+        }
+    }
+
     /// The words of row `first` and of all rows after it.
     pub(super) fn words_from(&self, first: usize) -> &[i16] {
         &self.words[first * self.columns..self.rows() * self.columns]

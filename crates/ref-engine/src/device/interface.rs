@@ -13,10 +13,20 @@ pub struct Step {
     /// pages that another writes in this very step, so each layer stores all rows before it attends. A cell
     /// that is masked may hold anything that an earlier step left there.
     pub layout: BatchLayout,
-    /// The rows after which a token is chosen, in rising order, at most one a sequence. May be empty.
+    /// The rows after which a token is chosen, in rising order. May be empty. Only drafts give a sequence several.
     pub outputs: Vec<Output>,
     /// How many requests begin in this step.
     pub admitted: usize,
+}
+
+impl Step {
+    /// `visits_masked` is as for its layout.
+    pub fn clear(&mut self, visits_masked: bool) {
+        self.tokens.clear();
+        self.outputs.clear();
+        self.layout.reset(visits_masked);
+        self.admitted = 0;
+    }
 }
 
 pub trait Device: Send {
@@ -39,4 +49,14 @@ pub trait Device: Send {
 
     /// The token of each output of the last step.
     fn tokens(&self) -> &[u32];
+
+    /// What a step of its draft model costs, as a share of the model's.
+    fn draft_cost(&self) -> Option<f64> {
+        None
+    }
+
+    /// Executes a step on the draft model, and gives its outputs' tokens.
+    fn draft(&mut self, _step: &Step) -> &[u32] {
+        &[]
+    }
 }

@@ -7,7 +7,7 @@ use super::cuda::{Card, CudaDevice};
 use super::simulated::SimulatedDevice;
 use super::{Device, Limits};
 use crate::host::{cores, note};
-use crate::model::Model;
+use crate::model::{Model, Weights};
 use crate::options::DeviceChoice;
 use crate::{Error, ServeOptions};
 
@@ -16,8 +16,13 @@ const DEFAULT_CACHE_BYTES: usize = 8 << 30;
 const IDLE_CACHE_BYTES: usize = 512 << 20;
 
 /// Loads the model onto the device that the options choose. Also returns the limits that it is set up for.
-pub fn open(options: &ServeOptions, model: &Model) -> Result<(Box<dyn Device>, Limits), Error> {
+pub fn open(
+    options: &ServeOptions,
+    model: &Model,
+    draft: Option<&Model>,
+) -> Result<(Box<dyn Device>, Limits), Error> {
     let limits = Limits::new(options, model)?;
+    let draft = draft.map(|draft| weights_of_draft(draft, model)).transpose()?;
     let card = match (&model.weights, options.device) {
         (None, _) | (_, DeviceChoice::Cpu) => None,
         (Some(weights), DeviceChoice::Cuda) => {
@@ -40,6 +45,7 @@ pub fn open(options: &ServeOptions, model: &Model) -> Result<(Box<dyn Device>, L
             let pages =
                 limits.pages(weights.config.heads.cell_bytes(weights.config.layers), DEFAULT_CACHE_BYTES);
             let mut device = CpuDevice::new(cpu, weights, &model.end_tokens, pages)?;
+            draft.map_or(Ok(()), |weights| device.add_draft(weights, &model.end_tokens))?;
             if limits.cells.is_none() {
                 device.keep_idle_prefixes_within(IDLE_CACHE_BYTES);
             }
@@ -62,4 +68,17 @@ pub fn open(options: &ServeOptions, model: &Model) -> Result<(Box<dyn Device>, L
         ));
     }
     Ok((device, limits))
+}
+
+fn weights_of_draft<'a>(draft: &'a Model, model: &Model) -> Result<&'a Weights, Error> {
+    let weights = draft.weights.as_ref().filter(|_| model.weights.is_some());
+    let weights = weights
+        .ok_or(Error::usage("--draft-model needs weights in both models; builtin:simulated has none"))?;
+    if draft.vocabulary != model.vocabulary {
+        return Err(Error::usage(format!(
+            "--draft-model has {} tokens and the model {}; take one with the same tokenizer",
+            draft.vocabulary, model.vocabulary
+        )));
+    }
+    Ok(weights)
 }

@@ -1,7 +1,6 @@
 //! Binds the port, loads the model and routes requests.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
@@ -24,7 +23,7 @@ use crate::delays::Delays;
 use crate::device;
 use crate::engine::Engine;
 use crate::host::note;
-use crate::model::Model;
+use crate::model::{Downloaded, Model};
 use crate::scheduler::Scheduler;
 use crate::{Error, ServeOptions};
 
@@ -40,11 +39,17 @@ pub struct Server {
 
 impl Server {
     /// Claims the port, loads the model, and only then accepts connections.
-    pub async fn start(options: ServeOptions, downloaded: Option<PathBuf>) -> Result<Self, Error> {
+    pub async fn start(options: ServeOptions, downloaded: Downloaded) -> Result<Self, Error> {
         let (socket, wanted) = bind(&options.host, options.port).await?;
-        let model = Model::load(&options.model, downloaded.as_deref())?;
+        let model = Model::load(&options.model, downloaded.model.as_deref())?;
+        let draft = options
+            .drafts
+            .draft_model
+            .as_ref()
+            .map(|name| Model::load(name, downloaded.draft.as_deref()))
+            .transpose()?;
         options.unused_flags_warning(model.weights.is_none()).into_iter().for_each(note);
-        let (device, limits) = device::open(&options, &model)?;
+        let (device, limits) = device::open(&options, &model, draft.as_ref())?;
         let scheduler = Scheduler::new(&options, limits, &*device, &model.end_tokens);
         let (engine, engine_result) =
             Engine::start(scheduler, device, Delays::new(&options.faults, Instant::now()))?;

@@ -37,6 +37,7 @@ pub fn tiny() -> Model {
         layers: LAYERS,
         hidden: HIDDEN,
         feed_forward: FEED_FORWARD,
+        mixture: None,
         heads: HEADS,
         vocabulary: words::VOCABULARY,
         max_context: 1 << 15,

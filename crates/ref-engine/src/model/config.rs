@@ -6,7 +6,9 @@ use kernels::{Heads, MAX_COLUMNS};
 pub struct Config {
     pub layers: usize,
     pub hidden: usize,
+    /// Of one expert, where there are several.
     pub feed_forward: usize,
+    pub mixture: Option<Mixture>,
     pub heads: Heads,
     pub vocabulary: usize,
     pub max_context: usize,
@@ -17,18 +19,32 @@ pub struct Config {
     pub tied_embedding: bool,
 }
 
+/// Each layer has `experts` feed-forward blocks, of which a router picks `used` for a token.
+#[derive(Debug, Clone, Copy)]
+pub struct Mixture {
+    pub experts: usize,
+    pub used: usize,
+    /// The picked experts' weights add up to one.
+    pub normalises: bool,
+}
+
 impl Config {
-    /// How many weights the matrices of all layers hold.
+    /// How many weights of all layers' matrices a token meets.
     pub fn layer_weights(&self) -> usize {
         self.layers
             * self.hidden
-            * (self.heads.qkv_width() + self.heads.query_width() + 3 * self.feed_forward)
+            * (self.heads.qkv_width()
+                + self.heads.query_width()
+                + 3 * self.feed_forward * self.mixture.map_or(1, |own| own.used))
     }
 
     /// Checks the sizes, which come from a file, and fills in unscaled `rope_frequencies`.
     pub(super) fn checked(mut self, rope_base: f64) -> Result<Self, String> {
         let Heads { query, key_value, size } = self.heads;
+        let (experts, used) = self.mixture.map_or((1, 1), |own| (own.experts, own.used));
         for (name, value, step, most) in [
+            ("number of experts", experts, 1, 1024),
+            ("number of experts a token", used, 1, experts),
             ("number of layers", self.layers, 1, 1024),
             ("hidden size", self.hidden, 2, MAX_COLUMNS),
             ("feed-forward size", self.feed_forward, 2, MAX_COLUMNS),
@@ -73,7 +89,9 @@ impl Config {
 
 pub(super) fn check_architecture(name: &str) -> Result<(), String> {
     match name {
-        "llama" | "mistral" | "qwen2" | "qwen3" => Ok(()),
-        _ => Err(format!("its architecture is {name:?}; the engine runs llama, mistral, qwen2 and qwen3")),
+        "llama" | "mistral" | "qwen2" | "qwen3" | "qwen3_moe" | "qwen3moe" => Ok(()),
+        _ => Err(format!(
+            "its architecture is {name:?}; the engine runs llama, mistral, qwen2, qwen3 and qwen3_moe"
+        )),
     }
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::config::check_architecture;
+use super::config::{Mixture, check_architecture};
 use super::stored::{StoredTensor, map_file};
 use super::weights::Checkpoint;
 use super::{Config, Model, Weights};
@@ -98,6 +98,18 @@ struct ConfigFile {
     rope_theta: Option<f64>,
 }
 
+#[derive(Deserialize)]
+struct Experts {
+    #[serde(alias = "num_local_experts")]
+    num_experts: usize,
+    num_experts_per_tok: usize,
+    moe_intermediate_size: usize,
+    #[serde(default)]
+    norm_topk_prob: bool,
+    decoder_sparse_step: Option<usize>,
+    mlp_only_layers: Option<Vec<usize>>,
+}
+
 #[derive(Deserialize, Default)]
 #[serde(default)]
 struct Rope {
@@ -119,6 +131,13 @@ fn parse_config(described: &Value) -> Result<Config, String> {
     if let Some(method) = described["quantization_config"]["quant_method"].as_str() {
         return Err(format!("it is quantized with {method}; take the original weights, or a GGUF file"));
     }
+    let experts = (described["model_type"] == "qwen3_moe").then(|| Experts::deserialize(described));
+    let experts = experts.transpose().map_err(|error| error.to_string())?;
+    if experts.as_ref().is_some_and(|own| {
+        own.decoder_sparse_step > Some(1) || own.mlp_only_layers.iter().flatten().count() > 0
+    }) {
+        return Err("only some of its layers have experts; the engine needs them in all".into());
+    }
     // transformers 5 writes the second, and lets the first replace it whole.
     let ropes = [&described["rope_scaling"], &described["rope_parameters"]];
     let rope = ropes.into_iter().find(|rope| rope.as_object().is_some_and(|rope| !rope.is_empty()));
@@ -127,7 +146,12 @@ fn parse_config(described: &Value) -> Result<Config, String> {
     let mut config = Config {
         layers: file.num_hidden_layers,
         hidden: file.hidden_size,
-        feed_forward: file.intermediate_size,
+        feed_forward: experts.as_ref().map_or(file.intermediate_size, |own| own.moe_intermediate_size),
+        mixture: experts.map(|own| Mixture {
+            experts: own.num_experts,
+            used: own.num_experts_per_tok,
+            normalises: own.norm_topk_prob,
+        }),
         heads: Heads {
             query: file.num_attention_heads,
             key_value: file.num_key_value_heads.unwrap_or(file.num_attention_heads),

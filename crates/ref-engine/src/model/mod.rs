@@ -10,7 +10,8 @@ mod source;
 mod stored;
 mod weights;
 
-pub use config::Config;
+pub use config::{Config, Mixture};
 pub use loaded::Model;
 pub use preview::preview_model;
-pub use weights::{Layer, Weights};
+pub use source::Downloaded;
+pub use weights::{FeedForward, Layer, Weights};

@@ -1,9 +1,16 @@
 //! Picks the loader for a model's name or path.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Model, builtin, folder, gguf};
 use crate::Error;
+
+/// The files of the models that the options give by their names on the hub.
+#[derive(Default)]
+pub struct Downloaded {
+    pub model: Option<PathBuf>,
+    pub draft: Option<PathBuf>,
+}
 
 impl Model {
     /// `downloaded` holds the files of a `name` that is neither built in nor a path.

@@ -22,6 +22,18 @@ impl StoredTensor {
         self.try_map().map_err(|cause| Error::in_file(&self.path)(format!("tensor {name}: {cause}")))
     }
 
+    /// One of the matrices of a tensor with three dimensions. Any other keeps a shape that `map` refuses.
+    pub fn slice(&self, index: usize) -> Self {
+        let (shape, start) = match self.shape[..] {
+            [count, rows, columns] if index < count => {
+                let len = self.format.matrix_bytes(rows, columns).unwrap_or(0);
+                (vec![rows, columns], self.start.saturating_add(len.saturating_mul(index) as u64))
+            }
+            _ => (Vec::new(), self.start),
+        };
+        Self { path: self.path.clone(), start, format: self.format, shape }
+    }
+
     fn try_map(&self) -> Result<Matrix, Box<dyn std::error::Error>> {
         let misshapen = || format!("its shape {:?} is not a matrix of {:?}", self.shape, self.format);
         let (rows, columns) = match self.shape[..] {

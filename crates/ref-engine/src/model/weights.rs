@@ -30,6 +30,12 @@ pub struct Layer<M = Matrix> {
     pub head_norms: Option<[Vec<f32>; 2]>,
     pub attention_output: M,
     pub feed_forward_norm: Vec<f32>,
+    /// A row for each expert. Without it there is only one.
+    pub router: Option<M>,
+    pub experts: Vec<FeedForward<M>>,
+}
+
+pub struct FeedForward<M = Matrix> {
     /// The gate projection stacked on the up projection.
     pub gate_up: M,
     pub down: M,
@@ -44,8 +50,10 @@ impl Layer {
             head_norms: self.head_norms,
             attention_output: convert(self.attention_output)?,
             feed_forward_norm: self.feed_forward_norm,
-            gate_up: convert(self.gate_up)?,
-            down: convert(self.down)?,
+            router: self.router.map(&mut convert).transpose()?,
+            experts: (self.experts.into_iter())
+                .map(|own| Ok(FeedForward { gate_up: convert(own.gate_up)?, down: convert(own.down)? }))
+                .collect::<Result<_, Error>>()?,
         })
     }
 }
@@ -61,7 +69,7 @@ impl Weights {
     }
 
     pub fn layer(&self, index: usize) -> Result<Layer, Error> {
-        let Config { hidden, feed_forward, heads, .. } = self.config;
+        let Config { hidden, feed_forward, mixture, heads, .. } = self.config;
         let name = |part: &str| format!("model.layers.{index}.{part}");
         let matrix = |part: &str, rows, columns| self.matrix(&name(&format!("{part}.weight")), rows, columns);
         let vector = |part: &str, len| self.vector(&name(part), len);
@@ -80,6 +88,14 @@ impl Weights {
                 vector("self_attn.k_norm.weight", heads.size)?,
             ])
         };
+        let block = |prefix: &str| -> Result<_, Error> {
+            let [gate, up] =
+                ["gate", "up"].map(|part| matrix(&format!("{prefix}.{part}_proj"), feed_forward, hidden));
+            Ok(FeedForward {
+                gate_up: gate?.stack(&up?),
+                down: matrix(&format!("{prefix}.down_proj"), hidden, feed_forward)?,
+            })
+        };
         Ok(Layer {
             attention_norm: vector("input_layernorm.weight", hidden)?,
             qkv: matrix("self_attn.q_proj", heads.query_width(), hidden)?
@@ -89,12 +105,13 @@ impl Weights {
             head_norms: has("self_attn.q_norm.weight")?.then(head_norms).transpose()?,
             attention_output: matrix("self_attn.o_proj", hidden, heads.query_width())?,
             feed_forward_norm: vector("post_attention_layernorm.weight", hidden)?,
-            gate_up: matrix("mlp.gate_proj", feed_forward, hidden)?.stack(&matrix(
-                "mlp.up_proj",
-                feed_forward,
-                hidden,
-            )?),
-            down: matrix("mlp.down_proj", hidden, feed_forward)?,
+            router: mixture.map(|own| matrix("mlp.gate", own.experts, hidden)).transpose()?,
+            experts: match mixture {
+                Some(own) => (0..own.experts)
+                    .map(|expert| block(&format!("mlp.experts.{expert}")))
+                    .collect::<Result<_, _>>()?,
+                None => vec![block("mlp")?],
+            },
         })
     }
 

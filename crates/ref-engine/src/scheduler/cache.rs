@@ -74,6 +74,7 @@ impl Cache {
 
     /// Makes a slot idle. Its full pages can be found until their room is needed.
     pub fn release(&mut self, index: usize) {
+        self.trim(index);
         self.releases += 1;
         let slot = &mut self.slots[index];
         (slot.is_running, slot.released_at) = (false, self.releases);
@@ -83,12 +84,13 @@ impl Cache {
         }
     }
 
-    /// Gives cells to those of `tokens` that the slot lacks, which the next step computes. Returns `false` and
-    /// changes nothing if the running requests leave too few pages.
+    /// Gives the slot pages for so many tokens. Returns `false` and changes nothing unless the running requests leave
+    /// those, and `spare` more if it needs any.
     #[must_use]
-    pub fn grow(&mut self, index: usize, tokens: &[u32]) -> bool {
-        let wanted = tokens.len().div_ceil(PAGE_CELLS);
-        if wanted - self.slots[index].pages.len() > self.pool.available() {
+    pub fn reserve(&mut self, index: usize, tokens: usize, spare: usize) -> bool {
+        let wanted = tokens.div_ceil(PAGE_CELLS);
+        let missing = wanted.saturating_sub(self.slots[index].pages.len());
+        if missing > 0 && missing + spare > self.pool.available() {
             return false;
         }
         while self.slots[index].pages.len() < wanted {
@@ -98,6 +100,25 @@ impl Cache {
                 let idle = self.oldest_idle(|slot| !slot.pages.is_empty());
                 self.empty(idle.expect("idle slots hold the pages that are available but not free"));
             }
+        }
+        true
+    }
+
+    /// Gives back the pages that were reserved for drafts and not used.
+    pub fn trim(&mut self, index: usize) {
+        let slot = &mut self.slots[index];
+        for page in slot.pages.drain(slot.len.div_ceil(PAGE_CELLS)..).rev() {
+            self.pool.stop_using(page);
+            self.pool.leave(page);
+        }
+    }
+
+    /// Gives cells to those of `tokens` that the slot lacks, which the next step computes. Returns `false` and
+    /// changes nothing if the running requests leave too few pages.
+    #[must_use]
+    pub fn grow(&mut self, index: usize, tokens: &[u32]) -> bool {
+        if !self.reserve(index, tokens.len(), 0) {
+            return false;
         }
         let slot = &mut self.slots[index];
         slot.len = tokens.len();
@@ -140,14 +161,17 @@ impl Cache {
         self.slots[index].pages.drain(..).rev().for_each(|page| self.pool.leave(page));
     }
 
+    #[cfg(test)]
+    pub fn holds_spare_pages(&self) -> bool {
+        self.slots.iter().any(|slot| slot.pages.len() > slot.len.div_ceil(PAGE_CELLS))
+    }
+
     /// Panics unless the pool agrees with the slots.
     #[cfg(test)]
     pub fn audit(&self) {
         for slot in self.slots.iter().filter(|slot| slot.is_running) {
-            assert_eq!(
-                (slot.pages.len(), slot.hashes.len()),
-                (slot.len.div_ceil(PAGE_CELLS), slot.len / PAGE_CELLS)
-            );
+            assert!(slot.pages.len() >= slot.len.div_ceil(PAGE_CELLS));
+            assert_eq!(slot.hashes.len(), slot.len / PAGE_CELLS);
         }
         self.pool
             .audit(self.slots.iter().flat_map(|slot| slot.pages.iter().map(|&page| (page, slot.is_running))));

@@ -2,8 +2,12 @@
 //!
 //! Requests take pages as they grow. When none is left, the newest request gives up its own and returns to the head
 //! of the queue, to compute its prompt and its answer so far again.
+//!
+//! With drafts, a step also computes guessed tokens, and chooses after each as it would have without them. A guess
+//! stays only if it was chosen, so the text is the same, sampled or not.
 
 mod cache;
+mod guesses;
 mod pages;
 mod stats;
 
@@ -13,6 +17,7 @@ use std::time::Instant;
 use kernels::Output;
 
 use cache::{Cache, Retention};
+use guesses::Guesses;
 pub use stats::Stats;
 
 use crate::ServeOptions;
@@ -75,6 +80,16 @@ struct Running {
     slot: usize,
     /// Its index among the planned step's outputs.
     output: Option<usize>,
+    guesses: Guesses,
+}
+
+impl Sequence {
+    /// `guess` is the number of guessed tokens before the one to choose.
+    fn output(&mut self, row: usize, guess: usize) -> Output {
+        let number = self.generated + guess;
+        let draw = self.request.sampler.as_mut().map(|sampler| sampler.draw(number));
+        Output { row, may_end: number >= self.request.min_tokens, draw }
+    }
 }
 
 pub struct Scheduler {
@@ -85,6 +100,8 @@ pub struct Scheduler {
     is_unified: bool,
     prefill_rows: usize,
     splits_prompts: bool,
+    /// For a request in a step; zero without drafts.
+    most_guesses: usize,
     end_tokens: Vec<u32>,
     stats: Stats,
 }
@@ -100,8 +117,9 @@ impl Scheduler {
             is_unified,
             prefill_rows: limits.prefill_rows,
             splits_prompts: !options.faults.no_chunked_prefill,
+            most_guesses: if options.drafts.are_on() { options.drafts.draft_tokens } else { 0 },
             end_tokens: end_tokens.to_vec(),
-            stats: Stats::default(),
+            stats: Stats::new(options.drafts.are_on()),
         }
     }
 
@@ -124,19 +142,83 @@ impl Scheduler {
         stats
     }
 
+    /// Guesses the next tokens of the requests that decode. Call before `plan`, whose `step` serves as room here.
+    pub fn guess(&mut self, device: &mut dyn Device, step: &mut Step) {
+        let (streams, model_cost) = (self.running.len(), device.draft_cost());
+        for Running { sequence, slot, guesses, .. } in
+            self.running.iter_mut().filter(|_| self.most_guesses > 0)
+        {
+            let (text, left) =
+                (&sequence.request.prompt, sequence.request.max_tokens - sequence.generated - 1);
+            if sequence.generated == 0 || self.cache.token_count(*slot) + 1 < text.len() {
+                continue;
+            }
+            let most = self.most_guesses.min(left);
+            match model_cost {
+                Some(_) => guesses.prepare_for_model(),
+                None => guesses.look_up(text, most),
+            }
+            let count = guesses.worth_checking(
+                model_cost.map_or(guesses.tokens.len(), |_| most),
+                streams,
+                model_cost.unwrap_or(0.0),
+            );
+            // A guess never takes the page that another request's next token needs.
+            guesses.checked =
+                if count > 0 && self.cache.reserve(*slot, text.len() + count, streams) { count } else { 0 };
+        }
+        if model_cost.is_some() {
+            self.ask_draft_model(device, step);
+        }
+    }
+
+    /// The draft model keeps its keys and values in pages of the same numbers as the model's.
+    fn ask_draft_model(&mut self, device: &mut dyn Device, step: &mut Step) {
+        // Alone, since requests with one prefix would write the same cells. The pages that an answer has filled are
+        // its own, so the last token, and the guess before it that was only made, can wait for the batch.
+        for Running { sequence, slot, guesses, .. } in
+            self.running.iter_mut().filter(|own| own.guesses.checked > 0)
+        {
+            let text = &sequence.request.prompt;
+            while guesses.drafted + sequence.generated.min(2) < text.len() {
+                let rows = guesses.drafted..(guesses.drafted + self.prefill_rows).min(text.len() - 1);
+                step.clear(false);
+                step.tokens.extend_from_slice(&text[rows.clone()]);
+                guesses.drafted = rows.end;
+                step.layout.push(rows, self.cache.pages(*slot).iter().copied());
+                device.draft(step);
+            }
+        }
+        let wants_more = |own: &&mut Running| own.guesses.tokens.len() < own.guesses.checked;
+        loop {
+            step.clear(false);
+            for Running { sequence, slot, guesses, .. } in self.running.iter_mut().filter(wants_more) {
+                let known = sequence.request.prompt.iter().chain(&guesses.tokens);
+                let rows = guesses.drafted..sequence.request.prompt.len() + guesses.tokens.len();
+                step.tokens.extend(known.skip(rows.start));
+                guesses.drafted = rows.end;
+                step.layout.push(rows, self.cache.pages(*slot).iter().copied());
+                // With the model's own random number, it picks the model's token more often.
+                step.outputs.push(sequence.output(step.tokens.len() - 1, guesses.tokens.len()));
+            }
+            if step.tokens.is_empty() {
+                return;
+            }
+            let asked = self.running.iter_mut().filter(wants_more);
+            asked.zip(device.draft(step)).for_each(|(own, token)| own.guesses.tokens.push(*token));
+        }
+    }
+
     /// Fills `step` with a token for every decoding request, and with prompts, oldest first, up to the budget.
     pub fn plan(&mut self, step: &mut Step, now: Instant) {
         self.drop_cancelled();
-        step.tokens.clear();
-        step.outputs.clear();
-        step.layout.reset(self.is_unified);
-        step.admitted = 0;
+        step.clear(self.is_unified);
         let (mut budget, mut index, preemptions) = (self.prefill_rows, 0, self.stats.preemptions);
         // Requests start only when the step has room for them, so that they find the latest prefixes.
         while index < self.running.len()
             || (budget > 0 && self.stats.preemptions == preemptions && self.admit(step, now))
         {
-            let Running { sequence, slot, output } = &mut self.running[index];
+            let Running { sequence, slot, output, guesses } = &mut self.running[index];
             let (start, len) = (self.cache.token_count(*slot), sequence.request.prompt.len());
             let is_decoding = sequence.generated > 0 && start + 1 == len;
             let end = match len - start {
@@ -155,39 +237,62 @@ impl Scheduler {
                 continue;
             }
             step.tokens.extend_from_slice(&sequence.request.prompt[start..end]);
+            let last_row = step.tokens.len() - 1;
+            step.tokens.extend_from_slice(&guesses.tokens[..guesses.checked]);
             let foreign = self.is_unified.then(|| self.cache.foreign_pages(*slot)).into_iter().flatten();
-            step.layout.push(start..end, self.cache.pages(*slot).iter().copied().chain(foreign));
-            step.outputs.extend(output.map(|_| Output {
-                row: step.tokens.len() - 1,
-                may_end: sequence.generated >= sequence.request.min_tokens,
-                draw: sequence.request.sampler.as_mut().map(Sampler::next_draw),
-            }));
+            step.layout
+                .push(start..end + guesses.checked, self.cache.pages(*slot).iter().copied().chain(foreign));
+            let outputs = (0..=guesses.checked).filter(|_| output.is_some());
+            step.outputs.extend(outputs.map(|guess| sequence.output(last_row + guess, guess)));
         }
     }
 
     /// Hands out the tokens of the planned step, which `device` has executed.
     pub fn advance(&mut self, device: &dyn Device) {
-        self.running.retain_mut(|Running { sequence, slot, output }| {
+        self.running.retain_mut(|Running { sequence, slot, output, guesses }| {
             let Some(output) = *output else { return true };
-            let token = device.tokens()[output];
-            sequence.request.prompt.push(token);
-            sequence.generated += 1;
-            self.stats.generated_tokens += 1;
-            let finish = if self.end_tokens.contains(&token) {
-                self.stats.stopped += 1;
-                Some(Finish::EndToken)
-            } else if sequence.generated >= sequence.request.max_tokens {
-                self.stats.at_limit += 1;
-                Some(Finish::Limit)
-            } else {
-                None
-            };
-            sequence.request.sink.send(Event::Token { token, finish });
+            let (chosen, before) =
+                (&device.tokens()[output..][..=guesses.checked], sequence.request.prompt.len());
+            let right = chosen
+                .iter()
+                .zip(&guesses.tokens[..guesses.checked])
+                .take_while(|(own, guess)| own == guess)
+                .count();
+            let mut finish = None;
+            for &token in &chosen[..=right] {
+                sequence.request.prompt.push(token);
+                sequence.generated += 1;
+                self.stats.generated_tokens += 1;
+                if self.end_tokens.contains(&token) {
+                    self.stats.stopped += 1;
+                    finish = Some(Finish::EndToken);
+                } else if sequence.generated >= sequence.request.max_tokens {
+                    self.stats.at_limit += 1;
+                    finish = Some(Finish::Limit);
+                }
+                sequence.request.sink.send(Event::Token { token, finish });
+                if finish.is_some() {
+                    break;
+                }
+            }
+            let (text, computed) = (&sequence.request.prompt, sequence.request.prompt.len() - 1);
+            if guesses.checked > 0 {
+                self.stats.record_draft(guesses.checked, text.len() - before - 1);
+                assert!(self.cache.grow(*slot, &text[..computed]), "the guesses' pages are reserved");
+                self.cache.trim(*slot);
+            }
+            guesses.learn(&text[before..]);
+            guesses.drafted = guesses.drafted.min(computed);
             if finish.is_some() {
                 self.cache.release(*slot);
             }
             finish.is_none()
         });
+    }
+
+    #[cfg(test)]
+    pub fn holds_spare_pages(&self) -> bool {
+        self.cache.holds_spare_pages()
     }
 
     #[cfg(test)]
@@ -210,7 +315,7 @@ impl Scheduler {
             self.stats.record_queue_time(now.saturating_duration_since(request.arrived));
             request.sink.send(Event::Started { slot, cached_tokens });
         }
-        self.running.push(Running { sequence, slot, output: None });
+        self.running.push(Running { sequence, slot, output: None, guesses: Guesses::default() });
         true
     }
 

@@ -18,11 +18,21 @@ pub struct Stats {
     pub stopped: usize,
     pub at_limit: usize,
     pub aborted: usize,
+    /// With drafts: how often some were checked, their tokens, and those that stayed.
+    pub drafts: Option<[usize; 3]>,
     queued: Duration,
     queued_within: [usize; QUEUE_BUCKETS_S.len()],
 }
 
 impl Stats {
+    pub fn new(has_drafts: bool) -> Self {
+        Self { drafts: has_drafts.then_some([0; 3]), ..Self::default() }
+    }
+
+    pub fn record_draft(&mut self, tokens: usize, accepted: usize) {
+        self.drafts.iter_mut().flatten().zip([1, tokens, accepted]).for_each(|(count, more)| *count += more);
+    }
+
     pub fn record_queue_time(&mut self, time: Duration) {
         self.queued += time;
         for (count, bound) in self.queued_within.iter_mut().zip(QUEUE_BUCKETS_S) {
@@ -68,6 +78,14 @@ impl Stats {
                 help,
                 &[("", String::new(), value)],
             );
+        }
+        let of_drafts = [
+            ("spec_decode_num_drafts_total", "Times that a request's guesses were checked."),
+            ("spec_decode_num_draft_tokens_total", "Tokens that were guessed and checked."),
+            ("spec_decode_num_accepted_tokens_total", "Those of them that were right."),
+        ];
+        for ((name, help), count) in of_drafts.into_iter().zip(self.drafts.into_iter().flatten()) {
+            family(name, "counter", help, &[("", String::new(), count as f64)]);
         }
         let ends = [("stop", self.stopped), ("length", self.at_limit), ("abort", self.aborted)];
         let ends = ends.map(|(reason, count)| ("", format!(",finished_reason=\"{reason}\""), count as f64));

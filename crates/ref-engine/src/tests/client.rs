@@ -33,7 +33,12 @@ impl Served {
         let options =
             ServeOptions::from_flags(&format!("--port 0 --device cpu --threads 2 {flags}")).unwrap();
         let runtime = Runtime::new().unwrap();
-        let server = runtime.block_on(Server::start(options, files.map(Path::to_owned))).unwrap();
+        let server = runtime
+            .block_on(Server::start(
+                options,
+                crate::Downloaded { model: files.map(Path::to_owned), draft: None },
+            ))
+            .unwrap();
         let address = server.address();
         runtime.spawn(server.run());
         Self { address, _runtime: runtime }

@@ -124,7 +124,7 @@ fn the_tiny_model_gives_the_cpus_logits_with_either_cache() {
     for kv in ["isolated", "unified"] {
         assert_serves_like_the_cpu(
             &Model::load("builtin:tiny", None).unwrap(),
-            &format!("--kv {kv}"),
+            &format!("--kv {kv} --gpu-weights f16"),
             TOLERANCE,
         );
     }
@@ -140,7 +140,7 @@ fn each_architecture_and_weight_format_gives_the_cpus_logits() {
         ("qwen2/model.gguf", "isolated"),
         ("qwen3/model.gguf", "unified"),
     ] {
-        assert_serves_like_the_cpu(&load(&fixture(name)), &format!("--kv {kv}"), TOLERANCE);
+        assert_serves_like_the_cpu(&load(&fixture(name)), &format!("--kv {kv} --gpu-weights f16"), TOLERANCE);
     }
 }
 
@@ -149,5 +149,26 @@ fn each_architecture_and_weight_format_gives_the_cpus_logits() {
 fn native_weights_give_the_cpus_logits() {
     for (name, tolerance) in [("llama", BF16_TOLERANCE), ("qwen2/model.gguf", TOLERANCE)] {
         assert_serves_like_the_cpu(&load(&fixture(name)), "--gpu-weights native", tolerance);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or its stand-ins: .ci/cuda.sh"]
+fn by_default_only_an_f16_file_is_computed_in_f16() {
+    for (name, tolerance) in
+        [("llama", BF16_TOLERANCE), ("qwen2/model.gguf", BF16_TOLERANCE), ("qwen3", TOLERANCE)]
+    {
+        assert_serves_like_the_cpu(&load(&fixture(name)), "", tolerance);
+    }
+}
+
+#[test]
+fn experts_and_drafts_are_refused_on_a_gpu_by_name() {
+    for (name, flags, cause) in
+        [("qwen3_moe", "", "experts run only"), ("qwen3", "--speculate ngram", "--speculate and")]
+    {
+        let options = ServeOptions::from_flags(&format!("--device cuda {flags}")).unwrap();
+        let refusal = crate::device::open(&options, &load(&fixture(name)), None).map(drop).unwrap_err();
+        assert!(refusal.to_string().contains(cause), "{refusal}");
     }
 }

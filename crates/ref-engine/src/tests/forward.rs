@@ -20,7 +20,7 @@ struct Recorded {
 
 /// Each architecture, as safetensors and as GGUF.
 fn fixtures() -> impl Iterator<Item = (String, Model, Recorded)> {
-    ["llama", "mistral", "qwen2", "qwen3"].into_iter().flat_map(|folder| {
+    ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"].into_iter().flat_map(|folder| {
         [folder.to_owned(), format!("{folder}/model.gguf")].map(|name| {
             let recorded =
                 serde_json::from_slice(&fs::read(fixture(folder).join("recorded.json")).unwrap()).unwrap();

@@ -13,7 +13,7 @@ use crate::{Error, ServeOptions, preview_model};
 fn open(flags: &str, downloaded: Option<&Path>) -> Result<(), Error> {
     let options = ServeOptions::from_flags(&format!("--device cpu --threads 1 {flags}")).unwrap();
     let model = Model::load(&options.model, downloaded)?;
-    device::open(&options, &model).map(drop)
+    device::open(&options, &model, None).map(drop)
 }
 
 #[track_caller]
@@ -63,7 +63,7 @@ fn flags_for_the_other_kind_of_model() {
 #[test]
 fn bad_configurations() {
     for (key, value, expected) in [
-        ("model_type", json!("gemma"), "llama, mistral, qwen2 and qwen3"),
+        ("model_type", json!("gemma"), "llama, mistral, qwen2, qwen3 and qwen3_moe"),
         ("num_key_value_heads", json!(0), "number of key-value heads"),
         ("num_key_value_heads", json!(3), "number of heads"),
         ("head_dim", json!(24), "head size"),

@@ -12,12 +12,26 @@ pub fn logits(weights: &Weights, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
     for index in 0..config.layers {
         let layer = weights.layer(index).unwrap();
         residual = (attention(config, &layer, &norm(config, &residual, &layer.attention_norm)?)? + residual)?;
-        let gate_up =
-            project(&norm(config, &residual, &layer.feed_forward_norm)?, &layer.gate_up)?.chunk(2, 1)?;
-        residual = (project(&(gate_up[0].silu()? * &gate_up[1])?, &layer.down)? + residual)?;
+        residual =
+            (feed_forward(config, &layer, &norm(config, &residual, &layer.feed_forward_norm)?)? + residual)?;
     }
     let output = weights.output().unwrap().unwrap_or(embedding);
     project(&norm(config, &residual, &weights.final_norm().unwrap())?, &output)?.to_vec2()
+}
+
+/// Every expert computes every token, and those that were not picked weigh nothing.
+fn feed_forward(config: &Config, layer: &Layer, input: &Tensor) -> Result<Tensor> {
+    let each = layer.experts.iter().map(|expert| {
+        let gate_up = project(input, &expert.gate_up)?.chunk(2, 1)?;
+        project(&(gate_up[0].silu()? * &gate_up[1])?, &expert.down)
+    });
+    let all = Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 1)?;
+    let Some((router, mixture)) = layer.router.as_ref().zip(config.mixture) else { return all.sum(1) };
+    let weights = project(input, router)?.exp()?;
+    let least = weights.sort_last_dim(false)?.0.narrow(1, mixture.used - 1, 1)?;
+    let picked = (weights.broadcast_ge(&least)?.to_dtype(weights.dtype())? * &weights)?;
+    let total = if mixture.normalises { &picked } else { &weights }.sum_keepdim(1)?;
+    all.broadcast_mul(&picked.broadcast_div(&total)?.unsqueeze(2)?)?.sum(1)
 }
 
 fn tensor(matrix: &Matrix) -> Result<Tensor> {

@@ -49,6 +49,35 @@ impl Sink for Listener {
     }
 }
 
+/// The fixtures are of one size, so none would pay as another's draft model.
+struct FreeDrafts<'a>(&'a mut CpuDevice);
+
+impl Device for FreeDrafts<'_> {
+    fn describe(&self) -> String {
+        self.0.describe()
+    }
+
+    fn pages(&self) -> usize {
+        self.0.pages()
+    }
+
+    fn execute(&mut self, step: &Step) -> Result<(), crate::Error> {
+        self.0.execute(step)
+    }
+
+    fn tokens(&self) -> &[u32] {
+        self.0.tokens()
+    }
+
+    fn draft_cost(&self) -> Option<f64> {
+        self.0.draft_cost().map(|_| 0.0)
+    }
+
+    fn draft(&mut self, step: &Step) -> &[u32] {
+        self.0.draft(step)
+    }
+}
+
 struct Rig {
     scheduler: Scheduler,
     device: CpuDevice,
@@ -59,7 +88,10 @@ impl Rig {
     fn new(model: &Model, flags: &str) -> Self {
         let options = ServeOptions::from_flags(flags).unwrap();
         let limits = Limits::new(&options, model).unwrap();
-        let device = cpu_device(model, Isa::detect(), limits.pages(1, 1 << 16));
+        let mut device = cpu_device(model, Isa::detect(), limits.pages(1, 1 << 16));
+        if let Some(draft) = &options.drafts.draft_model {
+            device.add_draft(load(&fixture(draft)).weights.as_ref().unwrap(), &model.end_tokens).unwrap();
+        }
         Self {
             scheduler: Scheduler::new(&options, limits, &device, &model.end_tokens),
             device,
@@ -95,10 +127,12 @@ impl Rig {
 
     /// Returns how many rows each sequence had.
     fn step(&mut self) -> Vec<usize> {
+        self.scheduler.guess(&mut FreeDrafts(&mut self.device), &mut self.step);
         self.scheduler.plan(&mut self.step, Instant::now());
         self.scheduler.audit();
         self.device.execute(&self.step).unwrap();
         self.scheduler.advance(&self.device);
+        assert!(!self.scheduler.holds_spare_pages());
         self.step.layout.sequences().iter().map(|sequence| sequence.rows.len()).collect()
     }
 
@@ -121,8 +155,10 @@ proptest! {
         jobs in prop::collection::vec((0..2u32, 0..70usize, 1..40usize, 1..30usize, any::<bool>(), 0..4usize), 1..10),
         slots in 1..5usize, chunk in 1..50usize, cells in 144..300usize,
         mode in prop::sample::select(&["", "--kv unified", "--no-chunked-prefill"]),
-        file in prop::sample::select(&["llama", "qwen2/model.gguf", "mistral/model.gguf"]),
+        file in prop::sample::select(&["llama", "qwen2/model.gguf", "mistral/model.gguf", "qwen3_moe"]),
+        drafts in prop::sample::select(&["", "--speculate ngram", "--draft-model FILE"]),
     ) {
+        let mode = format!("{mode} {}", drafts.replace("FILE", file));
         let model = load(&fixture(file));
         let mut shared = Rig::new(&model, &format!("--ctx 144 --slots {slots} --prefill-chunk {chunk} --kv-cells {cells} {mode}"));
         let mut pairs = Vec::new();
@@ -261,4 +297,44 @@ fn an_end_token_ends_the_answer_unless_it_is_barred() {
     let (ended, barred) = (answer(&model, 2), answer(&model, 8));
     assert_eq!((&ended.tokens[..], ended.finish), (&free[..3], Some(Finish::EndToken)));
     assert!(barred.tokens.len() == 8 && !barred.tokens.contains(&free[2]));
+}
+
+#[test]
+fn drafts_change_no_token_and_are_made_only_while_they_pay() {
+    let model = load(&fixture("qwen3"));
+    let serve = |flags: &str, temperature: f32| {
+        let mut rig = Rig::new(&model, &format!("--prefill-chunk 16 {flags}"));
+        let sample = |request: &mut Request| request.sampler = Sampler::new(temperature, None, 1.0, 5);
+        let listeners = [1, 2].map(|seed| rig.submit_with(&prompt(seed, 40), 200, sample));
+        rig.finish();
+        (listeners.map(|listener| listener.answer().tokens), rig.scheduler.stats().drafts)
+    };
+    for temperature in [0.0, 1.0] {
+        let (plain, none) = serve("", temperature);
+        let [same, other, ngram] =
+            ["--draft-model qwen3", "--draft-model qwen2", "--speculate ngram"].map(|flags| {
+                let (tokens, counts) = serve(flags, temperature);
+                assert_eq!(tokens, plain, "{flags} at {temperature}");
+                counts.unwrap()
+            });
+        assert_eq!(none, None);
+        assert!(same[1] == same[2] && same[2] > 300, "a model guesses all of its own tokens: {same:?}");
+        assert!(other[1] < 200 && other[2] < 20, "a stranger's guesses are given up: {other:?}");
+        assert!(temperature == 0.0 || ngram[1] < 20, "random text is not guessed: {ngram:?}");
+    }
+}
+
+#[test]
+fn a_right_guess_neither_passes_the_limit_nor_an_end_token() {
+    let mut model = load(&fixture("llama"));
+    let answer = |model: &Model, flags: &str| {
+        let mut rig = Rig::new(model, flags);
+        let listener = rig.submit_with(&prompt(1, 9), 8, |request| request.min_tokens = 3);
+        rig.finish();
+        (listener.answer().tokens, listener.answer().finish, rig.scheduler.stats().cache_usage)
+    };
+    for place in [1, 4] {
+        model.end_tokens = vec![answer(&model, "").0[place]];
+        assert_eq!(answer(&model, "--draft-model llama"), answer(&model, ""));
+    }
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use ref_engine::ServeOptions;
+use ref_engine::{Downloaded, ServeOptions};
 
 use crate::app::{cli, hub};
 use crate::data::exit::{Exit, Failure, Result};
@@ -18,7 +18,7 @@ pub fn serve(EngineFlags { options }: EngineFlags) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime =
         runtime.map_err(|error| Failure::cannot_measure(format!("cannot start the runtime: {error}")))?;
-    let downloaded = runtime.block_on(fetch(&options.model))?;
+    let downloaded = runtime.block_on(fetch_all(&options))?;
     drop(runtime);
     ref_engine::serve(options, downloaded).map_err(|error| Failure {
         exit: if error.is_usage() { Exit::Usage } else { Exit::CannotMeasure },
@@ -30,7 +30,16 @@ pub fn serve(EngineFlags { options }: EngineFlags) -> Result<()> {
 pub async fn fetch_model_for(arguments: &[&str]) -> Result<()> {
     let flags = EngineFlags::try_parse_from(arguments)
         .map_err(|error| Failure::usage(cli::error_message(&error)).within("--engine"))?;
-    fetch(&flags.options.model).await.map(drop)
+    fetch_all(&flags.options).await.map(drop)
+}
+
+async fn fetch_all(options: &ServeOptions) -> Result<Downloaded> {
+    let model = fetch(&options.model).await?;
+    let draft = match &options.drafts.draft_model {
+        Some(name) => fetch(name).await?,
+        None => None,
+    };
+    Ok(Downloaded { model, draft })
 }
 
 async fn fetch(model: &str) -> Result<Option<PathBuf>> {

@@ -42,6 +42,11 @@ impl Storage {
         }
     }
 
+    /// Only a model that was saved in F16 is known to keep its activations within that range.
+    pub fn without_overflow(matrix: &Matrix) -> Self {
+        if matrix.row(0).0 == Format::F16 { Self::F16 } else { Self::Bf16 }
+    }
+
     /// The matrix cut wherever the way to store it changes.
     fn bands(self, matrix: &Matrix) -> Vec<(Option<Format>, Matrix)> {
         if self != Self::Quantized {

@@ -55,8 +55,8 @@ impl GpuLayer {
             },
             attention_output: gpu.upload_matrix(&layer.attention_output)?,
             feed_forward_norm: gpu.upload(&layer.feed_forward_norm)?,
-            gate_up: gpu.upload_matrix(&layer.gate_up)?,
-            down: gpu.upload_matrix(&layer.down)?,
+            gate_up: gpu.upload_matrix(&layer.experts[0].gate_up)?,
+            down: gpu.upload_matrix(&layer.experts[0].down)?,
         })
     }
 }

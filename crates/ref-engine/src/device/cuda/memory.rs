@@ -49,7 +49,7 @@ pub fn weight_bytes(weights: &Weights, storage: Storage) -> Result<usize, Error>
         storage.bytes(&weights.embedding()?) + weights.output()?.map_or(0, |matrix| storage.bytes(&matrix));
     for index in 0..weights.config.layers {
         let layer = weights.layer(index)?.convert(|matrix| Ok(storage.bytes(&matrix)))?;
-        bytes += layer.qkv + layer.attention_output + layer.gate_up + layer.down;
+        bytes += layer.qkv + layer.attention_output + layer.experts[0].gate_up + layer.experts[0].down;
     }
     Ok(bytes)
 }
@@ -98,6 +98,7 @@ mod tests {
             layers: 32,
             hidden: 4096,
             feed_forward: 14_336,
+            mixture: None,
             heads: Heads { query: 32, key_value: 8, size: 128 },
             vocabulary: 128_256,
             max_context: 131_072,

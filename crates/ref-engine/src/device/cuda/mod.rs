@@ -30,11 +30,19 @@ pub struct Card {
 impl Card {
     /// Otherwise says why the model cannot run on a GPU here.
     pub fn find(options: &ServeOptions, weights: &Weights, limits: Limits) -> Result<Self, String> {
-        let storage = match options.gpu_weights {
-            GpuWeights::F16 => Storage::F16,
-            GpuWeights::Native => Storage::like(&weights.layer(0).map_err(|error| error.to_string())?.down),
-        };
         let config = &weights.config;
+        if config.mixture.is_some() {
+            return Err("experts run only on the CPU".into());
+        }
+        if options.drafts.are_on() {
+            return Err("--speculate and --draft-model run only on the CPU".into());
+        }
+        let first = weights.layer(0).map_err(|error| error.to_string())?;
+        let storage = match options.gpu_weights {
+            GpuWeights::Auto => Storage::without_overflow(&first.attention_output),
+            GpuWeights::F16 => Storage::F16,
+            GpuWeights::Native => Storage::like(&first.experts[0].down),
+        };
         let gpu = Gpu::open(config.heads.size, storage).map_err(|error| error.to_string())?;
         let free_bytes = gpu.free_bytes().map_err(|error| error.to_string())?;
         let weight_bytes = memory::weight_bytes(weights, storage).map_err(|error| error.to_string())?;

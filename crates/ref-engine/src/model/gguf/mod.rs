@@ -12,14 +12,14 @@ use kernels::{Heads, Matrix};
 
 use self::header::{Header, Unreadable};
 use self::metadata::Metadata;
-use super::config::{Config, check_architecture};
+use super::config::{Config, Mixture, check_architecture};
 use super::loaded::Model;
 use super::stored::{StoredTensor, map_file};
 use super::weights::{Checkpoint, Weights};
 use crate::Error;
 
 /// Hugging Face's name for each part of a tensor's name, and GGUF's.
-const NAMES: [(&str, &str); 15] = [
+const NAMES: [(&str, &str); 16] = [
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
     ("lm_head", "output"),
@@ -32,6 +32,7 @@ const NAMES: [(&str, &str); 15] = [
     ("self_attn.q_norm", "attn_q_norm"),
     ("self_attn.k_norm", "attn_k_norm"),
     ("post_attention_layernorm", "ffn_norm"),
+    ("mlp.gate.", "ffn_gate_inp."),
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
@@ -99,16 +100,26 @@ fn parse_config(metadata: &Metadata, tensors: &HashMap<String, StoredTensor>) ->
     let count = |name: &str| metadata.count(&key(name)).ok_or_else(|| format!("it lacks {}", key(name)));
     let (hidden, query) = (count("embedding_length")?, count("attention.head_count")?);
     let size = count("attention.key_length").unwrap_or(hidden / query.max(1));
-    if count("rope.dimension_count").is_ok_and(|turned| turned != size)
-        || count("expert_count").is_ok_and(|experts| experts > 0)
-    {
-        return Err("the engine has neither partial RoPE nor experts".into());
+    if count("rope.dimension_count").is_ok_and(|turned| turned != size) {
+        return Err("the engine has no partial RoPE".into());
     }
+    let mixture = match count("expert_count").unwrap_or(0) {
+        0 => None,
+        experts if architecture == "qwen3moe" => {
+            Some(Mixture { experts, used: count("expert_used_count")?, normalises: true })
+        }
+        _ => return Err("the engine has experts only for qwen3moe".into()),
+    };
     let embedding = tensors.get("token_embd.weight").and_then(|tensor| tensor.shape.first().copied());
     let mut config = Config {
         layers: count("block_count")?,
         hidden,
-        feed_forward: count("feed_forward_length")?,
+        feed_forward: count(if mixture.is_some() {
+            "expert_feed_forward_length"
+        } else {
+            "feed_forward_length"
+        })?,
+        mixture,
         heads: Heads { query, key_value: count("attention.head_count_kv").unwrap_or(query), size },
         vocabulary: embedding.unwrap_or(metadata.list("tokenizer.ggml.tokens").len()),
         max_context: count("context_length")?,
@@ -137,6 +148,14 @@ struct Tensors {
 impl Checkpoint for Tensors {
     fn read(&self, name: &str) -> Result<Option<Matrix>, Error> {
         let name = NAMES.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replace(theirs, ours));
+        // One tensor holds the same matrix of all of a layer's experts.
+        if let Some((layer, rest)) = name.split_once(".mlp.experts.")
+            && let Some((expert, part)) = rest.split_once('.')
+        {
+            let name = format!("{layer}.ffn_{}", part.replace("_proj", "_exps"));
+            let own = self.tensors.get(&name).zip(expert.parse().ok());
+            return own.map(|(all, expert)| all.slice(expert).map(&name)).transpose();
+        }
         let tensor = self.tensors.get(&name).map(|tensor| tensor.map(&name)).transpose()?;
         let is_rotated = name.contains(".attn_q.") || name.contains(".attn_k.");
         let Some(size) = self.interleaved_head.filter(|_| is_rotated) else { return Ok(tensor) };
