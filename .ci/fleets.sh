@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# usage: fleets.sh fleets|deployments|what-if|advice
-# SGLang and Dynamo through their APIs, or the figures of docs/prediction.md, what-if.md or findings.md.
+# usage: fleets.sh fleets|deployments|what-if|advice|incidents
+# SGLang and Dynamo through their APIs, or the figures of docs/prediction.md, what-if.md, findings.md or explain.md.
 # MOONCAKE_HOUR names Mooncake's conversation trace, if there is a copy to time `predict` on.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -31,6 +31,11 @@ if [[ $1 == advice ]]; then
     tests/servers/llama.cpp/add-simd.sh "$TOOLS/llama.cpp"
     with_only_loopback benchmarks/advice.py vllm,sglang,router --at-once 3
     with_only_loopback benchmarks/advice.py llama.cpp
+    exit
+fi
+if [[ $1 == incidents ]]; then
+    type -P prometheus >/dev/null || { apt-get update -q && apt-get install -q -y --no-install-recommends prometheus; }
+    with_only_loopback benchmarks/incidents.py vllm,sglang 3
     exit
 fi
 if [[ $1 == what-if ]]; then

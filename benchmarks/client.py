@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure llmbench's error and cost against a server that records the truth.
 
-`peer` runs it in turns with `vllm-rs bench serve`; `stop` stops it again and again; `scale` shows how it grows.
+`peer` runs it in turns with `vllm-rs bench serve`, also through nginx with TLS, HTTP/2 or as a proxy; `stop` stops it again and again; `scale` shows how it grows.
 The server gets one core and the client another. Exits 1 if a target is missed.
 """
 
@@ -18,7 +18,8 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,16 @@ from typing import Any
 INPUT_TOKENS = 128
 REQUESTS_A_STREAM = 5
 # The most that llmbench may have of the peer's figure. The stricter ones hold from this many streams.
-TARGETS = {"ttft_error_ms": 0.5, "cpu_us_a_token": 0.9, "peak_mb": 1.0}
-STRICT_TARGETS = {**TARGETS, "ttft_error_ms": 0.1, "cpu_us_a_token": 0.7}
+TARGETS = {"ttft_error_ms": 0.5, "cpu_us_a_token": 0.5, "peak_mb": 1.0}
+STRICT_TARGETS = {**TARGETS, "ttft_error_ms": 0.1}
 STRICT_FROM_STREAMS = 500
 # A period that is no multiple of the gap between tokens, so that stops fall on every part of a gap.
 STOP_MS, STOP_PERIOD_MS = 4, 13
 MOST_ITL_SHIFT_MS = 0.5
+ROUTES = {"direct": "", "tls": "ssl", "http2": "ssl http2", "proxy": ""}
+NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {{ worker_connections 4096; }}
+http {{ access_log off; client_body_temp_path body; proxy_temp_path proxy; ssl_certificate cert.pem; ssl_certificate_key key.pem;
+  server {{ listen 127.0.0.1:{port} {listen}; location / {{ proxy_pass {url}; proxy_http_version 1.1; proxy_buffering off; }} }} }}"""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Job:
     gap_ms: int = 10
     # Whether the client is stopped for STOP_MS in every STOP_PERIOD_MS.
     disturbed: bool = False
+    route: str = "direct"
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,7 @@ def llmbench(binary: str, tokenizer: str | None) -> Client:
         flags = f"--url {url} --concurrency {job.streams} --requests {job.requests}"
         flags += f" --input-tokens {INPUT_TOKENS} --output-tokens {job.output_tokens}"
         counting = ["--tokenizer", tokenizer] if tokenizer else []
+        flags += {"tls": " --insecure", "http2": " --insecure --http2"}.get(job.route, "")
         return [binary, "sweep", *flags.split(), *counting, "--out", str(out)]
 
     def read(out: Path) -> Report:
@@ -92,6 +99,7 @@ def vllm_rs(binary: str, tokenizer: str) -> Client:
         flags += f" --max-concurrency {job.streams} --num-prompts {job.requests} --dataset-name random"
         flags += f" --random-input-len {INPUT_TOKENS} --random-output-len {job.output_tokens} --ignore-eos"
         flags += " --disable-tqdm --save-result --result-filename result.json"
+        flags += " --insecure" * url.startswith("https")
         return [binary, "bench", "serve", *flags.split(), "--tokenizer", tokenizer, "--result-dir", str(out)]
 
     def read(out: Path) -> Report:
@@ -130,19 +138,44 @@ def wait_for(pid: int, disturbed: bool) -> tuple[int, resource.struct_rusage]:
         time.sleep((STOP_PERIOD_MS - STOP_MS) / 1000)
 
 
-def measure(client: Client, job: Job, metronome: list[str]) -> Result:
-    server_core, client_core = sorted(os.sched_getaffinity(0))[:2]
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def routed(route: str, url: str, core: int, folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """The URL for the client, and the start of its command."""
+    if route == "direct":
+        yield url, []
+        return
+    port, certificate = free_port(), "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out cert.pem"
+    subprocess.run(["openssl", *certificate.split()], cwd=folder, capture_output=True, check=True)
+    (folder / "nginx.conf").write_text(NGINX.format(port=port, listen=ROUTES[route], url=url))
+    nginx = on_core(core, ["nginx", "-p", str(folder), "-c", "nginx.conf"], folder / "nginx.log")
+    try:
+        time.sleep(0.5)
+        # No client sends a loopback address through a proxy, and only the proxy sees this name.
+        proxy = ["env", f"http_proxy=http://127.0.0.1:{port}", f"HTTP_PROXY=http://127.0.0.1:{port}"]
+        yield ("http://metronome.invalid", proxy) if route == "proxy" else (f"https://127.0.0.1:{port}", [])
+    finally:
+        nginx.kill()
+        nginx.wait()
+
+
+def measure(client: Client, job: Job, metronome: list[str]) -> Result:
+    server_core, client_core = sorted(os.sched_getaffinity(0))[:2]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as scratch:
         out, log = Path(scratch), Path(scratch, "client.log")
         server = on_core(server_core, [*metronome, *map(str, [port, job.ttft_ms, job.gap_ms])], out / "server.log")
         try:
             truth(url)
-            process = on_core(client_core, client.command(url, job, out), log)
-            status, usage = wait_for(process.pid, job.disturbed)
+            with routed(job.route, url, server_core, out) as (front, prefix):
+                process = on_core(client_core, prefix + client.command(front, job, out), log)
+                status, usage = wait_for(process.pid, job.disturbed)
             told = truth(url)
         finally:
             server.kill()
@@ -171,11 +204,12 @@ def against_peer(args: argparse.Namespace, metronome: list[str]) -> bool:
         results: list[list[Result]] = [[], []]
         for turn in range(args.rounds):
             for side in (turn % 2, 1 - turn % 2):
-                results[side].append(measure(clients[side], Job(streams, streams * REQUESTS_A_STREAM), metronome))
+                results[side].append(measure(clients[side], Job(streams, streams * REQUESTS_A_STREAM, route=args.route), metronome))
         for name, target in (STRICT_TARGETS if streams >= STRICT_FROM_STREAMS else TARGETS).items():
             ours, theirs = (statistics.median(getattr(result, name) for result in side) for side in results)
             row(streams, name, ours, theirs, ours / theirs, target)
-            met &= ours / theirs <= target
+            # Behind nginx, the error in TTFT is mostly its own.
+            met &= ours / theirs <= target or (args.route != "direct" and name == "ttft_error_ms")
         row(streams, "runs client-limited", sum(result.report.client_limited for result in results[0]), "", "", "")
     return met
 
@@ -222,6 +256,7 @@ def main() -> None:
     peer.add_argument("--tokenizer", required=True, help="a folder with a tokenizer.json, for both clients")
     peer.add_argument("--streams", type=int, nargs="+", default=[120, 500])
     peer.add_argument("--rounds", type=int, default=3)
+    peer.add_argument("--route", choices=ROUTES, default="direct")
     peer.set_defaults(run=against_peer)
     stopping = commands.add_parser("stop")
     stopping.add_argument("--streams", type=int, default=16)

@@ -102,6 +102,7 @@ def incidents(is_fleet: bool, rng: random.Random) -> list[Incident]:
             of_team("one-team's-crowd", "search", "rate", replace(search, rate=search.rate * rng.uniform(3.5, 4.5))),
             on("lost-replica", ["a"], "uneven-replicas"),
             on("slow-replica", ["a", "slow"], "uneven-replicas"),
+            on("sticky-router", ["b", *["a"] * 11], "uneven-replicas"),
             Incident("calm", calm, calm, []),
             # A new tenant fills every slot. Its requests are of the fleet's usual cost, so only their number is to blame.
             of_team("batch-job", "backfill", "rate", Team(0, (300, 600), (30, 65), workers=36)),

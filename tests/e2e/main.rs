@@ -8,6 +8,7 @@ mod cuda_stand_ins;
 mod damage;
 mod endings;
 mod engine_limits;
+mod explain;
 mod faults;
 mod findings;
 mod formats;

@@ -6,11 +6,13 @@ use std::process::Command;
 use crate::support::{BINARY, Engine, Sandbox};
 
 const README: &str = include_str!("../../README.md");
+const DOCS: &str = concat!(" ", env!("CARGO_MANIFEST_DIR"), "/../../docs/");
 const FIRST: &str = "cargo run --release -- ";
 /// Quicker than the default, and with few enough slots to give a search a sharp boundary.
 const SERVER: &str = "--model builtin:simulated --sim-step-ms 3 --slots 32";
 
-const GUIDES: [&str; 8] = [
+const GUIDES: [&str; 9] = [
+    include_str!("../../docs/guides/incident.md"),
     include_str!("../../docs/guides/mix.md"),
     include_str!("../../docs/guides/change.md"),
     include_str!("../../docs/guides/day.md"),
@@ -54,7 +56,7 @@ fn run_block(block: &[String]) {
     for line in block {
         let arguments =
             line.strip_prefix("llmbench ").unwrap_or_else(|| panic!("no test knows how to run {line}"));
-        let ran = sandbox.run(&arguments.replace("localhost:8000", &engine.url));
+        let ran = sandbox.run(&arguments.replace("localhost:8000", &engine.url).replace(" docs/", DOCS));
         // On a busy machine, llmbench is right to withhold a verdict.
         if ran.code == Some(4) && ran.stdout.contains("client-limited") {
             continue;
@@ -73,6 +75,7 @@ fn run_block(block: &[String]) {
                 "predict" if arguments.contains("kv_tokens=") => "Fastest: kv_tokens=",
                 "predict" if arguments.contains("--url") => "Predicted from",
                 "search" | "predict" => "for a million output tokens",
+                "explain" => "team search's prompts grew",
                 "diagnose" => "] queueing",
                 "tune" => "Best: slots=32",
                 "compare" => "95% interval",

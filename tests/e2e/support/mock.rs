@@ -189,7 +189,8 @@ fn converse(
             handle(&request, &mut wire);
         } else if head.lines().next()?.contains("/v1/models") {
             wire.json(200, &json!({"data": [{"id": "mock"}]}));
-        } else if let Some((_, page)) = pages.lock().unwrap().iter().find(|(line, _)| head.starts_with(line))
+        } else if let Some((_, page)) =
+            pages.lock().unwrap().iter().find(|(line, _)| head.replace('?', " ").starts_with(line))
         {
             wire.json(200, page);
         } else {

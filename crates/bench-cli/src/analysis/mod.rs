@@ -3,9 +3,11 @@
 pub mod compare;
 pub mod difference;
 pub mod document;
+mod finding;
 pub mod findings;
 mod hang;
 pub mod history;
+pub mod incident;
 mod judge;
 pub mod merge;
 pub mod model;

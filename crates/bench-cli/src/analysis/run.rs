@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::finding::Outcome;
 use super::hang::hang;
 use super::judge::judge_newest;
 use super::model::{Explanation, Model};
@@ -25,6 +26,8 @@ pub struct Run {
     sample_halvings: u32,
     /// Of the steps so far. Clones share it, so that it is fitted once.
     explanation: Arc<OnceLock<Explanation>>,
+    /// The same for what each rule makes of them, by its code.
+    pub(super) outcomes: Arc<OnceLock<Vec<(&'static str, Outcome)>>>,
 }
 
 impl Run {
@@ -59,7 +62,7 @@ impl Run {
         }
         self.steps.push(step);
         judge_newest(&self.header, &mut self.steps);
-        self.explanation = Arc::default();
+        (self.explanation, self.outcomes) = Default::default();
         loop {
             let most_bytes = Sample::MOST_BYTES >> self.sample_halvings;
             self.steps.iter_mut().for_each(|step| step.sample.shrink_to(most_bytes));

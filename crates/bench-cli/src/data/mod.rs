@@ -18,6 +18,7 @@ pub mod measured_load;
 pub mod metric;
 mod mode;
 pub mod model;
+pub mod observed;
 pub mod plan;
 pub mod price;
 pub mod ramp;

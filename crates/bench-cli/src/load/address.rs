@@ -82,6 +82,12 @@ impl Address {
         Self { root: format!("{}{route}", self.root), ..self.clone() }
     }
 
+    pub fn page_with_query(&self, route: &str, query: &[(&str, String)]) -> Self {
+        let mut page = Self { root: format!("{}{route}", self.root.trim_end_matches('/')), ..self.clone() };
+        page.url.query_pairs_mut().extend_pairs(query);
+        page
+    }
+
     /// A page on another port of the same host, without this address's credentials.
     pub fn page_on_port(&self, port: u16, path: &str) -> Option<Self> {
         Self::of_page(&format!("{}://{}:{port}", self.url.scheme(), self.url.host()?), "", path).ok()

@@ -8,6 +8,7 @@ pub mod constraints;
 pub mod driver;
 pub mod endpoint;
 pub mod events;
+pub mod history;
 pub mod in_flight;
 pub mod location;
 pub mod markers;

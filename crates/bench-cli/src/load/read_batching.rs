@@ -9,7 +9,7 @@ use crate::data::plan::StepPlan;
 use crate::data::record::Record;
 
 /// Well below any gap between tokens, and below the shortest stall that the heartbeat reports.
-const PAUSE: Duration = Duration::from_micros(400);
+const PAUSE: Duration = Duration::from_micros(800);
 /// Fewer streams seldom have two reads within one pause.
 const FEWEST_USERS: u32 = 64;
 

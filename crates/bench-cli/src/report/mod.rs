@@ -12,6 +12,7 @@ mod gpu;
 mod grid;
 mod history;
 mod html;
+mod incident;
 mod junit;
 mod markdown;
 mod model;
@@ -27,6 +28,7 @@ mod workloads;
 use crate::analysis::compare::{Comparison, Ranking, Terms};
 use crate::analysis::history::History;
 use crate::analysis::run::Run;
+use crate::data::observed::Incident;
 pub use grid::Grid;
 pub use table::Colour;
 
@@ -116,6 +118,30 @@ pub fn render_history(history: &History, format: OverviewFormat, colour: Colour)
         OverviewFormat::Csv => history::csv(history),
         OverviewFormat::Json => json(history),
     }
+}
+
+/// Of an observed run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum IncidentFormat {
+    Table,
+    Html,
+    Markdown,
+    Json,
+}
+
+pub fn render_incident(incident: &Incident, format: IncidentFormat, colour: Colour) -> String {
+    match format {
+        IncidentFormat::Table => {
+            table::render(&incident::document(incident), incident::chart(incident), colour)
+        }
+        IncidentFormat::Html => html::of_incident(incident).render(),
+        IncidentFormat::Markdown => markdown::render(&incident::document(incident)),
+        IncidentFormat::Json => json(incident),
+    }
+}
+
+pub fn incident_charts(incident: &Incident) -> Vec<(String, String)> {
+    html::of_incident(incident).chart_files()
 }
 
 /// The charts of a run's HTML report, each as the name and the content of an SVG file.

@@ -1,13 +1,20 @@
 //! Applies the rules to a run.
 
-use super::finding::{Absent, Finding, Outcome};
 use super::rules::{client_limited, overloaded};
 use super::scope::{Harm, Judge, Rule, Scope};
 use super::symptoms::unexplained;
+use crate::analysis::finding::{Absent, Finding, Outcome};
 use crate::analysis::run::Run;
 
 /// For each target, the outcome of each rule that applies to the run.
 pub(super) fn outcomes(run: &Run) -> Vec<(&'static Rule, Outcome)> {
+    let with_rule = |(code, outcome): &(&str, Outcome)| {
+        Some((Rule::all().find(|rule| rule.code == *code)?, outcome.clone()))
+    };
+    run.outcomes.get_or_init(|| judged(run)).iter().filter_map(with_rule).collect()
+}
+
+fn judged(run: &Run) -> Vec<(&'static str, Outcome)> {
     let (plan, scopes) = (run.plan(), Scope::each(run).collect::<Vec<_>>());
     let applies = |rule: &&Rule| {
         (!plan.is_diagnosis() || rule.is_among(&plan.checks) || rule.is_always_judged)
@@ -17,10 +24,11 @@ pub(super) fn outcomes(run: &Run) -> Vec<(&'static Rule, Outcome)> {
     };
     let of_rule = |rule: &'static Rule| -> Vec<_> {
         match rule.judge {
-            Judge::Run(judge) => {
-                judge(run).into_iter().map(|one| (rule, Ok(Finding { code: rule.code, ..one }))).collect()
-            }
-            _ => scopes.iter().map(|scope| (rule, scope.outcome(rule))).collect(),
+            Judge::Run(judge) => judge(run)
+                .into_iter()
+                .map(|one| (rule.code, Ok(Finding { code: rule.code, ..one })))
+                .collect(),
+            _ => scopes.iter().map(|scope| (rule.code, scope.outcome(rule))).collect(),
         }
     };
     Rule::all().filter(applies).flat_map(of_rule).collect()

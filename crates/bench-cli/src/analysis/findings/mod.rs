@@ -6,7 +6,6 @@
 
 mod checklist;
 pub mod effects;
-mod finding;
 #[cfg(test)]
 pub mod fixtures;
 mod judge;
@@ -19,7 +18,7 @@ mod scope;
 pub mod signals;
 mod symptoms;
 
+pub use super::finding::{Absent, Finding, Severity};
 pub use checklist::{CheckOutcome, ChecklistItem, checklist};
-pub use finding::{Absent, Finding, Severity};
 pub use reach::Reach;
 pub use scope::{Rule, Scope};

@@ -4,9 +4,9 @@ pub use linkme::distributed_slice;
 pub use serde_json::json;
 
 pub use super::effects::{CLEAR, Effect, GROSS, HICCUP_MS, NOTABLE, NOTICEABLE_MS, QUICK, SLIGHT, Size};
-pub use super::finding::{Absent, Finding, Outcome, Severity, passed};
 pub use super::records::*;
 pub use super::scope::{Harm::*, RULES, Rule, Scope};
+pub use crate::analysis::finding::{Absent, Finding, Outcome, Severity, passed};
 pub use crate::analysis::run::Run;
 pub use crate::analysis::stats::{Step, mean, median, quantile};
 pub use crate::data::experiment::Experiment::*;

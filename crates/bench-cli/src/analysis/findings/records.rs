@@ -1,7 +1,7 @@
 //! Small questions to a step or a record, and whether llmbench's own lateness could answer them.
 
 use super::effects::NOTABLE;
-use super::finding::Absent;
+use crate::analysis::finding::Absent;
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
 use crate::data::metric::Statistic;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::finding::{Absent, Finding, Outcome};
+use crate::analysis::finding::{Absent, Finding, Outcome};
 use crate::analysis::model::Model;
 use crate::analysis::run::Run;
 use crate::analysis::stats::Step;

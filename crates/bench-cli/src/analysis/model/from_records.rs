@@ -28,6 +28,9 @@ const LEAST_ERRORS: [[f64; 2]; 2] = [[0.025, 0.004], [0.055, 0.012]];
 /// Probes go past the limits, and usual loads are missed by this share of what they are.
 const SHARE_OF_FIT_ERROR: f64 = 0.7;
 
+/// Where kernels take over from each other, batches between the measured ones are off by this share of the bend.
+const SHARE_OF_BEND: f64 = 0.2;
+
 /// The model, and the parts of the latencies in each of `observed`.
 pub fn from_records(observed: &[Observed], stated: &Deployment) -> Option<(Model, Vec<Parts>)> {
     let names = [Record::served_by, prefilled_by].map(|name| Names::of(observed, name));
@@ -99,9 +102,14 @@ fn fit(
         None => (decode.figures, decode.reach, decode.parts),
     };
     let [least_ttft, least_tpot] = LEAST_ERRORS[usize::from(decoding + prefilling > 1)];
+    let between_batches = SHARE_OF_BEND * bend(&figures);
     let model = Model {
-        ttft_error: (fit.ttft_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR).hypot(least_ttft),
-        tpot_error: (fit.tpot_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR).hypot(least_tpot),
+        ttft_error: (fit.ttft_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR)
+            .hypot(least_ttft)
+            .hypot(between_batches),
+        tpot_error: (fit.tpot_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR)
+            .hypot(least_tpot)
+            .hypot(between_batches),
         speed_error: decode.pace.wander.hypot(LEAST_SPEED_ERROR),
         server,
         figures: ModelFigures { fit, ..figures },
@@ -112,6 +120,15 @@ fn fit(
         prefill_costs: prefill.map(|prefill| prefill.costs),
     };
     Some((model, parts))
+}
+
+/// How far a step's cost leaves its line at most, as a share.
+fn bend(figures: &ModelFigures) -> f64 {
+    let line = |batch: u32| {
+        figures.step_ms.unwrap_or(0.0) + figures.ms_per_request.unwrap_or(0.0) * f64::from(batch)
+    };
+    let each = figures.batch_curve_ms.iter().flatten().map(|(batch, ms)| (ms / line(*batch)).ln().abs());
+    each.filter(|share| share.is_finite()).fold(0.0, f64::max)
 }
 
 /// What concerns prompts is that of the pool which computes them.

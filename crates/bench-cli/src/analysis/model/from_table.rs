@@ -121,7 +121,7 @@ fn model(rows: &[MeasuredLoad], Fit { server, habits, costs, played, .. }: Fit) 
     }
     Model {
         speed_error: 0.0,
-        ttft_error: fit.ttft_error.unwrap_or(1.0).min(1.0).hypot(TTFT_ERROR / 2.0),
+        ttft_error: fit.ttft_error.unwrap_or(1.0).min(1.0).hypot(TTFT_ERROR),
         tpot_error: fit.tpot_error.unwrap_or(1.0).hypot(TPOT_ERROR),
         figures: ModelFigures {
             max_running: server.decode.max_running,

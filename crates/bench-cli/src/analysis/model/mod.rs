@@ -3,7 +3,7 @@
 //!
 //! `stretch` gives a run's requests their workers and prefixes, `timeline` finds each worker's steps in their chunks,
 //! `placement` puts the prompts in them, and the `fit_` files find the costs, habits and limits. `from_table` does the
-//! same for means alone. `play` sends any traffic through the result, by `pool`, `router`, `worker` and `cache`.
+//! same for means alone, and `from_timings` for a log or metrics. `play` sends any traffic through the result, by `pool`, `router`, `worker` and `cache`.
 
 mod agreement;
 mod autoscale;
@@ -25,6 +25,7 @@ mod fitted;
 mod forecast;
 mod from_records;
 mod from_table;
+mod from_timings;
 mod hidden_workers;
 mod interference;
 mod job;
@@ -45,6 +46,7 @@ mod timeline;
 mod traffic;
 mod worker;
 
+pub use agreement::{Misses, agreement};
 pub use autoscale::Fleet;
 pub use breakdown::Parts;
 pub use cache::Segment;
@@ -56,6 +58,7 @@ pub use fitted::Model;
 pub use forecast::{ranges, typical_server};
 pub use from_records::from_records;
 pub use from_table::{error_on_table, from_table};
+pub use from_timings::{TimedCosts, from_timings};
 pub use interference::interference_in;
 pub use observed::Observed;
 pub use play::{Detail, MOST_REQUESTS, Served, play};

@@ -22,4 +22,5 @@ pub use load::round_window;
 pub use scenario::Scenario;
 pub use settings::{Settings, run_spec};
 pub use shard::ShardFlags;
+pub use target::headers;
 pub use usage::{arguments, error_message, words};

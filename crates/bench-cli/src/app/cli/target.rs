@@ -116,7 +116,7 @@ impl TargetFlags {
             };
         // The planner must know a task before the preflight does.
         let api = self.api.or(by_url.filter(|api| !api.task().generates()));
-        let (generates, headers) = (api.unwrap_or_default().task().generates(), self.headers()?);
+        let (generates, headers) = (api.unwrap_or_default().task().generates(), headers(&self.header)?);
         let usual = (!self.plain).then_some(HeaderName::from_static("x-session-id"));
         let session_header = self
             .session_header
@@ -208,22 +208,6 @@ impl TargetFlags {
         }
     }
 
-    fn headers(&self) -> Result<HeaderMap> {
-        let mut headers = HeaderMap::new();
-        for (header, place) in self.header.iter().zip(1..) {
-            let bad = || {
-                Failure::usage(format!(
-                    "--header number {place} is not of the form 'Name: value', on one line"
-                ))
-            };
-            let (name, value) = header.split_once([':', '=']).ok_or_else(bad)?;
-            secrets::register_header(name.trim(), value.trim());
-            let name = HeaderName::try_from(name.trim()).map_err(|_| bad())?;
-            headers.try_append(name, secret_value(value.trim()).ok_or_else(bad)?).map_err(|_| bad())?;
-        }
-        Ok(headers)
-    }
-
     fn extra_body(&self) -> Result<Option<Value>> {
         let bad = |cause: String| {
             Failure::usage(format!("--extra-body {cause}; write a JSON object such as '{{\"top_k\": 1}}'"))
@@ -240,6 +224,20 @@ impl TargetFlags {
             _ => Err(bad("is not an object".into())),
         }
     }
+}
+
+pub fn headers(lines: &[String]) -> Result<HeaderMap> {
+    let mut headers = HeaderMap::new();
+    for (header, place) in lines.iter().zip(1..) {
+        let bad = || {
+            Failure::usage(format!("--header number {place} is not of the form 'Name: value', on one line"))
+        };
+        let (name, value) = header.split_once([':', '=']).ok_or_else(bad)?;
+        secrets::register_header(name.trim(), value.trim());
+        let name = HeaderName::try_from(name.trim()).map_err(|_| bad())?;
+        headers.try_append(name, secret_value(value.trim()).ok_or_else(bad)?).map_err(|_| bad())?;
+    }
+    Ok(headers)
 }
 
 fn secret_value(text: &str) -> Option<HeaderValue> {

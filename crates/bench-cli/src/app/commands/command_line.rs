@@ -4,8 +4,8 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
 
 use super::{
-    ab, bench, bisect, compare, diagnose, history, manual, merge, predict, report, run, search, selftest,
-    serve, sweep, tune,
+    ab, bench, bisect, compare, diagnose, explain, history, manual, merge, predict, report, run, search,
+    selftest, serve, sweep, tune,
 };
 use crate::app::cli::{self, arguments};
 use crate::data::exit::{Exit, Failure, Result};
@@ -40,6 +40,8 @@ pub enum Command {
     Predict(predict::Predict),
     /// Run short experiments, and name what is wrong with a server
     Diagnose(Box<diagnose::Diagnose>),
+    /// Say why production was slow, from its log or its metrics, without sending any load
+    Explain(Box<explain::Explain>),
     /// Try a grid of server settings, and name the best
     Tune(Box<tune::Tune>),
     /// Show how saved runs differ, ranked and with intervals
@@ -75,6 +77,7 @@ pub fn execute(command: Command) -> Result<Exit> {
         Command::Run(run) => run.execute(),
         Command::Bench(bench) => bench.execute(),
         Command::Diagnose(diagnose) => diagnose.execute(),
+        Command::Explain(explain) => explain.execute(),
         Command::Compare(compare) => compare.execute(),
         Command::Tune(tune) => tune.execute(),
         Command::History(history) => history.execute(),

@@ -1,5 +1,7 @@
 //! `llmbench history`: a series of builds, and where it changed.
 
+use rayon::prelude::*;
+
 use super::saved::{RunArgument, Saved};
 use crate::analysis::history::{self, Build};
 use crate::app::terminal;
@@ -41,14 +43,20 @@ impl History {
             )));
         }
         let gate = GatePlan::following(&self.figure);
-        let mut builds = Vec::new();
-        for run in &self.runs {
+        let build = |run: &RunArgument| {
             let saved = Saved::open(run, |plan| {
                 plan.gate.max_regression.clone_from(&gate.max_regression);
                 plan.gate.allow.extend(self.allow.iter().cloned());
             })?;
-            builds.push(Build::of(&saved.name, saved.measured()?.run, &gate));
-        }
+            Ok(Build::of(&saved.name, saved.measured()?.run, &gate))
+        };
+        let mut builds = self
+            .runs
+            .par_iter()
+            .map(build)
+            .collect::<Vec<Result<_>>>()
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?;
         if !self.keep_order && !builds.is_sorted_by_key(|build| build.origin_unix_us) {
             terminal::say(
                 "note: the builds are put in the order in which they were measured; --keep-order keeps yours.",

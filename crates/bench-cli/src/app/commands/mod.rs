@@ -7,6 +7,7 @@ mod bisect;
 mod command_line;
 mod compare;
 mod diagnose;
+mod explain;
 mod history;
 mod in_turn;
 mod manual;

@@ -7,8 +7,10 @@ use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
 use crate::app::{output, terminal};
 use crate::data::exit::{Exit, Failure, Result};
-use crate::data::folder::SavedRun;
+use crate::data::folder::{ObservedRun, SavedRun};
+use crate::data::observed::Incident;
 use crate::data::price::Price;
+use crate::report::IncidentFormat;
 use crate::report::export::requests;
 use crate::report::{self, Format};
 
@@ -51,6 +53,9 @@ enum ReportFormat {
 
 impl Report {
     pub fn execute(self) -> Result<Exit> {
+        if let Some(observed) = ObservedRun::open(&self.run)? {
+            return self.of_incident(&observed.incident);
+        }
         let saved = SavedRun::open(&self.run)?;
         if matches!(self.format, ReportFormat::Parquet) && std::io::stdout().is_terminal() {
             return Err(Failure::usage("Parquet is binary, so send it to a file: > requests.parquet"));
@@ -60,7 +65,7 @@ impl Report {
         // A damaged folder is refused here, before any row is written.
         let run = Run::replay(header, saved.events()?)?;
         if let Some(folder) = &self.charts {
-            return save_charts(&run, folder);
+            return save_charts(report::charts(&run), folder);
         }
         let format = match self.format {
             ReportFormat::Table => Format::Table,
@@ -92,11 +97,28 @@ impl Report {
         };
         terminal::print(&report::render(&run, format, terminal::colour())).map(|()| Exit::Success)
     }
+
+    fn of_incident(&self, incident: &Incident) -> Result<Exit> {
+        let format = match (self.format, &self.charts) {
+            (_, Some(folder)) => return save_charts(report::incident_charts(incident), folder),
+            (ReportFormat::Table, _) => IncidentFormat::Table,
+            (ReportFormat::Html, _) => IncidentFormat::Html,
+            (ReportFormat::Markdown, _) => IncidentFormat::Markdown,
+            (ReportFormat::Json, _) => IncidentFormat::Json,
+            _ => {
+                return Err(Failure::usage(
+                    "an observed run keeps no requests; its formats are table, html, markdown and json",
+                ));
+            }
+        };
+        terminal::print(&report::render_incident(incident, format, terminal::colour()))
+            .map(|()| Exit::Success)
+    }
 }
 
-fn save_charts(run: &Run, folder: &Path) -> Result<Exit> {
+fn save_charts(charts: Vec<(String, String)>, folder: &Path) -> Result<Exit> {
     const MARK: &str = "<!-- Drawn by llmbench, which may replace this file. -->\n";
-    let charts: Vec<_> = report::charts(run).into_iter().map(|(name, svg)| (name, svg + MARK)).collect();
+    let charts: Vec<_> = charts.into_iter().map(|(name, svg)| (name, svg + MARK)).collect();
     output::write_all(folder, &charts, MARK, "--charts")?;
     let paths: String = charts.iter().map(|(name, _)| format!("{}\n", folder.join(name).display())).collect();
     terminal::print(&paths).map(|()| Exit::Success)

@@ -20,9 +20,10 @@ const fn size(input: u32, output: u32, requests_per_user: u64) -> Size {
 
 const STANDARD: Size = size(DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS, 4);
 /// For the bundled engine, which may have only a laptop's cores. The sizes lie far apart, so that one machine
-/// keeps choosing the same.
-const SIZES: [Size; 5] = [STANDARD, size(128, 64, 4), size(64, 32, 4), size(48, 16, 3), size(40, 8, 2)];
-const BUNDLED_BUDGET_S: f64 = 130.0;
+/// keeps choosing the same. With three requests a user there is a steady window between the first and the last.
+const SIZES: [Size; 5] = [STANDARD, size(128, 64, 4), size(64, 32, 4), size(48, 16, 3), size(40, 8, 3)];
+/// A first try should not take longer.
+const BUNDLED_BUDGET_S: f64 = 40.0;
 /// Mixed prefill and decode of short requests against one long prefill.
 const BATCH_EFFICIENCY: f64 = 0.8;
 /// Tool calls and JSON end by themselves, and one that a limit cuts short is invalid.

@@ -51,7 +51,7 @@ fn a_slower_machine_gets_a_smaller_workload() {
     let mut plan = DraftPlan::from_line("-c 60,120");
     let steps: Vec<_> = plan.steps.iter_mut().collect();
     assert_eq!(
-        [50_000.0, 650.0, 300.0, 10.0].map(|speed| largest_that_fits(&steps, speed).input),
+        [50_000.0, 2200.0, 1000.0, 10.0].map(|speed| largest_that_fits(&steps, speed).input),
         [256, 64, 48, 40]
     );
 }

@@ -24,8 +24,20 @@ pub struct SavedRun {
 
 /// Read first, since a later format may have changed all else.
 #[derive(Deserialize)]
-struct Outline {
+pub(super) struct Outline {
     format: Option<serde_json::Value>,
+    #[serde(default)]
+    pub observed: bool,
+}
+
+impl Outline {
+    pub fn is_readable(&self) -> bool {
+        self.format == Some(FORMAT.into())
+    }
+}
+
+pub(super) fn folder_of(path: &Path) -> PathBuf {
+    if path.is_file() && path.ends_with(RUN) { path.with_file_name("") } else { path.to_owned() }
 }
 
 #[derive(Deserialize)]
@@ -41,8 +53,7 @@ pub fn holds_a_run(folder: &Path) -> bool {
 impl SavedRun {
     /// Takes the folder, or its `run.json`.
     pub fn open(path: &Path) -> Result<Self> {
-        let folder =
-            if path.is_file() && path.ends_with(RUN) { path.with_file_name("") } else { path.to_owned() };
+        let folder = folder_of(path);
         let path = folder.join(RUN);
         let bad = |cause: String| Failure::usage(format!("{}: {cause}", path.display()));
         let text = std::fs::read_to_string(&path).map_err(|error| match error.kind() {
@@ -54,8 +65,15 @@ impl SavedRun {
         })?;
         let text = text.trim_start_matches('\u{feff}');
         let outline: Outline = serde_json::from_str(text).map_err(|error| bad(error.to_string()))?;
-        match outline.format.and_then(|format| format.as_u64()) {
-            Some(format) if format == u64::from(FORMAT) => {}
+        match outline.format.as_ref().and_then(|format| format.as_u64()) {
+            _ if outline.is_readable() && outline.observed => {
+                return Err(Failure::usage(format!(
+                    "{} was observed and not measured, so it passes no gate and is compared with nothing; \
+                     `report` and `predict` take it",
+                    folder.display()
+                )));
+            }
+            _ if outline.is_readable() => {}
             Some(format) => {
                 return Err(bad(format!(
                     "it has format {format}, and this llmbench reads format {FORMAT}; upgrade llmbench"

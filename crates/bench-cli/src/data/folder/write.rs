@@ -8,7 +8,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde::Serialize;
 
-use super::names::{PACKED_REQUESTS, REPORT, REQUESTS, RUN, TIMELINE};
+use super::names::{PACKED_REQUESTS, REPORT, REQUESTS, RUN, SERVER, TIMELINE};
 use crate::data::event::{Entry, Event, Observer};
 use crate::data::exit::{Failure, Result};
 use crate::data::units::Micros;
@@ -36,7 +36,7 @@ impl Folder {
                 Err(taken(path))
             }
             Some(path)
-                if let Some(name) = [REPORT.into(), draft_of(REPORT), draft_of(RUN)]
+                if let Some(name) = [REPORT.into(), SERVER.into(), draft_of(REPORT), draft_of(RUN)]
                     .iter()
                     .find(|name| is_there(&path.join(name))) =>
             {
@@ -96,6 +96,12 @@ impl Folder {
         let _ = fs::remove_dir(path);
     }
 
+    /// Leaves only the documents, for a run that has no records. Call once `run.json` claims the folder.
+    pub fn remove_records(self) -> Documents {
+        let _ = [REQUESTS, TIMELINE].map(|name| fs::remove_file(self.path().join(name)));
+        self.documents
+    }
+
     pub fn path(&self) -> &Path {
         &self.documents.0
     }
@@ -153,6 +159,10 @@ impl Documents {
             serde_json::to_writer_pretty(&mut *file, document)?;
             writeln!(file)
         })
+    }
+
+    pub fn save_server(&self, server: &impl Serialize) -> Result<()> {
+        self.replace(SERVER, |file| write_line(file, server))
     }
 
     pub fn save_report(&self, html: &str) -> Result<()> {

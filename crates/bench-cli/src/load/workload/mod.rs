@@ -23,7 +23,10 @@ mod words;
 pub use builder::{PromptBuilder, ShardCursor};
 pub use conversation::{CancelAt, Conversation, Conversations, History, Prompt};
 pub use corpus::Corpus;
-pub use file::{DatasetFormat, Datasets, LengthLimits, Opened, Order, ReadOptions, RowRules, TimeUnit, open};
+pub use file::{
+    DatasetFormat, Datasets, LengthLimits, Opened, Order, ReadOptions, RowRules, TimeUnit, moment, open,
+    read_logs,
+};
 pub use lengths::{BYTES_A_TOKEN, DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS};
 pub use salt::SaltedRows;
 pub use session::{Ready, Session};

@@ -9,11 +9,15 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 use serde::Serialize;
 
+use crate::data::observed::spelled;
 use crate::data::text;
 
 /// About twice the size on screen, since plotters draws on whole units.
 const WIDTH: u32 = 1000;
 const HEIGHT: u32 = 560;
+const DAY_S: f64 = 86_400.0;
+/// Times of day are wider than numbers.
+const MOST_CLOCK_TICKS: f64 = 5.0;
 const FONT: (&str, u32) = ("sans-serif", 32);
 
 /// Mid-tones, which show on light and dark alike.
@@ -63,6 +67,8 @@ pub enum Scale {
     Tight,
     /// Logarithmic where the values span far enough for that to help.
     Wide,
+    /// Seconds since 1970, with ticks at round times of day.
+    Clock,
     /// Row 0 is at the top. An empty name is not shown.
     Rows(Vec<String>),
 }
@@ -87,6 +93,8 @@ pub enum Shape {
     Verdicts,
     /// Each two marks are the ends of a bar that takes this part of its row.
     Bars(f64),
+    /// Each two marks are the sides of a band as high as the chart.
+    Band,
     /// Upright strokes.
     Ticks,
 }
@@ -137,6 +145,7 @@ impl Axis {
         let pad = ((high - low) * 0.06).max(high.abs() * 0.002).max(1e-3);
         let (scale, range) = match &self.scale {
             Scale::Rows(names) => (self.scale.clone(), -0.6..names.len() as f64 - 0.4),
+            Scale::Clock => (Scale::Clock, low..high.max(low + 1.0)),
             _ if self.range.is_some() => (self.scale.clone(), low..high.max(low + pad)),
             Scale::Wide if low > 0.0 && high / low > 50.0 => (Scale::Wide, low / 1.2..high * 1.2),
             Scale::Tight => (Scale::Tight, low - pad..high + pad),
@@ -169,6 +178,21 @@ impl Ranged for Axis {
             Scale::Rows(names) => {
                 (0..names.len()).filter(|row| !names[*row].is_empty()).map(|row| row as f64).collect()
             }
+            Scale::Clock => {
+                const PAUSES_S: [f64; 12] =
+                    [10., 30., 60., 120., 300., 600., 1800., 3600., 7200., 21_600., 43_200., DAY_S];
+                let Range { start, end } = self.range();
+                let least = (end - start) / MOST_CLOCK_TICKS;
+                let pause = PAUSES_S
+                    .into_iter()
+                    .find(|pause| *pause >= least)
+                    .unwrap_or((least / DAY_S).ceil() * DAY_S);
+                (0..)
+                    .map(|tick| ((start / pause).ceil() + f64::from(tick)) * pause)
+                    .take_while(|at| *at <= end)
+                    .take(hint.max_num_points())
+                    .collect()
+            }
             Scale::Count => {
                 even(hint).into_iter().filter(|tick| (tick - tick.round()).abs() < 1e-9).collect()
             }
@@ -186,6 +210,17 @@ impl ValueFormatter<f64> for Axis {
         let short = |value: f64| ((value * 1e4).round() / 1e4 + 0.0).to_string();
         match &self.scale {
             Scale::Rows(names) => names.get(*value as usize).map(|name| label(name)).unwrap_or_default(),
+            Scale::Clock => {
+                let has_seconds = self.range().end - self.range().start <= 30.0 * MOST_CLOCK_TICKS;
+                let format = if value % DAY_S == 0.0 {
+                    "%b %-d"
+                } else if has_seconds {
+                    "%T"
+                } else {
+                    "%R"
+                };
+                spelled((value * 1e6) as i64, format)
+            }
             _ if self.range().end >= 1e7 && *value >= 1e6 => short(value / 1e6) + "M",
             _ if self.range().end >= 1e4 && *value >= 1e3 => short(value / 1e3) + "k",
             _ => short(*value),
@@ -297,7 +332,9 @@ impl Chart {
     fn draw(&self, svg: &mut String) -> Option<(Tips<'_>, u32)> {
         let marks = || self.series.iter().flat_map(|series| &series.marks);
         let x = self.x.fitted(marks().map(|mark| mark.x));
-        let y = self.y.fitted(marks().map(|mark| mark.y).chain(self.rules.iter().map(|(_, y)| *y)));
+        let lines =
+            self.series.iter().filter(|series| series.shape != Shape::Band).flat_map(|series| &series.marks);
+        let y = self.y.fitted(lines.map(|mark| mark.y).chain(self.rules.iter().map(|(_, y)| *y)));
         let (rows, name_width) = match &y.scale {
             Scale::Rows(names) => {
                 (names.len() as u32, names.iter().map(|name| label(name).chars().count()).max()?)
@@ -328,10 +365,16 @@ impl Chart {
         let row_height = f64::from(height - 108) / f64::from(rows.max(1));
         let mut tips = Tips { axes: [&self.x.title, &self.y.title], series: Vec::new() };
         for series in &self.series {
-            let places: Vec<(i32, i32)> =
-                series.marks.iter().map(|mark| chart.backend_coord(&(mark.x, mark.y))).collect();
+            let places: Vec<(i32, i32)> = series
+                .marks
+                .iter()
+                .zip([y.range().start, y.range().end].into_iter().cycle())
+                .map(|(mark, edge)| {
+                    chart.backend_coord(&(mark.x, if series.shape == Shape::Band { edge } else { mark.y }))
+                })
+                .collect();
             series.draw(&area, &places, row_height)?;
-            let has_values = !matches!(series.shape, Shape::Bars(_) | Shape::Ticks);
+            let has_values = !matches!(series.shape, Shape::Bars(_) | Shape::Band | Shape::Ticks);
             let marks = series.marks.iter().zip(places).filter_map(|(mark, (x, y))| match &mark.tip {
                 Some(tip) => Some(Tip::Text(x, y, tip)),
                 None => has_values.then_some(Tip::Values(x, y, mark.x as f32, mark.y as f32)),
@@ -366,6 +409,9 @@ impl Series {
             Shape::DashedCurve => {
                 area.draw(&DashedPathElement::new(places.to_vec(), 10, 10, stroke)).and(dots(5, fill))
             }
+            Shape::Band => places.chunks_exact(2).try_for_each(|corners| {
+                area.draw(&Rectangle::new([corners[0], corners[1]], self.colour.mix(0.2).filled()))
+            }),
             Shape::Rings => dots(20, stroke),
             Shape::Verdicts => dots(10, fill),
             Shape::Bars(part) => places.chunks_exact(2).try_for_each(|ends| {

@@ -6,6 +6,7 @@ mod chart;
 mod classes;
 mod gpu;
 mod group;
+mod incident;
 mod key;
 mod load;
 mod many;
@@ -21,6 +22,7 @@ use super::document::{Document, Role};
 use crate::analysis::compare::{Comparison, Ranking};
 use crate::analysis::history::History;
 use crate::analysis::run::Run;
+use crate::data::observed::Incident;
 use crate::data::slo::Slo;
 use chart::Chart;
 use group::Group;
@@ -98,6 +100,11 @@ pub fn of_ranking<'a>(ranking: &Ranking<'a>) -> Page<'a> {
         details: Vec::new(),
         runs: ranking.runs.iter().map(|named| (named.name, named.run)).collect(),
     }
+}
+
+pub fn of_incident(incident: &Incident) -> Page<'_> {
+    let overview = vec![("Over time", incident::charts(incident))];
+    Page { document: super::incident::document(incident), overview, ..Page::default() }
 }
 
 pub fn of_history(history: &History) -> Page<'_> {

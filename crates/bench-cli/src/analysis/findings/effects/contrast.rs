@@ -1,7 +1,7 @@
 //! How much longer something takes in one state than in another, and the one decision on that.
 
 use super::sizes::{LEAST_NOISE, Size};
-use crate::analysis::findings::finding::{Absent, passed};
+use crate::analysis::finding::{Absent, passed};
 use crate::analysis::stats::{median, quantile};
 use crate::data::text::milliseconds;
 

@@ -6,13 +6,16 @@ use itertools::Itertools;
 use serde_json::json;
 
 use crate::analysis::difference::differences;
+use crate::analysis::model::from_timings;
 use crate::analysis::model::{Model, Observed, error_on_table, from_records, from_table};
 use crate::analysis::run::Run;
 use crate::app::experiments::traffic::Source;
 use crate::data::deployment::Deployment;
 use crate::data::exit::{Failure, Result};
-use crate::data::folder::SavedRun;
+use crate::data::folder::{ObservedRun, SavedRun};
 use crate::data::measured_load::MeasuredLoad;
+use crate::data::observed::ObservedServer;
+use crate::data::plan::SharedPrefix;
 use crate::data::plan::{TargetPlan, Workload, model_name};
 use crate::data::secrets;
 use crate::data::server_notes::Software;
@@ -48,6 +51,13 @@ impl Learnt {
     pub fn from_files(paths: &[PathBuf], allowed: &[String]) -> Result<Self> {
         let (mut runs, mut loads) = (Vec::new(), Vec::new());
         for path in paths {
+            if let Some(observed) = ObservedRun::open(path)? {
+                let name = secrets::redact_in_name(&path.display().to_string());
+                return match paths {
+                    [_] => Self::of_observed(&observed.server()?, name),
+                    _ => Err(Failure::usage(format!("{name} was observed, and is a SOURCE only by itself"))),
+                };
+            }
             if path.is_dir() || path.ends_with("run.json") {
                 let saved = SavedRun::open(path)?;
                 let mut header = saved.header.clone();
@@ -65,6 +75,30 @@ impl Learnt {
             &loads,
             paths.iter().map(|path| secrets::redact_in_name(&path.display().to_string())).collect(),
         )
+    }
+
+    fn of_observed(server: &ObservedServer, source: String) -> Result<Self> {
+        let model = from_timings(server)
+            .ok_or_else(|| Failure::usage(format!("{source} shows too little for a model")))?;
+        let [input, cached, output] = server.mean_tokens;
+        let prefix = SharedPrefix { tokens: cached as u32, share: 1.0, groups: 1 };
+        let workload = Workload {
+            shared_prefix: Some(prefix).filter(|own| own.tokens > 0),
+            ..of_lengths(input, output)
+        };
+        let warning = "The log counts no cached tokens, so these prompts are taken to hit the cache as often as its own did.";
+        Ok(Self {
+            model,
+            target: TargetPlan {
+                model: server.model.clone().unwrap_or_else(|| source.clone()),
+                ..TargetPlan::default()
+            },
+            sources: vec![source],
+            workloads: vec![workload.clone()],
+            workload,
+            spelling: Spelling { software: server.software, ..Spelling::default() },
+            warnings: Vec::from_iter((!server.counts_hits).then(|| warning.into())),
+        })
     }
 
     pub fn new(runs: &[Run], loads: &[Measured], sources: Vec<String>) -> Result<Self> {
@@ -182,12 +216,13 @@ fn check(run: &Run) -> Result<(), &'static str> {
     }
 }
 
+fn of_lengths(input: f64, output: f64) -> Workload {
+    let [input_tokens, output_tokens] =
+        [input, output].map(|tokens| Some(Lengths::Fixed((tokens.round() as u32).max(1))));
+    Workload { input_tokens, output_tokens, ..Workload::default() }
+}
+
 fn last_workload(runs: &[Run], loads: &[Measured]) -> Workload {
-    let of_lengths = |input: f64, output: f64| {
-        let [input_tokens, output_tokens] =
-            [input, output].map(|tokens| Some(Lengths::Fixed((tokens.round() as u32).max(1))));
-        Workload { input_tokens, output_tokens, ..Workload::default() }
-    };
     let step = runs.iter().flat_map(|run| &run.steps).rfind(|step| step.summary.requests.ok > 0);
     match (step, loads.last()) {
         (Some(step), _) if step.plan.workload.input_tokens.is_some() => step.plan.workload.clone(),

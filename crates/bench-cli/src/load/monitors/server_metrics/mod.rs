@@ -18,6 +18,7 @@ use crate::load::clock::Clock;
 use crate::load::protocol::{Quantity, Series};
 use crate::load::transport::{self, Transport};
 use page::Page;
+pub use page::RANK_LABELS;
 use reading::Reading;
 use watch::Watch;
 

@@ -8,7 +8,7 @@ use crate::data::api::Api;
 use crate::load::protocol::{Quantity, Series};
 
 /// The processes of one engine, which each state the whole engine's value.
-const RANK_LABELS: [&str; 6] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "cp_rank", "pid"];
+pub const RANK_LABELS: [&str; 6] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "cp_rank", "pid"];
 /// These divide one engine's value into parts.
 const PART_LABELS: [&str; 9] = [
     "is_streaming",

@@ -84,8 +84,8 @@ impl Datasets {
     }
 }
 
-/// The file itself, or a folder's files of JSON and Parquet in the order of their names.
-fn files_of(path: &Path) -> std::io::Result<Vec<PathBuf>> {
+/// The file itself, or a folder's files with such endings in the order of their names.
+pub(super) fn files_of(path: &Path, endings: &[&str]) -> std::io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
@@ -93,12 +93,14 @@ fn files_of(path: &Path) -> std::io::Result<Vec<PathBuf>> {
         std::fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     files.retain(|file| {
         let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        !name.starts_with('.')
-            && [".json", ".jsonl", ".parquet"].iter().any(|end| name.trim_end_matches(".gz").ends_with(end))
+        !name.starts_with('.') && endings.iter().any(|end| name.trim_end_matches(".gz").ends_with(end))
     });
     files.sort();
     if files.is_empty() {
-        Err(std::io::Error::other("it is a folder without .json, .jsonl or .parquet files"))
+        Err(std::io::Error::other(format!(
+            "it is a folder without {} files",
+            endings.join(" or ").replacen(" or ", ", ", endings.len() - 2)
+        )))
     } else {
         Ok(files)
     }
@@ -191,7 +193,8 @@ impl Pass<'_> {
 
     fn read_rows(&mut self, keep: &mut Keep) -> Result<()> {
         let whole = self.path.clone();
-        let files = files_of(&whole).map_err(|error| self.bad_file(error))?;
+        let files =
+            files_of(&whole, &[".json", ".jsonl", ".parquet"]).map_err(|error| self.bad_file(error))?;
         for file in &files {
             self.path.clone_from(file);
             self.read_file(keep)?;

@@ -2,7 +2,7 @@
 //!
 //! `open` and `syntax` find what kind of file it is; `lines`, `json`, `table` and `parquet` cut it into items;
 //! `parse` and `agents` make rows of those, by `names` and `agents/layouts`;
-//! `sample` keeps a dataset's rows, and `trace` a trace's.
+//! `sample` keeps a dataset's rows, and `trace` a trace's. `log` keeps only the times, lengths and groups of a gateway's log.
 
 mod agents;
 mod datasets;
@@ -10,6 +10,7 @@ mod dates;
 mod fields;
 mod json;
 mod lines;
+mod log;
 mod messages;
 mod names;
 mod open;
@@ -28,6 +29,7 @@ mod times;
 mod trace;
 
 pub use datasets::{Datasets, Rows};
+pub use log::{moment, read_logs};
 pub use open::{Opened, open};
 pub use options::{DatasetFormat, Order, ReadOptions, TimeUnit};
 pub use row::{Input, Output, Row, RowTurn, Sharing, stable_hash};

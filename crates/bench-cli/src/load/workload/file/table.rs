@@ -2,13 +2,32 @@
 
 use std::io::{self, Cursor, Read};
 
+use csv::StringRecord;
 use itertools::Itertools;
 use serde_json::Value;
 
 use super::lines::{BadRow, LARGEST_ROW, Lines, OnItem, too_large};
 use super::names::{DELAY, END, TIME, meaning};
 
-pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnItem) -> Result<(), BadRow> {
+/// Receives each row's line, the header, and the row's cells.
+type OnCells<'a> = dyn FnMut(u64, &StringRecord, &StringRecord) -> Result<(), String> + 'a;
+
+pub fn read(lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnItem) -> Result<(), BadRow> {
+    read_cells(lines, delimiter, header_line, &mut |line, names, cells| {
+        on_item(line, as_object(names, cells))
+    })
+}
+
+pub fn as_object(names: &StringRecord, cells: &StringRecord) -> Value {
+    names.iter().zip(cells).filter(|(_, cell)| !cell.is_empty()).collect()
+}
+
+pub fn read_cells(
+    mut lines: Lines,
+    delimiter: u8,
+    header_line: u64,
+    on_cells: &mut OnCells,
+) -> Result<(), BadRow> {
     for _ in 1..header_line {
         lines.next()?;
     }
@@ -18,7 +37,8 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
         .has_headers(false)
         .flexible(true)
         .from_reader(LineFeed { lines, line: Cursor::default(), row: None, error: None });
-    let Some((line, names)) = next_row(&mut table)? else { return Ok(()) };
+    let (mut names, mut cells) = (StringRecord::new(), StringRecord::new());
+    let Some(line) = next_row(&mut table, &mut names)? else { return Ok(()) };
     if let Some(name) = names.iter().filter(|name| !meaning(name).names.is_empty()).duplicates().next() {
         return Err((line, format!("two columns are called `{name}`; rename or remove one")));
     }
@@ -27,9 +47,9 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
         .iter()
         .positions(|name| delimiter == b';' && [TIME, END, DELAY].contains(&meaning(name).names))
         .collect();
-    while let Some((line, cells)) = next_row(&mut table)? {
+    while let Some(line) = next_row(&mut table, &mut cells)? {
         // Exports that were joined end to end repeat their header.
-        if cells.iter().all(String::is_empty) || cells == names {
+        if cells.iter().all(str::is_empty) || cells == names {
             continue;
         }
         if cells.iter().skip(names.len()).any(|cell| !cell.is_empty()) {
@@ -53,9 +73,7 @@ pub fn read(mut lines: Lines, delimiter: u8, header_line: u64, on_item: &mut OnI
             Some(_) => times_in_doubt.clear(),
             None => {}
         }
-        let filled = names.iter().zip(cells).filter(|(_, cell)| !cell.is_empty());
-        let item = Value::Object(filled.map(|(name, cell)| (name.clone(), cell.into())).collect());
-        on_item(line, item).map_err(|cause| (line, cause))?;
+        on_cells(line, &names, &cells).map_err(|cause| (line, cause))?;
     }
     Ok(())
 }
@@ -66,13 +84,16 @@ fn may_be_thousands(cell: &str) -> bool {
         .is_some_and(|(whole, rest)| matches!(whole.parse(), Ok(1..1000_u32)) && is_group(rest))
 }
 
-fn next_row(table: &mut csv::Reader<LineFeed>) -> Result<Option<(u64, Vec<String>)>, BadRow> {
-    let mut record = csv::StringRecord::new();
-    let read = table.read_record(&mut record);
+fn next_row(table: &mut csv::Reader<LineFeed>, cells: &mut StringRecord) -> Result<Option<u64>, BadRow> {
+    let read = table.read_record(cells);
+    // Trimming builds the record anew, and few need it.
+    if cells.iter().any(|cell| cell.trim() != cell) {
+        cells.trim();
+    }
     let feed = table.get_mut();
     let line = feed.row.take().map_or(0, |(line, _)| line);
     match read {
-        Ok(is_row) => Ok(is_row.then(|| (line, record.iter().map(|cell| cell.trim().to_owned()).collect()))),
+        Ok(is_row) => Ok(is_row.then_some(line)),
         Err(error) => Err(feed.error.take().unwrap_or_else(|| (line, error.to_string()))),
     }
 }

@@ -201,7 +201,7 @@ fn answer_text(answer: Field, reader: &mut MessageReader) -> String {
 }
 
 /// A date, or Unix time in any unit. A smaller number counts seconds, unless its name says nanoseconds.
-fn moment(field: &Field) -> Result<i64, String> {
+pub fn moment(field: &Field) -> Result<i64, String> {
     let Some(number) = field.number() else { return date(field) };
     let named = if field.name.ends_with("nano") { TimeUnit::NANOSECONDS } else { TimeUnit::SECONDS };
     Ok(unit_of_epoch(number).filter(|_| named == TimeUnit::SECONDS).unwrap_or(named).to_micros(number))

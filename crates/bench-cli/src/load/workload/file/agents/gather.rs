@@ -86,14 +86,9 @@ impl Gatherer {
         if !parent.is_empty() && !is_among(&kind, layouts::TOOL_RUNS) {
             session.parents.insert(id.clone(), parent);
         }
-        // Any span may have an `input.value`, and a server's span need not say its kind.
-        let has_prompt = fields.get(names::MESSAGES).is_some_and(|prompt| !prompt.name.starts_with("input."));
-        let is_call = if kind.is_empty() {
-            has_prompt || fields.has(names::INPUT_LENGTH)
-        } else {
-            is_among(&kind, layouts::MODEL_CALLS)
-        };
-        if layout.records == Records::Spans && (!is_call || fields.has(layouts::FAILURE)) {
+        if layout.records == Records::Spans
+            && (!is_model_call(&kind, &fields) || fields.has(layouts::FAILURE))
+        {
             self.other_spans += 1;
         } else {
             session.calls.push(Call::read(id, record, fields, layout, parser)?);
@@ -141,8 +136,18 @@ impl Gatherer {
     }
 }
 
+pub fn is_model_call(kind: &str, fields: &Fields) -> bool {
+    // Any span may have an `input.value`, and a server's span need not say its kind.
+    let has_prompt = fields.get(names::MESSAGES).is_some_and(|prompt| !prompt.name.starts_with("input."));
+    if kind.is_empty() {
+        has_prompt || fields.has(names::INPUT_LENGTH)
+    } else {
+        is_among(kind, layouts::MODEL_CALLS)
+    }
+}
+
 /// The item itself, and what it lists under such keys as `spans`.
-fn records_in(item: &Value) -> Vec<(&'static Layout, &Value)> {
+pub fn records_in(item: &Value) -> Vec<(&'static Layout, &Value)> {
     // A table's column may have the whole path as its name.
     let has = |path: &str| !select(item, path).is_empty() || path.contains('.') && pick(item, path).is_some();
     let own = LAYOUTS.into_iter().find(|layout| layout.marks.iter().any(|paths| paths.split(' ').all(has)));

@@ -10,4 +10,7 @@ mod timeline;
 mod weka;
 
 pub use bailian::Chats;
-pub use gather::Gatherer;
+pub use call::{fields_of, moment, take_id};
+pub use gather::{Gatherer, is_model_call, records_in};
+pub use layouts::{DURATION, FAILURE, KIND, Layout};
+pub use paths::{select, tree};

@@ -1,0 +1,218 @@
+//! Reads gateways' logs for `explain`. No prompt is kept, and no key or address.
+
+mod columns;
+mod groups;
+mod row;
+mod spans;
+
+use std::path::{Path, PathBuf};
+
+use foldhash::HashMap;
+use serde_json::Value;
+
+use super::datasets::files_of;
+use super::fields::Field;
+use super::lines::{BadRow, Lines};
+use super::open::{Opened, open};
+use super::options::{Container, DatasetFormat};
+use super::syntax::{Syntax, syntax};
+use super::{agents, json, parquet, table};
+use crate::data::exit::{Failure, Result};
+use crate::data::observed::{Labels, Log, Logged, Moment};
+use columns::Columns;
+use groups::Groups;
+use row::{Entry, Row};
+
+/// They take 1.8 GB.
+const MOST_REQUESTS: usize = 50_000_000;
+
+/// A date, or Unix time in any unit.
+pub fn moment(text: &str) -> Result<Moment, String> {
+    agents::moment(&Field::new("the time".into(), text.into()))
+}
+
+#[derive(Default)]
+struct Reader {
+    requests: Vec<Logged>,
+    groups: Groups,
+    columns: Columns,
+    row: Row,
+    /// Whether the file's rows are spans, once its first has told.
+    holds_spans: Option<bool>,
+    left_out: u64,
+}
+
+pub fn read_logs(paths: &[PathBuf]) -> Result<Log> {
+    let mut reader = Reader::default();
+    for path in paths {
+        let files = files_of(path, &[".json", ".jsonl", ".csv", ".parquet"]);
+        for file in files.map_err(|error| Failure::usage(format!("{}: {error}", path.display())))? {
+            reader.read_file(&file)?;
+        }
+    }
+    if reader.left_out > 0 {
+        log::info!(
+            "note: {} records are no call that a model answered with text, and are left out",
+            reader.left_out
+        );
+    }
+    // Some gateways write zero whatever the server had cached.
+    let counts_hits = reader.requests.iter().any(|request| request.cached_tokens > 0);
+    reader.requests.sort_unstable_by_key(|request| (request.start, request.end(), request.input_tokens));
+    merge_repeats(&mut reader.requests, &mut reader.groups);
+    let log = Log { requests: reader.requests, counts_hits, ..reader.groups.into_log() };
+    let mut answered =
+        log.requests.iter().map(|request| log.labels_of(request)).filter(|own| !own.has_failed);
+    if answered.clone().next().is_none() {
+        return Err(Failure::usage(format!(
+            "no request in the log succeeded and has its end and its token counts; {}",
+            row::EXPECTED
+        )));
+    }
+    if !answered.any(|labels| labels.has_first_token) {
+        return Err(Failure::usage(format!(
+            "no request in the log has the time of its first token, apart from its end; {}",
+            row::FIRST_TOKEN_ADVICE
+        )));
+    }
+    Ok(log)
+}
+
+impl Reader {
+    fn read_file(&mut self, path: &Path) -> Result<()> {
+        let bad = |cause: String| Failure::usage(format!("{}: {cause}", path.display()));
+        let (opened, mut counted) = (open(path).map_err(|error| bad(error.to_string()))?, "line");
+        self.holds_spans = None;
+        let read = match opened {
+            Opened::Parquet(file) => {
+                counted = "row";
+                parquet::read(file, &mut |_, item| self.take_item(&item))
+            }
+            Opened::Text(file) if file.head.trim().is_empty() => Ok(()),
+            Opened::Text(file) => {
+                let format = DatasetFormat { name: "", container: Container::Structured, time_unit: None };
+                let syntax = syntax(&file.head, path, Some(format)).map_err(|cause| {
+                    bad(if cause.starts_with("no header") {
+                        format!("no header row names a log's columns; {}", row::EXPECTED)
+                    } else {
+                        cause
+                    })
+                });
+                match syntax? {
+                    Syntax::Table { delimiter, header_line } => {
+                        table::read_cells(Lines::new(file), delimiter, header_line, &mut |_, names, cells| {
+                            self.take_cells(names, cells)
+                        })
+                    }
+                    Syntax::JsonLines => self.read_lines(Lines::new(file)),
+                    _ => json::read(file, &mut |_, item| self.take_item(&item)).map(drop),
+                }
+            }
+        };
+        read.map_err(|(place, cause)| {
+            Failure::usage(format!("{}, {counted} {place}: {cause}", path.display()))
+        })
+    }
+
+    /// A plain row is never built whole, since most of it is not needed.
+    fn read_lines(&mut self, mut lines: Lines) -> Result<(), BadRow> {
+        while let Some((number, line)) = lines.next()? {
+            let taken = match self.holds_spans {
+                _ if line.trim().is_empty() => Ok(()),
+                Some(false) => {
+                    let mut json = serde_json::Deserializer::from_str(line);
+                    match self.columns.fill(&mut self.row, &mut json).and_then(|()| json.end()) {
+                        Ok(()) if !self.row.is_empty() => self.take_row(),
+                        _ => json::line(line).and_then(|item| self.take_item(&item)),
+                    }
+                }
+                _ => json::line(line).and_then(|item| self.take_item(&item)),
+            };
+            taken.map_err(|cause| (number, cause))?;
+        }
+        Ok(())
+    }
+
+    fn take_cells(&mut self, names: &csv::StringRecord, cells: &csv::StringRecord) -> Result<(), String> {
+        if self.holds_spans != Some(false) {
+            return self.take_item(&table::as_object(names, cells));
+        }
+        self.columns.fill_from_cells(&mut self.row, names, cells);
+        self.take_row()
+    }
+
+    fn take_item(&mut self, item: &Value) -> Result<(), String> {
+        let spans = if self.holds_spans == Some(false) { Vec::new() } else { agents::records_in(item) };
+        if *self.holds_spans.get_or_insert(!spans.is_empty()) {
+            self.left_out += u64::from(spans.is_empty());
+            return spans.into_iter().try_for_each(|(layout, span)| {
+                self.row = spans::row(span, layout);
+                self.take_row()
+            });
+        }
+        self.columns.fill(&mut self.row, item).map_err(|_| "it is not an object".to_owned())?;
+        match item["data"].as_array().filter(|_| self.row.is_empty()) {
+            // A page of LiteLLM's API.
+            Some(rows) => rows.iter().try_for_each(|row| self.take_item(row)),
+            None => self.take_row(),
+        }
+    }
+
+    fn take_row(&mut self) -> Result<(), String> {
+        let Some(Entry { request, labels }) = self.row.entry()? else {
+            self.left_out += 1;
+            return Ok(());
+        };
+        if self.requests.len() >= MOST_REQUESTS {
+            return Err(format!(
+                "the logs have over {MOST_REQUESTS} requests, which is the limit; give fewer days"
+            ));
+        }
+        self.requests.push(Logged { labels: self.groups.place(labels, &self.row), ..request });
+        Ok(())
+    }
+}
+
+/// Exports overlap, and a client and a server may each trace one call. The earlier record stands for both.
+fn merge_repeats(requests: &mut Vec<Logged>, groups: &mut Groups) {
+    const FEWEST_TO_SWEEP: usize = 1024;
+    let (mut open, mut sweep_at, mut kept) = (HashMap::<_, usize>::default(), FEWEST_TO_SWEEP, 0);
+    for place in 0..requests.len() {
+        let request = requests[place];
+        let earlier = request.id.and_then(|id| open.get(&id).copied());
+        match earlier.filter(|earlier| requests[*earlier].end() >= request.start) {
+            Some(earlier) => requests[earlier] = joined(requests[earlier], request, groups),
+            None => {
+                requests[kept] = request;
+                open.extend(request.id.map(|id| (id, kept)));
+                kept += 1;
+            }
+        }
+        if open.len() > sweep_at {
+            open.retain(|_, place| requests[*place].end() >= request.start);
+            sweep_at = FEWEST_TO_SWEEP.max(2 * open.len());
+        }
+    }
+    if kept < requests.len() {
+        log::info!("note: {} records repeat a call, which counts once", requests.len() - kept);
+    }
+    requests.truncate(kept);
+}
+
+/// A retry that succeeded stands for its failure.
+fn joined(mut earlier: Logged, later: Logged, groups: &mut Groups) -> Logged {
+    let [own, other] = [earlier.labels, later.labels].map(|place| groups.labels(place));
+    if own.has_failed {
+        return later;
+    }
+    if other.has_first_token && !own.has_first_token {
+        earlier.ttft_ms = ((later.first_token() - earlier.start) as f32 / 1e3).min(earlier.e2e_ms);
+    }
+    let all = std::array::from_fn(|kind| own.groups[kind].or(other.groups[kind]));
+    let labels = groups.place_of(Labels {
+        groups: all,
+        has_first_token: own.has_first_token || other.has_first_token,
+        ..own
+    });
+    Logged { labels, cached_tokens: earlier.cached_tokens.max(later.cached_tokens), ..earlier }
+}
