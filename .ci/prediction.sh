@@ -13,8 +13,8 @@ if [[ $1 == capacity ]]; then
     cargo test --release -p llmbench --lib a_searched_rate_holds -- --ignored --nocapture
     exec benchmarks/prediction.py search
 fi
-tests/servers/llama.cpp/add-simd.sh "$TOOLS/llama.cpp"
+tests/servers/llama.cpp/add-peers.sh "$TOOLS/llama.cpp"
 benchmarks/prediction.py vllm 11 12 13 14
 benchmarks/prediction.py llama.cpp 11
-benchmarks/prediction.py engine 12
+benchmarks/prediction.py engine,engine-drafts,engine-experts 12
 [[ -z ${GPU_SERVERS:-} ]] || benchmarks/prediction.py table "$GPU_SERVERS"

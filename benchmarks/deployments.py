@@ -122,9 +122,12 @@ def one_vllm(rng: random.Random, port: int) -> Case:
 
 def real_model(kind: str, rng: random.Random, port: int) -> Case:
     slots, model = rng.choice([4, 8, 16]), str(TOOLS / "llama.cpp/q8_0.gguf")
+    engine = [LLMBENCH, "serve", "--port", str(port), "--slots", str(slots), "--model"]
     command = {
         "llama.cpp": start("llama.cpp", port, "q8_0", "-np", slots, "-c", 2048 * slots),
-        "engine": [LLMBENCH, "serve", "--model", model, "--port", str(port), "--slots", str(slots)],
+        "engine": [*engine, model],
+        "engine-drafts": [*engine, model, "--speculate", "ngram"],
+        "engine-experts": [*engine, str(TOOLS / "llama.cpp/peers/experts-q8_0.gguf")],
     }[kind]
     return Case(f"{slots} slots", Process(port, command), draw_loads(rng, Costs(12, 2, 3, 0.002, slots), 24, 600))
 
@@ -196,6 +199,7 @@ def deployment(kind: str, rng: random.Random, port: int) -> Case:
     return own.case(port, loads)
 
 
+ON_A_CPU = ("llama.cpp", "engine", "engine-drafts", "engine-experts")
 DEPLOYMENTS = ("agents", "drafts", "sglang", "router", "dynamo", "split")
 
 

@@ -29,12 +29,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from deployments import DEPLOYMENTS, LLMBENCH, MODEL, PORTS, Case, Costs, Json, Process, draw, vllm
+from deployments import DEPLOYMENTS, LLMBENCH, MODEL, ON_A_CPU, PORTS, Case, Costs, Json, Process, draw, vllm
 
 FIGURES = ("tpot_ms", "output_tokens_per_s", "ttft_ms")
 # The most median error for each figure.
-TARGETS = {"vllm": (0.05, 0.05, 0.15), "llama.cpp": (0.12, 0.12, 0.25), "engine": (0.12, 0.12, 0.25), "table": (0.08, 1, math.inf)}
-TARGETS |= dict.fromkeys(DEPLOYMENTS, (0.05, 1, 0.12))
+TARGETS = {"vllm": (0.05, 0.05, 0.15), "table": (0.08, 1, math.inf)}
+TARGETS |= dict.fromkeys(DEPLOYMENTS, (0.05, 1, 0.12)) | dict.fromkeys(ON_A_CPU, (0.12, 0.12, 0.25))
 # Of a deployment: the most for a load that is not marked, for a hit rate and for a cache's size.
 MOST_UNMARKED, MOST_HIT_ERROR, MOST_CACHE_ERROR = 0.3, 0.05, 0.05
 LEAST_RIGHT_LAYOUTS = 0.9
@@ -169,7 +169,7 @@ def breakdown_error(step: Json, times: Path) -> float:
 def servers(kinds: list[str], seeds: list[int], keep: Path, at_once: int) -> bool:
     folders = {(kind, seed): keep / f"{kind}-{seed}" for seed in seeds for kind in kinds}
     # A stand-in sleeps, so several can share the machine.
-    with ThreadPoolExecutor(1 if {"llama.cpp", "engine"} & set(kinds) else at_once) as pool:
+    with ThreadPoolExecutor(1 if set(ON_A_CPU) & set(kinds) else at_once) as pool:
         list(pool.map(lambda case: measure(case[0], case[1], folders[case]), [case for case, folder in folders.items() if not folder.exists()]))
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     breakdowns, hit_errors, cache_errors, layouts = [], [], [], []

@@ -17,7 +17,7 @@ use crate::text::{Detokenizer, StopStrings};
 /// A request that is to fail part-way does so at this token, or at its last.
 const FAILING_TOKEN: usize = 4;
 
-/// What one token adds. Its text may be empty.
+/// What one step adds. Its text may be empty.
 pub struct Piece {
     pub text: String,
     pub end: Option<End>,
@@ -107,15 +107,16 @@ impl Generation {
         })
     }
 
-    /// Waits for the next token. There is none after a failure or a piece with an end.
+    /// Waits for the next step. There is none after a failure or a piece with an end.
     pub async fn next(&mut self) -> Result<Piece, Failure> {
+        let mut text = String::new();
         loop {
             match self.events.next().await {
                 Some((Event::Started { slot, cached_tokens }, at)) => {
                     (self.progress.slot, self.progress.cached_tokens, self.started) =
                         (slot, cached_tokens, at);
                 }
-                Some((Event::Token { token, finish }, at)) => {
+                Some((Event::Token { token, finish, ends_step }, at)) => {
                     self.count_token(at);
                     self.app.await_frontend().await;
                     let mut piece = self.decode(token, finish);
@@ -128,7 +129,12 @@ impl Generation {
                     {
                         piece.text = "!".into();
                     }
-                    let is_due = piece.end.is_some() || self.progress.output_tokens == FAILING_TOKEN;
+                    text = if text.is_empty() { piece.text } else { text + &piece.text };
+                    if !ends_step && piece.end.is_none() {
+                        continue;
+                    }
+                    let piece = Piece { text, end: piece.end };
+                    let is_due = piece.end.is_some() || self.progress.output_tokens >= FAILING_TOKEN;
                     let Some(kind) = self.planned_failure.filter(|_| is_due) else { return Ok(piece) };
                     self.events.cancel(Cancel::HungUp);
                     return Err(if kind == ErrorKind::Disconnect {

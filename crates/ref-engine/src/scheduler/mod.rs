@@ -41,8 +41,16 @@ pub struct Request {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Event {
-    Started { slot: usize, cached_tokens: usize },
-    Token { token: u32, finish: Option<Finish> },
+    Started {
+        slot: usize,
+        cached_tokens: usize,
+    },
+    /// With drafts a step may give several, and `ends_step` marks its last.
+    Token {
+        token: u32,
+        finish: Option<Finish>,
+        ends_step: bool,
+    },
 }
 
 /// An event and when the engine produced it.
@@ -259,7 +267,7 @@ impl Scheduler {
                 .take_while(|(own, guess)| own == guess)
                 .count();
             let mut finish = None;
-            for &token in &chosen[..=right] {
+            for (place, &token) in chosen[..=right].iter().enumerate() {
                 sequence.request.prompt.push(token);
                 sequence.generated += 1;
                 self.stats.generated_tokens += 1;
@@ -270,7 +278,7 @@ impl Scheduler {
                     self.stats.at_limit += 1;
                     finish = Some(Finish::Limit);
                 }
-                sequence.request.sink.send(Event::Token { token, finish });
+                sequence.request.sink.send(Event::Token { token, finish, ends_step: place == right });
                 if finish.is_some() {
                     break;
                 }

@@ -37,7 +37,7 @@ impl Sink for Listener {
             Event::Started { cached_tokens, .. } => {
                 assert!(answer.cached_tokens.replace(cached_tokens).is_none())
             }
-            Event::Token { token, finish } => {
+            Event::Token { token, finish, .. } => {
                 answer.tokens.push(token);
                 answer.finish = finish;
             }

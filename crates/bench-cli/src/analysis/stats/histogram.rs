@@ -1,15 +1,22 @@
 //! Times in microseconds, kept in an HDR histogram. Every percentile of a step comes from here.
 
+use std::sync::OnceLock;
+
+use itertools::Itertools;
+
 use super::moments::Moments;
 use super::series::nearest_rank;
 use crate::data::metric::Statistic;
 use crate::data::units::{Micros, Span};
 
+type Buckets = hdrhistogram::Histogram<u32>;
+
 #[derive(Clone, Debug)]
 pub struct Histogram {
     significant_figures: u8,
-    /// Absent until there is a sample, since it takes 128 KiB and more.
-    buckets: Option<hdrhistogram::Histogram<u32>>,
+    /// The samples themselves, while they take less room and time than the buckets' 128 KiB and more.
+    few: Vec<u64>,
+    buckets: Option<Buckets>,
     /// Exact, where the buckets round.
     pub moments: Moments,
 }
@@ -25,7 +32,7 @@ impl Histogram {
     pub const FULL_PRECISION: u8 = 4;
 
     pub fn with_figures(significant_figures: u8) -> Self {
-        Self { significant_figures, buckets: None, moments: Moments::default() }
+        Self { significant_figures, few: Vec::new(), buckets: None, moments: Moments::default() }
     }
 
     pub fn count(&self) -> u64 {
@@ -44,37 +51,60 @@ impl Histogram {
 
     pub fn add_times(&mut self, micros: f64, count: u32) {
         let micros = micros.clamp(0.0, Span::LONGEST as f64);
-        if self.buckets.is_none() {
-            self.buckets = hdrhistogram::Histogram::new(self.significant_figures).ok();
-        }
-        if self.buckets.as_mut().is_some_and(|buckets| buckets.record_n((micros + 0.5) as u64, count).is_ok())
+        self.record((micros + 0.5) as u64, count);
+        self.moments.add_times(micros, count.into());
+    }
+
+    fn record(&mut self, value: u64, count: u32) {
+        if self.buckets.is_none()
+            && self.few.len() + count as usize <= 10_usize.pow(self.significant_figures.into())
         {
-            self.moments.add_times(micros, count.into());
+            return self.few.extend(std::iter::repeat_n(value, count as usize));
         }
+        // It grows as needed, so no value is out of its range.
+        let _ = self.spread_out().record_n(value, count);
+    }
+
+    fn spread_out(&mut self) -> &mut Buckets {
+        let scale = self.scale();
+        let buckets = self.buckets.get_or_insert_with(|| scale.clone());
+        std::mem::take(&mut self.few).into_iter().for_each(|value| *buckets += value);
+        buckets
+    }
+
+    /// Empty buckets of its precision, which say how a sample is rounded.
+    fn scale(&self) -> &'static Buckets {
+        static SCALES: [OnceLock<Buckets>; Histogram::FULL_PRECISION as usize + 1] =
+            [const { OnceLock::new() }; _];
+        let figures = self.significant_figures.min(Self::FULL_PRECISION);
+        SCALES[usize::from(figures)]
+            .get_or_init(|| Buckets::new(figures).expect("up to five figures are allowed"))
     }
 
     pub fn merge(&mut self, other: &Self) {
-        match (&mut self.buckets, &other.buckets) {
-            (None, _) => self.clone_from(other),
-            (Some(own), Some(others)) => {
-                if own.add(others).is_ok() {
-                    self.moments.merge(&other.moments);
-                }
-            }
-            (Some(_), None) => {}
+        if self.count() == 0 {
+            return self.clone_from(other);
         }
+        if let Some(others) = &other.buckets {
+            let _ = self.spread_out().add(others);
+        }
+        other.few.iter().for_each(|value| self.record(*value, 1));
+        self.moments.merge(&other.moments);
+    }
+
+    fn middle(&self, value: u64) -> Option<f64> {
+        Some((self.scale().median_equivalent(value) as f64).clamp(self.moments.min()?, self.moments.max()?))
     }
 
     /// The `rank`th smallest sample, counted from 1, from the middle of its bucket.
     pub fn at_rank(&self, rank: u64) -> Option<f64> {
-        let buckets = self.buckets.as_ref()?;
-        // Most percentiles of a small step are its last sample, which needs no walk over the buckets.
-        let bucket = match rank {
-            _ if rank >= buckets.len() => buckets.max(),
-            1 => buckets.min(),
-            _ => buckets.value_at_quantile((rank as f64 - 0.5) / buckets.len() as f64),
-        };
-        Some((buckets.median_equivalent(bucket) as f64).clamp(self.moments.min()?, self.moments.max()?))
+        self.middle(match &self.buckets {
+            Some(buckets) => buckets.value_at_quantile(((rank as f64 - 0.5) / buckets.len() as f64).min(1.0)),
+            None => {
+                let place = (rank.max(1) as usize).min(self.few.len()).checked_sub(1)?;
+                *self.few.clone().select_nth_unstable(place).1
+            }
+        })
     }
 
     /// Percentiles go by nearest rank.
@@ -97,12 +127,29 @@ impl Histogram {
 
     /// Each bucket that has samples, from the lowest: its middle, and how many.
     pub fn buckets(&self) -> impl Iterator<Item = (f64, u32)> + '_ {
-        let (min, max) = (self.moments.min().unwrap_or(0.0), self.moments.max().unwrap_or(0.0));
-        self.buckets.iter().flat_map(move |buckets| {
-            buckets.iter_recorded().map(move |bucket| {
-                let middle = buckets.median_equivalent(bucket.value_iterated_to()) as f64;
-                (middle.clamp(min, max), bucket.count_at_value())
-            })
-        })
+        let many = self.buckets.iter().flat_map(Buckets::iter_recorded);
+        let many = many.map(|bucket| (bucket.count_at_value(), bucket.value_iterated_to()));
+        let few = self.few.iter().map(|value| self.scale().highest_equivalent(*value)).sorted_unstable();
+        let all = many.chain(few.dedup_with_count().map(|(count, value)| (count as u32, value)));
+        all.filter_map(|(count, value)| Some((self.middle(value)?, count)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn few_samples_give_what_their_buckets_would(values in proptest::collection::vec(0..1_u32 << 30, 1..150), figures in 2..=4_u8) {
+            let mut halves = [(); 2].map(|()| Histogram::with_figures(figures));
+            values.iter().enumerate().for_each(|(place, value)| halves[place % 2].add((*value >> (place % 24)).into()));
+            let [mut few, other] = halves;
+            few.merge(&other);
+            let mut spread = few.clone();
+            spread.spread_out();
+            assert!(few.buckets().eq(spread.buckets()) && few.count() == values.len() as u64);
+            assert!((1..=few.count()).step_by(7).all(|rank| few.at_rank(rank) == spread.at_rank(rank)));
+        }
     }
 }

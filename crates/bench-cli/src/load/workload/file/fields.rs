@@ -2,15 +2,15 @@
 
 use serde_json::{Map, Value};
 
-use super::names::{self, Meaning, Names, is_among};
+use super::names::{self, Meaning, Names, is_among, key};
 use crate::data::text;
 use crate::data::units::Lengths;
 
 /// The first of these fields that `item` has a value for, however it spells the name.
 pub fn pick<'a>(item: &'a Value, names: &str) -> Option<&'a Value> {
     let object = item.as_object()?;
-    let filled = |name| object.iter().find(|(own, value)| is_among(own, name) && !value.is_null());
-    names.split(' ').find_map(filled).map(|(_, value)| value)
+    let filled = |name| object.iter().find(|(own, value)| !value.is_null() && key(own).eq(key(name)));
+    names.split_ascii_whitespace().find_map(filled).map(|(_, value)| value)
 }
 
 /// A string as it is, and anything else as JSON.

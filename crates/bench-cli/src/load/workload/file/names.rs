@@ -117,5 +117,15 @@ pub fn key(name: &str) -> impl Iterator<Item = u8> {
 }
 
 pub fn is_among(name: &str, names: &str) -> bool {
-    names.split(' ').any(|known| key(known).eq(key(name)))
+    // Every field of every row meets many lists, and the first letter rules out most of each.
+    let first = key(name).next();
+    let may_be = |known: &&[u8]| {
+        known
+            .first()
+            .is_none_or(|own| !own.is_ascii_alphanumeric() || Some(own.to_ascii_lowercase()) == first)
+    };
+    let is_it = |known: &[u8]| {
+        known.iter().filter(|own| own.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).eq(key(name))
+    };
+    names.as_bytes().split(|byte| *byte == b' ').filter(may_be).any(is_it)
 }

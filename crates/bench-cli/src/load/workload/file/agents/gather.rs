@@ -23,6 +23,8 @@ pub struct Gatherer {
     pub format: Option<&'static str>,
     /// That of the file's last record. A record that lacks its marks is read in it all the same.
     layout: Option<&'static Layout>,
+    /// The filled fields of the last flat row that was of no layout. A table has millions alike.
+    plain_names: Vec<String>,
     weka_traces: u64,
     sessions: HashMap<String, Session>,
     /// Those that are no model call, or one that failed.
@@ -52,7 +54,17 @@ impl Gatherer {
 
     /// Tells whether `item` is a record of a session, or holds some.
     pub fn hold(&mut self, line: u64, item: &Value, parser: &mut RowParser) -> Result<bool, String> {
+        let filled = || item.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        // Langfuse's mark is a value, and other marks lie in nested objects.
+        let is_flat = filled()
+            .all(|(name, value)| !value.is_object() && !value[0].is_object() && !is_among(name, "type"));
+        if is_flat && self.layout.is_none() && filled().map(|(name, _)| name).eq(&self.plain_names) {
+            return Ok(false);
+        }
         let mut records = records_in(item);
+        if is_flat && records.is_empty() {
+            self.plain_names = filled().map(|(name, _)| name.clone()).collect();
+        }
         records.extend(self.layout.filter(|_| records.is_empty()).map(|layout| (layout, item)));
         for (&(layout, record), number) in records.iter().zip(1..) {
             (self.format, self.layout) = (Some(layout.name), Some(layout));

@@ -1,6 +1,6 @@
 //! Picks a log's columns out of its rows, by their names and at any depth, and skips the rest unread.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::de::{
@@ -60,7 +60,7 @@ const MOST_NAMES: usize = 10_000;
 
 #[derive(Clone)]
 enum Use {
-    Column(Column, Rc<str>, Meaning),
+    Column(Column, Arc<str>, Meaning),
     Holder,
     None,
 }

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::row::{Column, Row};
+use super::row::Entry;
 use crate::data::observed::{Grouping, Labels, Log};
 use crate::data::{secrets, text};
 
@@ -20,17 +20,18 @@ pub struct Groups {
 }
 
 impl Groups {
-    /// The place of these labels, with the row's groups.
-    pub fn place(&mut self, mut labels: Labels, row: &Row) -> u32 {
+    /// The place of its labels, with its groups.
+    pub fn place(&mut self, entry: &Entry) -> u32 {
+        let mut labels = entry.labels;
         for grouping in Grouping::ALL {
-            let alias = row.text(Column::KeyAlias).filter(|_| grouping == Grouping::Key);
-            let Some(value) = row.group(grouping).or(alias.clone()) else { continue };
+            let alias = entry.key_alias.as_deref().filter(|_| grouping == Grouping::Key);
+            let Some(value) = entry.groups[grouping as usize].as_deref().or(alias) else { continue };
             let (known, names) =
                 (&mut self.groups[grouping as usize], &mut self.log.names[grouping as usize]);
-            let hash = std::hash::BuildHasher::hash_one(known.hasher(), &value);
+            let hash = std::hash::BuildHasher::hash_one(known.hasher(), value);
             labels.groups[grouping as usize] = known.get(&hash).copied().or_else(|| {
                 (names.len() < MOST_GROUPS).then(|| {
-                    names.push(shown(grouping, &value, alias.as_deref()));
+                    names.push(shown(grouping, value, alias));
                     *known.entry(hash).or_insert(names.len() as u16 - 1)
                 })
             });

@@ -8,6 +8,7 @@ mod spans;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
+use rayon::prelude::*;
 use serde_json::Value;
 
 use super::datasets::files_of;
@@ -36,6 +37,7 @@ struct Reader {
     requests: Vec<Logged>,
     groups: Groups,
     columns: Columns,
+    columns_by_thread: Vec<Columns>,
     row: Row,
     /// Whether the file's rows are spans, once its first has told.
     holds_spans: Option<bool>,
@@ -114,23 +116,50 @@ impl Reader {
         })
     }
 
-    /// A plain row is never built whole, since most of it is not needed.
     fn read_lines(&mut self, mut lines: Lines) -> Result<(), BadRow> {
+        /// Enough for every core to have a share that is worth handing over.
+        const BATCH_BYTES: usize = 2 << 20;
+        let (mut batch, mut bytes) = (Vec::new(), 0);
         while let Some((number, line)) = lines.next()? {
-            let taken = match self.holds_spans {
-                _ if line.trim().is_empty() => Ok(()),
-                Some(false) => {
-                    let mut json = serde_json::Deserializer::from_str(line);
-                    match self.columns.fill(&mut self.row, &mut json).and_then(|()| json.end()) {
-                        Ok(()) if !self.row.is_empty() => self.take_row(),
-                        _ => json::line(line).and_then(|item| self.take_item(&item)),
-                    }
-                }
-                _ => json::line(line).and_then(|item| self.take_item(&item)),
-            };
-            taken.map_err(|cause| (number, cause))?;
+            bytes += line.len();
+            batch.extend((!line.trim().is_empty()).then(|| (number, line.to_owned())));
+            if bytes >= BATCH_BYTES || self.holds_spans != Some(false) {
+                self.take_lines(&std::mem::take(&mut batch))?;
+                bytes = 0;
+            }
         }
-        Ok(())
+        self.take_lines(&batch)
+    }
+
+    /// A plain row is never built whole, since most of it is not needed.
+    fn take_lines(&mut self, lines: &[(u64, String)]) -> Result<(), BadRow> {
+        let pick = |(columns, lines): (&mut Columns, &[(u64, String)])| {
+            let mut row = Row::default();
+            let entry = |(_, line): &(u64, String)| {
+                let mut json = serde_json::Deserializer::from_str(line);
+                columns
+                    .fill(&mut row, &mut json)
+                    .and_then(|()| json.end())
+                    .ok()
+                    .filter(|()| !row.is_empty())?;
+                Some(row.entry())
+            };
+            lines.iter().map(entry).collect::<Vec<_>>()
+        };
+        let mut picked = Vec::new();
+        if self.holds_spans == Some(false) {
+            self.columns_by_thread.resize_with(rayon::current_num_threads(), Columns::default);
+            let shares = lines.par_chunks(lines.len().div_ceil(self.columns_by_thread.len()).max(1));
+            picked = self.columns_by_thread.par_iter_mut().zip(shares).map(pick).collect();
+        }
+        let mut picked = picked.into_iter().flatten();
+        lines.iter().try_for_each(|(number, line)| {
+            let taken = match picked.next().flatten() {
+                Some(entry) => entry.and_then(|entry| self.take_entry(entry)),
+                None => json::line(line).and_then(|item| self.take_item(&item)),
+            };
+            taken.map_err(|cause| (*number, cause))
+        })
     }
 
     fn take_cells(&mut self, names: &csv::StringRecord, cells: &csv::StringRecord) -> Result<(), String> {
@@ -159,7 +188,11 @@ impl Reader {
     }
 
     fn take_row(&mut self) -> Result<(), String> {
-        let Some(Entry { request, labels }) = self.row.entry()? else {
+        self.row.entry().and_then(|entry| self.take_entry(entry))
+    }
+
+    fn take_entry(&mut self, entry: Option<Entry>) -> Result<(), String> {
+        let Some(entry) = entry else {
             self.left_out += 1;
             return Ok(());
         };
@@ -168,7 +201,7 @@ impl Reader {
                 "the logs have over {MOST_REQUESTS} requests, which is the limit; give fewer days"
             ));
         }
-        self.requests.push(Logged { labels: self.groups.place(labels, &self.row), ..request });
+        self.requests.push(Logged { labels: self.groups.place(&entry), ..entry.request });
         Ok(())
     }
 }

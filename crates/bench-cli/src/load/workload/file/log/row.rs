@@ -1,7 +1,7 @@
 //! The values of one record that matter, and the request that they describe.
 
 use std::num::NonZeroU32;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -46,7 +46,7 @@ pub enum Column {
 
 #[derive(Clone)]
 pub struct Cell {
-    pub name: Rc<str>,
+    pub name: Arc<str>,
     pub meaning: Meaning,
     pub value: Value,
 }
@@ -58,6 +58,9 @@ pub struct Entry {
     pub request: Logged,
     /// Without its groups.
     pub labels: Labels,
+    /// As the log has them.
+    pub groups: [Option<String>; Grouping::ALL.len()],
+    pub key_alias: Option<String>,
 }
 
 impl Cell {
@@ -122,13 +125,18 @@ impl Row {
         self.0[column as usize].as_ref()
     }
 
-    pub fn text(&self, column: Column) -> Option<std::borrow::Cow<'_, str>> {
+    fn text(&self, column: Column) -> Option<std::borrow::Cow<'_, str>> {
         let value = &self.cell(column)?.value;
         Some(value.as_str().map_or_else(|| value.to_string().into(), Into::into))
     }
 
-    pub fn group(&self, grouping: Grouping) -> Option<std::borrow::Cow<'_, str>> {
-        self.text([Column::Team, Column::Key, Column::User, Column::Model, Column::Worker][grouping as usize])
+    fn entry_of(&mut self, request: Logged, labels: Labels) -> Entry {
+        let mut take = |column: Column| match self.0[column as usize].take()?.value {
+            Value::String(text) => Some(text),
+            other => Some(other.to_string()),
+        };
+        let groups = [Column::Team, Column::Key, Column::User, Column::Model, Column::Worker].map(&mut take);
+        Entry { request, labels, groups, key_alias: take(Column::KeyAlias) }
     }
 
     fn has_failed(&self) -> bool {
@@ -145,7 +153,7 @@ impl Row {
     }
 
     /// Absent for an embedding, or an answer from the gateway's own cache.
-    pub fn entry(&self) -> Result<Option<Entry>, String> {
+    pub fn entry(&mut self) -> Result<Option<Entry>, String> {
         let makes_text = |kind: &str| {
             ["completion", "chat", "messages", "responses", "generat"].iter().any(|word| kind.contains(word))
         };
@@ -168,16 +176,16 @@ impl Row {
         request.id = self
             .text(Column::Id)
             .and_then(|id| NonZeroU32::new((stable_hash(&id) % u64::from(u32::MAX)) as u32));
-        let failed = Entry { request, labels: Labels { has_failed: true, ..Labels::default() } };
+        let failed = Labels { has_failed: true, ..Labels::default() };
         if has_failed {
-            return Ok(Some(failed));
+            return Ok(Some(self.entry_of(request, failed)));
         }
         let count = |column| self.cell(column).map(Cell::tokens).transpose();
         let (e2e, input, output) =
             (since_start(Column::End, Column::Latency)?, count(Column::Input)?, count(Column::Output)?);
         let (Some(e2e), Some(input), Some(output @ 1..)) = (e2e, input, output) else {
             // A row that was never completed. That a whole file is so shows in the end.
-            return Ok(Some(failed));
+            return Ok(Some(self.entry_of(request, failed)));
         };
         if !(0..=LONGEST_US).contains(&e2e) {
             return Err(
@@ -194,6 +202,6 @@ impl Row {
         (request.input_tokens, request.cached_tokens, request.output_tokens) =
             (input.max(1), cached.unwrap_or(0), output);
         let labels = Labels { has_first_token: ttft.is_some(), ..Labels::default() };
-        Ok(Some(Entry { request, labels }))
+        Ok(Some(self.entry_of(request, labels)))
     }
 }
