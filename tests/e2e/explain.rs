@@ -178,6 +178,13 @@ fn a_log_without_hits_does_not_take_lost_ones_for_a_slower_server() {
 }
 
 #[test]
+fn lost_hits_are_not_taken_for_longer_prompts_where_no_team_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.write("log.csv", unpacked(&format!("{SAMPLES}/lost-hits.csv.gz")).replacen("team", "other", 1));
+    assert_eq!(explained(&sandbox, "log.csv", 0)["findings"][0]["evidence"]["changed"], "hits");
+}
+
+#[test]
 fn no_key_prompt_or_address_reaches_an_output() {
     let sandbox = Sandbox::new();
     for (column, value, shown) in [

@@ -122,10 +122,10 @@ impl Shift {
                     (kept >= 1.0).then(|| kept -= 1.0)?;
                 }
                 Aspect::Prompts => {
-                    let computed =
-                        [self.calm, self.slow].map(|sums| (sums.means()[0] - sums.means()[1]).max(1.0));
-                    let own =
-                        (arrival.input_tokens - arrival.cached_tokens) * (computed[0] / computed[1]).min(1.0);
+                    // Only the added tokens go, so that hits which were lost as well stay lost.
+                    let ([before, ..], [input, cached, _]) = (self.calm.means(), self.slow.means());
+                    let share = (1.0 - (input - before) / (input - cached).max(1.0)).max(0.0);
+                    let own = (arrival.input_tokens - arrival.cached_tokens) * share;
                     arrival.input_tokens /= factor;
                     arrival.cached_tokens = (arrival.input_tokens - own).max(0.0);
                 }

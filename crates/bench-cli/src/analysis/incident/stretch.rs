@@ -185,7 +185,12 @@ impl Windows {
                 .zip(usual)
                 .is_none_or(|(own, usual)| own.worst(usual) >= 1.0)
         };
-        let slow = slow.and_then(|slow| [slow, grown(&scores, centre, 1.0)].into_iter().find(is_worse));
+        let slow = slow.and_then(|slow| {
+            [slow, grown(&scores, centre, 1.0)]
+                .into_iter()
+                .filter(|run| run.len() > NEIGHBOURS / 2)
+                .find(is_worse)
+        });
         let elsewhere =
             all.filter(is_slow).filter(|place| slow.as_ref().is_none_or(|slow| !slow.contains(place)));
         let also_slow = runs(elsewhere).filter(|run| run.len() > NEIGHBOURS / 2 && slow.is_some()).collect();

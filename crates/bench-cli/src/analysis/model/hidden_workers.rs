@@ -9,6 +9,8 @@ use crate::data::units::Micros;
 
 /// More groups than this are streams that share nothing, as from a hosted service.
 const MOST_INFERRED: usize = 8;
+/// So many streams of a stretch show each of those groups.
+const MOST_COUNTED: usize = 400;
 /// The chunks of one step lie about this share of a step apart, and at least so many microseconds.
 const SPREAD: (f64, f64) = (0.06, 400.0);
 /// On a busy machine this share of the chunks is late on its own.
@@ -97,7 +99,7 @@ fn group(requests: &[Request], workers: usize, may_grow: bool) -> (Vec<usize>, V
 /// How many workers the streams fall into. Absent if that is too many.
 pub fn count_workers(stretches: &[Stretch]) -> Option<usize> {
     let count = |stretch: &Stretch| {
-        let (_, streams) = group(&stretch.requests, 1, true);
+        let (_, streams) = group(&stretch.requests[..stretch.requests.len().min(MOST_COUNTED)], 1, true);
         let even = streams.iter().sum::<usize>() as f64 / streams.len() as f64;
         streams.iter().filter(|own| **own as f64 >= LEAST_SHARE * even).count()
     };

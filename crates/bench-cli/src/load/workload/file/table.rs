@@ -45,7 +45,9 @@ pub fn read_cells(
     // Semicolons come from places where a point may part the thousands, until a time shows that it does not.
     let mut times_in_doubt: Vec<usize> = names
         .iter()
-        .positions(|name| delimiter == b';' && [TIME, END, DELAY].contains(&meaning(name).names))
+        .positions(|name| {
+            delimiter == b';' && ([TIME, END, DELAY].contains(&meaning(name).names) || name.ends_with("_ms"))
+        })
         .collect();
     while let Some(line) = next_row(&mut table, &mut cells)? {
         // Exports that were joined end to end repeat their header.

@@ -14,6 +14,9 @@ use crate::load::workload::file::{TimeUnit, dates, stable_hash};
 pub const EXPECTED: &str = "expected `start_time`, `first_token_time` or `ttft_ms`, `end_time` or `latency_ms`, `input_tokens` and `output_tokens`";
 pub const FIRST_TOKEN_ADVICE: &str =
     "add `first_token_time`, `completionStartTime` or `ttft_ms`, which only streamed requests have";
+/// In the names of LiteLLM's other kinds of call.
+const NOT_TEXT: [&str; 9] =
+    ["embed", "rerank", "image", "speech", "transcri", "moderat", "file", "batch", "tool"];
 /// No request takes a day. A longer time comes from a wrong unit, or from two zones.
 const LONGEST_US: Moment = 86_400_000_000;
 /// A gateway that saw no stream writes a first token this near the end.
@@ -70,7 +73,11 @@ impl Cell {
     }
 
     fn moment(&self) -> Result<Moment, String> {
-        let zoned = self.value.as_str().and_then(|text| text.parse::<jiff::Timestamp>().ok());
+        let zoned = self
+            .value
+            .as_str()
+            .filter(|text| text.contains('-'))
+            .and_then(|text| text.parse::<jiff::Timestamp>().ok());
         if let Some(at) = zoned {
             return Ok(at.as_microsecond());
         }
@@ -111,7 +118,8 @@ impl Row {
     pub fn put(&mut self, column: Column, cell: Cell) {
         let is_blank = match &cell.value {
             Value::String(text) => {
-                ["", "null", "NULL", "None", "NaN", "NaT", "nan", "NA", "N/A", "\\N", "-"].contains(&&**text)
+                ["", "null", "NULL", "None", "NaN", "NaT", "nan", "NA", "N/A", "n/a", "\\N", "-"]
+                    .contains(&&**text)
             }
             other => other.is_null(),
         };
@@ -154,9 +162,7 @@ impl Row {
 
     /// Absent for an embedding, or an answer from the gateway's own cache.
     pub fn entry(&mut self) -> Result<Option<Entry>, String> {
-        let makes_text = |kind: &str| {
-            ["completion", "chat", "messages", "responses", "generat"].iter().any(|word| kind.contains(word))
-        };
+        let makes_text = |kind: &str| !NOT_TEXT.iter().any(|word| kind.contains(word));
         let has_failed = self.has_failed();
         if self.text(Column::CallType).is_some_and(|kind| !makes_text(&kind))
             || self

@@ -33,7 +33,7 @@ pub fn row(span: &Value, layout: &Layout) -> Row {
         row.put(column, Cell { name: name.into(), meaning: Meaning { unit, ..Meaning::default() }, value })
     };
     let is_call = agents::is_model_call(&agents::take_id(&mut fields, KIND), &fields);
-    put(Column::CallType, "kind", None, if is_call { "chat" } else { "other" }.into());
+    put(Column::CallType, "kind", None, if is_call { "chat" } else { "tool" }.into());
     put(Column::Error, "error", None, fields.has(FAILURE).into());
     let unit_of = |name: &str| name.ends_with("nano").then_some(TimeUnit::NANOSECONDS);
     for (column, names) in
