@@ -30,6 +30,8 @@ impl Default for Histogram {
 impl Histogram {
     /// Exact to the microsecond up to 32 ms, and to one part in 16,000 above.
     pub const FULL_PRECISION: u8 = 4;
+    /// The most that the buckets can have.
+    const MOST_FIGURES: u8 = 5;
 
     pub fn with_figures(significant_figures: u8) -> Self {
         Self { significant_figures, few: Vec::new(), buckets: None, moments: Moments::default() }
@@ -74,9 +76,9 @@ impl Histogram {
 
     /// Empty buckets of its precision, which say how a sample is rounded.
     fn scale(&self) -> &'static Buckets {
-        static SCALES: [OnceLock<Buckets>; Histogram::FULL_PRECISION as usize + 1] =
+        static SCALES: [OnceLock<Buckets>; Histogram::MOST_FIGURES as usize + 1] =
             [const { OnceLock::new() }; _];
-        let figures = self.significant_figures.min(Self::FULL_PRECISION);
+        let figures = self.significant_figures.min(Self::MOST_FIGURES);
         SCALES[usize::from(figures)]
             .get_or_init(|| Buckets::new(figures).expect("up to five figures are allowed"))
     }
