@@ -64,6 +64,11 @@ CASES = {
 Q8_STREAMS_RATIO, Q8_BANDWIDTH_SHARE = 3.0, 0.8
 # Against the peer on text that drafts can guess, and against no drafts on any other, less what repeats differ by.
 GUESSED_RATIO, LEAST_GAIN = 2.0, 0.97
+# Of llama.cpp and of ik_llama.cpp.
+PEERS_DRAFTS = [
+    "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8",
+    "--spec-type ngram-simple:n_max=8,ngram_size_n=4,ngram_size_m=8",
+]
 
 
 def free_port() -> int:
@@ -131,8 +136,13 @@ def spread(values: list[float], digits: int) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f}–{max(values):.{digits}f})"
 
 
+def peer_commands(options: argparse.Namespace, users: int, context: int, flags: str) -> list[list[str]]:
+    common = ["-m", options.gguf, *f"--cache-ram 0 -ngl 0 -t {options.threads} -np {users} -c {users * context}".split()]
+    return [[*shlex.split(options.server), *common, *flags.split()], *[[options.ik, *common, "-fa", "on", "-rtr"]] * bool(options.ik)]
+
+
 def against_llamacpp(options: argparse.Namespace) -> bool:
-    print("| case | engine, tok/s | llama.cpp, tok/s | ratio | target | peak MiB, engine / llama.cpp |")
+    print("| case | engine, tok/s | the better peer, tok/s | ratio | target | peak MiB, engine / peer |")
     print("|---|---|---|---|---|---|")
     passed, shares, is_q8 = True, [], "q8_0" in Path(options.gguf).name.lower()
     for name in options.only or CASES:
@@ -140,14 +150,15 @@ def against_llamacpp(options: argparse.Namespace) -> bool:
         target = Q8_STREAMS_RATIO if is_q8 and name == "streams" else case.target
         engine = [options.llmbench, "serve", "--model", options.gguf, "--device", "cpu"]
         engine += f"--threads {options.threads} --slots {case.users} --ctx {case.context}".split()
-        peer = [*shlex.split(options.server), "-m", options.gguf, "--cache-ram", "0", "-ngl", "0"]
-        peer += f"-t {options.threads} -np {case.users} -c {case.users * case.context} {case.llamacpp_flags}".split()
+        peers = peer_commands(options, case.users, case.context, case.llamacpp_flags)
         load = ["--tokenizer", options.tokenizer, "--warmup", "1" if case.users == 1 else "0"]
         load += f"--concurrency {case.users} --requests {case.requests}".split()
         load += f"--input-tokens {case.input_tokens} --output-tokens {case.output_tokens}".split()
         rounds = []
         for _ in range(options.rounds):
-            rounds.append([measure(options.llmbench, side, load) for side in (engine, peer)])
+            own, *others = (measure(options.llmbench, side, load) for side in (engine, *peers))
+            speeds = [case.tokens_per_s(run.step) for run in others]
+            rounds.append([own, others[speeds.index(max(speeds))]])
             if name == "decode" and options.peak:
                 # Where the embedding is also the output, a token reads nearly the whole file.
                 read = case.tokens_per_s(rounds[-1][0].step) * Path(options.gguf).stat().st_size
@@ -173,11 +184,11 @@ def against_llamacpp(options: argparse.Namespace) -> bool:
 def against_drafts(options: argparse.Namespace) -> bool:
     """One greedy stream, whose answers end by themselves: past its end a small model repeats itself."""
     engine = [options.llmbench, "serve", "--model", options.gguf, "--device", "cpu", "--threads", str(options.threads)]
-    peer = [*shlex.split(options.server), "-m", options.gguf, *f"--cache-ram 0 -t {options.threads} -np 1 -c 2048 -fa on".split()]
+    peers = peer_commands(options, 1, 2048, "-fa on")
     ours = ["--draft-model", options.draft] if options.draft else ["--speculate", "ngram"]
-    theirs = ["--spec-type", "draft-simple", "-md", options.draft] if options.draft else shlex.split(options.peer_drafts)
-    sides, passed = [engine, engine + ours, peer, peer + theirs], True
-    print("| text | engine | with drafts | llama.cpp | with drafts | gain | against the better peer | accepted |")
+    theirs = [["--spec-type", "draft-simple", "-md", options.draft]] if options.draft else [flags.split() for flags in PEERS_DRAFTS]
+    sides, passed = [engine, engine + ours, *peers, *(peer + flags for peer, flags in zip(peers, theirs, strict=False))], True
+    print("| text | engine | with drafts | the better peer | with drafts | gain | against the best | accepted |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, prompts in PROMPTS.items():
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
@@ -185,11 +196,12 @@ def against_drafts(options: argparse.Namespace) -> bool:
             file.flush()
             load = f"--dataset {file.name} --requests {len(prompts)} --warmup 0 --output-tokens 160 --allow-eos".split()
             rounds = [[measure(options.llmbench, side, load, "openai-chat") for side in sides] for _ in range(options.rounds)]
-        plain, drafted, *peers = (median(stream_rate(runs[side]) for runs in rounds) for side in range(4))
+        plain, drafted, *others = (median(stream_rate(runs[side]) for runs in rounds) for side in range(len(sides)))
+        best = [max(others[: len(peers)]), max(others[len(peers) :])]
         accepted = ((rounds[0][1].step["server"] or {}).get("speculation") or {}).get("acceptance_rate") or 0
-        rates = " | ".join(f"{rate:.0f}" for rate in (plain, drafted, *peers))
-        print(f"| {name} | {rates} | {drafted / plain:.2f} | {drafted / max(peers):.2f} | {accepted:.0%} |", flush=True)
-        passed &= drafted / max(peers) >= GUESSED_RATIO if name == "code edits" else drafted / plain >= LEAST_GAIN
+        rates = " | ".join(f"{rate:.0f}" for rate in (plain, drafted, *best))
+        print(f"| {name} | {rates} | {drafted / plain:.2f} | {drafted / max(best):.2f} | {accepted:.0%} |", flush=True)
+        passed &= drafted / max(best) >= GUESSED_RATIO if name == "code edits" else drafted / plain >= LEAST_GAIN
     return passed
 
 
@@ -304,6 +316,7 @@ def main() -> int:
     peer.add_argument(
         "--server", default="llama-server", help="the command of a llama-server built with AVX2"
     )
+    peer.add_argument("--ik", help="the llama-server of ik_llama.cpp, as a second peer")
     peer.add_argument("--peak", help="the kernels' example of that name, to measure the memory bandwidth")
     peer.add_argument("--threads", type=int, default=2)
     peer.add_argument("--rounds", type=int, default=3)
@@ -314,7 +327,7 @@ def main() -> int:
     drafts.add_argument("--gguf", required=True)
     drafts.add_argument("--draft", help="a draft model for both, in place of n-grams")
     drafts.add_argument("--server", default="llama-server")
-    drafts.add_argument("--peer-drafts", default="--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8")
+    drafts.add_argument("--ik", help="the llama-server of ik_llama.cpp, as a second peer")
     drafts.add_argument("--threads", type=int, default=2)
     drafts.add_argument("--rounds", type=int, default=3)
     drafts.set_defaults(run=against_drafts)
