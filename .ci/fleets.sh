@@ -35,7 +35,7 @@ if [[ $1 == advice ]]; then
 fi
 if [[ $1 == incidents ]]; then
     type -P prometheus >/dev/null || { apt-get update -q && apt-get install -q -y --no-install-recommends prometheus; }
-    with_only_loopback benchmarks/incidents.py vllm,sglang 3
+    with_only_loopback benchmarks/incidents.py vllm,sglang 4
     exit
 fi
 if [[ $1 == what-if ]]; then

@@ -42,7 +42,8 @@ const EVERY: &[&str] = &[
 const BROKEN: Case = Case { server: "", load: "-n 16", sound_load: None, cause: "", commands: EVERY };
 
 /// `bench` is `sweep` under vLLM's flags, and `diagnose` provokes these faults on purpose.
-const WITHOUT_A_VERDICT: [&str; 7] = ["bench", "diagnose", "serve", "selftest", "completions", "man", "help"];
+const WITHOUT_A_VERDICT: [&str; 9] =
+    ["bench", "diagnose", "explain", "schema", "serve", "selftest", "completions", "man", "help"];
 
 macro_rules! none_passes {
     ($($name:ident: $case:expr;)*) => {$(

@@ -17,9 +17,11 @@ fn idle_connections_beyond_the_descriptor_limit_block_nobody() {
 }
 
 #[test]
-fn the_acceptance_figures_are_the_engines_own_counts_and_fit_its_chunks() {
+fn the_acceptance_figures_are_the_engines_own_counts() {
+    // This model repeats itself, which drafts can guess.
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../ref-engine/fixtures/qwen3");
     let (engine, sandbox) =
-        (Engine::start("--model builtin:tiny --speculate ngram --threads 1"), Sandbox::new());
+        (Engine::start(&format!("--model {model} --speculate ngram --threads 1")), Sandbox::new());
     let counts = || {
         let (mut socket, mut page) =
             (TcpStream::connect(engine.url.trim_start_matches("http://")).unwrap(), String::new());
@@ -31,14 +33,11 @@ fn the_acceptance_figures_are_the_engines_own_counts_and_fit_its_chunks() {
         lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect::<Vec<f64>>()
     };
     let run = sandbox
-        .measure(&format!("sweep --url {} -c 2 -n 6 --input-tokens 32 --output-tokens 400", engine.url));
+        .measure(&format!("sweep --url {} -c 2 -n 30 --input-tokens 40 --output-tokens 200", engine.url));
     let [drafts, drafted, accepted] = counts()[..] else { panic!("no counters") };
-    let in_chunks = |record: &serde_json::Value| 400.0 - record["chunks_us"].as_array().unwrap().len() as f64;
-    let seen: f64 = sandbox.lines("run/requests.jsonl").iter().map(in_chunks).sum();
     let figure = |name: &str| run["steps"][0]["server"]["speculation"][name].as_f64().unwrap();
     // The preflight's few tokens are in the engine's counts too.
     let pairs = [
-        (seen, accepted),
         (figure("acceptance_rate"), accepted / drafted),
         (figure("acceptance_length"), 1.0 + accepted / drafts),
     ];

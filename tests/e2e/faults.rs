@@ -1,4 +1,4 @@
-//! Faults that only real sockets and processes can show. A name's number is its row in `docs/faults.md`.
+//! Faults that only real sockets and processes can show.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier};

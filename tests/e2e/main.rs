@@ -19,6 +19,7 @@ mod many_runs;
 mod network;
 mod own_files;
 mod predict;
+mod programs;
 mod protocols;
 mod readme;
 mod real;

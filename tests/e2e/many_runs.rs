@@ -71,7 +71,7 @@ fn many_runs_are_ranked_and_those_of_another_workload_are_only_shown() {
     sandbox.run("compare fast other").exits(2).says("--side-by-side");
     sandbox.run("compare fast other --side-by-side").exits(0).says("without a verdict").says("workload.seed");
     for (format, part) in
-        [("html", "Speed for a user"), ("markdown", "| rank |"), ("csv", "concurrency 2,slow,3,")]
+        [("html", "tokens a second per user"), ("markdown", "| rank |"), ("csv", "concurrency 2,slow,3,")]
     {
         sandbox.run(&format!("compare slow fast twin --format {format}")).exits(0).says(part);
     }

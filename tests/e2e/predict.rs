@@ -178,7 +178,7 @@ fn a_capacity_does_not_hide_that_the_users_own_load_misses() {
     sandbox
         .write("burst.csv", format!("timestamp_ms,input_length,output_length\n{}", "0,2000,20\n".repeat(20)));
     let ran = sandbox.run("predict table.csv --trace burst.csv --slo 'ttft.p90<750ms' --target-rate 10/s");
-    ran.exits(1).says("SLOs missed at").says("Predicted capacity");
+    ran.exits(1).says("SLOs missed on the trace. TTFT p90 is").says("Predicted capacity");
 }
 
 #[test]

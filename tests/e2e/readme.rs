@@ -25,7 +25,10 @@ const GUIDES: [&str; 9] = [
 
 /// The commands of each block of shell.
 fn blocks(page: &str) -> Vec<Vec<String>> {
-    let commands = |rest: &str| rest.lines().take_while(|line| *line != "```").map(str::to_owned).collect();
+    let commands = |rest: &str| {
+        let lines = rest.lines().take_while(|line| *line != "```");
+        lines.filter(|line| !line.starts_with('#')).map(str::to_owned).collect()
+    };
     page.replace("\\\n", "").split("```sh\n").skip(1).map(commands).collect()
 }
 
@@ -106,7 +109,9 @@ fn the_first_command_measures_the_real_model() {
 #[test]
 #[ignore = "needs minutes of real time"]
 fn the_other_commands_do_what_they_say() {
-    let blocks = blocks(README).split_off(1);
+    let lines = blocks(README).split_off(1).concat();
+    let builds = |line: &String| line.contains("builds/");
+    let blocks: Vec<_> = lines.chunk_by(|a, b| builds(a) && builds(b)).map(<[_]>::to_vec).collect();
     assert!(blocks.len() > 5);
     run_side_by_side(&blocks);
 }
@@ -123,4 +128,48 @@ fn run_side_by_side(blocks: &[Vec<String>]) {
             scope.spawn(move || run_block(block));
         }
     });
+}
+
+#[test]
+fn the_answer_that_the_readme_shows_is_the_real_one() {
+    let (line, answer) = README.split("```text\n$ llmbench ").nth(1).unwrap().split_once('\n').unwrap();
+    let answer: Vec<&str> = answer.split("```").next().unwrap().split_whitespace().collect();
+    Sandbox::new().run(&line.replace(" docs/", DOCS)).exits(0).says(&answer.join(" "));
+}
+
+#[test]
+fn every_link_of_the_manual_leads_to_a_file_and_a_heading() {
+    let root = std::path::Path::new(DOCS.trim()).join("..");
+    let pages =
+        ["", "docs", "docs/guides"].into_iter().flat_map(|folder| root.join(folder).read_dir().unwrap());
+    let anchor = |heading: &str| -> String {
+        let kept = heading
+            .trim_start_matches(['#', ' '])
+            .chars()
+            .filter(|c| c.is_alphanumeric() || " -".contains(*c));
+        kept.collect::<String>().replace(' ', "-").to_lowercase()
+    };
+    let mut broken = Vec::new();
+    for page in
+        pages.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("md".as_ref()))
+    {
+        let text = std::fs::read_to_string(&page).unwrap();
+        for link in text
+            .split("](")
+            .skip(1)
+            .filter_map(|rest| rest.split(')').next())
+            .filter(|link| !link.contains("://"))
+        {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading =
+                |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == heading);
+            if !target.exists()
+                || !(heading.is_empty() || std::fs::read_to_string(&target).is_ok_and(has_heading))
+            {
+                broken.push(format!("{link} in {}", page.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
 }

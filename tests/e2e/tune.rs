@@ -27,7 +27,7 @@ fn the_best_setting_wins_past_one_that_does_not_start_and_one_that_is_hopeless()
     assert_eq!(outcomes(&run, "trials"), ["3 measured", "none did_not_start", "8 measured", "1 dropped"]);
     assert_eq!(outcomes(&run, "turns"), ["8 measured", "3 measured", "3 measured", "8 measured"]);
     assert_eq!(sandbox.run("report run").exits(0).stdout, ran.stdout);
-    assert!(sandbox.read("run/report.html").contains("Speed for a user"));
+    assert!(sandbox.read("run/report.html").contains("tokens a second per user"));
     sandbox.run("report run --format csv").exits(0).says("1,dropped,");
     sandbox.run("report run/settings/slots=8").exits(0).says("SLOs met");
 }

@@ -197,7 +197,7 @@ fn slos_decide_the_exit_code() {
         if request.number % 2 == 0 { wire.refuse(503, "full") } else { wire.answer(request) }
     });
     let sweep = |url: &str, slo: &str| Sandbox::new().run(&format!("sweep --url {url} -n 10 --slo '{slo}'"));
-    sweep(&mock.url, "errors<60%").exits(0).says("attainment 50.0%");
+    sweep(&mock.url, "errors<60%").exits(0).says("requests within the SLOs 50.0%");
     sweep(&mock.url, "errors<1%").exits(1);
     sweep(&Mock::healthy().url, "ttft.p99<5min").exits(4).says("needs 100");
 }
@@ -208,7 +208,7 @@ fn search_saves_the_capacity() {
     let run =
         sandbox.measure(&format!("search --url {} --slo 'e2e.p50<5min' --max 3 --output-tokens 2", mock.url));
     assert_eq!((&run["capacity"]["concurrency"], &run["capacity"]["rate_per_s"]), (&json!(3), &json!(null)));
-    sandbox.run("report run").says("Capacity: at least concurrency 3");
+    sandbox.run("report run").says("Capacity: at least 3 users");
     sandbox.run(&format!("search --url {}", mock.url)).exits(2).says("--slo");
 }
 

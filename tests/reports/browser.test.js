@@ -81,7 +81,7 @@ test("a run's own report shows its answer first, then findings, then every chart
   const titles = (await texts(page, "figure h3")).join("\n");
   for (const title of [
     "TTFT against throughput",
-    "Speed for a user against speed in all",
+    "Throughput against tokens a second per user",
     "Streaming against non-streaming",
     "E2E over time",
     "Requests in the server",
@@ -169,7 +169,7 @@ test("a ranking, a history and a tuning each open with their answer, and fit a p
   for (const [name, headline, chart] of [
     ["ranking.html", /^old (is first|and new share first)/, "throughput at concurrency 4"],
     ["history.html", /^Worse from third/, "TPOT p50 at concurrency 4"],
-    ["tuned/report.html", /^Best: slots=8/, "Speed for a user against speed in all"],
+    ["tuned/report.html", /^Best: slots=8/, "Throughput against tokens a second per user"],
   ]) {
     const { page, incidents } = await open(name, 375);
     await picture(page, name.split(/\W/)[0]);

@@ -15,7 +15,8 @@ use crate::support::wait_until;
 
 /// A file or folder below `$LLMBENCH_SERVERS`.
 pub fn installed(path: &str) -> String {
-    let servers = std::env::var("LLMBENCH_SERVERS").expect("set LLMBENCH_SERVERS; see docs/protocols.md");
+    let servers = std::env::var("LLMBENCH_SERVERS")
+        .expect("set LLMBENCH_SERVERS to the folder that .ci/extended installs in");
     let path = Path::new(&servers).join(path);
     let found =
         path.canonicalize().unwrap_or_else(|error| panic!("{} is not installed: {error}", path.display()));

@@ -1,6 +1,7 @@
 //! Runs the binary in a folder of its own, and starts servers for it.
 
 pub mod mock;
+pub mod schema;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -78,7 +79,9 @@ impl Sandbox {
     pub fn measure(&self, line: &str) -> Value {
         let _ = std::fs::remove_dir_all(self.path("run"));
         self.run(&format!("{line} --out run")).exits(0);
-        self.json("run/run.json")
+        let run = self.json("run/run.json");
+        schema::assert_fits("", &run);
+        run
     }
 }
 

@@ -1,19 +1,22 @@
 //! What a rule answers.
 
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::analysis::stats::Step;
 
-/// An entry of `findings` in `run.json`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// Something abnormal in a run.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Finding {
+    /// The finding's fixed name, such as `queueing`.
     pub code: &'static str,
+    /// How much it matters.
     pub severity: Severity,
     /// What was seen, with numbers, and its likely cause.
     pub message: String,
-    /// An object, for the reader alone.
+    /// The numbers behind the message, as an object whose keys depend on the code.
     pub evidence: Value,
     /// What to try next.
     pub advice: String,
@@ -60,7 +63,7 @@ impl Finding {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
     Info,

@@ -7,6 +7,7 @@ mod finding;
 pub mod findings;
 mod hang;
 pub mod history;
+mod imported;
 pub mod incident;
 mod judge;
 pub mod merge;

@@ -1,5 +1,6 @@
 //! What streaming costs, wherever one load was measured in both modes.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::point::Point;
@@ -7,13 +8,17 @@ use super::run::Run;
 use super::stats::{Step, mean};
 use crate::data::plan::Mode;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct StreamingPenalty {
+    /// The steps that streamed.
     pub stream_steps: Vec<usize>,
+    /// The steps that did not.
     pub non_stream_steps: Vec<usize>,
     /// `tok/s` where both modes have true counts, else `req/s`.
     pub unit: &'static str,
+    /// The throughput when streaming.
     pub stream: f64,
+    /// The throughput when not.
     pub non_stream: f64,
     /// The part of the throughput that streaming loses.
     pub penalty: f64,

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::finding::Outcome;
 use super::hang::hang;
 use super::judge::judge_newest;
-use super::model::{Explanation, Model};
+use super::model::{Model, ModelFit};
 use super::stats::{Sample, Step, StepAccumulator};
 use crate::data::event::Entry;
 use crate::data::exit::Result;
@@ -25,7 +25,7 @@ pub struct Run {
     /// How often the most that a step's sample may take has been halved.
     sample_halvings: u32,
     /// Of the steps so far. Clones share it, so that it is fitted once.
-    explanation: Arc<OnceLock<Explanation>>,
+    model_fit: Arc<OnceLock<ModelFit>>,
     /// The same for what each rule makes of them, by its code.
     pub(super) outcomes: Arc<OnceLock<Vec<(&'static str, Outcome)>>>,
 }
@@ -56,13 +56,16 @@ impl Run {
     }
 
     pub fn push(&mut self, step: StepAccumulator) {
-        let mut step = step.finish();
+        self.push_ended(step.finish());
+    }
+
+    pub(super) fn push_ended(&mut self, mut step: Step) {
         if let Some(fleet) = self.predicted(self.steps.len()).and_then(|own| own.autoscaling.as_ref()) {
             step.summary.over_time.add_replicas(fleet);
         }
         self.steps.push(step);
         judge_newest(&self.header, &mut self.steps);
-        (self.explanation, self.outcomes) = Default::default();
+        (self.model_fit, self.outcomes) = Default::default();
         loop {
             let most_bytes = Sample::MOST_BYTES >> self.sample_halvings;
             self.steps.iter_mut().for_each(|step| step.sample.shrink_to(most_bytes));
@@ -74,13 +77,13 @@ impl Run {
         }
     }
 
-    pub fn explanation(&self) -> &Explanation {
-        self.explanation.get_or_init(|| Explanation::of(&self.header, &self.steps))
+    pub fn model_fit(&self) -> &ModelFit {
+        self.model_fit.get_or_init(|| ModelFit::of(&self.header, &self.steps))
     }
 
     /// Of the first target.
     pub fn model(&self) -> Option<&Model> {
-        self.explanation().models.first()?.as_ref()
+        self.model_fit().models.first()?.as_ref()
     }
 
     pub fn plan(&self) -> &Plan {

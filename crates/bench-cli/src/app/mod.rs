@@ -7,11 +7,12 @@ pub mod engine;
 pub mod experiments;
 pub mod hub;
 mod live;
+mod open_files;
 mod otlp;
 mod output;
 mod panel;
 pub mod planner;
-mod saver;
+mod runtime;
 pub mod servers;
 pub mod session;
 pub mod terminal;
@@ -23,9 +24,6 @@ use std::process::ExitCode;
 /// Runs the command line that this process was started with, and gives its exit code.
 pub fn main() -> ExitCode {
     terminal::show_notes();
-    let exit = commands::parse().and_then(commands::execute).unwrap_or_else(|failure| {
-        terminal::say(&format!("error: {}", failure.message));
-        failure.exit
-    });
-    ExitCode::from(exit as u8)
+    terminal::choose_format(std::env::args_os());
+    ExitCode::from(terminal::finish(commands::parse().and_then(commands::execute)) as u8)
 }

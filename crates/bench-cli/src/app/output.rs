@@ -24,11 +24,12 @@ pub fn check_replaceable(path: &Path, mark: &str, flag: &str) -> Result<()> {
     )))
 }
 
-/// Writes each file, given by its name and content, or none if one of them would replace a user's.
-pub fn write_all(folder: &Path, files: &[(String, String)], mark: &str, flag: &str) -> Result<()> {
+/// Writes each file, given by its name and content, or none if one of them would replace a user's. Gives their paths.
+pub fn write_all(folder: &Path, files: &[(String, String)], mark: &str, flag: &str) -> Result<Vec<String>> {
     files.iter().try_for_each(|(name, _)| check_replaceable(&folder.join(name), mark, flag))?;
     let write = |(name, content): &(String, String)| fs::write(folder.join(name), content);
     fs::create_dir_all(folder).and_then(|()| files.iter().try_for_each(write)).map_err(|error| {
         Failure::usage(format!("cannot write in {}: {error}; choose another {flag}", folder.display()))
-    })
+    })?;
+    Ok(files.iter().map(|(name, _)| folder.join(name).display().to_string()).collect())
 }

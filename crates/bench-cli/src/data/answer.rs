@@ -1,9 +1,10 @@
 //! What is kept of an answer's text: its flaw, if it has one, and with `--save-text` the text itself.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Something in an answer that a healthy server rarely or never writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Flaw {
     /// It holds the marker of another request's prompt.
@@ -23,11 +24,14 @@ impl Flaw {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SavedText {
+    /// The prompt, as one text.
     pub prompt: String,
+    /// The answer.
     pub answer: String,
+    /// The reasoning that was streamed before it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reasoning: String,
 }

@@ -1,8 +1,9 @@
 //! The API that a target speaks, and the variant of it that the preflight settled on.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Api {
     #[default]
@@ -26,7 +27,7 @@ pub enum Api {
 }
 
 /// What a request has the model do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Task {
     #[default]
@@ -65,11 +66,12 @@ impl std::fmt::Display for Api {
 }
 
 /// The optional parts of a request. Servers differ in which they accept, and the preflight finds out.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Dialect {
     /// Absent leaves sampling to the server's default.
     pub temperature: Option<f64>,
+    /// Ask the server to go on to the length that was asked for.
     pub ignore_eos: bool,
     /// The API has no field for `ignore_eos`, so answers may end early though it was asked for.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -78,6 +80,7 @@ pub struct Dialect {
     pub stream_usage: bool,
     /// Ask for running token counts with every chunk.
     pub chunk_usage: bool,
+    /// The name under which the output limit is sent.
     pub limit_field: LimitField,
     /// Whether each message repeats all the text so far. Absent leaves it at the API's default.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -118,7 +121,7 @@ impl Dialect {
 }
 
 /// OpenAI chat has two names for the output limit, and some servers honour only one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LimitField {
     #[default]
@@ -136,9 +139,10 @@ impl LimitField {
 }
 
 /// What a model's configuration says about calling it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TritonModel {
+    /// The tensors that it takes.
     pub inputs: Vec<TritonInput>,
     /// Every tensor has a batch dimension in front.
     pub batched: bool,
@@ -146,8 +150,9 @@ pub struct TritonModel {
     pub decoupled: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TritonInput {
+    /// The tensor's name.
     pub name: String,
     /// KServe's name: `BYTES`, `INT32` and so on.
     pub datatype: String,

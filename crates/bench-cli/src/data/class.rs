@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{secrets, text};
@@ -13,11 +14,12 @@ pub const MOST_CLASSES: usize = 64;
 const LONGEST_NAME: usize = 64;
 
 /// What the requests of one class carry beyond their target's, as it is saved.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ClassRequests {
-    /// Names only.
+    /// The names of its headers.
     pub headers: Vec<String>,
+    /// The JSON that is merged into its requests, without secrets.
     pub extra_body: Option<serde_json::Value>,
 }
 

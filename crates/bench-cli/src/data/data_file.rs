@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::class::ClassName;
 use crate::data::units::{Micros, Span, to_seconds};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DataFile {
+    /// The file, as it was named.
     pub path: String,
-    /// Of the rows' content, however the file spells it.
+    /// A hash of the rows' content, however the file spells it.
     pub fingerprint: String,
-    /// In the whole file.
+    /// The requests in the whole file.
     pub requests: u64,
     /// The conversations that are used; beyond so many, a step uses them again.
     pub kept: u64,

@@ -1,17 +1,19 @@
 //! Why a step's figures cannot be taken at their word. `analysis::judge` decides that.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::verdict::Verdict;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Defect {
+    /// Its fixed name, which `--allow` takes.
     pub kind: DefectKind,
     /// What was seen, as a clause: `12 of 40 answers were garbage`.
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum DefectKind {
     CorruptOutput,

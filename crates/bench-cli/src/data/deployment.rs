@@ -1,22 +1,28 @@
 //! What a server states about its own workers and limits. The model takes that before anything that timing shows.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// More than any one router serves. It bounds what a server's answer can make llmbench hold.
 pub const MOST_WORKERS: usize = 256;
 
 /// What is not stated is absent. Sizes and limits are those of one worker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Deployment {
-    /// Those that decode.
+    /// The workers that decode.
     pub workers: Option<usize>,
+    /// The workers that only compute prompts.
     pub prefill_workers: Option<usize>,
+    /// The tokens that the KV cache holds.
     pub kv_tokens: Option<u64>,
+    /// The tokens in one of its blocks.
     pub block_tokens: Option<u32>,
     /// A slower tier that keeps what the first has evicted.
     pub host_kv_tokens: Option<u64>,
+    /// The most tokens in one step.
     pub token_budget: Option<u32>,
+    /// The most requests in the batch.
     pub max_running: Option<u32>,
 }
 

@@ -1,5 +1,6 @@
 //! The one stream of events that a run consists of. The driver emits it, and a run folder plays it again.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::class::ClassName;
@@ -10,21 +11,24 @@ use super::record::{Phase, Record};
 use super::timeline::{ClientSample, ServerSample, StepEnd};
 use super::units::Micros;
 
-/// An event of one step. Serialised, it is a line of `timeline.jsonl`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A line of `timeline.jsonl`: an event of one step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Entry {
+    /// The step's place in `plan.steps`.
     #[serde(default)]
     pub step: usize,
     #[serde(flatten)]
     pub event: Event,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Event {
     /// A step was added to the plan during the run. `run.json` may not list it yet.
     Planned {
+        /// When it was added.
         at_us: Micros,
+        /// What it sends.
         plan: Box<StepPlan>,
     },
     /// A request went out, and is in flight until its `Request` follows. It is not saved.
@@ -40,14 +44,18 @@ pub enum Event {
     Server(ServerSample),
     /// The frontend was asked for a page that needs no engine, and answered.
     HealthCheck {
+        /// When it was asked.
         from_us: Micros,
+        /// When it answered.
         at_us: Micros,
     },
     End(StepEnd),
     Gpu(GpuSample),
     /// The step sent so many more requests than `requests.jsonl` holds. A reader finds that, and `merge` saves it.
     Missing {
+        /// When the step ended.
         at_us: Micros,
+        /// How many are missing.
         requests: u64,
     },
     /// A kind that a later release wrote.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::metric::{Figure, Metric, Statistic};
@@ -15,11 +16,12 @@ const DEFAULT_ERROR_LIMIT: f64 = 0.01;
 const DEFAULT_VALID_LIMIT: f64 = 0.05;
 
 /// How a run is to be gated. It is saved with the plan, and `gate`'s flags go over it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct GatePlan {
-    /// A later entry overrides an earlier one for the same figure.
+    /// How much worse each figure may get. A later entry overrides an earlier one for the same figure.
     pub max_regression: Vec<Limit>,
+    /// The stated standard deviation between whole runs of one server.
     pub noise: Option<f64>,
     /// Settings in which runs may differ, and findings that do not keep the gate from passing.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -1,22 +1,27 @@
 //! What the GPUs report while a step runs.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::units::Micros;
 
 /// One reading of all watched cards together. What not every card reports is absent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct GpuSample {
+    /// When it was taken.
     pub at_us: Micros,
+    /// How many cards were read.
     pub cards: u32,
+    /// Their power.
     pub power_w: Option<f64>,
     /// The cards' own counters, which run from when the driver was loaded.
     pub energy_j: Option<f64>,
+    /// Their memory in use.
     pub memory_used_mib: Option<f64>,
     /// The mean share of the time in which a kernel ran, from 0 to 1.
     pub utilization: Option<f64>,
-    /// Of the hottest card.
+    /// The temperature of the hottest.
     pub temperature_c: Option<f64>,
     /// Whether power or heat held a card's clock down.
     pub throttled: Option<bool>,

@@ -1,5 +1,6 @@
 //! What `run.json` holds besides the figures.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::class::ClassName;
@@ -14,9 +15,11 @@ use crate::data::verdict::Verdict;
 pub const FORMAT: u32 = 1;
 
 /// The part of `run.json` that is not computed from the records.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Header {
+    /// The version of the run folder's layout.
+    #[schemars(extend("const" = 1))]
     pub format: u32,
     /// Every planned step was measured.
     pub complete: bool,
@@ -27,18 +30,24 @@ pub struct Header {
     /// The commit or version of what was measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<String>,
+    /// Every setting that was in effect.
     pub plan: Plan,
-    /// One for each of the plan's targets.
+    /// What each of the plan's targets showed of itself.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub servers: Vec<ServerNotes>,
+    /// After `search`, or `predict` with SLOs and no load: the highest load that meets them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
     /// Present where the records come from a model and not from a server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prediction: Option<Prediction>,
+    /// The result file of `vllm bench serve` that the figures were read from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub imported_from: Option<String>,
     /// After `tune` or `predict --set`: the setting that won, if any meets the SLOs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best: Option<Setting>,
+    /// After `tune`: every trial.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tuning: Option<Tuning>,
 }
@@ -50,31 +59,39 @@ impl Header {
     }
 }
 
-/// The answer of a search, as `run.json` holds it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// The highest load that meets the SLOs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Capacity {
+    /// The capacity, where it is in users.
     pub concurrency: Option<u32>,
+    /// The capacity, where it is in arrivals a second. A conversation is one arrival.
     pub rate_per_s: Option<f64>,
-    /// From the safe load, which is the one above, to one that does not hold.
+    /// From the capacity to a load that does not hold.
     pub range: Option<[f64; 2]>,
+    /// Whether the capacity is confirmed.
     pub verdict: Verdict,
-    /// The confirming steps on the two sides of the boundary.
+    /// The step that shows that the capacity holds.
     pub passing_step: Option<usize>,
+    /// The step that shows a load that does not.
     pub failing_step: Option<usize>,
+    /// The rate of `--target-rate`.
     pub target_rate_per_s: Option<f64>,
-    /// Those that the target rate needs, and how much more than it they carry, as a share.
+    /// The workers that the target rate needs, or under `--autoscale` those of a fixed fleet.
     pub replicas: Option<usize>,
+    /// How much more than the target rate they carry, as a share.
     pub headroom: Option<f64>,
-    /// Of those replicas at the target rate, or else of the measured ones at their capacity.
+    /// The cost of those replicas, or else of the measured ones.
     pub cost_per_hour: Option<f64>,
+    /// Their cost for the tokens of the target rate, or else of the capacity.
     pub cost_per_million_output_tokens: Option<f64>,
     /// The class whose SLO is the first to be missed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limiting_class: Option<ClassName>,
-    /// Under `--autoscale`, what the whole load costs on `replicas`, and on those that follow it.
+    /// Under `--autoscale`, what the whole load costs on a fixed fleet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost_fixed: Option<f64>,
+    /// What it costs on replicas that follow it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost_autoscaled: Option<f64>,
     /// The answer in words, with what ended the climb.

@@ -7,7 +7,7 @@ use crate::data::text;
 use crate::data::units::serde_as_text;
 
 /// A latency.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Metric {
     Ttft,

@@ -14,6 +14,7 @@ pub mod folder;
 pub mod gate;
 pub mod gpu;
 pub mod header;
+pub mod imported;
 pub mod measured_load;
 pub mod metric;
 mod mode;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
@@ -21,24 +22,30 @@ use crate::data::shard::Shards;
 use crate::data::slo::Slo;
 use crate::data::units::{Lengths, Micros, Rate, Span};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Plan {
     /// The command line, without its secrets.
     pub command: Vec<String>,
+    /// The scenario's file or name.
     pub scenario: Option<String>,
     /// The first target's model.
     pub model: Option<String>,
+    /// The objectives, such as `ttft.p99<500ms`.
     pub slos: Vec<Slo>,
-    /// Of one replica.
+    /// The price of one worker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub price_per_hour: Option<Price>,
+    /// How the run is to be gated.
     pub gate: GatePlan,
+    /// The servers.
     pub targets: Vec<TargetPlan>,
-    /// The load of all shards together.
+    /// What each step sends, for all shards together.
     pub steps: Vec<StepPlan>,
+    /// The part of a split run that this folder holds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shards: Option<Shards>,
+    /// With `--start-at`, when each step begins.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timetable: Option<Timetable>,
     /// The finding codes that `diagnose` tests for.
@@ -99,47 +106,66 @@ impl Shards {
 }
 
 /// When the steps are to begin, so that shards stay lined up.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Timetable {
+    /// The start, in microseconds since 1970.
     pub start_unix_us: u64,
+    /// One for each step.
     pub steps: Vec<StepTimes>,
 }
 
 /// Counted from the timetable's start.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StepTimes {
+    /// When its warm-up begins.
     pub warm_up_us: Option<Micros>,
+    /// When its measured part begins.
     pub measured_us: Micros,
 }
 
 /// A server and the way it is spoken to, as the preflight settled them.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TargetPlan {
+    /// The server's address, without secrets.
     pub url: String,
     /// Every server that shares the load, `url` among them. Empty where there is one.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replicas: Vec<String>,
+    /// The protocol.
     pub api: Api,
+    /// The model that was asked for.
     pub model: String,
     /// The command that llmbench started the server with.
     pub serve: Option<String>,
+    /// It is llmbench's own engine.
     pub bundled: bool,
     /// The server says that it runs a cost model, not a language model.
     pub simulated: bool,
+    /// The longest context that it states.
     pub context_tokens: Option<u32>,
+    /// The optional parts of a request that are sent to it.
     pub dialect: Dialect,
+    /// The JSON that is merged into every request, without secrets.
     pub extra_body: Option<serde_json::Value>,
-    /// Names only.
+    /// The names of the headers of `--header`.
     pub headers: Vec<String>,
+    /// What each class adds to its requests.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub classes: BTreeMap<ClassName, ClassRequests>,
+    /// The proxy that the requests went through.
     pub proxy: Option<String>,
+    /// It was spoken to over HTTP/2.
     pub http2: bool,
+    /// Any TLS certificate was accepted.
     pub insecure: bool,
+    /// The longest that a request may take.
     pub timeout: Span,
+    /// The longest that a stream may fall silent.
     pub idle_timeout: Span,
+    /// What counted tokens where the server did not.
     pub tokenizer: Option<String>,
+    /// How words turn into its tokens.
     pub calibration: Calibration,
     /// The Prometheus page that is read during each step.
     pub metrics_url: Option<String>,
@@ -187,12 +213,13 @@ impl TargetPlan {
 }
 
 /// How a prompt of so many words turns into tokens: `overhead + tokens_per_word × words`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Calibration {
     /// What the chat template and special tokens add.
     pub overhead: f64,
+    /// The tokens of a prompt's word.
     pub tokens_per_word: f64,
-    /// `None` when nothing could count, and a word is taken for a token.
+    /// Who counted. Null when nothing could, and a word is taken for a token.
     pub source: Option<TokenSource>,
     /// The server's tokens a word, where they cannot be tokens and were set aside.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -206,7 +233,7 @@ impl Default for Calibration {
 }
 
 /// Who counted tokens, from the most trusted to the least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum TokenSource {
     Server,
@@ -214,20 +241,25 @@ pub enum TokenSource {
     Chunks,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct StepPlan {
     /// Set by a scenario or an experiment. Steps that differ only in mode or repeat share it.
     pub label: Option<String>,
+    /// The part of a diagnosis that it belongs to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub experiment: Option<Experiment>,
     /// An index into the plan's targets.
     pub target: usize,
+    /// Whether the answers are streamed.
     pub mode: Mode,
+    /// Which repeat of its load it is, from 0.
     pub repeat: u32,
     /// Idle time before the step.
     pub pause: Span,
+    /// What the requests hold.
     pub workload: Workload,
+    /// How hard and how long they are sent.
     pub load: Load,
 }
 
@@ -265,16 +297,18 @@ impl StepPlan {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Workload {
     /// The whole first prompt as the server counts it. Absent where a file's rows decide.
     pub input_tokens: Option<Lengths>,
+    /// The length of an answer. Absent where a file's rows decide.
     pub output_tokens: Option<Lengths>,
     /// The file of `--dataset` or `--trace`.
     pub dataset: Option<DataFile>,
     /// A row that is sent again gets no fresh words in front.
     pub verbatim: bool,
+    /// The beginning that prompts have in common.
     pub shared_prefix: Option<SharedPrefix>,
     /// Every shared prefix gets as many prompts as the others, where otherwise each prompt draws one.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -286,8 +320,11 @@ pub struct Workload {
     pub turns: Option<u32>,
     /// The mean of an exponential wait between an answer and the next turn.
     pub think_time: Span,
+    /// The models that requests are spread over.
     pub mix: Vec<WeightedModel>,
+    /// It fixes the lengths and the arrival times.
     pub seed: u64,
+    /// What the model is asked to do.
     #[serde(skip_serializing_if = "Task::generates")]
     pub task: Task,
     /// The inputs to embed, or the documents to rank, in one request.
@@ -302,6 +339,7 @@ pub struct Workload {
     /// The factor on the lengths that a file states as numbers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scale_lengths: Option<f64>,
+    /// The synthetic images of each request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub images: Option<Images>,
     /// The length of the sound in each request.
@@ -310,6 +348,7 @@ pub struct Workload {
     /// The fingerprint of the tools or the JSON schema that replies are held to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub constraints: Option<String>,
+    /// The requests on which the user hangs up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cancel: Option<Cancel>,
     /// Each session is of one of these, whose workload then counts in place of this.
@@ -317,11 +356,13 @@ pub struct Workload {
     pub classes: Vec<Class>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Class {
+    /// The class's name.
     pub name: ClassName,
-    /// Of the sessions.
+    /// Its share of the sessions.
     pub share: f64,
+    /// What its requests hold.
     pub workload: Workload,
 }
 
@@ -358,23 +399,28 @@ impl Workload {
 }
 
 /// The synthetic images of each request.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Images {
+    /// How many there are.
     pub count: u32,
+    /// Their width in pixels.
     pub width: u16,
+    /// Their height in pixels.
     pub height: u16,
 }
 
 /// The requests on which the user hangs up.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cancel {
+    /// Their share of all requests.
     pub share: f64,
     /// Counted from the request's start. Absent means somewhere in the first half of the answer.
     pub after: Option<Span>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SharedPrefix {
+    /// Its length.
     pub tokens: u32,
     /// The part of the prompts that starts with a shared prefix.
     pub share: f64,
@@ -382,20 +428,27 @@ pub struct SharedPrefix {
     pub groups: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WeightedModel {
+    /// The model or adapter.
     pub model: String,
+    /// Its part of the requests, against the others'.
     pub weight: f64,
 }
 
 /// The step ends at `requests` or `duration`, whichever comes first, or when its trace does.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Load {
+    /// When requests are sent.
     pub pattern: Pattern,
+    /// The requests that are measured.
     pub requests: Option<u64>,
+    /// How long the step lasts.
     pub duration: Option<Span>,
+    /// The requests before it, which are in no figure.
     pub warmup: u64,
+    /// At a rate or in a trace, the most requests in flight.
     pub max_concurrency: Option<u32>,
     /// Every request opens a connection of its own, and the time for that counts.
     pub new_connections: bool,
@@ -427,28 +480,52 @@ impl Load {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Pattern {
     /// Users start evenly over `ramp`; each sends its next request when the last has ended.
-    Closed { concurrency: u32, ramp: Span },
-    /// Gaps are gamma distributed with shape `burstiness`: 1 is Poisson, and absent is constant.
-    Rate { rate: Rate, burstiness: Option<f64> },
+    Closed {
+        /// The users.
+        concurrency: u32,
+        /// The time over which they start.
+        ramp: Span,
+    },
+    /// Requests arrive whatever the server does.
+    Rate {
+        /// The arrivals, such as `2/s`.
+        rate: Rate,
+        /// The shape of the gaps' gamma distribution: 1 is Poisson, and absent is constant.
+        burstiness: Option<f64>,
+    },
     /// The same with a rate that rises.
     Ramp(Ramp),
     /// The same with a rate that follows ramps and plateaus in time. What is in flight at their end is waited for.
-    Shape { shape: Shape, burstiness: Option<f64> },
-    /// The workload's file on its own clock, `speed` times as fast.
-    Trace { speed: f64 },
+    Shape {
+        /// The stages, as `--shape` takes them.
+        shape: Shape,
+        /// The shape of the gaps, as for a steady rate.
+        burstiness: Option<f64>,
+    },
+    /// The workload's file on its own clock.
+    Trace {
+        /// How many times as fast it is played.
+        speed: f64,
+    },
     /// Single requests at set times, in order, for experiments.
-    Script { arrivals: Vec<Arrival> },
+    Script {
+        /// The requests.
+        arrivals: Vec<Arrival>,
+    },
 }
 
 /// One request of a script. Its lengths take the place of the workload's.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Arrival {
+    /// When it is sent.
     pub at: Span,
+    /// The length of its prompt.
     pub input_tokens: u32,
+    /// The length of its answer.
     pub output_tokens: u32,
     /// Counted from its start; it is then recorded as cut off.
     pub hang_up_after: Option<Span>,

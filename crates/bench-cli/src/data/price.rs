@@ -9,7 +9,7 @@ const SECONDS_AN_HOUR: f64 = 3600.0;
 const HOURS_A_MONTH: f64 = 730.0;
 
 /// For one replica and hour, in the user's own currency.
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 pub struct Price(f64);
 
 impl Price {

@@ -1,13 +1,17 @@
 //! A request rate that rises from a step's first request to its last.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::units::Rate;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Ramp {
+    /// The rate at the start.
     pub from: Rate,
+    /// The rate at the end.
     pub to: Rate,
+    /// How it rises between them.
     pub curve: RampCurve,
     /// The rate follows a request's place among so many, not the time.
     pub requests: u64,
@@ -15,7 +19,7 @@ pub struct Ramp {
     pub burstiness: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RampCurve {
     Linear,

@@ -1,5 +1,6 @@
 //! One request as it went: a line of `requests.jsonl`, and the source of every figure.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::answer::{Flaw, SavedText};
@@ -12,22 +13,30 @@ use crate::data::{secrets, text};
 /// The `finish_reason` of an answer that ran to its limit, whatever the API calls that.
 pub const AT_LIMIT: &str = "length";
 
-/// Every moment is in microseconds from the run's origin.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// A line of `requests.jsonl`. Every moment is in microseconds from the run's origin.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Record {
+    /// The step's place in `plan.steps`.
     pub step: usize,
+    /// Whether it was warm-up or measured.
     pub phase: Phase,
+    /// It was played on a model, and never sent.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub predicted: bool,
     /// The conversation's place in the step's workload.
     pub index: u64,
+    /// Who sent it, from 0.
     pub user: u32,
+    /// Its place in its conversation, from 0.
     pub turn: u32,
     /// The requests of its session, where that has several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turns: Option<u32>,
+    /// Its class of traffic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub class: Option<ClassName>,
-    /// Set in a mix of models.
+    /// Its model, in a mix of models.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// The server's URL, where there are several.
@@ -36,24 +45,29 @@ pub struct Record {
     /// The worker behind that URL which made the answer, if the reply names it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worker: Option<Box<str>>,
-    /// The one that computed the prompt, if that was another.
+    /// The worker that computed the prompt, if that was another.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefill_worker: Option<Box<str>>,
-    /// From the end of its work to the first token.
+    /// The time from the end of that worker's part to the first token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handover_us: Option<Micros>,
+    /// The shard that sent it, where there are several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<u32>,
+    /// When it was due. Latencies count from here.
     pub planned_us: Micros,
     /// How far into its step that was. Set where the step has windows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset_us: Option<Micros>,
     /// How long after its planned start the request waited behind `--max-concurrency`.
     pub queued_us: Micros,
+    /// When it was really sent.
     pub start_us: Micros,
+    /// When the headers of the reply came.
     pub first_byte_us: Option<Micros>,
     /// The first output that is not reasoning.
     pub answer_us: Option<Micros>,
+    /// When it ended.
     pub end_us: Micros,
     /// How long after `end_us` llmbench got to the end, so that a user who had more to ask stood idle.
     #[serde(skip_serializing_if = "is_zero")]
@@ -64,13 +78,18 @@ pub struct Record {
     /// Every chunk has a receive time of its own from the kernel, which a stall of llmbench cannot have moved.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub kernel_stamped: bool,
+    /// The answer was asked for as a stream.
     pub streamed: bool,
+    /// What it had to do to get a connection.
     pub connection: Reuse,
+    /// How it ended.
     pub outcome: Outcome,
     /// It was cut off because its user hung up, as `--cancel` asks.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub cancelled: bool,
+    /// Why it failed.
     pub error: Option<Fault>,
+    /// Why the server ended the answer, in its own word.
     pub finish_reason: Option<String>,
     /// Sent as `x-request-id`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -78,12 +97,15 @@ pub struct Record {
     /// What the server called its reply.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub response_id: Option<Box<str>>,
+    /// How the answer looked corrupt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flaw: Option<Flaw>,
-    /// Only with `--save-text`.
+    /// With `--save-text`, what was asked and answered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<Box<SavedText>>,
+    /// The prompt tokens that were planned.
     pub asked_input_tokens: Option<u32>,
+    /// The output tokens that were asked for.
     pub asked_output_tokens: u32,
     /// How much of the prompt repeats an earlier one on purpose.
     pub shared_tokens: u32,
@@ -93,11 +115,15 @@ pub struct Record {
     /// The length of the prompt's text. Absent if it has more than text: media, tools or a schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_bytes: Option<u32>,
+    /// The prompt tokens that were counted.
     pub input_tokens: Option<u32>,
+    /// Who counted them.
     pub input_source: Option<TokenSource>,
+    /// Those that the server says it had cached.
     pub cached_tokens: Option<u32>,
-    /// Of all choices together, with reasoning and tokens without text.
+    /// The output of all choices together, with reasoning and tokens without text.
     pub output_tokens: Option<u32>,
+    /// Who counted it.
     pub output_source: Option<TokenSource>,
     /// The part of the output that the server counts as reasoning, streamed or not.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -120,7 +146,7 @@ pub struct Record {
     /// When the last token was made, if tokens without text followed the last chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_token_us: Option<Micros>,
-    /// Known only where the server counts as it streams.
+    /// The tokens of the first chunk, where the server counts as it streams.
     pub first_chunk_tokens: Option<u32>,
     /// Where that is unknown and chunks hold several tokens: the first chunk's share of them, by its text.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -128,6 +154,7 @@ pub struct Record {
     /// A tool parser swallowed an unknown number of tokens before the first chunk, so there is no TPOT.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub first_chunk_unsized: bool,
+    /// The characters of the output.
     pub output_chars: u64,
     /// The texts to embed or the documents to rank.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -141,7 +168,7 @@ pub struct Record {
     /// Whether the answer kept to `--tools` or `--json-schema`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub valid: Option<bool>,
-    /// Why not. It quotes nothing of the answer.
+    /// Why the answer was not valid. It quotes nothing of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub invalid: Option<String>,
     /// When each chunk of output arrived; one entry for a whole reply.
@@ -152,6 +179,7 @@ pub struct Record {
     /// The tokens that each chunk added to the server's count. Empty if that is unknown, or one for every chunk.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub chunk_tokens: Vec<u32>,
+    /// Where vLLM's client would have seen the stream otherwise.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vllm: Option<Box<VllmView>>,
 }
@@ -160,7 +188,7 @@ fn is_zero(time: &Micros) -> bool {
     *time == 0
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Phase {
     WarmUp,
@@ -168,7 +196,7 @@ pub enum Phase {
     Measured,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     #[default]
@@ -179,7 +207,7 @@ pub enum Outcome {
 }
 
 /// What the request had to do to get a connection.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Reuse {
     /// One was open before the planned start.
@@ -192,9 +220,11 @@ pub enum Reuse {
 }
 
 /// Why a request failed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Fault {
+    /// The kind of failure, such as `timeout` or `http_429`.
     pub kind: FaultKind,
+    /// What went wrong, without secrets.
     pub message: String,
     /// What the server sent that could not be understood. It may hold the answer, and so is not in the message.
     #[serde(skip)]

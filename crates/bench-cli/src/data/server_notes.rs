@@ -1,22 +1,25 @@
 //! What the preflight noticed about a server. These are no settings, so two runs may differ in them.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::api::Api;
 use super::deployment::Deployment;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ServerNotes {
+    /// Which server it is, if that is known.
     pub software: Option<Software>,
     /// How long each test request waited for its first output. The first includes the tries that were given up.
     pub test_ttft_ms: Vec<f64>,
+    /// What it states about its workers and limits.
     #[serde(skip_serializing_if = "Deployment::is_unknown")]
     pub deployment: Deployment,
 }
 
 /// It chooses which flags a finding's advice names, and plays no part in what is found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Software {
     Vllm,

@@ -1,5 +1,6 @@
 //! Load from many machines. Every shard works out the whole run from the same flags, and sends its part of it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// One of `count` senders. Users, or arrivals where there are no users, are dealt out in turn.
@@ -52,9 +53,11 @@ impl Shard {
 }
 
 /// The shards whose records a run holds: one as measured, and more after a merge.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Shards {
+    /// How many shards the whole run has.
     pub count: u32,
+    /// Those that this folder holds.
     pub indices: Vec<u32>,
 }
 

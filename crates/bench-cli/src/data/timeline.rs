@@ -1,18 +1,24 @@
 //! What happens around the requests: the load generator's lag, the server's metrics and a step's end.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::units::{MILLISECOND, Micros, to_ms};
 
 /// How punctual llmbench's own event loop was between two moments.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ClientSample {
+    /// The shard, where there are several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<u32>,
+    /// The first moment.
     pub from_us: Micros,
+    /// The second.
     pub at_us: Micros,
+    /// How late the loop ran on average.
     pub mean_late_us: Micros,
+    /// The latest that it ran.
     pub max_late_us: Micros,
     /// The part of the time in which the busiest thread had work waiting.
     pub busy: f64,
@@ -21,12 +27,14 @@ pub struct ClientSample {
 }
 
 /// One reading of the server's own metrics. What the server does not publish is absent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ServerSample {
+    /// When it was taken.
     pub at_us: Micros,
     /// Requests that wait to be admitted.
     pub queued: Option<f64>,
+    /// The requests in the batch.
     pub running: Option<f64>,
     /// The part of the KV cache in use, from 0 to 1.
     pub kv_use: Option<f64>,
@@ -38,9 +46,9 @@ pub struct ServerSample {
     pub prompt_tokens: Option<f64>,
     /// The part of the prompt tokens since the step began that came from the cache, from 0 to 1.
     pub prefix_hit_rate: Option<f64>,
-    /// Since the step began.
+    /// How often a running request was put back since the step began.
     pub preemptions: Option<f64>,
-    /// Since the step began.
+    /// How well the drafts have guessed since the step began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speculation: Option<Speculation>,
     /// A counter has fallen, so the step's readings are not all of one server.
@@ -49,7 +57,7 @@ pub struct ServerSample {
 }
 
 /// How well a server's speculative decoding guesses.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Speculation {
     /// The share of the drafted tokens that were kept.
     pub acceptance_rate: Option<f64>,
@@ -57,18 +65,21 @@ pub struct Speculation {
     pub acceptance_length: Option<f64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct StepEnd {
+    /// The shard, where there are several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<u32>,
     /// Where the step's schedule began.
     pub began_us: Option<Micros>,
     /// How long after its place in the timetable that was.
     pub late_us: Micros,
+    /// When the step ended.
     pub at_us: Micros,
     /// When the deadline or an interruption ended the step, rather than its last request.
     pub cut_at_us: Option<Micros>,
+    /// Ctrl-C or a signal ended it.
     pub interrupted: bool,
     /// Why the step was given up early.
     pub stopped: Option<String>,

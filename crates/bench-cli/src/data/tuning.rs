@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::defect::Defect;
@@ -11,19 +12,21 @@ use crate::data::work_done::WorkDone;
 /// A value for each name of the grid.
 pub type Setting = BTreeMap<String, String>;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Tuning {
+    /// What the settings are ranked by.
     pub goal: Goal,
     /// The flags that every trial shares, without secrets. A tuning goes on only with the same.
     pub shared_flags: Vec<String>,
+    /// What the requests held.
     pub workload: Workload,
     /// The broken work that `--allow` accepts.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allowed: Vec<String>,
     /// How many settings the grid has.
     pub settings: usize,
-    /// In the order in which they were tried.
+    /// The settings that were started, in that order.
     pub trials: Vec<Trial>,
     /// The two best settings, measured again in turns.
     pub turns: Vec<Trial>,
@@ -35,7 +38,7 @@ pub struct Tuning {
     pub predictions: Vec<Trial>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Goal {
     /// Requests a second that meet the SLOs, at the load given
@@ -45,12 +48,14 @@ pub enum Goal {
     Capacity,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Trial {
+    /// The value of each `--try`.
     pub setting: Setting,
     /// What started the server.
     pub command: String,
+    /// How far it got.
     pub outcome: TrialOutcome,
     /// Why it was dropped, or how it failed.
     pub note: Option<String>,
@@ -60,7 +65,7 @@ pub struct Trial {
     pub scores: Vec<Score>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum TrialOutcome {
     #[default]
@@ -73,9 +78,10 @@ pub enum TrialOutcome {
 }
 
 /// One setting at one load, as the mean of its repeats.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Score {
+    /// The load that it was measured at.
     pub load: Load,
     /// The first SLO that a repeat missed, with its figure.
     pub missed: Option<String>,
@@ -84,18 +90,23 @@ pub struct Score {
     /// The work that the server did not do. Such a score is not ranked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub broken_work: Option<Defect>,
+    /// The work that the server did, to be held against other settings'.
     pub work: WorkDone,
     /// What its run says that puts it in doubt, in sentences.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub doubts: Vec<String>,
+    /// The requests a second that met every limit.
     pub goodput_per_s: f64,
     /// The 80% interval of what it is ranked by: its goodput, or its capacity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub range: Option<[f64; 2]>,
-    /// That of the short step before. Other settings' short steps are held against it.
+    /// The goodput of the short step before. Other settings' short steps are held against it.
     pub scout_goodput_per_s: Option<f64>,
+    /// The throughput.
     pub output_tokens_per_s: Option<f64>,
+    /// The median TTFT.
     pub ttft_p50_ms: Option<f64>,
+    /// The median TPOT.
     pub tpot_p50_ms: Option<f64>,
 }
 

@@ -1,5 +1,6 @@
 //! Two servers in one run: who goes when, and when the verdict is looked at.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The chance of failing a build between equal servers, over all checks and looks.
@@ -7,10 +8,11 @@ pub const FALSE_ALARMS: f64 = 0.01;
 /// Most comparisons end at the first look, so it gets the most of that chance.
 const FIRST_LOOK_SHARE: f64 = 0.7;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Turns {
     /// Repeats of each side before the first look, and between looks.
     pub repeats: u32,
+    /// The most repeats of each side.
     pub max_repeats: u32,
     /// So many of the plan's first targets are the candidate's, and the rest the baseline's.
     pub candidate_targets: usize,

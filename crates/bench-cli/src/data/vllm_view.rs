@@ -1,11 +1,12 @@
 //! Where the client of `vllm bench serve` would have seen a stream otherwise than its record has it.
 
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::units::Micros;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct VllmView {
     /// The chunks that it times beyond the record's: those without text, and those of other choices.
@@ -14,8 +15,10 @@ pub struct VllmView {
     /// The record's chunks that it passes over.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub untimed_us: Vec<Micros>,
+    /// The tokens that it would count, where they differ.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_tokens: Option<u32>,
+    /// Whether it would count the request as completed, where that differs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub completed: Option<bool>,
 }

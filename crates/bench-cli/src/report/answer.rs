@@ -12,6 +12,7 @@ use crate::analysis::sizing::money;
 use crate::analysis::stats::{SloCheck, Step, mean};
 use crate::data::header::Capacity;
 use crate::data::metric::{Figure, Metric, Statistic};
+use crate::data::plan::Pattern;
 use crate::data::slo::Slo;
 use crate::data::text::{brief, brief_time};
 use crate::data::verdict::Verdict;
@@ -52,7 +53,12 @@ pub fn of(run: &Run, warnings: Vec<String>, ranking: Option<Answer>) -> Answer {
 }
 
 fn at(run: &Run, point: &Point, verdict: Option<Verdict>, headline: String) -> Answer {
-    let figures_of = format!("At {}", load(point));
+    // A capacity is the one load that its page states. The step that shows it had its own draw of arrivals.
+    let figures_of = match (shows_capacity(run, point), &run.header.prediction) {
+        (true, None) => "In the step that confirmed it".into(),
+        (true, Some(_)) => "At that load".into(),
+        (false, _) => capitalised(&place(point, &[])),
+    };
     Answer { verdict, headline, figures_of, figures: key_figures(run, point), ..Answer::default() }
 }
 
@@ -60,14 +66,33 @@ pub fn at_step(run: &Run, step: &Step, verdict: Option<Verdict>, headline: Strin
     at(run, &Point { plan: &step.plan, target: run.target_of(step), steps: vec![step] }, verdict, headline)
 }
 
-fn load(point: &Point) -> String {
-    if point.plan.load.pattern.shape().is_some() { "the shaped load".into() } else { words::load(point.plan) }
+fn shows_capacity(run: &Run, point: &Point) -> bool {
+    let found = run
+        .header
+        .capacity
+        .as_ref()
+        .filter(|found| found.cost_fixed.is_none() && found.passing_step.is_some());
+    found.is_some_and(|found| found.rate_per_s.is_some() || found.concurrency.is_some())
+        && point
+            .steps
+            .iter()
+            .any(|step| Some(step.summary.step) == found.and_then(|found| found.passing_step))
 }
 
-/// A label is named only where it tells points apart.
-fn name(point: &Point, all: &[Point]) -> String {
+/// `at 16 users`, `on the trace`. A label is named only where it tells points apart.
+fn place(point: &Point, all: &[Point]) -> String {
     let label = point.plan.label.as_ref().filter(|_| !all.iter().map(|other| &other.plan.label).all_equal());
-    load(point) + &label.map(|label| format!(" ({label})")).unwrap_or_default()
+    let load = match point.plan.load.pattern {
+        Pattern::Shape { .. } => "under the shaped load".into(),
+        Pattern::Trace { .. } => format!("on the {}", words::load(point.plan)),
+        _ => format!("at {}", words::load(point.plan)),
+    };
+    load + &label.map(|label| format!(" ({label})")).unwrap_or_default()
+}
+
+fn capitalised(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
 fn of_search(run: &Run, capacity: &Capacity, points: &[Point]) -> Answer {
@@ -81,8 +106,9 @@ fn of_search(run: &Run, capacity: &Capacity, points: &[Point]) -> Answer {
         Some(point) => at(run, point, Some(capacity.verdict), headline),
         None => Answer { verdict: Some(capacity.verdict), headline, ..Answer::default() },
     };
-    let mut rest = rest.trim_start_matches(['.', ';', ' ']).chars();
-    answer.lines.extend(rest.next().map(|first| first.to_uppercase().chain(rest).collect()));
+    answer
+        .lines
+        .extend(Some(capitalised(rest.trim_start_matches(['.', ';', ' ']))).filter(|rest| !rest.is_empty()));
     answer
 }
 
@@ -135,11 +161,11 @@ fn of_sweep(run: &Run, points: &[Point]) -> Answer {
         let rate = [Figure::Throughput, Figure::Requests]
             .into_iter()
             .find_map(|figure| Some(with_unit(figure, value(peak, figure)?)));
-        let (rate, load) = (rate.unwrap_or_default(), name(peak, points));
+        let (rate, load) = (rate.unwrap_or_default(), place(peak, points));
         let headline = if points.len() > 1 {
-            format!("At most {rate}, at {load}.")
+            format!("The highest throughput of the {} loads was {rate}, {load}.", points.len())
         } else {
-            format!("{rate} at {load}.")
+            format!("{rate} {load}.")
         };
         at(run, peak, None, headline)
     });
@@ -152,7 +178,7 @@ fn of_sweep(run: &Run, points: &[Point]) -> Answer {
     }
     let broken = points.iter().flat_map(|point| point.broken_work().map(move |defect| (point, defect)));
     for (point, defect) in broken.unique_by(|(_, defect)| defect.kind) {
-        let sentence = format!("At {}, {defect}.", name(point, points));
+        let sentence = format!("{}, {defect}.", capitalised(&place(point, points)));
         // A speed is no headline for work that was not done.
         if answer.verdict.is_none()
             && peak.broken_work().any(|own| own.kind == defect.kind && own.kind.fails())
@@ -167,7 +193,7 @@ fn of_sweep(run: &Run, points: &[Point]) -> Answer {
     answer.lines.extend(costliest.and_then(|worst| {
         let load = words::load(&run.steps.get(*worst.stream_steps.first()?)?.plan);
         Some(format!(
-            "Streaming costs at most {:.0}% of the throughput, at {load}.",
+            "Streaming cost up to {:.0}% of the throughput, at {load}.",
             worst.penalty.max(0.0) * 100.0
         ))
     }));
@@ -191,18 +217,18 @@ fn of_slos(run: &Run, points: &[Point]) -> Option<Answer> {
         .map(|step| (&step.label, step.mode, step.target, step.load.pattern.concurrency().is_some()))
         .all_equal();
     let headline = match (verdict, highest_met) {
-        (Verdict::Pass, Some(met)) if judged.len() == 1 => format!("SLOs met at {}.", name(met, points)),
+        (Verdict::Pass, Some(met)) if judged.len() == 1 => format!("SLOs met {}.", place(met, points)),
         (Verdict::Pass, Some(met)) if form_a_curve => {
-            format!("SLOs met at every load, up to {}.", name(met, points))
+            format!("SLOs met at every load, up to {}.", words::load(met.plan))
         }
         (Verdict::Pass, _) => "SLOs met in every step.".into(),
         (Verdict::Fail, Some(met)) if form_a_curve && met.offered() < lowest_worst.offered() => {
-            format!("SLOs met at {}, and missed at {}.", name(met, points), name(lowest_worst, points))
+            format!("SLOs met {}, and missed {}.", place(met, points), place(lowest_worst, points))
         }
         _ => {
             let outcome = if verdict == Verdict::Fail { "missed" } else { "undecided" };
             match (with(verdict).count(), judged.len()) {
-                (1, _) => format!("SLOs {outcome} at {}.", name(lowest_worst, points)),
+                (1, _) => format!("SLOs {outcome} {}.", place(lowest_worst, points)),
                 (count, all) if count == all => format!("SLOs {outcome} at all {all} loads."),
                 (count, all) => format!("SLOs {outcome} at {count} of {all} loads."),
             }
@@ -213,7 +239,11 @@ fn of_slos(run: &Run, points: &[Point]) -> Option<Answer> {
         || lowest_worst.steps.iter().flat_map(|step| checks_of(step).iter().map(move |check| (*step, check)));
     let worst = checks().filter(|(_, check)| verdict != Verdict::Pass && check.verdict == verdict);
     for (step, check) in worst.unique_by(|(_, check)| check.slo.to_string()) {
-        answer.lines.push(format!("At {}, {}.", name(lowest_worst, points), in_words(step, check)));
+        let load = place(lowest_worst, points);
+        let is_named =
+            ["missed", "undecided"].iter().any(|word| answer.headline == format!("SLOs {word} {load}."));
+        let load = (!is_named).then(|| capitalised(&load) + ", ");
+        answer.lines.push(format!("{}{}.", load.unwrap_or_default(), in_words(step, check)));
     }
     let shown = lowest_worst.steps.first().filter(|_| verdict == Verdict::Fail);
     answer.lines.extend(shown.into_iter().flat_map(|step| super::classes::behind_misses(run, step)));
@@ -280,7 +310,8 @@ fn key_figures(run: &Run, point: &Point) -> Vec<KeyFigure> {
         })
     };
     let mut shown: Vec<KeyFigure> = figures
-        .chain([Figure::Throughput, Figure::Requests])
+        .chain([Figure::Throughput])
+        .chain((!shows_capacity(run, point)).then_some(Figure::Requests))
         .unique_by(ToString::to_string)
         .filter_map(key_figure)
         .collect();
@@ -293,8 +324,12 @@ fn key_figures(run: &Run, point: &Point) -> Vec<KeyFigure> {
         Some(KeyFigure { verdict: checks.map(|check| check.verdict).max(), ..KeyFigure::new(name, value) })
     };
     shown.splice(..0, run.plan().slos.iter().filter_map(of_class));
+    let hits = of_steps(&|step| super::workloads::notable_hit_rate(step));
+    shown.extend(hits.map(|share| KeyFigure::new("cache hit rate", format!("{:.0}%", share * 100.0))));
     let attainment = of_steps(&|step| step.summary.slo.as_ref()?.attainment);
-    shown.extend(attainment.map(|share| KeyFigure::new("attainment", format!("{:.1}%", share * 100.0))));
+    shown.extend(
+        attainment.map(|share| KeyFigure::new("requests within the SLOs", format!("{:.1}%", share * 100.0))),
+    );
     let cost =
         of_steps(&|step| run.cost_per_million_output_tokens(step)).filter(|_| run.header.capacity.is_none());
     shown.extend(cost.map(|cost| KeyFigure::new("cost of a million tokens", money(cost))));
@@ -312,7 +347,7 @@ fn key_figures(run: &Run, point: &Point) -> Vec<KeyFigure> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::plan::{Load, Pattern, StepPlan};
+    use crate::data::plan::{Load, StepPlan};
     use crate::data::record::{Fault, FaultKind, Outcome, Record};
 
     /// Each step is its users, its TTFT, and how many of its 20 requests fail.
@@ -344,7 +379,7 @@ mod tests {
         for (answer, expected) in [
             (
                 answer(slo, &[(64, 16_500, 0)]),
-                "SLOs missed at 64 users. At 64 users, TTFT p90 is 16.5 s, 33 times the limit of 500 ms.",
+                "SLOs missed at 64 users. TTFT p90 is 16.5 s, 33 times the limit of 500 ms.",
             ),
             (
                 answer(slo, &[(64, 900, 0), (4, 50, 0), (32, 600, 0), (16, 90, 0)]),
@@ -353,9 +388,12 @@ mod tests {
             (answer(slo, &[(4, 50, 0), (16, 90, 0)]), "SLOs met at every load, up to 16 users."),
             (
                 answer(Some("ttft.p99<1s"), &[(4, 50, 0)]),
-                "SLOs undecided at 4 users. At 4 users, ttft.p99<1s has 50.00 ms from 20 samples; this percentile needs 100.",
+                "SLOs undecided at 4 users. ttft.p99<1s has 50.00 ms from 20 samples; this percentile needs 100.",
             ),
-            (answer(None, &[(1, 180, 0), (2, 80, 0)]), "At most 400 tok/s, at 2 users."),
+            (
+                answer(None, &[(1, 180, 0), (2, 80, 0)]),
+                "The highest throughput of the 2 loads was 400 tok/s, at 2 users.",
+            ),
             (
                 answer(None, &[(1, 80, 5)]),
                 "5 of 20 requests failed, most often with http_429. 300 tok/s at 1 user.",

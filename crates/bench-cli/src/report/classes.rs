@@ -58,7 +58,7 @@ pub fn behind_misses(run: &Run, step: &Step) -> Vec<String> {
 }
 
 fn interference<'a>(run: &'a Run, step: &Step) -> &'a [Interference] {
-    run.explanation().interference.get(step.summary.step).map_or(&[], Vec::as_slice)
+    run.model_fit().interference.get(step.summary.step).map_or(&[], Vec::as_slice)
 }
 
 fn in_words(own: &Interference) -> String {

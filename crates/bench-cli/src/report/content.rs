@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::document::{Block, Document, Role, Section};
 use super::grid::Grid;
 use super::{answer, classes, doubts, gpu, model, slos, tuning, what_if, words, workloads};
-use crate::analysis::findings::{ChecklistItem, Reach, checklist, rules::overloaded};
+use crate::analysis::findings::{ChecklistItem, DiagnosisReach, checklist, rules::overloaded};
 use crate::analysis::penalty;
 use crate::analysis::run::Run;
 use crate::analysis::stats::{self, Step, StepSummary};
@@ -52,7 +52,7 @@ fn checks(run: &Run) -> Vec<Section> {
     let line = |check: ChecklistItem| {
         Block::Text(format!("[{}] {}: {}", check.outcome.name(), check.code, check.detail))
     };
-    let reach = Reach::of(run).into_iter().flat_map(|reach| reach.lines());
+    let reach = DiagnosisReach::of(run).into_iter().flat_map(|reach| reach.lines());
     vec![
         Section::new("SLOs", slos::blocks(run)),
         Section::new("Checklist", checklist(run).into_iter().map(line)),
@@ -67,7 +67,8 @@ fn figures(run: &Run) -> Vec<Section> {
         Section::new("SLOs", slos::blocks(run)),
         classes::section(run),
         Section::new("By window", workloads::over_time(run)),
-        Section::new("Throughput", [throughput(run)].into_iter().chain(workloads::throughput(run, load))),
+        Section::new("Throughput", [throughput(run)].into_iter().chain(workloads::throughput(run, load)))
+            .with_role(if run.header.capacity.is_some() { Role::Detail } else { Role::Figures }),
         Section::new("Sessions", [workloads::sessions(run)]),
         prediction,
         cost,
@@ -119,6 +120,14 @@ fn warnings(run: &Run) -> Vec<String> {
             shards.count
         ),
         _ => format!("Merged from all shards ({}).", shards.count),
+    }));
+    lines.extend(run.header.imported_from.as_ref().map(|file| {
+        let detail = if run.steps.iter().any(|step| step.sample.is_empty()) {
+            " It has only totals; with --save-detailed there would be findings and charts too."
+        } else {
+            ""
+        };
+        format!("Read from {file}, which vLLM's client measured, so its own lateness is unknown.{detail}")
     }));
     lines.extend(workloads::headlines(run));
     if !run.header.complete {
@@ -184,7 +193,8 @@ fn latency(run: &Run) -> Block {
         let metrics = metrics.into_iter().chain(behind_cap.map(|(name, spread)| (name.to_owned(), spread)));
         for (row, (name, spread)) in metrics.filter_map(|(name, spread)| Some((name, spread?))).enumerate() {
             let place = if row == 0 { [summary.step.to_string(), load(step)] } else { Default::default() };
-            let figures = [spread.mean, spread.p50, spread.p90, spread.p99, spread.max].map(figure);
+            let figures = [spread.mean, spread.p50, spread.p90, spread.p99, spread.max]
+                .map(|ms| optional(ms.is_finite().then_some(ms)));
             grid.row(place.into_iter().chain([name]).chain(figures));
         }
     }
@@ -251,7 +261,8 @@ fn penalties(run: &Run) -> Vec<Block> {
 /// Each remark once, with the steps that it holds for.
 fn notes(run: &Run) -> Vec<Block> {
     let mut notes: Vec<(String, Vec<String>)> = Vec::new();
-    for step in &run.steps {
+    for step in run.steps.iter().filter(|step| run.header.imported_from.is_none() || !step.sample.is_empty())
+    {
         // Nothing was counted in a prediction.
         for note in remarks(step)
             .into_iter()

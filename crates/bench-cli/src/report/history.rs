@@ -6,7 +6,7 @@ use super::csv::{cell, text_cell, write};
 use super::document::{Answer, Block, Document, Role, Section};
 use super::grid::Grid;
 use super::words::{self, counted, figure_name};
-use crate::analysis::history::{Build, Change, History, Series};
+use crate::analysis::history::{Build, History, LevelChange, Series};
 use crate::data::text::{brief, date, printable, sparkline};
 use crate::data::verdict::Verdict;
 
@@ -51,7 +51,7 @@ pub fn level(series: &Series, value: f64) -> String {
     }
 }
 
-pub fn sentence(history: &History, change: &Change) -> String {
+pub fn sentence(history: &History, change: &LevelChange) -> String {
     let series = &history.series[change.series];
     let size = change.ratio.zip(change.interval).map(|(ratio, [low, high])| {
         format!(", {} ({} to {})", words::change(ratio), words::change(low), words::change(high))
@@ -119,7 +119,7 @@ fn answer(history: &History) -> Answer {
         }
         _ => (Verdict::Pass, format!("No change in {count}.")),
     };
-    let line = |change: &Change| {
+    let line = |change: &LevelChange| {
         let alone = if change.builds_since == 1 { "; only this build shows it" } else { "" };
         let way = if change.worse { "worse" } else { "better" };
         format!("{}, {way}: {}{alone}.", change.run, sentence(history, change))
@@ -130,7 +130,7 @@ fn answer(history: &History) -> Answer {
         (changes.len() > MOST_LINES).then(|| format!("--format json lists all {} changes.", changes.len())),
     );
     lines.extend(gaps);
-    if let Some(Change { previous_commit: Some(good), commit: Some(bad), .. }) =
+    if let Some(LevelChange { previous_commit: Some(good), commit: Some(bad), .. }) =
         changes.iter().rfind(|change| change.worse)
         && good != bad
     {
@@ -174,7 +174,7 @@ fn builds(history: &History) -> Vec<Block> {
             if values.iter().all(Option::is_none) {
                 continue;
             }
-            let here = |change: &&Change| {
+            let here = |change: &&LevelChange| {
                 change.build == place && columns.iter().any(|(series, _)| *series == change.series)
             };
             let way = history.changes.iter().filter(here).map(|change| change.worse).max();

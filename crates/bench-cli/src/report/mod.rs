@@ -17,6 +17,8 @@ mod junit;
 mod markdown;
 mod model;
 mod ranking;
+mod run_file;
+mod schema;
 mod slos;
 mod table;
 mod tuning;
@@ -30,7 +32,10 @@ use crate::analysis::history::History;
 use crate::analysis::run::Run;
 use crate::data::observed::Incident;
 pub use grid::Grid;
+pub use run_file::RunFile;
+pub use schema::schema;
 pub use table::Colour;
+pub use words::offered;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -152,6 +157,6 @@ pub fn charts(run: &Run) -> Vec<(String, String)> {
     }
 }
 
-fn json(value: &impl serde::Serialize) -> String {
+pub fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string_pretty(value).unwrap_or_default() + "\n"
 }

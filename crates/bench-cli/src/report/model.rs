@@ -39,8 +39,8 @@ pub fn lead(run: &Run) -> Vec<String> {
 }
 
 pub fn sections(run: &Run) -> [Section; 4] {
-    let explanation = run.explanation();
-    let figures = explanation.figures.as_ref();
+    let model_fit = run.model_fit();
+    let figures = model_fit.figures.as_ref();
     let line = |(step, breakdown): (&Step, &Option<Breakdown>)| {
         time_line(step, (*breakdown)?, figures).map(Block::Text)
     };
@@ -50,7 +50,7 @@ pub fn sections(run: &Run) -> [Section; 4] {
             |found: &Capacity| [found.passing_step, found.failing_step].contains(&Some(step.summary.step));
         run.header.capacity.as_ref().is_none_or(is_at_limit)
     };
-    let steps = run.steps.iter().zip(&explanation.breakdowns).filter(matters);
+    let steps = run.steps.iter().zip(&model_fit.breakdowns).filter(matters);
     [
         Section::new("Where the time goes", steps.filter_map(line)),
         Section::new(
@@ -67,8 +67,16 @@ fn time_line(step: &Step, breakdown: Breakdown, model: Option<&ModelFigures>) ->
     let largest = |metric: &str, parts: &[(&str, f64)]| {
         let total = Some(parts.iter().map(|(_, ms)| ms).sum::<f64>()).filter(|total| *total > 0.0)?;
         let (name, ms) = parts.iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
-        let reason = if *name == "waiting" { waiting_for(step, model) } else { "" };
-        Some(format!("{metric} {}: {:.0}% {name}{reason}", milliseconds(total), ms / total * 100.0))
+        let part = match *name {
+            "waiting" => format!("waiting{}", waiting_for(step, model)),
+            "overhead" => "is the way to the scheduler and back".into(),
+            "base" => "is the cost of one request alone".into(),
+            "batch" => "comes from the other requests in the batch".into(),
+            "others' prefill" => "comes from other requests' prefill".into(),
+            "pauses" => "is pauses that the model does not explain".into(),
+            plain => plain.into(),
+        };
+        Some(format!("{metric} {}: {:.0}% {part}", milliseconds(total), ms / total * 100.0))
     };
     let ttft = breakdown.ttft.and_then(|parts| largest("TTFT", &ttft_parts(parts)));
     let tpot = breakdown.tpot.and_then(|parts| largest("TPOT", &tpot_parts(parts)));
@@ -147,7 +155,7 @@ fn in_words(model: &ModelFigures) -> Option<String> {
             "The server model does not explain the measurements: {doubt}. Its split of the time is a rough one."
         ),
         None => format!(
-            "Server model: {}; {limits}. It gives back the measured {}.",
+            "Server model: {}; {limits}. The model matches the measured {}.",
             costs.join(", "),
             errors.join(" and ")
         ),

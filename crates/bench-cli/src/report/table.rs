@@ -103,7 +103,7 @@ pub fn latency_chart(run: &Run) -> String {
             let latencies = step.summary.latencies;
             let (e2e, ttft) = (latencies.e2e_ms?, latencies.ttft_ms.map_or(0.0, |ttft| ttft.p50));
             let name = format!("#{} {}", step.summary.step, words::step(&step.plan));
-            Some((name, [ttft.min(e2e.p50), e2e.p50, e2e.p99]))
+            e2e.p99.is_finite().then_some((name, [ttft.min(e2e.p50), e2e.p50, e2e.p99]))
         })
         .collect();
     if bars.len() < 2 || run.header.capacity.is_some() || run.plan().is_diagnosis() {

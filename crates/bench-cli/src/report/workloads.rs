@@ -5,7 +5,7 @@ use super::grid::Grid;
 use super::slos::tail;
 use super::words::figure_name;
 use crate::analysis::run::Run;
-use crate::analysis::stats::{Breach, Distribution, HitSource, Step, Stretch};
+use crate::analysis::stats::{Breach, Distribution, HitSource, Step, WindowSummary};
 use crate::data::api::Task;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
@@ -156,7 +156,7 @@ fn windows(step: &Step, slos: &[Slo]) -> Block {
     };
     let mut grid =
         Grid::new(&["#"], &[&[&format!("from {sign}"), "sent/s"], &course, &latencies[..], judged].concat());
-    let state = |window: &Stretch| match (window.breaks_slos(), window.meets_slos()) {
+    let state = |window: &WindowSummary| match (window.breaks_slos(), window.meets_slos()) {
         (true, _) => "BROKEN",
         (_, true) => "met",
         _ => "-",
@@ -219,13 +219,17 @@ pub fn headlines(run: &Run) -> Vec<String> {
 }
 
 /// Where prompts repeat on purpose, or enough was cached to show in TTFT.
-pub fn cache_hits(step: &Step) -> Option<String> {
+pub fn notable_hit_rate(step: &Step) -> Option<f64> {
     const NOTICEABLE: f64 = 0.05;
     /// Rows that merely begin with the same word share less.
     const BY_CHANCE: f64 = 0.01;
     let summary = &step.summary;
     let shares_prefixes = step.shares_prefixes && summary.work.possible_cache_hit_rate >= Some(BY_CHANCE);
-    let rate = summary.cache_hit_rate.filter(|rate| shares_prefixes || *rate >= NOTICEABLE)?;
+    summary.cache_hit_rate.filter(|rate| shares_prefixes || *rate >= NOTICEABLE)
+}
+
+pub fn cache_hits(step: &Step) -> Option<String> {
+    let (summary, rate) = (&step.summary, notable_hit_rate(step)?);
     // The chat template hits too, and is no part of what the prompts share.
     let most =
         summary.work.possible_cache_hit_rate.filter(|most| (100.0 * most).round() >= (100.0 * rate).round());

@@ -1,8 +1,9 @@
 //! One figure at one point, on both sides.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::estimate::{BOUND_RISK, Estimate, Evidence, Noise, Sample, counting_variance};
+use super::estimate::{BOUND_RISK, Estimate, Evidence, Noise, Repeat, counting_variance};
 use super::pair::Pair;
 use crate::analysis::point::Point;
 use crate::analysis::stats::{self, Moments, Step};
@@ -10,26 +11,33 @@ use crate::data::class::ClassName;
 use crate::data::metric::{Figure, Metric};
 use crate::data::verdict::Verdict;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct FigureCheck {
+    /// The load and mode.
     pub point: String,
     /// The point's place among the comparison's pairs.
     #[serde(skip)]
     pub pair: usize,
-    /// Absent for a figure of all requests.
+    /// The class whose figure it is. Absent for a figure of all requests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub class: Option<ClassName>,
+    /// The figure, such as `ttft.p50`.
     pub metric: Figure,
+    /// The unit of `baseline` and `candidate`.
     pub unit: &'static str,
-    /// The mean over repeats; geometric, but for the error rate.
+    /// The baselines' mean over repeats: geometric, but for a share.
     pub baseline: Option<f64>,
+    /// The candidate's mean, taken in the same way.
     pub candidate: Option<f64>,
     /// Candidate over baseline; for the error rate, candidate less baseline.
     pub change: Option<f64>,
+    /// The range of `change`, at the comparison's `confidence`.
     pub interval: Option<[f64; 2]>,
     /// The share by which the figure may get worse. Absent without a gate.
     pub limit: Option<f64>,
+    /// Whether the change is within the limit. Null without a gate.
     pub verdict: Option<Verdict>,
+    /// About how many repeats would decide an open verdict.
     pub repeats_to_settle: Option<usize>,
     /// Why the figure cannot be judged.
     pub doubt: Option<&'static str>,
@@ -95,14 +103,14 @@ impl Pair<'_> {
             matches!(metric, Figure::Latency(Metric::E2e, _) | Figure::Throughput | Figure::Requests);
         let is_other_work = grows_with_answers && !per_token && self.unequal_output().is_some();
         let mut left_out = 0;
-        let mut samples = |point: &Point| -> Vec<Sample> {
+        let mut samples = |point: &Point| -> Vec<Repeat> {
             let sample = |step: &&Step| {
                 let value = Some(metric.to_scale(metric.of(step, class, per_token)?))
                     .filter(|value| value.is_finite())?;
                 let kept_up =
                     step.summary.client.error_shares(metric).is_some() && !step.summary.was_stalled();
                 left_out += usize::from(!kept_up);
-                kept_up.then_some(Sample { value, at: step.summary.step as f64 })
+                kept_up.then_some(Repeat { value, at: step.summary.step as f64 })
             };
             point.steps.iter().filter_map(sample).collect()
         };

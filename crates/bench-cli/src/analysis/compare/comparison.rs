@@ -1,6 +1,7 @@
 //! Two sides of runs against each other, with the verdict of a gate.
 
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
@@ -27,26 +28,31 @@ pub struct Named<'a> {
     pub run: &'a Run,
 }
 
-#[derive(Serialize)]
+/// Runs of a baseline against one of a candidate.
+#[derive(Serialize, JsonSchema)]
 pub struct Comparison<'a> {
-    /// Absent without a gate.
+    /// Whether the candidate passes. Null without a gate.
     pub verdict: Option<Verdict>,
-    /// Of the checks' intervals. A gate's end at the one-sided 95% bound that decides a pass.
+    /// The confidence of the checks' intervals. A gate's end at the one-sided 95% bound that decides a pass.
     pub confidence: f64,
     /// What was taken for the noise between runs, besides what the runs show.
     pub noise: f64,
     #[serde(skip)]
     pub noise_is_stated: bool,
+    /// One for each figure at each load.
     pub checks: Vec<FigureCheck>,
+    /// The candidate's SLOs.
     pub slos: Vec<PointSlo>,
     /// Work that the baselines did and the candidate did not. It fails a gate, whatever the figures.
     pub broken_work: Vec<String>,
     /// What rules out a pass, whatever the figures.
     pub obstacles: Vec<String>,
+    /// The settings in which the sides differ.
     pub differences: Vec<String>,
     /// Which baselines were left out, and why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outdated_baselines: Option<String>,
+    /// What is abnormal in the comparison or in the candidate.
     pub findings: Vec<Finding>,
     #[serde(skip)]
     pub pairs: Vec<Pair<'a>>,
@@ -57,11 +63,15 @@ pub struct Comparison<'a> {
 }
 
 /// An SLO in the worst of a point's repeats.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct PointSlo {
+    /// The load and mode.
     pub point: String,
+    /// The objective.
     pub slo: Slo,
+    /// Whether it is met.
     pub verdict: Verdict,
+    /// What was measured, in words.
     pub detail: String,
 }
 

@@ -23,7 +23,7 @@ const ENOUGH_BASELINES: usize = 3;
 const MOST_REPEATS_ADVISED: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Sample {
+pub struct Repeat {
     /// A logarithm or a share, signed so that more is worse.
     pub value: f64,
     /// Its place in the order of measuring.
@@ -32,8 +32,8 @@ pub struct Sample {
 
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
-    pub baselines: Vec<Vec<Sample>>,
-    pub candidate: Vec<Sample>,
+    pub baselines: Vec<Vec<Repeat>>,
+    pub candidate: Vec<Repeat>,
     /// The sides took turns, so that a drift can be told from their difference.
     pub in_turns: bool,
     pub noise: Noise,
@@ -154,8 +154,8 @@ fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     crate::analysis::stats::mean(values).unwrap_or(0.0)
 }
 
-fn centre(samples: &[Sample]) -> Sample {
-    Sample { value: mean(samples.iter().map(|s| s.value)), at: mean(samples.iter().map(|s| s.at)) }
+fn centre(samples: &[Repeat]) -> Repeat {
+    Repeat { value: mean(samples.iter().map(|s| s.value)), at: mean(samples.iter().map(|s| s.at)) }
 }
 
 /// The binomial variance of a difference in error rate, were both sides alike. Each side is `(failed, sent)`.
@@ -166,8 +166,8 @@ pub fn counting_variance([one, other]: [(f64, f64); 2]) -> Option<f64> {
 
 /// The ratio of two sides' geometric means, with its 95% interval. `None` unless they show their noise.
 pub fn ratio_of_samples(over: &[f64], under: &[f64]) -> Option<(f64, [f64; 2])> {
-    let samples = |values: &[f64]| -> Option<Vec<Sample>> {
-        values.iter().map(|value| (*value > 0.0).then(|| Sample { value: value.ln(), at: 0.0 })).collect()
+    let samples = |values: &[f64]| -> Option<Vec<Repeat>> {
+        values.iter().map(|value| (*value > 0.0).then(|| Repeat { value: value.ln(), at: 0.0 })).collect()
     };
     let evidence =
         Evidence { baselines: vec![samples(under)?], candidate: samples(over)?, ..Evidence::default() };
@@ -179,7 +179,7 @@ pub fn ratio_of_samples(over: &[f64], under: &[f64]) -> Option<(f64, [f64; 2])> 
 impl Evidence {
     /// `None` if a side has no sample.
     pub fn estimate(&self) -> Option<Estimate> {
-        let baselines: Vec<&Vec<Sample>> = self.baselines.iter().filter(|run| !run.is_empty()).collect();
+        let baselines: Vec<&Vec<Repeat>> = self.baselines.iter().filter(|run| !run.is_empty()).collect();
         if baselines.is_empty() || self.candidate.is_empty() {
             return None;
         }
@@ -196,7 +196,7 @@ impl Evidence {
         let slope = if fits_drift { xy / xx } else { 0.0 };
         let freedom = (spare - usize::from(fits_drift)) as f64;
 
-        let centres: Vec<Sample> = baselines.iter().map(|run| centre(run)).collect();
+        let centres: Vec<Repeat> = baselines.iter().map(|run| centre(run)).collect();
         let (before, after, count) = (centre(&centres), centre(&self.candidate), centres.len() as f64);
         let apart = after.at - before.at;
         let leverage = 1.0 / self.candidate.len() as f64
@@ -286,8 +286,8 @@ impl Estimate {
 mod tests {
     use super::*;
 
-    fn samples(values: &[f64], places: &[u8]) -> Vec<Sample> {
-        values.iter().zip(places).map(|(value, at)| Sample { value: *value, at: f64::from(*at) }).collect()
+    fn samples(values: &[f64], places: &[u8]) -> Vec<Repeat> {
+        values.iter().zip(places).map(|(value, at)| Repeat { value: *value, at: f64::from(*at) }).collect()
     }
 
     fn two_runs(baseline: &[f64], candidate: &[f64]) -> Evidence {

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -34,46 +35,54 @@ pub struct RankingTerms {
     pub side_by_side: bool,
 }
 
-#[derive(Serialize)]
+/// Three or more runs, or searches, from the best.
+#[derive(Serialize, JsonSchema)]
 pub struct Ranking<'a> {
+    /// A ranking for each load that the runs measured.
     pub loads: Vec<LoadRanking<'a>>,
-    /// Of the runs that are searches, from the highest.
+    /// The capacities of the runs that are searches, from the highest.
     pub capacities: Vec<CapacityStanding<'a>>,
     /// What keeps runs from being ranked against the first.
     pub differences: Vec<String>,
+    /// What qualifies the ranking.
     pub warnings: Vec<String>,
+    /// The standard deviation that was assumed between whole runs of one server.
     pub noise: f64,
     #[serde(skip)]
     pub runs: Vec<Named<'a>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct LoadRanking<'a> {
+    /// The load and mode.
     pub point: String,
-    /// Absent where the runs are only shown.
+    /// The figure that decides. Null where the runs are only shown.
     pub ranked_by: Option<Figure>,
     /// The answers differ in length, so E2E is ranked for a token.
     pub per_token: bool,
-    /// From the best.
+    /// The runs, from the best.
     pub runs: Vec<Standing<'a>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Standing<'a> {
+    /// The run's name.
     pub run: &'a str,
-    /// Runs that are within noise of each other share one.
+    /// Its place, from 1. Runs that are within noise of each other share one.
     pub rank: Option<usize>,
-    /// Against the first.
+    /// Its figure over that of the first.
     pub ratio: Option<f64>,
-    /// The intervals of one load hold together, at 95%.
+    /// The range of that ratio. The intervals of one load hold together, at 95%.
     pub interval: Option<[f64; 2]>,
     /// Why the ratio has no interval, or does not decide the rank.
     pub doubt: Option<&'static str>,
     /// The work that it did not do. It then has no rank.
     pub broken_work: Vec<Defect>,
-    /// Of the figure that it is ranked by.
+    /// The figure that it is ranked by.
     pub value: Option<f64>,
+    /// How often the load was measured.
     pub repeats: usize,
+    /// The worst verdict on its SLOs.
     pub slo: Option<Verdict>,
     /// Means over the repeats, by the names that SLOs use.
     pub figures: serde_json::Map<String, Value>,
@@ -83,14 +92,17 @@ pub struct Standing<'a> {
     pub point: Point<'a>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct CapacityStanding<'a> {
+    /// The run's name.
     pub run: &'a str,
+    /// Its place, from 1. Capacities that cannot be told apart share one.
     pub rank: Option<usize>,
     /// Users, or requests a second. Absent where no load met the SLOs.
     pub capacity: Option<f64>,
     /// A load that it does not hold.
     pub missed_at: Option<f64>,
+    /// The capacity is in requests a second, and not in users.
     pub is_rate: bool,
     #[serde(skip)]
     pub point: Option<Point<'a>>,

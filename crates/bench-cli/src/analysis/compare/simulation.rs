@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Binomial, StandardNormal, StudentT};
 
-use super::estimate::{Evidence, Noise, Sample, counting_variance};
+use super::estimate::{Evidence, Noise, Repeat, counting_variance};
 use crate::data::gate::GatePlan;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Mode;
@@ -52,12 +52,12 @@ impl World {
         }
     }
 
-    fn sample(self, figure: Figure, role: Role, turn: u32, rng: &mut ChaCha8Rng) -> Sample {
+    fn sample(self, figure: Figure, role: Role, turn: u32, rng: &mut ChaCha8Rng) -> Repeat {
         let at = f64::from(turn);
         let is_struck = role == Role::Candidate && figure == Figure::Latency(Metric::Ttft, Statistic::P50);
         let regression = if is_struck { figure.shift_of(self.regression) } else { 0.0 };
         let value = regression + self.drift * at + self.noise * self.deviate(rng);
-        Sample { value: if figure == Figure::Errors { self.error_rate(rng) } else { value }, at }
+        Repeat { value: if figure == Figure::Errors { self.error_rate(rng) } else { value }, at }
     }
 
     fn error_rate(self, rng: &mut ChaCha8Rng) -> f64 {
@@ -92,10 +92,10 @@ impl World {
 
     /// `gate`, with `--noise` if it is stated.
     fn gate(self, baselines: usize, stated: Option<f64>, rng: &mut ChaCha8Rng) -> Verdict {
-        let mut run = |figure, role| -> Vec<Sample> {
+        let mut run = |figure, role| -> Vec<Repeat> {
             let level = if figure == Figure::Errors { 0.0 } else { self.between_runs * self.deviate(rng) };
             let samples = (0..REPEATS).map(|repeat| self.sample(figure, role, repeat, rng));
-            samples.map(|sample| Sample { value: sample.value + level, ..sample }).collect()
+            samples.map(|sample| Repeat { value: sample.value + level, ..sample }).collect()
         };
         let noise = stated.map_or(Noise::Unknown { figures: limits().len() - 1 }, Noise::Stated);
         let evidence = limits().into_iter().map(|(figure, _)| Evidence {
@@ -114,7 +114,7 @@ fn limits() -> Vec<(Figure, f64)> {
 
 fn verdict(evidence: &[Evidence], false_alarms: f64) -> Verdict {
     let judge = |((figure, limit), one): ((Figure, f64), &Evidence)| {
-        let counts = |samples: &[Sample]| {
+        let counts = |samples: &[Repeat]| {
             let sent = (REQUESTS * samples.len() as u64) as f64;
             (REQUESTS as f64 * samples.iter().map(|sample| sample.value).sum::<f64>(), sent)
         };

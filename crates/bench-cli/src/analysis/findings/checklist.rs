@@ -1,5 +1,6 @@
 //! The end of a diagnosis: for each fault, whether it was found, ruled out or left open.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::judge::outcomes;
@@ -7,14 +8,17 @@ use super::prelude::*;
 use super::rules::rate_limited;
 use super::signals::failures::Failures;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct ChecklistItem {
+    /// The finding that was tested for.
     pub code: &'static str,
+    /// Whether the fault was found, was provoked and did not appear, or could not be told.
     pub outcome: CheckOutcome,
+    /// What was seen, in words.
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum CheckOutcome {
     Passed,

@@ -20,5 +20,5 @@ mod symptoms;
 
 pub use super::finding::{Absent, Finding, Severity};
 pub use checklist::{CheckOutcome, ChecklistItem, checklist};
-pub use reach::Reach;
+pub use reach::DiagnosisReach;
 pub use scope::{Rule, Scope};

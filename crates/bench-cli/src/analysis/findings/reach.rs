@@ -1,36 +1,50 @@
 //! What a diagnosis measured of the server's speed, and how far it pushed. Beyond that it says nothing.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::prelude::*;
-use super::signals::{batch::Batch, occupancy::Occupancy, speed::Speed};
+use super::signals::{batch::Batch, occupancy::Occupancy, speed::IdleSpeed};
 use crate::data::text::roughly;
 
-/// `reach` in `run.json`.
-#[derive(Clone, Debug, Serialize)]
-pub struct Reach {
+/// How far a diagnosis went.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct DiagnosisReach {
+    /// The TTFT of a small request on the idle server.
     ttft_ms: Option<f64>,
+    /// The TPOT of such a request.
     tpot_ms: Option<f64>,
+    /// The speed at which a long, new prompt is read.
     prefill_tokens_per_s: Option<f64>,
-    /// With tiny prompts, while the batch was full.
+    /// The highest throughput, with tiny prompts and while the batch was full.
     peak_tokens_per_s: Option<f64>,
+    /// The streams that gave that throughput.
     peak_at_streams: Option<u32>,
+    /// The most requests that were out at once.
     in_flight: u64,
+    /// The most answers that streamed at once.
     streams: u64,
+    /// The most tokens that the running requests held together.
     tokens_at_once: u64,
+    /// The longest prompt, in tokens.
     longest_prompt: u32,
+    /// The time of the longest answer.
     longest_answer_s: f64,
+    /// The longest time for which the server was left idle.
     longest_idle_s: f64,
+    /// The requests that were sent.
     requests: u64,
+    /// Their prompt tokens.
     input_tokens: u64,
+    /// Their output tokens.
     output_tokens: u64,
 }
 
-impl Reach {
+impl DiagnosisReach {
     /// Absent unless the run is a diagnosis.
     pub fn of(run: &Run) -> Option<Self> {
         let scope = Scope::each(run).next().filter(Scope::is_diagnosis)?;
-        let (steps, speed) = (|| scope.steps.iter().copied(), Speed::alone(&scope));
+        let (steps, speed) = (|| scope.steps.iter().copied(), IdleSpeed::alone(&scope));
         let occupancies = Occupancy::all(&scope.steps);
         let batches = scope.of(&[Ladder]).into_iter().filter_map(Batch::of);
         let peak = batches.max_by(|a, b| a.tokens_per_s().total_cmp(&b.tokens_per_s()));
@@ -76,7 +90,7 @@ impl Reach {
             self.requests, self.input_tokens, self.output_tokens
         );
         (!speeds.is_empty())
-            .then(|| format!("Speed: {}.", speeds.join("; ")))
+            .then(|| format!("IdleSpeed: {}.", speeds.join("; ")))
             .into_iter()
             .chain([reach, sent])
             .collect()

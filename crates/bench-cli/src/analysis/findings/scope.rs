@@ -119,7 +119,7 @@ impl<'a> Scope<'a> {
     }
 
     pub fn model(&self) -> Option<&'a Model> {
-        self.fits_model.then(|| self.run.explanation())?.models.get(self.index)?.as_ref()
+        self.fits_model.then(|| self.run.model_fit())?.models.get(self.index)?.as_ref()
     }
 
     pub fn notes(&self) -> Option<&'a ServerNotes> {

@@ -325,7 +325,7 @@ fn beyond_the_model(scope: &Scope, step: &Step) -> Option<Finding> {
     let summary =
         Some(&step.summary).filter(|own| own.duration_s >= Some(SHORTEST_S) && !own.client.is_limited())?;
     let tpot_ms = summary.latencies.tpot_ms?.mean;
-    let left_ms = scope.run.explanation().breakdowns.get(summary.step).copied()??.tpot?.pauses;
+    let left_ms = scope.run.model_fit().breakdowns.get(summary.step).copied()??.tpot?.pauses;
     (tpot_ms >= Size { factor: CLEAR, ..WORSE }.over(tpot_ms - left_ms)).then_some(())?;
     let (title, [left, tpot]) = (title(step), [left_ms, tpot_ms].map(milliseconds));
     let seen = format!(
@@ -343,7 +343,7 @@ fn missed_slo(scope: &Scope, step: &Step) -> Option<Finding> {
         .slo
         .as_ref()
         .filter(|_| step.summary.broken_work().is_none() && scope.run.header.capacity.is_none())?;
-    let named = || scope.run.explanation().interference.get(step.summary.step).into_iter().flatten();
+    let named = || scope.run.model_fit().interference.get(step.summary.step).into_iter().flatten();
     let mut missed = slo.checks.iter().filter(|check| check.verdict == Verdict::Fail);
     let check = missed
         .find(|check| check.slo.class.as_ref().is_none_or(|class| named().all(|own| own.class != *class)))?;

@@ -1,6 +1,7 @@
 //! The figures of each build, as series with their changes.
 
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -24,12 +25,16 @@ const LEAST_CHANGE_OF_SHARE: f64 = 0.01;
 /// Builds that agree more closely than this do so by luck or by rounding.
 const LEAST_NOISE: f64 = 0.002;
 
-/// What is kept of one run, so that a history need not hold its runs.
-#[derive(Serialize)]
+/// One run of a history.
+#[derive(Serialize, JsonSchema)]
 pub struct Build {
+    /// The run's name.
     pub run: String,
+    /// What was measured, if that is known.
     pub commit: Option<String>,
+    /// When it was measured, in microseconds since 1970.
     pub origin_unix_us: u64,
+    /// Every planned step was measured.
     pub complete: bool,
     /// The work that it did not do. Its speed at those loads is left out.
     pub broken_work: Vec<Defect>,
@@ -52,17 +57,24 @@ struct Reading {
     requests: u64,
 }
 
-#[derive(Serialize)]
+/// A series of builds, and where it changed.
+#[derive(Serialize, JsonSchema)]
 pub struct History {
-    pub changes: Vec<Change>,
+    /// Each lasting change of a figure.
+    pub changes: Vec<LevelChange>,
+    /// The builds, from the oldest.
     pub builds: Vec<Build>,
+    /// One for each figure at each load.
     pub series: Vec<Series>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Series {
+    /// The load and mode.
     pub point: String,
+    /// The figure, such as `ttft.p50`.
     pub metric: Figure,
+    /// The unit of the values.
     pub unit: &'static str,
     /// One for each build.
     pub values: Vec<Option<f64>>,
@@ -72,23 +84,31 @@ pub struct Series {
     pub detectable: Option<f64>,
 }
 
-#[derive(Serialize)]
-pub struct Change {
+#[derive(Serialize, JsonSchema)]
+pub struct LevelChange {
     /// The first build of the new level.
     pub run: String,
+    /// The figure that changed.
     pub metric: Figure,
     /// After over before. Absent where that is a share of none.
     pub ratio: Option<f64>,
-    /// At 95%. Absent for a share.
+    /// The 95% range of that ratio. Null for a share.
     pub interval: Option<[f64; 2]>,
+    /// The change is a regression.
     pub worse: bool,
+    /// The load and mode.
     pub point: String,
+    /// The level before it.
     pub before: f64,
+    /// The level after it.
     pub after: f64,
+    /// The commit of the first build of the new level.
     pub commit: Option<String>,
     /// The last build of the old level.
     pub previous_run: String,
+    /// The commit of the last build of the old level.
     pub previous_commit: Option<String>,
+    /// How many builds show the new level.
     pub builds_since: usize,
     #[serde(skip)]
     pub build: usize,
@@ -246,12 +266,12 @@ fn terms(column: &[(usize, &Reading)], risk: f64) -> Terms {
     }
 }
 
-fn change(builds: &[Build], column: &[(usize, &Reading)], shift: &Shift, series: usize) -> Change {
+fn change(builds: &[Build], column: &[(usize, &Reading)], shift: &Shift, series: usize) -> LevelChange {
     let ((build, reading), previous) = (column[shift.at], &builds[column[shift.at - 1].0]);
     let (metric, size) = (reading.metric, shift.after - shift.before);
     let [before, after] = [shift.before, shift.after].map(|level| metric.off_scale(level));
     let [one, other] = [size - shift.margin, size + shift.margin].map(|end| metric.off_scale(end));
-    Change {
+    LevelChange {
         run: builds[build].run.clone(),
         metric,
         ratio: (before > 1e-9).then(|| after / before),

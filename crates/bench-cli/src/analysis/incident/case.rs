@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::changes::Limit;
 use super::replay::Load;
 use super::server::{hidden_workers, thinned, timings};
-use super::source::{Sample, Source};
+use super::source::{Source, WorkerState};
 use super::stretch::{Stretches, Windows};
 use crate::analysis::model::{Pool, TimedCosts};
 use crate::analysis::stats::median;
@@ -28,7 +28,7 @@ pub struct Case<'a> {
 /// What the calm shows.
 pub struct Calm {
     pub loads: Vec<Load>,
-    pub samples: Vec<Sample>,
+    pub samples: Vec<WorkerState>,
     pub costs: TimedCosts,
     /// The workers that the source names, and those behind each.
     pub named: usize,
@@ -92,7 +92,7 @@ impl Calm {
     }
 
     /// A first token of the stretch may have waited for a limit, and so shows no cost.
-    pub fn timings_with(&self, more: &[Sample]) -> Vec<Timing> {
+    pub fn timings_with(&self, more: &[WorkerState]) -> Vec<Timing> {
         [timings(&self.samples), thinned(more.iter().filter_map(|sample| sample.streaming))].concat()
     }
 }

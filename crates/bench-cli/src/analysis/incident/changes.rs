@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::server::thinned;
-use super::source::Sample;
+use super::source::WorkerState;
 use crate::analysis::findings::effects::{CLEAR, GROSS, NOTABLE, NOTICEABLE_MS, SLIGHT};
 use crate::analysis::model::{Pool, TimedCosts};
 use crate::analysis::stats::{mean, median, quantile};
@@ -69,9 +69,9 @@ impl Limit {
     }
 
     /// The limit that held requests back, if they waited at one level.
-    pub fn met_in(samples: &[Sample], costs: &TimedCosts) -> Option<Self> {
+    pub fn met_in(samples: &[WorkerState], costs: &TimedCosts) -> Option<Self> {
         // In requests or in noticeable delays.
-        let queue = |sample: &Sample| {
+        let queue = |sample: &WorkerState| {
             let delay = sample.to_first_token.map_or(0.0, |own| own.ms - NOTABLE * costs.ms(&own));
             sample.queued.unwrap_or(delay / NOTICEABLE_MS)
         };
@@ -80,7 +80,7 @@ impl Limit {
         let waited =
             samples.iter().filter(|sample| queue(sample) >= (LONG_QUEUE * long).max(1.0)).collect_vec();
         (waited.len() >= FEWEST_SAMPLES).then_some(())?;
-        let at = |of: fn(&Sample) -> f64, share| quantile(waited.iter().map(|sample| of(sample)), share);
+        let at = |of: fn(&WorkerState) -> f64, share| quantile(waited.iter().map(|sample| of(sample)), share);
         let (running, tokens) = (at(|own| own.running, TOP)?, at(|own| own.held_tokens, 0.5)?);
         let is_level = at(|own| own.running, 1.0 - MOST_SAMPLES)? * SLIGHT >= running;
         // Requests also wait for a moment behind a prompt, while more could run.
@@ -103,8 +103,8 @@ impl Limit {
     }
 
     /// The change, if the calm went past this limit.
-    pub fn as_change(self, calm: &[Sample]) -> Option<ServerChange> {
-        let top = |of: fn(&Sample) -> f64| quantile(calm.iter().map(of), TOP);
+    pub fn as_change(self, calm: &[WorkerState]) -> Option<ServerChange> {
+        let top = |of: fn(&WorkerState) -> f64| quantile(calm.iter().map(of), TOP);
         match self {
             Self::Running(most_running) => {
                 let before = top(|own| own.running)
@@ -138,8 +138,8 @@ impl ServerChange {
     }
 
     /// By the prompts that each of so many `workers` began while its streams ran.
-    pub fn in_balance(calm: &[Sample], slow: &[Sample], workers: usize) -> Option<Self> {
-        let busiest = |samples: &[Sample]| {
+    pub fn in_balance(calm: &[WorkerState], slow: &[WorkerState], workers: usize) -> Option<Self> {
+        let busiest = |samples: &[WorkerState]| {
             let streams = samples.iter().filter_map(|sample| Some((sample.worker, sample.streaming?)));
             let sums = streams
                 .into_grouping_map()
@@ -153,13 +153,18 @@ impl ServerChange {
     }
 
     /// By the streams' times, against the costs of the calm. `serving` workers took requests at once.
-    pub fn in_speed(calm: &[Sample], slow: &[Sample], costs: &TimedCosts, serving: usize) -> Option<Self> {
-        let streams = |samples: &[Sample], worker: Option<usize>| {
+    pub fn in_speed(
+        calm: &[WorkerState],
+        slow: &[WorkerState],
+        costs: &TimedCosts,
+        serving: usize,
+    ) -> Option<Self> {
+        let streams = |samples: &[WorkerState], worker: Option<usize>| {
             let own = samples.iter().filter(|sample| worker.is_none_or(|worker| sample.worker == worker));
             Some(thinned(own.filter_map(|sample| sample.streaming)))
                 .filter(|streams| streams.len() >= FEWEST_SAMPLES)
         };
-        let batch = |samples: &[Sample]| mean(streams(samples, None)?.iter().map(|timing| timing.batch));
+        let batch = |samples: &[WorkerState]| mean(streams(samples, None)?.iter().map(|timing| timing.batch));
         let doubt = (ERROR_OF_DISTANCE * (batch(slow)? / batch(calm)?).ln().max(0.0)).exp();
         let of_worker = |worker: usize| {
             let [likeliest, least] = costs.slowdown(&streams(slow, Some(worker))?)?;

@@ -7,7 +7,7 @@ use super::changes::Limit;
 use super::models::keep_one_deployment;
 use super::replay::Load;
 use super::shift::Sums;
-use super::source::{Sample, Source, Tally};
+use super::source::{Source, Tally, WorkerState};
 use super::stretch::{Latency, Stretches, Windows, with_surroundings};
 use super::wording::Words;
 use crate::analysis::model::{Misses, Pool, agreement, from_timings};
@@ -153,7 +153,7 @@ impl Case<'_> {
     fn observed_server(
         &self,
         calm: &Calm,
-        learnt: Option<(Pool, Vec<Sample>)>,
+        learnt: Option<(Pool, Vec<WorkerState>)>,
         incident: &Incident,
     ) -> ObservedServer {
         let (pool, more) = learnt.unwrap_or_else(|| {

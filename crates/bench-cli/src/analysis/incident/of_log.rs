@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::source::{Arrival, Ratio, Sample, Source, Tally};
+use super::source::{Arrival, Ratio, Source, Tally, WorkerState};
 use crate::analysis::stats::quantile;
 use crate::data::observed::{Grouping, Interval, Log, Logged, Moment, Timing};
 
@@ -78,7 +78,7 @@ impl Source for Log {
         self.answered(interval).map(arrival).collect()
     }
 
-    fn samples(&self, interval: &Interval) -> Vec<Sample> {
+    fn samples(&self, interval: &Interval) -> Vec<WorkerState> {
         let longest =
             quantile(self.answered(interval).map(|request| (request.end() - request.start) as f64), 0.99);
         let margin = (longest.unwrap_or(0.0) as Moment).min(interval.end - interval.start);
@@ -95,7 +95,7 @@ impl Source for Log {
                 requests
                     .into_iter()
                     .filter(is_timed)
-                    .map(|request| Sample { worker, ..course.sample(request) }),
+                    .map(|request| WorkerState { worker, ..course.sample(request) }),
             );
         }
         samples
@@ -172,7 +172,7 @@ impl Course {
         Timing { ms, error_ms: error * ms, steps, batch, kv_tokens, others, own: None }
     }
 
-    fn sample(&self, request: &Logged) -> Sample {
+    fn sample(&self, request: &Logged) -> WorkerState {
         let (first, own) = (request.first_token(), prompt(request));
         let waiting = self.timing(request.start, first, 1.0, FIRST_TOKEN_ERROR);
         let to_first_token = Timing {
@@ -186,6 +186,12 @@ impl Course {
         let streaming = (request.output_tokens >= FEWEST_TOKENS)
             .then(|| self.timing(first, request.end(), f64::from(request.output_tokens - 1), STREAM_ERROR));
         let [running, held_tokens] = self.at(first).levels;
-        Sample { to_first_token: Some(to_first_token), streaming, running, held_tokens, ..Sample::default() }
+        WorkerState {
+            to_first_token: Some(to_first_token),
+            streaming,
+            running,
+            held_tokens,
+            ..WorkerState::default()
+        }
     }
 }

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::source::{Arrival, Ratio, Sample, Source, Tally};
+use super::source::{Arrival, Ratio, Source, Tally, WorkerState};
 use crate::analysis::stats::{mean, median};
 use crate::data::observed::{Interval, Metrics, Moment, Signal, Signal::*, Timing, Track, seconds_in};
 
@@ -134,7 +134,7 @@ impl Source for Metrics {
         arrivals
     }
 
-    fn samples(&self, interval: &Interval) -> Vec<Sample> {
+    fn samples(&self, interval: &Interval) -> Vec<WorkerState> {
         let sample = |part: &Interval, worker: usize, track: &Track| {
             let own = track.tally(part);
             let prompts = track.tally(&self.when_counted(track, track.prompt_signals()[0], part));
@@ -156,7 +156,7 @@ impl Source for Metrics {
             };
             let level = |signal| readings().filter_map(move |at| self.level(track, signal, at));
             let running = level(Running).fold(0.0, f64::max);
-            Some(Sample {
+            Some(WorkerState {
                 worker,
                 to_first_token: own.ttft_ms.get().map(|ttft_ms| timing(ttft_ms, 1.5, Some(prompt))),
                 streaming: Some(timing(tpot_ms, 1.0, None)),

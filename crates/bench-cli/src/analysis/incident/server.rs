@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::source::Sample;
+use super::source::WorkerState;
 use crate::analysis::model::TimedCosts;
 use crate::data::observed::Timing;
 
@@ -19,11 +19,11 @@ pub fn thinned(timings: impl Iterator<Item = Timing>) -> Vec<Timing> {
     all.iter().copied().step_by(all.len().div_ceil(MOST_TIMINGS) | 1).collect()
 }
 
-pub fn timings(samples: &[Sample]) -> Vec<Timing> {
-    thinned(samples.iter().flat_map(Sample::timings))
+pub fn timings(samples: &[WorkerState]) -> Vec<Timing> {
+    thinned(samples.iter().flat_map(WorkerState::timings))
 }
 
-pub fn hidden_workers(calm: &[Sample]) -> usize {
+pub fn hidden_workers(calm: &[WorkerState]) -> usize {
     let all = timings(calm);
     let loss = |workers: usize| {
         let own = all.iter().map(|timing| timing.on_one_of(workers)).collect_vec();

@@ -10,7 +10,7 @@ pub trait Source {
     fn ttft_p90_ms(&self, interval: &Interval) -> Option<[Option<f64>; 2]>;
     /// In the order of time.
     fn arrivals(&self, interval: &Interval) -> Vec<Arrival>;
-    fn samples(&self, interval: &Interval) -> Vec<Sample>;
+    fn samples(&self, interval: &Interval) -> Vec<WorkerState>;
     /// The workers that took requests.
     fn serving(&self, interval: &Interval) -> Vec<usize>;
     fn worker_name(&self, worker: usize) -> String;
@@ -45,7 +45,7 @@ pub struct Arrival {
 
 /// One worker, at one request or over a few readings.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sample {
+pub struct WorkerState {
     pub worker: usize,
     pub to_first_token: Option<Timing>,
     pub streaming: Option<Timing>,
@@ -101,7 +101,7 @@ impl std::iter::Sum for Tally {
     }
 }
 
-impl Sample {
+impl WorkerState {
     pub fn on_one_of(self, workers: usize) -> Self {
         let [to_first_token, streaming] =
             [self.to_first_token, self.streaming].map(|own| Some(own?.on_one_of(workers)));

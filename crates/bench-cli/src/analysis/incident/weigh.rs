@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::changes::{Limit, ServerChange};
 use super::replay::{Load, Scale};
 use super::shift::{Aspect, Shift};
-use super::source::{Sample, Tally};
+use super::source::{Tally, WorkerState};
 use super::stretch::Latency;
 use super::wording::{Prevention, Words};
 use crate::analysis::findings::effects::{NOTABLE, SLIGHT};
@@ -26,7 +26,7 @@ impl Case<'_> {
         &self,
         calm: &Calm,
         slow: &std::ops::Range<usize>,
-        samples: &[Sample],
+        samples: &[WorkerState],
     ) -> (Vec<ServerChange>, Option<Limit>) {
         let (now, interval) = (self.serving(slow.clone()), self.windows.played(slow));
         let mut changes = Vec::from_iter(ServerChange::in_speed(&calm.samples, samples, &calm.costs, now));
@@ -65,7 +65,7 @@ impl Case<'_> {
         slow: &std::ops::Range<usize>,
         words: &Words,
         incident: &mut Incident,
-    ) -> (Vec<Reason>, Option<(Pool, Vec<Sample>)>) {
+    ) -> (Vec<Reason>, Option<(Pool, Vec<WorkerState>)>) {
         let rise =
             Latency::of(&self.windows.tally(&self.stretches.calm)).map(|calm| self.windows.rise(slow, calm));
         let (whole_load, slow) =

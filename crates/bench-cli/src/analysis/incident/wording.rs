@@ -293,7 +293,7 @@ impl Words<'_> {
         Reason {
             code: Code::Unexplained,
             clause: "neither the traffic nor the engine changed enough".into(),
-            detail: format!(" The model gives back {:.0}% of the slowness.{place}", 100.0 * share),
+            detail: format!(" The model accounts for {:.0}% of the slowness.{place}", 100.0 * share),
             advice,
             evidence: json!({"missing": gaps.iter().map(|gap| gap.1).collect_vec()}),
             share: 1.0 - share,

@@ -5,7 +5,7 @@ use super::garbage::flawed;
 use crate::analysis::stats::{Moments, Step};
 use crate::data::answer::Flaw;
 use crate::data::defect::{Defect, DefectKind};
-use crate::data::work_done::{Mean, WorkDone};
+use crate::data::work_done::{MeanLength, WorkDone};
 
 /// Sampled lengths vary, so two means must lie so many standard errors apart.
 const LEAST_T_SCORE: f64 = 4.0;
@@ -18,13 +18,13 @@ const UNEQUAL_PROMPTS: (f64, f64) = (1.6, 100.0);
 /// A weak model writes some noise. Where this share of the answers more is noise, it is broken.
 const MORE_NOISE: f64 = 0.5;
 
-fn mean_of(lengths: Moments) -> Option<Mean> {
+fn mean_of(lengths: Moments) -> Option<MeanLength> {
     let standard_error = (lengths.variance()? / lengths.count as f64).sqrt();
-    Some(Mean { value: lengths.mean()?, standard_error }).filter(|_| lengths.count >= FEWEST_REQUESTS)
+    Some(MeanLength { value: lengths.mean()?, standard_error }).filter(|_| lengths.count >= FEWEST_REQUESTS)
 }
 
 /// The two means, if the second is that many times the first, and beyond chance.
-fn falls_short(own: Option<Mean>, rival: Option<Mean>, factor: f64) -> Option<[f64; 2]> {
+fn falls_short(own: Option<MeanLength>, rival: Option<MeanLength>, factor: f64) -> Option<[f64; 2]> {
     let (own, rival) = own.zip(rival)?;
     let chance = LEAST_T_SCORE * own.standard_error.hypot(rival.standard_error);
     (rival.value >= factor * own.value && rival.value - own.value >= chance)

@@ -114,7 +114,7 @@ fn size_windows(
             load += add_work(server, &session, &mut work) / to_seconds(window);
             recent.push(session);
         }
-        let strain = |replicas: usize| {
+        let slo_use = |replicas: usize| {
             let before = needed.last().copied().flatten().unwrap_or(replicas);
             let serving = [(0, before), (from, replicas)];
             let traffic = Traffic {
@@ -123,10 +123,10 @@ fn size_windows(
                 serving: &serving,
                 ..Traffic::open(recent.iter().cloned())
             };
-            let played = server.with_replicas(replicas.max(before)).strain_from(from, slos, traffic);
+            let played = server.with_replicas(replicas.max(before)).slo_use_from(from, slos, traffic);
             played.unwrap_or((f64::INFINITY, Reach::default()))
         };
-        let fewest = fewest_replicas(load, (load * replicas_for_load).round() as usize, strain);
+        let fewest = fewest_replicas(load, (load * replicas_for_load).round() as usize, slo_use);
         needed.resize(place as usize, Some(1));
         needed.push(fewest.map(|(replicas, _)| replicas));
         if let Some((replicas, own)) = fewest {
@@ -155,13 +155,13 @@ fn add_work(server: &Server, session: &Session, work: &mut Vec<f64>) -> f64 {
 fn fewest_replicas(
     load: f64,
     guess: usize,
-    strain: impl Fn(usize) -> (f64, Reach),
+    slo_use: impl Fn(usize) -> (f64, Reach),
 ) -> Option<(usize, Reach)> {
     let (mut too_few, mut enough) = ((load as usize).min(MOST_WORKERS - 1), None);
     let (mut replicas, mut stride, mut last_share) =
         (guess.clamp(too_few + 1, MOST_WORKERS), 1, f64::INFINITY);
     loop {
-        let (share, reach) = strain(replicas);
+        let (share, reach) = slo_use(replicas);
         let is_hopeless = replicas as f64 > NO_QUEUE.0 * load.max(1.0) && share > NO_QUEUE.1 * last_share;
         match enough {
             _ if share < 1.0 => enough = Some((replicas, reach)),
@@ -184,8 +184,8 @@ mod tests {
     #[test]
     fn the_fewest_are_found_from_any_guess_and_none_where_more_do_not_help() {
         for (truth, guess) in [1, 2, 7, 100, MOST_WORKERS].into_iter().cartesian_product([0, 3, 50, 1000]) {
-            let strain = |replicas: usize| ((truth as f64 - 0.5) / replicas as f64, Reach::default());
-            assert_eq!(fewest_replicas(truth as f64 / 2.0, guess, strain).map(|found| found.0), Some(truth));
+            let slo_use = |replicas: usize| ((truth as f64 - 0.5) / replicas as f64, Reach::default());
+            assert_eq!(fewest_replicas(truth as f64 / 2.0, guess, slo_use).map(|found| found.0), Some(truth));
         }
         assert_eq!(fewest_replicas(3.0, 4, |_| (1.2, Reach::default())), None);
     }

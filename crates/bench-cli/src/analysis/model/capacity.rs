@@ -118,12 +118,12 @@ impl Server {
     }
 
     /// The largest share of its limit that any latency reaches under that traffic, and what that asked of the server.
-    pub fn strain(&self, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
-        self.strain_from(0, slos, traffic)
+    pub fn slo_use(&self, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
+        self.slo_use_from(0, slos, traffic)
     }
 
     /// The same for the requests from a moment on.
-    pub(super) fn strain_from(&self, from: Micros, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
+    pub(super) fn slo_use_from(&self, from: Micros, slos: &[Slo], traffic: Traffic) -> Option<(f64, Reach)> {
         let latencies: Vec<(&Slo, Metric, Statistic)> = (slos.iter())
             .filter_map(|slo| {
                 if let Figure::Latency(metric, statistic) = slo.figure {
@@ -267,7 +267,7 @@ impl<'a> LongRun<'a> {
         };
         // Too few sessions were drawn to keep so many users busy.
         let from = if users.is_some_and(|users| 2.0 * users > self.drawn.len() as f64) { 0 } else { ramp };
-        let (strain, reach) = self.server.strain_from(from, self.slos, traffic)?;
-        (strain < 1.0).then_some(reach)
+        let (slo_use, reach) = self.server.slo_use_from(from, self.slos, traffic)?;
+        (slo_use < 1.0).then_some(reach)
     }
 }

@@ -13,7 +13,7 @@ const SESSIONS_A_USER: usize = 4;
 const OUTPUT_WEIGHT: f64 = 5.0;
 
 #[derive(Clone)]
-pub struct Excerpt {
+pub struct TrafficExcerpt {
     sessions: Vec<Session>,
     users: Option<u32>,
     max_concurrency: Option<u32>,
@@ -23,7 +23,7 @@ pub struct Excerpt {
     pub is_from_the_start: bool,
 }
 
-impl Excerpt {
+impl TrafficExcerpt {
     pub fn of(traffic: Traffic) -> Self {
         let Traffic { sessions, users, max_concurrency, deadline, extras, .. } = traffic;
         let is_due = |session: &Session| users.is_some() || deadline.is_none_or(|end| session.at < end);

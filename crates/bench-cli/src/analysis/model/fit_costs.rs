@@ -1,7 +1,7 @@
 //! Fits the costs to rounds whose work is known.
 
 use super::placement::Placement;
-use super::regression::{Estimate, Observation, Unknown, cauchy_loss};
+use super::regression::{Coefficients, Observation, Unknown, cauchy_loss};
 use super::timeline::SEVERAL_TOKENS;
 use crate::analysis::stats::{median, quantile};
 use crate::data::costs::{Costs, Term, Work};
@@ -84,14 +84,14 @@ pub fn spans(placements: &[Placement], bend: Option<f64>) -> Vec<Span> {
 pub struct FittedCosts {
     pub costs: Costs,
     terms: Vec<Term>,
-    estimate: Estimate,
+    estimate: Coefficients,
     /// Added to each draw's round trip.
     round_trip_shift_ms: f64,
 }
 
 impl FittedCosts {
     /// `estimate` may have further unknowns after those of `terms`.
-    pub fn new(terms: &[Term], estimate: Estimate, bend: Option<f64>) -> Self {
+    pub fn new(terms: &[Term], estimate: Coefficients, bend: Option<f64>) -> Self {
         Self {
             costs: costs_of(terms, &estimate.values, bend),
             terms: terms.to_vec(),
@@ -158,7 +158,7 @@ impl FittedCosts {
         };
         let observations: Vec<Observation> =
             spans.iter().enumerate().filter(is_kept).map(observation).collect();
-        let estimate = Estimate::new(&observations, &unknowns(spans, terms), LEAST_NOISE)?;
+        let estimate = Coefficients::new(&observations, &unknowns(spans, terms), LEAST_NOISE)?;
         Some(Self::new(terms, estimate, bend))
     }
 

@@ -20,7 +20,7 @@ const KV_SLACK: f64 = 0.03;
 const TURNOVER: f64 = 0.05;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Limits {
+pub struct WorkerLimits {
     pub max_running: Option<u32>,
     pub kv_tokens: Option<u64>,
     /// A request claims room for its whole answer as it starts, and so is never preempted.
@@ -29,7 +29,7 @@ pub struct Limits {
 
 /// The engine during one round.
 #[derive(Clone, Copy, Default)]
-pub struct Occupancy {
+pub struct RoundState {
     pub steps: f64,
     pub running: f64,
     /// By their contexts so far, and with their whole answers.
@@ -39,7 +39,7 @@ pub struct Occupancy {
 }
 
 /// One for each of the timeline's rounds.
-pub fn occupancy(placement: &Placement) -> Vec<Occupancy> {
+pub fn occupancy(placement: &Placement) -> Vec<RoundState> {
     let timeline = placement.timeline;
     let mut changes = vec![[0.0; 3]; timeline.rounds.len() + 1];
     let mut add = |from: usize, to: usize, part: usize, amount: f64| {
@@ -70,14 +70,14 @@ pub fn occupancy(placement: &Placement) -> Vec<Occupancy> {
     let mut sums = [0.0; 3];
     let of_round = |(round, change): (&super::timeline::Round, [f64; 3])| {
         sums = [0, 1, 2].map(|part| sums[part] + change[part]);
-        Occupancy {
+        RoundState {
             steps: round.steps,
             running: sums[0],
             kv_tokens: [round.kv_tokens + sums[1], sums[2]],
             turned_away: None,
         }
     };
-    let mut rounds: Vec<Occupancy> = timeline.rounds.iter().zip(changes).map(of_round).collect();
+    let mut rounds: Vec<RoundState> = timeline.rounds.iter().zip(changes).map(of_round).collect();
     // The one that starts next is at the head of the queue.
     waiting.sort_by_key(|(_, start, _)| *start);
     let mut head_from = 0;
@@ -121,21 +121,23 @@ fn shared_tokens(placement: &Placement, add: &mut impl FnMut(usize, usize, usize
 
 /// `cache_is_full` says that a stream was preempted, or that the server's gauge came near its end. `stated_pool` is
 /// the size that the server gives its cache.
-pub fn limits(rounds: &[Occupancy], cache_is_full: bool, stated_pool: Option<u64>) -> Limits {
-    let steps = |holds: &dyn Fn(&Occupancy) -> bool| {
+pub fn limits(rounds: &[RoundState], cache_is_full: bool, stated_pool: Option<u64>) -> WorkerLimits {
+    let steps = |holds: &dyn Fn(&RoundState) -> bool| {
         rounds.iter().filter(|round| holds(round)).map(|round| round.steps).sum::<f64>()
     };
     let blocked = || rounds.iter().filter(|round| round.turned_away.is_some());
-    let Some(cap) = quantile(blocked().map(|round| round.running), 0.9) else { return Limits::default() };
+    let Some(cap) = quantile(blocked().map(|round| round.running), 0.9) else {
+        return WorkerLimits::default();
+    };
     let at_cap =
-        |round: &Occupancy| round.turned_away.is_some() && round.running >= cap - (cap * TURNOVER).floor();
+        |round: &RoundState| round.turned_away.is_some() && round.running >= cap - (cap * TURNOVER).floor();
     // A prompt that is placed a round early can put one request too many in a round.
     let cap_holds = steps(&|round| round.running > cap) < 0.2 * steps(&at_cap);
-    let by_cap = |round: &Occupancy| cap_holds && at_cap(round);
+    let by_cap = |round: &RoundState| cap_holds && at_cap(round);
 
     let pools = [0, 1].map(|kind| rounds.iter().map(|round| round.kv_tokens[kind]).fold(0.0, f64::max));
     let pools = stated_pool.map_or(pools, |tokens| [tokens as f64; 2]);
-    let by_pool = |kind: usize, round: &Occupancy| {
+    let by_pool = |kind: usize, round: &RoundState| {
         round
             .turned_away
             .is_some_and(|needs| round.kv_tokens[kind] + needs[kind] > pools[kind] * (1.0 - KV_SLACK))
@@ -145,11 +147,11 @@ pub fn limits(rounds: &[Occupancy], cache_is_full: bool, stated_pool: Option<u64
         !overfills
             && steps(&|round| by_pool(1, round)) > (1.0 + OWN_SHARE) * steps(&|round| by_pool(0, round)),
     );
-    let by_kv = |round: &Occupancy| by_pool(kind, round);
+    let by_kv = |round: &RoundState| by_pool(kind, round);
 
     // Requests that are merely slow to arrive wait at any load, and neither limit explains them.
     if steps(&|round| by_cap(round) || by_kv(round)) < 0.5 * steps(&|round| round.turned_away.is_some()) {
-        return Limits::default();
+        return WorkerLimits::default();
     }
     let (cap_steps, kv_steps) = (steps(&by_cap), steps(&by_kv));
     let stands_out = |alone: f64, all: f64| alone >= FEWEST_STEPS && alone >= OWN_SHARE * all;
@@ -158,7 +160,7 @@ pub fn limits(rounds: &[Occupancy], cache_is_full: bool, stated_pool: Option<u64
     // Among equal requests the two look the same, and a limit on requests is the commoner.
     let has_cap = (!has_kv_limit && cap_steps >= FEWEST_STEPS)
         || stands_out(steps(&|round| by_cap(round) && !by_kv(round)), cap_steps);
-    Limits {
+    WorkerLimits {
         max_running: has_cap.then_some(cap.max(1.0) as u32),
         kv_tokens: has_kv_limit.then_some(pools[kind] as u64),
         reserves_output: has_kv_limit && kind == 1,
@@ -168,7 +170,7 @@ pub fn limits(rounds: &[Occupancy], cache_is_full: bool, stated_pool: Option<u64
 /// For each reading of the server's gauge that is large enough to divide by, the size of the cache.
 pub fn pool_sizes<'a>(
     placement: &'a Placement,
-    rounds: &'a [Occupancy],
+    rounds: &'a [RoundState],
     samples: &'a [ServerSample],
 ) -> impl Iterator<Item = f64> + 'a {
     const LEAST_USE: f64 = 0.01;

@@ -5,7 +5,7 @@ use super::fit_cache::{expect_hits, fit_cache};
 use super::fit_costs::{FittedCosts, Span, spans};
 use super::fit_drafts::fit_drafts;
 use super::fit_frontend::{header_ms, intake_ms, settle};
-use super::fit_limits::{Limits, Occupancy, limits, occupancy, pool_by_metrics, pool_sizes};
+use super::fit_limits::{RoundState, WorkerLimits, limits, occupancy, pool_by_metrics, pool_sizes};
 use super::fit_routing::fit_routing;
 use super::fit_scheduler::{Scheduling, least_budget, place, scheduling};
 use super::fitted::{cost_figures, rounded};
@@ -175,7 +175,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
 /// The measured time against the fitted one.
 pub struct Pace {
     slowdown: f64,
-    pub wander: f64,
+    pub speed_noise: f64,
     pub unexplained: Option<f64>,
 }
 
@@ -199,7 +199,7 @@ impl Pace {
         };
         Self {
             slowdown: slowdown.unwrap_or(1.0),
-            wander: deviation(&stretches),
+            speed_noise: deviation(&stretches),
             unexplained: slowdown.map(misplaced),
         }
     }
@@ -207,7 +207,7 @@ impl Pace {
 
 /// How full the workers got, and what stopped them.
 struct Room {
-    limits: Limits,
+    limits: WorkerLimits,
     /// Absent unless the load bears it out.
     stated_pool: Option<u64>,
     pool_by_metrics: Option<u64>,
@@ -217,7 +217,7 @@ struct Room {
 
 impl Room {
     fn of(placements: &[Placement], owners: &[usize], observed: &[Stretch], given: Given) -> Self {
-        let (mut known, mut pools, mut is_full) = (Vec::<Occupancy>::new(), Vec::new(), false);
+        let (mut known, mut pools, mut is_full) = (Vec::<RoundState>::new(), Vec::new(), false);
         for (placement, owner) in placements.iter().zip(owners) {
             let (rounds, samples) = (occupancy(placement), observed[*owner].server_samples);
             known.extend(&rounds[placement.timeline.known.clone()]);
@@ -230,7 +230,7 @@ impl Room {
                 .any(|sample| sample.kv_use >= Some(FULL_CACHE) || sample.preemptions > Some(0.0))
                 || placement.timeline.stints.iter().filter(|stint| stint.is_resumed).count() > 1;
         }
-        let most = |of: fn(&Occupancy) -> f64| known.iter().map(of).fold(0.0, f64::max);
+        let most = |of: fn(&RoundState) -> f64| known.iter().map(of).fold(0.0, f64::max);
         let kv_tokens = most(|round| round.kv_tokens[0]);
         // A sliding window, or layers without attention, let a cache hold more than it states.
         let stated = given.stated.kv_tokens.filter(|tokens| given.bears_out(*tokens as f64, kv_tokens));

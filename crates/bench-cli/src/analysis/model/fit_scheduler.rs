@@ -33,7 +33,7 @@ pub struct Scheduling {
     pub open: Open,
 }
 
-struct Trial {
+struct SchedulerGuess {
     guess: Guess,
     costs: Costs,
     loss: f64,
@@ -47,7 +47,7 @@ pub fn place<'a>(timelines: &'a [Timeline<'a>], guess: Guess) -> Vec<Placement<'
     timelines.iter().map(|timeline| Placement::new(timeline, guess)).collect()
 }
 
-impl Trial {
+impl SchedulerGuess {
     fn new(timelines: &[Timeline], guess: Guess) -> Option<Self> {
         let placements = place(timelines, guess);
         let costs = FittedCosts::with_usual_terms(&spans(&placements, None))?.costs;
@@ -120,7 +120,7 @@ pub fn scheduling(
         scheduler: scheduler.unwrap_or_default(),
     };
     let best_with = |guess| match budget {
-        Some(budget) => Trial::new(timelines, Guess { budget, ..guess }),
+        Some(budget) => SchedulerGuess::new(timelines, Guess { budget, ..guess }),
         None => with_best_budget(timelines, guess),
     };
     let mut best = best_with(guess)?;
@@ -163,8 +163,8 @@ pub fn scheduling(
     })
 }
 
-fn with_best_budget(timelines: &[Timeline], guess: Guess) -> Option<Trial> {
-    let unsplit = Trial::new(timelines, guess)?;
+fn with_best_budget(timelines: &[Timeline], guess: Guess) -> Option<SchedulerGuess> {
+    let unsplit = SchedulerGuess::new(timelines, guess)?;
     let largest = beside_streams(&place(timelines, guess)).map(|(_, prompts)| prompts).fold(0.0, f64::max);
     // vLLM and llama.cpp count the streams' tokens too, so the other kind has to be clearly better.
     let kinds = [false, true].map(|is_prompt_budget| Guess { is_prompt_budget, ..guess });
@@ -188,11 +188,11 @@ pub fn least_budget(placements: &[Placement]) -> u32 {
 }
 
 /// `largest` is the most prompt tokens that a round would have if none were split.
-fn with_some_budget(timelines: &[Timeline], guess: Guess, largest: f64) -> Option<Trial> {
+fn with_some_budget(timelines: &[Timeline], guess: Guess, largest: f64) -> Option<SchedulerGuess> {
     let rounds = timelines.iter().flat_map(|timeline| &timeline.rounds);
     let most_streams = guess.taken_by(rounds.map(|round| round.streams).fold(0.0, f64::max));
     let with = |budget: f64| {
-        Trial::new(timelines, Guess { budget, ..guess })
+        SchedulerGuess::new(timelines, Guess { budget, ..guess })
             .filter(|trial| trial.full_steps.len() >= FEWEST_FULL_STEPS.max(trial.overfull_steps))
     };
     let budgets = BUDGETS
@@ -200,7 +200,7 @@ fn with_some_budget(timelines: &[Timeline], guess: Guess, largest: f64) -> Optio
         .filter(|budget| *budget > most_streams && *budget < 2.0 * largest);
     let coarse = budgets.filter_map(with).min_by(|a, b| a.loss.total_cmp(&b.loss))?;
     // Most budgets are powers of two, and another has to be clearly better.
-    let measured = |trial: &Trial| {
+    let measured = |trial: &SchedulerGuess| {
         median(trial.full_steps.iter().copied())
             .filter(|tokens| tokens.is_finite() && *tokens > most_streams + 1.0)
     };

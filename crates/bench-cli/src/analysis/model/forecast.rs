@@ -4,7 +4,7 @@ use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use statrs::distribution::{ContinuousCDF, Normal};
 
-use super::excerpt::{Excerpt, LONG_LOAD};
+use super::excerpt::{LONG_LOAD, TrafficExcerpt};
 use super::fitted::{HALF_WIDTH, Model, rounded};
 use super::play::{Detail, Served, play};
 use super::reach::ERROR_IN_DOUBT;
@@ -35,7 +35,7 @@ const GOODPUT: usize = 6;
 
 /// The model's server with the luck that gives the most middling figures. Users in lockstep fall into one of several
 /// rhythms, and a millisecond at the frontend decides which; so does a router's choice what a cache evicts.
-pub fn typical_server(model: &Model, load: &Excerpt) -> Result<Server> {
+pub fn typical_server(model: &Model, load: &TrafficExcerpt) -> Result<Server> {
     const SEEDS: u64 = 11;
     if !model.server.has_chance() || !load.is_from_the_start {
         return Ok(model.server);
@@ -56,7 +56,7 @@ pub fn typical_server(model: &Model, load: &Excerpt) -> Result<Server> {
 pub fn ranges(
     model: &Model,
     typical: &Server,
-    load: &Excerpt,
+    load: &TrafficExcerpt,
     step: &StepSummary,
     beyond: f64,
 ) -> Result<Ranges> {

@@ -110,7 +110,7 @@ fn fit(
         tpot_error: (fit.tpot_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR)
             .hypot(least_tpot)
             .hypot(between_batches),
-        speed_error: decode.pace.wander.hypot(LEAST_SPEED_ERROR),
+        speed_error: decode.pace.speed_noise.hypot(LEAST_SPEED_ERROR),
         server,
         figures: ModelFigures { fit, ..figures },
         reach,

@@ -9,7 +9,7 @@ use super::fit_costs::{FittedCosts, KV_SHARE_OF_PREFILL};
 use super::fitted::{Model, cost_figures};
 use super::play::{Detail, Served, play};
 use super::reach::Reach;
-use super::regression::{Estimate, Observation, Unknown, cauchy_loss};
+use super::regression::{Coefficients, Observation, Unknown, cauchy_loss};
 use super::server::{LENGTH_FACTORS, Pool, Server};
 use super::traffic::{Call, Session, Traffic};
 use crate::analysis::stats::median;
@@ -212,7 +212,7 @@ fn fit(rows: &[MeasuredLoad], start: Server, habits: Habits) -> Option<Fit> {
         .map(|term| Unknown { prior: prior(term), may_be_negative: false })
         .chain(of_shapes)
         .collect();
-    let estimate = Estimate::new(&observations, &unknowns, LEAST_NOISE)?;
+    let estimate = Coefficients::new(&observations, &unknowns, LEAST_NOISE)?;
     let shape_errors = estimate.values[TERMS.len()..].iter().map(|error| error / SHAPE_ERROR);
     let loss = observations
         .iter()

@@ -6,7 +6,7 @@ use rand_chacha::ChaCha8Rng;
 use super::fit_costs::{FittedCosts, KV_SHARE_OF_PREFILL};
 use super::fitted::{Model, cost_figures};
 use super::reach::Reach;
-use super::regression::{Estimate, Observation, Unknown, cauchy_loss};
+use super::regression::{Coefficients, Observation, Unknown, cauchy_loss};
 use super::server::Pool;
 use crate::analysis::stats::{mean, median, quantile};
 use crate::data::costs::{Costs, Term, Work};
@@ -72,7 +72,7 @@ impl TimedCosts {
             .map(|timing| observation(timing, TERMS.map(|term| work(timing)[term]).into()))
             .collect();
         let unknowns = TERMS.map(|term| Unknown { prior: prior(term), may_be_negative: false });
-        Some(Self(FittedCosts::new(&TERMS, Estimate::new(&observations, &unknowns, LEAST_NOISE)?, None)))
+        Some(Self(FittedCosts::new(&TERMS, Coefficients::new(&observations, &unknowns, LEAST_NOISE)?, None)))
     }
 
     pub fn costs(&self) -> Costs {
@@ -103,7 +103,7 @@ impl TimedCosts {
             let observations: Vec<Observation> =
                 streams.iter().map(|timing| observation(timing, parts(timing))).collect();
             let unknowns = [Unknown::default(), Unknown { prior: Some((0.0, APART)), may_be_negative: true }];
-            let estimate = Estimate::new(&observations, &unknowns, LEAST_NOISE)?;
+            let estimate = Coefficients::new(&observations, &unknowns, LEAST_NOISE)?;
             let (values, errors) = (&estimate.values, estimate.errors());
             Some([
                 [values[0], values[0] + values[1]],

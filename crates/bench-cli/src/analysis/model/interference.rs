@@ -1,7 +1,7 @@
 //! Which class hurts which: the same traffic is played without each in turn.
 
 use super::agreement::replayed;
-use super::excerpt::Excerpt;
+use super::excerpt::TrafficExcerpt;
 use super::observed::Observed;
 use super::play::{Detail, Served, play};
 use super::replay::stretches_on;
@@ -19,7 +19,7 @@ const NOTABLE: f64 = 0.8;
 const MOST_MISS: f64 = 1.4;
 
 /// Of a predicted step.
-pub fn interference_in(excerpt: &Excerpt, server: &Server, step: &StepSummary) -> Vec<Interference> {
+pub fn interference_in(excerpt: &TrafficExcerpt, server: &Server, step: &StepSummary) -> Vec<Interference> {
     let played = |without: Option<&str>| {
         let (others, mut records) = (without.map(|class| excerpt.without(class)), Vec::new());
         let mut keep = |served: Served| {

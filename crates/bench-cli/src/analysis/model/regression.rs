@@ -30,7 +30,7 @@ pub struct Unknown {
 }
 
 #[derive(Clone, Debug)]
-pub struct Estimate {
+pub struct Coefficients {
     pub values: Vec<f64>,
     /// The factor that makes the observations' scales their errors.
     pub noise: f64,
@@ -55,7 +55,7 @@ pub fn cauchy_loss(residual: f64) -> f64 {
     (residual * residual).ln_1p()
 }
 
-impl Estimate {
+impl Coefficients {
     /// `least_noise` stands for the errors that all observations share, which no residual shows.
     pub fn new(observations: &[Observation], unknowns: &[Unknown], least_noise: f64) -> Option<Self> {
         let mut estimate = Self::weighted(observations, unknowns, least_noise, |_| 1.0)?;
@@ -152,13 +152,13 @@ mod tests {
     fn a_tenth_of_wild_values_hardly_move_a_line() {
         let observations =
             line(|x| 5.0 + 2.0 * x + if x % 10.0 == 9.0 { 300.0 } else { (x * 7.0).sin() * 0.1 });
-        let values = Estimate::new(&observations, &[Unknown::default(); 2], 0.01).unwrap().values;
+        let values = Coefficients::new(&observations, &[Unknown::default(); 2], 0.01).unwrap().values;
         assert!((values[0] - 5.0).abs() < 0.5 && (values[1] - 2.0).abs() < 0.04, "{values:?}");
     }
 
     #[test]
     fn no_cost_is_negative() {
-        let values = Estimate::new(&line(|x| 50.0 - x), &[Unknown::default(); 2], 0.01).unwrap().values;
+        let values = Coefficients::new(&line(|x| 50.0 - x), &[Unknown::default(); 2], 0.01).unwrap().values;
         assert!(values[1] == 0.0 && (values[0] - 30.5).abs() < 0.1, "{values:?}");
     }
 
@@ -167,7 +167,7 @@ mod tests {
         let same: Vec<Observation> =
             (0..9).map(|_| Observation { amounts: vec![1.0, 1.0], value: 10.0, scale: 1.0 }).collect();
         let unknowns = [Unknown::default(), Unknown { prior: Some((1.0, 0.5)), ..Unknown::default() }];
-        let estimate = Estimate::new(&same, &unknowns, 0.1).unwrap();
+        let estimate = Coefficients::new(&same, &unknowns, 0.1).unwrap();
         assert!((estimate.values[0] - 9.0).abs() < 1e-3, "{estimate:?}");
         assert!(estimate.errors()[0] < 0.6 && estimate.errors()[1] > 100.0, "{:?}", estimate.errors());
     }

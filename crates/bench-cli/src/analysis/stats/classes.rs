@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::latencies::rounded_ms;
@@ -13,13 +14,15 @@ use crate::data::plan::Mode;
 use crate::data::record::Record;
 use crate::data::slo::Slo;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct ClassSummary {
     #[serde(flatten)]
     pub group: Group,
+    /// The class's successful requests a second.
     pub requests_per_s: Option<f64>,
+    /// The share of its replies that kept to their tools or schema.
     pub valid_share: Option<f64>,
-    /// Of its own SLOs.
+    /// The verdicts on its own SLOs.
     pub slo: Option<SloSummary>,
     /// The further percentiles that SLOs and the gate's limits name, in milliseconds.
     #[serde(skip)]

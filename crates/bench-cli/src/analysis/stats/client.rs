@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::histogram::Histogram;
@@ -25,10 +26,13 @@ const SATURATED: f64 = 0.97;
 /// Two minutes of the most stalls that the heartbeat can see, and far longer of a usual machine's.
 const MOST_STALLS: usize = 1 << 15;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct ClientSummary {
+    /// How long after their planned starts the requests were sent.
     pub send_lateness_ms: Option<Distribution>,
+    /// How late llmbench's event loop ran on average.
     pub loop_lateness_mean_ms: Option<f64>,
+    /// The latest that it ran.
     pub loop_lateness_max_ms: Option<f64>,
     /// The busiest thread's share of time with work waiting.
     pub busy: Option<f64>,
@@ -36,6 +40,7 @@ pub struct ClientSummary {
     pub saturated: f64,
     /// Requests that failed for want of descriptors or ports on this machine.
     pub starved: u64,
+    /// The figures that this lateness could have moved.
     #[serde(rename = "bends")]
     pub error_bounds: Vec<ErrorBound>,
     /// The same for maxima and thin tails. One hiccup decides those, so they matter only to a verdict on them.
@@ -50,11 +55,15 @@ pub struct ClientSummary {
 }
 
 /// A figure that lag could have moved by more than both 2 ms and 5%.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct ErrorBound {
+    /// The latency.
     pub metric: Metric,
+    /// Its mean or percentile.
     pub statistic: Statistic,
+    /// The figure as it was measured.
     pub measured_ms: f64,
+    /// The most of it that may be llmbench's own lateness.
     #[serde(rename = "bend_ms")]
     pub error_ms: f64,
 }

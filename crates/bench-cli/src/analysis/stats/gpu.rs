@@ -3,6 +3,7 @@
 //! An exporter repeats its last values until it refreshes them, by default for 30 s. So a reading counts as new only
 //! if it differs from the one before, and energy is stated only where new readings cover the step.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::moments::Moments;
@@ -18,24 +19,33 @@ const LONGEST_GAP: Micros = 3 * SECOND;
 /// More than a chart can show apart.
 const MOST_KEPT: usize = 512;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct Energy {
+    /// With `--gpu-metrics`, what the cards reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu: Option<GpuSummary>,
+    /// The cards' energy over the output tokens.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub joules_per_output_token: Option<f64>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct GpuSummary {
+    /// How many cards were read.
     pub cards: u32,
+    /// How many readings were taken.
     pub samples: u64,
+    /// The mean power of all cards together.
     pub mean_power_w: Option<f64>,
+    /// Their energy over the step.
     pub energy_j: Option<f64>,
     /// Why there is no energy, or none for a token.
     pub withheld: Option<String>,
+    /// The most memory that they used together.
     pub max_memory_used_mib: Option<f64>,
+    /// The mean share of the time in which a kernel ran.
     pub mean_utilization: Option<f64>,
+    /// The highest temperature of any card.
     pub max_temperature_c: Option<f64>,
     /// The share of the readings in which power or heat held a clock down.
     pub throttled_share: Option<f64>,

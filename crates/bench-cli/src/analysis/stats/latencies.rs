@@ -1,5 +1,6 @@
 //! The latencies of a set of requests, and the figures that sum them up.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::histogram::Histogram;
@@ -7,25 +8,44 @@ use super::unfinished::{Longest, Unfinished, with_lower_bounds};
 use crate::data::metric::{Metric, Statistic};
 use crate::data::record::Record;
 
-/// In milliseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+/// A time in milliseconds. Only a file of vLLM's leaves a figure null.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Distribution {
+    /// The number of samples.
     pub count: u64,
+    /// Their mean.
     pub mean: f64,
+    /// The smallest.
+    #[schemars(with = "Option<f64>")]
     pub min: f64,
+    /// The median, by nearest rank.
+    #[schemars(with = "Option<f64>")]
     pub p50: f64,
+    /// The 90th percentile.
+    #[schemars(with = "Option<f64>")]
     pub p90: f64,
+    /// The 95th percentile.
+    #[schemars(with = "Option<f64>")]
     pub p95: f64,
+    /// The 99th percentile.
+    #[schemars(with = "Option<f64>")]
     pub p99: f64,
+    /// The largest.
+    #[schemars(with = "Option<f64>")]
     pub max: f64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct Latencies {
+    /// Time to first token, from a request's planned start. Null without streaming.
     pub ttft_ms: Option<Distribution>,
+    /// Each request's mean time for an output token after its first chunk.
     pub tpot_ms: Option<Distribution>,
+    /// The gaps between chunks of output, of all requests together.
     pub itl_ms: Option<Distribution>,
+    /// The time from a request's planned start to its last output.
     pub e2e_ms: Option<Distribution>,
+    /// The time to the first output that is not reasoning.
     pub first_answer_ms: Option<Distribution>,
 }
 
@@ -35,6 +55,9 @@ pub fn rounded_ms(micros: f64) -> f64 {
 }
 
 impl Distribution {
+    /// A figure that another tool's file lacks. `get` gives none for it, and JSON `null`.
+    pub const UNSTATED: f64 = f64::NAN;
+
     /// `None` without samples.
     pub fn of(histogram: &Histogram) -> Option<Self> {
         Self::with(histogram, |statistic| histogram.get(statistic))
@@ -59,7 +82,11 @@ impl Distribution {
     /// Absent for a percentile that is not among the usual ones.
     pub fn get(&self, statistic: Statistic) -> Option<f64> {
         let values = [self.mean, self.p50, self.p90, self.p95, self.p99, self.max];
-        Statistic::USUAL.iter().position(|usual| *usual == statistic).map(|place| values[place])
+        Statistic::USUAL
+            .iter()
+            .position(|usual| *usual == statistic)
+            .map(|place| values[place])
+            .filter(|ms| ms.is_finite())
     }
 }
 

@@ -35,7 +35,7 @@ pub use cross_check::{Disagreement, HitSource, NOTABLE_UNPLANNED_SHARE, Subject}
 pub use histogram::Histogram;
 pub use latencies::{Distribution, Latencies, samples_of};
 pub use moments::Moments;
-pub use over_time::{Breach, Stretch};
+pub use over_time::{Breach, WindowSummary};
 pub use sample::Sample;
 pub use series::{deviation, mean, median, peak_overlap, quantile, statistic_of};
 pub use shortfall::Tokens;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::classes::Classes;
@@ -23,41 +24,52 @@ const MOST_STRETCHES: u64 = 1024;
 /// Percentiles to within half a percent.
 const SIGNIFICANT_FIGURES: u8 = 2;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct OverTime {
+    /// With `--window` or a shape, the figures of each stretch of the step.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub windows: Vec<Stretch>,
+    pub windows: Vec<WindowSummary>,
+    /// The times in which the windows missed the SLOs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub slo_breaches: Vec<Breach>,
 }
 
 /// The counts, latencies and SLOs are of the requests that were due in it, whenever they ended.
-#[derive(Clone, Debug, Serialize)]
-pub struct Stretch {
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct WindowSummary {
+    /// Its start, in seconds into the step.
     pub from_s: f64,
+    /// Its end.
     pub to_s: f64,
+    /// How the requests that were due in it ended.
     pub requests: Requests,
+    /// The rate at which they were due.
     pub sent_per_s: f64,
-    /// These two are of what the server delivered in it.
+    /// The requests that the server finished in it, a second.
     pub requests_per_s: f64,
+    /// The tokens that the server delivered in it, a second.
     pub output_tokens_per_s: Option<f64>,
     /// The requests that were due by its end and had not ended.
     pub backlog: u64,
-    /// Under `--autoscale`, the most that were serving in it, and the fewest that would meet its SLOs.
+    /// Under `--autoscale`, the most that were serving in it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replicas: Option<usize>,
+    /// Under `--autoscale`, the fewest that would meet its SLOs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replicas_needed: Option<usize>,
+    /// The mean lengths of its requests.
     pub mean_lengths: MeanLengths,
     #[serde(flatten)]
     pub latencies: Latencies,
+    /// The verdicts on its SLOs.
     pub slo: Option<SloSummary>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Breach {
+    /// When the SLOs broke, in seconds into the step.
     pub from_s: f64,
-    /// Absent if the SLOs never came back.
+    /// When they came back. Null if they never did.
     pub to_s: Option<f64>,
 }
 
@@ -104,7 +116,7 @@ impl OverTime {
     }
 }
 
-impl Stretch {
+impl WindowSummary {
     pub fn breaks_slos(&self) -> bool {
         self.slo.as_ref().is_some_and(|slo| slo.verdict == Verdict::Fail)
     }
@@ -205,7 +217,7 @@ impl Stretches {
                 duration_s: Some(seconds),
                 has_ended,
             };
-            Stretch {
+            WindowSummary {
                 from_s: to_seconds(from),
                 to_s: to_seconds(to),
                 requests: due.requests,
@@ -223,12 +235,12 @@ impl Stretches {
                     .filter(|_| due.requests.sent > 0),
             }
         };
-        let windows: Vec<Stretch> = (0..=*last).map(stretch).collect();
+        let windows: Vec<WindowSummary> = (0..=*last).map(stretch).collect();
         OverTime { slo_breaches: breaches(&windows), windows }
     }
 }
 
-fn breaches(windows: &[Stretch]) -> Vec<Breach> {
+fn breaches(windows: &[WindowSummary]) -> Vec<Breach> {
     let mut breaches: Vec<Breach> = Vec::new();
     for window in windows {
         match breaches.last_mut().filter(|breach| breach.to_s.is_none()) {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::data::plan::StepPlan;
 use crate::data::timeline::StepEnd;
 use crate::data::units::{Micros, to_ms};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Overlap {
     /// The part of the step in which every shard was sending, from 0 to 1.
     pub share: f64,
@@ -16,6 +17,7 @@ pub struct Overlap {
     pub apart_ms: f64,
     /// From the first shard's beginning to the last's.
     pub start_skew_ms: f64,
+    /// The shard that began last.
     pub last_to_begin: u32,
 }
 

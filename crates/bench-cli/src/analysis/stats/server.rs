@@ -1,22 +1,29 @@
 //! What the server's own metrics said during a step.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::moments::Moments;
 use crate::data::timeline::{ServerSample, Speculation};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct ServerSummary {
+    /// How many readings were taken.
     pub samples: usize,
+    /// The requests that waited to be admitted.
     pub queued: Option<Level>,
+    /// The requests in the batch.
     pub running: Option<Level>,
-    /// Its maximum is that of the fullest engine, which preempts whatever room the others have.
+    /// The share of the KV cache in use. Its maximum is that of the fullest engine.
     pub kv_use: Option<Level>,
-    /// The last sample's, which covers the step.
+    /// The prompt tokens that the server counted in the step.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_tokens: Option<f64>,
+    /// The share of them that came from its cache.
     pub prefix_hit_rate: Option<f64>,
+    /// How often it put a running request back.
     pub preemptions: Option<f64>,
+    /// How well its drafts guessed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speculation: Option<Speculation>,
     #[serde(skip)]
@@ -60,9 +67,11 @@ impl ServerSummary {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Level {
+    /// The mean of the readings.
     pub mean: f64,
+    /// The highest.
     pub max: f64,
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::histogram::Histogram;
@@ -9,8 +10,9 @@ use super::latencies::Distribution;
 use crate::data::record::{Outcome, Record};
 use crate::data::units::Micros;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct SessionSummary {
+    /// The sessions that began.
     pub started: u64,
     /// Those whose every request was sent and ended, well or not. The other figures are of these.
     pub finished: u64,

@@ -1,5 +1,6 @@
 //! Whether a step met its SLOs. A failed or stuck request counts as infinitely slow.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use statrs::distribution::{Binomial, DiscreteCDF};
 
@@ -22,19 +23,23 @@ const BEYOND_CHANCE: f64 = 0.01;
 const MOST_GAPS_MISSED: u32 = 4095;
 const UNANSWERED: &str = "stuck, failed or unsent requests miss it";
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct SloSummary {
+    /// The worst of the checks' verdicts.
     pub verdict: Verdict,
     /// The share of requests that succeeded within every latency limit.
     pub attainment: Option<f64>,
-    /// Such requests a second.
+    /// The requests a second that succeeded within every latency limit.
     pub goodput_per_s: Option<f64>,
+    /// One for each SLO.
     pub checks: Vec<SloCheck>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct SloCheck {
+    /// The objective.
     pub slo: Slo,
+    /// Whether it is met.
     pub verdict: Verdict,
     /// The figure itself is within the limit, whether or not that is enough for a verdict.
     #[serde(skip)]

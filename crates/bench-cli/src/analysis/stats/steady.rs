@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::latencies::{Latencies, LatencyHistograms};
@@ -12,10 +13,13 @@ use crate::data::units::{Micros, to_seconds};
 /// A window shorter than about one request sees only a part of a cycle of prefill and decode.
 const SHORTEST_IN_REQUESTS: f64 = 0.9;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Steady {
+    /// The window's length.
     pub duration_s: f64,
+    /// The requests that were finished in it, a second.
     pub requests_per_s: f64,
+    /// The tokens that were delivered in it, a second.
     pub output_tokens_per_s: Option<f64>,
     /// Of the requests that were due within the window.
     #[serde(flatten)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::classes::ClassSummary;
@@ -22,19 +23,27 @@ use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::{Mode, TokenSource};
 use crate::data::slo::Slo;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct StepSummary {
+    /// Its place in `plan.steps`, from 0.
     pub step: usize,
+    /// The name that a scenario, `--label` or an experiment gave it.
     pub label: Option<String>,
+    /// The users, where the load is a closed loop. In a shard, its share of them.
     pub concurrency: Option<u32>,
+    /// The arrivals a second that were asked for, where the load is a rate.
     pub rate_per_s: Option<f64>,
+    /// Whether the answers were streamed.
     pub mode: Mode,
+    /// Which repeat of its load it is, from 0.
     pub repeat: u32,
     /// The step ran to its planned end.
     pub complete: bool,
+    /// Why it was given up early.
     pub stopped: Option<String>,
-    /// What the judge holds against the step, once it has ended.
+    /// Signs that its work was not done or not soundly measured. With one, it passes nothing.
     pub defects: Vec<Defect>,
+    /// How its requests ended.
     pub requests: Requests,
     /// Those of the cut-off requests that had waited or been silent far longer than any that finished.
     pub stuck_requests: u64,
@@ -49,15 +58,21 @@ pub struct StepSummary {
     pub unsent: u64,
     /// Requests beyond the dataset's last row, for which it started over.
     pub reused_rows: u64,
+    /// How many requests failed, by kind of failure.
     pub errors: BTreeMap<String, u64>,
+    /// One message of each kind.
     pub error_samples: BTreeMap<String, String>,
+    /// The prompt tokens of the successful requests. Null if one has no count.
     pub input_tokens: Option<u64>,
+    /// The output tokens that were delivered. Null if a successful request has no count.
     pub output_tokens: Option<u64>,
-    /// These two are among the output tokens.
+    /// The output tokens that the server counts as reasoning.
     pub reasoning_tokens: Option<u64>,
+    /// The output tokens whose text never came.
     pub textless_tokens: Option<u64>,
     /// Successful requests whose output was all reasoning.
     pub without_answer: u64,
+    /// How many answers looked corrupt, by kind.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub flawed_answers: BTreeMap<Flaw, u64>,
     /// Requests with a count that cannot be right, and that verdicts rest on.
@@ -65,23 +80,34 @@ pub struct StepSummary {
     /// Why figures are withheld.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub disagreements: Vec<Disagreement>,
+    /// The prompt tokens that the replies count as cached.
     pub cached_tokens: Option<u64>,
     /// Cached over input tokens, by the replies or else by the server's counters.
     pub cache_hit_rate: Option<f64>,
+    /// Where the hit rate comes from.
     pub cache_hit_source: Option<HitSource>,
     /// The hits beyond the template and what is shared on purpose, as a share of the prompts that were meant to be new.
     #[serde(skip)]
     pub unplanned_hit_share: Option<f64>,
+    /// The least trusted source of the prompts' counts.
     pub input_token_source: Option<TokenSource>,
+    /// The least trusted source of the answers' counts.
     pub output_token_source: Option<TokenSource>,
+    /// The mean lengths of its successful requests.
     pub mean_lengths: MeanLengths,
+    /// From the first measured start to the last output, or to the deadline.
     pub duration_s: Option<f64>,
+    /// Successful requests over that time.
     pub requests_per_s: Option<f64>,
+    /// The throughput: output tokens over that time.
     pub output_tokens_per_s: Option<f64>,
+    /// At a rate or in a trace, the rate that was really sent.
     pub sent_per_s: Option<f64>,
     /// What users waited after failures, added up.
     pub backoff_s: f64,
+    /// The most requests that were out at once.
     pub peak_in_flight: u64,
+    /// How many were out on average.
     pub mean_in_flight: Option<f64>,
     #[serde(flatten)]
     pub latencies: Latencies,
@@ -90,23 +116,38 @@ pub struct StepSummary {
     pub unusual_percentiles: Vec<(Figure, f64)>,
     /// Chunks carried several tokens and the server did not tell the first one's size.
     pub tpot_estimated: bool,
+    /// The time to the headers of a reply.
     pub first_byte_ms: Option<Distribution>,
 
+    /// The wait behind `--max-concurrency`.
     pub queued_ms: Option<Distribution>,
+    /// TTFT from the actual send, which leaves that wait out.
     pub service_ttft_ms: Option<Distribution>,
+    /// E2E from the actual send.
     pub service_e2e_ms: Option<Distribution>,
+    /// The figures while the load was neither filling nor draining. Null if the step was too short.
     pub steady: Option<Steady>,
+    /// How often a request had to connect.
     pub connections: Connections,
+    /// How punctual llmbench itself was.
     pub client: ClientSummary,
+    /// The server's own metrics, if it has any.
     pub server: Option<ServerSummary>,
     #[serde(flatten)]
     pub energy: Energy,
+    /// The verdicts on the SLOs. Null without any.
     pub slo: Option<SloSummary>,
+    /// The figures of each class of traffic.
     pub by_class: Vec<ClassSummary>,
+    /// The figures of each turn of the conversations.
     pub by_turn: Vec<Group>,
+    /// The figures of each model of a `--mix`.
     pub by_model: Vec<Group>,
+    /// The figures of each URL, or of each worker behind one.
     pub by_replica: Vec<Group>,
+    /// In a merged run, the figures of each shard.
     pub by_shard: Vec<Group>,
+    /// In a merged run, how well the shards ran together.
     pub overlap: Option<Overlap>,
     #[serde(flatten)]
     pub work: WorkSummary,
@@ -114,9 +155,11 @@ pub struct StepSummary {
     pub over_time: OverTime,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Connections {
+    /// The requests whose time includes connecting.
     pub new: u64,
+    /// Those that went again because the server had closed an idle connection.
     pub resent: u64,
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::histogram::Histogram;
@@ -9,11 +10,15 @@ use super::latencies::{Latencies, LatencyHistograms};
 use super::moments::Moments;
 use crate::data::record::{Outcome, Record};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Requests {
+    /// All that were sent.
     pub sent: u64,
+    /// Those that succeeded.
     pub ok: u64,
+    /// Those that failed.
     pub failed: u64,
+    /// Those that llmbench ended, at the deadline or on Ctrl-C.
     pub cut_off: u64,
     /// Those on which the user hung up, as `--cancel` asks.
     #[serde(skip_serializing_if = "is_zero")]
@@ -21,21 +26,30 @@ pub struct Requests {
 }
 
 /// A request's mean lengths, asked for and achieved, among the successful.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct MeanLengths {
+    /// The prompt tokens that were planned.
     pub asked_input: Option<f64>,
+    /// The prompt tokens that were counted.
     pub input: Option<f64>,
+    /// The output tokens that were asked for.
     pub asked_output: Option<f64>,
+    /// The output tokens that were counted.
     pub output: Option<f64>,
+    /// The characters of the output.
     pub output_chars: Option<f64>,
 }
 
 /// The requests of one turn, or of one model, replica or shard.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Group {
+    /// Its class, turn, model, replica or shard.
     pub name: String,
+    /// How its requests ended.
     pub requests: Requests,
+    /// The mean lengths of its successful requests.
     pub mean_lengths: MeanLengths,
+    /// Its share of the throughput.
     pub output_tokens_per_s: Option<f64>,
     #[serde(flatten)]
     pub latencies: Latencies,

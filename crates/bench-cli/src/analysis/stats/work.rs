@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::cross_check::{CacheCounts, Checked};
@@ -17,23 +18,27 @@ const SHALLOWEST: u32 = 1024;
 /// A schema has few ways to be broken. The rest are counted together.
 const MOST_CAUSES: usize = 20;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct WorkSummary {
-    /// Of the output tokens. Where the server does not count them apart, it goes by the chunks.
+    /// The share of the output that was reasoning. Where the server does not count it, it goes by the chunks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_share: Option<f64>,
     /// The share of the prompt tokens that repeat an earlier prompt, and so the most that a cache could save.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub possible_cache_hit_rate: Option<f64>,
+    /// The figures of whole conversations.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sessions: Option<SessionSummary>,
+    /// The figures by the length of the context.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub by_depth: Vec<Depth>,
+    /// The calls in the answers, where tools were offered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_calls: Option<u64>,
     /// The replies that were held to `--tools` or `--json-schema`.
     #[serde(skip_serializing_if = "is_zero")]
     pub judged: u64,
+    /// The share of the judged replies that were valid.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub valid_share: Option<f64>,
     /// How many were invalid for each cause.
@@ -42,8 +47,10 @@ pub struct WorkSummary {
     /// The texts that were embedded or ranked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inputs: Option<u64>,
+    /// Those texts a second.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inputs_per_s: Option<f64>,
+    /// For embeddings and rerank, the throughput.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input_tokens_per_s: Option<f64>,
     /// The sound in the successful requests.
@@ -58,12 +65,15 @@ pub struct WorkSummary {
 }
 
 /// The requests whose prompts have up to so many tokens, and more than half as many.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Depth {
+    /// The longest prompt of the group.
     pub up_to_tokens: u64,
     #[serde(flatten)]
     pub group: Group,
+    /// The share of its prompt tokens that were cached.
     pub cache_hit_rate: Option<f64>,
+    /// The share that repeat an earlier prompt.
     pub possible_cache_hit_rate: Option<f64>,
 }
 

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::flags::{Flags, workload_names};
+use super::flags::{ClassFlags, Flags, workload_names};
 use super::scenario::{Scenario, class_keys};
 use super::settings::{ClassSettings, Settings};
 use crate::data::class::{MOST_CLASSES, class_name};
@@ -22,31 +22,29 @@ impl Flags {
         let mut classes = self.classes.clone();
         classes.extend(self.named_classes(may_be_bundled && !self.has("url") && !self.has("serve"))?);
         if classes.is_empty() {
-            return self.parse();
+            return self.resolve();
         }
         if classes.len() > MOST_CLASSES {
             return Err(Failure::usage(format!("there are more than the limit of {MOST_CLASSES} classes")));
         }
-        let without = |names: Vec<String>| {
-            self.only(&Self::names().into_iter().filter(|name| !names.contains(name)).collect_vec())
-        };
-        let (is_trace, defaults) =
-            (self.has("trace"), without(["slo", "header", "extra-body"].map(String::from).into()));
-        let mut settings = if is_trace { self.parse() } else { without(workload_names()).parse() }?;
-        let shares = classes.iter_mut().map(|class| class.take("share")).collect_vec();
-        for (mut class, number) in classes.into_iter().zip(1..) {
-            let name = class_name(&class.take("name").unwrap_or_default())
+        let (is_trace, of_workload) = (self.has("trace"), workload_names());
+        let defaults = self.only(|name| !["slo", "header", "extra-body"].contains(&name));
+        let mut settings =
+            self.only(|name| is_trace || of_workload.iter().all(|own| own != name)).resolve()?;
+        let shares = classes.iter().filter_map(|class| class.share.clone()).collect_vec();
+        for (class, number) in classes.into_iter().zip(1..) {
+            let name = class_name(&class.name)
                 .map_err(|cause| Failure::usage(format!("class {number}: {cause}")))?;
-            let mistake = match &shares[number - 1] {
+            let mistake = match &class.share {
                 _ if settings.classes.iter().any(|known| known.name == name) => Some("it is named twice"),
-                share if is_trace && (share.is_some() || !class.only(&workload_names()).is_empty()) => Some(
+                share if is_trace && (share.is_some() || !class.flags.of_the_workload().is_empty()) => Some(
                     "a trace's rows are its workload and its share, so it takes only `slo`, `header` and `extra-body`",
                 ),
                 None if !is_trace => Some("it needs a `share`, such as 70"),
                 _ => None,
             };
-            let own =
-                mistake.map_or_else(|| defaults.under(&class).parse(), |cause| Err(Failure::usage(cause)));
+            let own = mistake
+                .map_or_else(|| defaults.under(&class.flags).resolve(), |cause| Err(Failure::usage(cause)));
             let own = own.map_err(|failure| failure.within(format!("class {name}")))?;
             for mut slo in own.slo.iter().cloned() {
                 slo.class.get_or_insert_with(|| name.clone());
@@ -57,26 +55,28 @@ impl Flags {
             settings.classes.push(ClassSettings { name, share: None, settings: own });
         }
         if !is_trace {
-            let shares = whole_shares(&shares.into_iter().flatten().collect_vec()).map_err(Failure::usage)?;
+            let shares = whole_shares(&shares).map_err(Failure::usage)?;
             settings.classes.iter_mut().zip(shares).for_each(|(class, share)| class.share = Some(share));
         }
         Ok(settings)
     }
 
     /// Those of `--classes`. Each has its scenario's workload, headers, body and SLOs, and none of its load.
-    fn named_classes(&self, is_bundled: bool) -> Result<Vec<Self>> {
-        let lists = self.iter().filter(|(name, _)| *name == "classes").flat_map(|(_, lists)| lists);
-        let list = lists.map(|list| list.to_string_lossy()).join(",");
+    fn named_classes(&self, is_bundled: bool) -> Result<Vec<ClassFlags>> {
+        let (list, keys) =
+            (self.written("classes").map(|list| list.to_string_lossy()).join(","), class_keys());
         let class = |entry: &str| {
             let (source, share) = entry.rsplit_once('=').ok_or_else(|| {
                 Failure::usage("--classes: write SCENARIO=SHARE for each, such as chat=70,rag=30")
             })?;
             let scenario = Scenario::load(source.trim()).and_then(|scenario| scenario.as_class(is_bundled));
-            let own = scenario.map_err(|failure| failure.within("--classes"))?.only(&class_keys());
-            let mut class = own.under(&self.only(&workload_names()));
-            class.set("name", std::path::Path::new(source.trim()).file_stem());
-            class.set("share", [share]);
-            Ok(class)
+            let own = scenario.map_err(|failure| failure.within("--classes"))?;
+            let name = std::path::Path::new(source.trim()).file_stem().unwrap_or_default();
+            Ok(ClassFlags {
+                name: name.to_string_lossy().into_owned(),
+                share: Some(share.into()),
+                flags: own.only(|name| keys.iter().any(|key| key == name)).under(&self.of_the_workload()),
+            })
         };
         list.split(',').filter(|entry| !entry.trim().is_empty()).take(MOST_CLASSES + 1).map(class).collect()
     }

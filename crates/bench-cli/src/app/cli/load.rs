@@ -15,10 +15,10 @@ const MOST_USERS: i64 = 1_000_000;
 
 #[derive(clap::Args, Clone)]
 pub struct LoadFlags {
-    /// Users that each send a request as soon as their last has ended; a step for each number [default: 1]
+    /// Users, who each wait for their last answer; a list is swept [default: 1]
     #[arg(long, short, value_name = "N", value_delimiter = ',', value_parser = value_parser!(u32).range(1..=MOST_USERS))]
     pub concurrency: Vec<u32>,
-    /// Requests that arrive whatever the server does: 2/s,120/min; a step for each rate
+    /// Arrivals that do not wait: 2/s; a list is swept
     #[arg(long, value_delimiter = ',', conflicts_with = "concurrency")]
     pub rate: Vec<Rate>,
     /// A rate that changes within one step, as plateaus and ramps: '4/s:1min,4/s..14/s:30s'

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::flags::{Flags, workload_names};
+use super::flags::{ClassFlags, FlagText, Flags, workload_names};
 use super::settings::Settings;
 use crate::data::exit::{Failure, Result};
 use crate::data::text;
@@ -53,6 +53,7 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "kv-pressure-fixed"
 ];
 
+#[derive(Clone)]
 pub struct Scenario {
     pub name: String,
     pub description: String,
@@ -128,16 +129,6 @@ impl Scenario {
         })
     }
 
-    /// The settings of each step, with `flags` over them.
-    pub fn settings(&self, flags: &Flags) -> Result<Vec<Settings>> {
-        self.settings_of(flags, true)
-    }
-
-    /// The same for a server that no flag names, and that is not the bundled engine.
-    pub fn settings_for_another_server(&self, flags: &Flags) -> Result<Vec<Settings>> {
-        self.settings_of(flags, false)
-    }
-
     /// All that it sets for its first step, for `--classes` to choose from.
     pub(super) fn as_class(&self, is_bundled: bool) -> Result<Flags> {
         let step = self.steps.first().cloned().unwrap_or_default();
@@ -172,7 +163,8 @@ impl Scenario {
         sections.flat_map(of_section).collect()
     }
 
-    fn settings_of(&self, flags: &Flags, may_be_bundled: bool) -> Result<Vec<Settings>> {
+    /// The settings of each step, with `flags` over them.
+    pub(super) fn settings(&self, flags: &Flags, may_be_bundled: bool) -> Result<Vec<Settings>> {
         let only_the_base = [Section::default()];
         let steps = if self.steps.is_empty() { &only_the_base[..] } else { &self.steps };
         let settings_of = |(step, number): (&Section, usize)| {
@@ -184,10 +176,10 @@ impl Scenario {
             };
             // In a file of format 1, a cap without a load is a number of users.
             if !["concurrency", "rate", "shape", "trace"].iter().any(|load| chosen.has(load))
-                && let Some(users) = chosen.take("max-concurrency")
+                && let Some(users) = chosen.text("max-concurrency")
             {
-                chosen.take("burstiness");
-                chosen.set("concurrency", [users]);
+                chosen.retain(|name| !["max-concurrency", "burstiness"].contains(&name));
+                chosen.set("concurrency", users)?;
             }
             let place = if self.steps.is_empty() {
                 self.name.clone()
@@ -228,17 +220,20 @@ fn flags(mut table: Table, folder: &Path) -> Result<Flags, String> {
         if let Some(model) = class.remove("model") {
             class.entry("mix").or_insert(model);
         }
-        let names = [class_keys(), vec!["name".into(), "share".into()]].concat();
-        of_keys(class, folder, &names).map_err(|cause| format!("class {number}: {cause}"))
+        let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let [name, share] = ["name", "share"].map(|key| class.remove(key).map(text));
+        let flags =
+            of_keys(class, folder, &class_keys()).map_err(|cause| format!("class {number}: {cause}"))?;
+        Ok(ClassFlags { name: name.unwrap_or_default(), share, flags })
     };
-    let classes = listed.into_iter().flatten().zip(1..).map(class).collect::<Result<_, _>>()?;
+    let classes = listed.into_iter().flatten().zip(1..).map(class).collect::<Result<_, String>>()?;
     let mut flags = of_keys(table, folder, &Flags::names())?;
     flags.classes = classes;
     Ok(flags)
 }
 
 fn of_keys(table: Table, folder: &Path, names: &[String]) -> Result<Flags, String> {
-    let mut flags = Flags::default();
+    let mut flags = FlagText::default();
     for (key, value) in table {
         let name = key.replace('_', "-");
         if !names.contains(&name) {
@@ -247,7 +242,11 @@ fn of_keys(table: Table, folder: &Path, names: &[String]) -> Result<Flags, Strin
                     "`{key}` holds for all classes together; set it above the first [[classes]]"
                 ));
             }
-            let known = names.iter().map(String::as_str).chain(["steps", "bundled", "description", "format"]);
+            let known = names
+                .iter()
+                .map(String::as_str)
+                .chain(["steps", "bundled", "description", "format", "name", "share"])
+                .filter(|known| *known != name);
             let hint = super::hints::setting_for(&name)
                 .or(text::closest(&name, known))
                 .map(|near| format!(" Did you mean `{near}`?"))
@@ -276,7 +275,7 @@ fn of_keys(table: Table, folder: &Path, names: &[String]) -> Result<Flags, Strin
         };
         flags.set(&name, values.into_iter().map(text));
     }
-    Ok(flags)
+    flags.parse().map_err(|failure| failure.message)
 }
 
 /// Reads UTF-8 or UTF-16, with or without a byte order mark.
@@ -311,9 +310,9 @@ mod tests {
     "#;
 
     fn settings(toml: &str, given: &[(&str, &str)]) -> Result<Vec<Settings>> {
-        let mut flags = Flags::default();
+        let mut flags = FlagText::default();
         given.iter().for_each(|(name, value)| flags.set(name, [value]));
-        Scenario::parse("s.toml", toml, Path::new(""))?.settings(&flags)
+        Scenario::parse("s.toml", toml, Path::new(""))?.settings(&flags.parse()?, true)
     }
 
     #[test]
@@ -344,15 +343,28 @@ mod tests {
     }
 
     #[test]
+    fn a_step_can_turn_a_switch_off_and_a_default_hides_no_key() {
+        let steps =
+            settings("plain = true\nseed = 7\n[[steps]]\n[[steps]]\nplain = false", &[("turns", "2")])
+                .unwrap();
+        let seen: Vec<_> = steps.iter().map(|step| (step.target.plain, step.workload.seed)).collect();
+        assert_eq!(seen, [(true, 7), (false, 7)]);
+    }
+
+    #[test]
     fn mistakes_are_named_with_their_place() {
         for (toml, expected) in [
             ("concurency = 2", "s.toml: unknown key `concurency`. Did you mean `concurrency`?"),
             (
                 "[[steps]]\n[[steps]]\nrate = 2",
-                "s.toml, step 2: invalid value '2' for '--rate <RATE>': a rate needs its unit",
+                "s.toml: step 2: invalid value '2' for '--rate <RATE>': a rate needs its unit",
             ),
             ("seed = 1\napi-key = sk-123", "s.toml: line 2: "),
             ("max_tokens = 2", "s.toml: unknown key `max_tokens`. Did you mean `output-tokens`?"),
+            (
+                "dataset = 'a'\n[[steps]]\nshared-prefix = 5",
+                "s.toml, step 1: --dataset cannot be used with --shared-prefix",
+            ),
             ("format = 2", "s.toml: it has format 2"),
         ] {
             let message = settings(toml, &[]).err().unwrap().message;
@@ -364,7 +376,8 @@ mod tests {
     fn every_built_in_scenario_makes_a_plan() {
         for scenario in Scenario::built_in().unwrap() {
             let draft =
-                DraftPlan::new(run_spec(&scenario.settings(&Flags::default()).unwrap()).unwrap()).unwrap();
+                DraftPlan::new(run_spec(&scenario.settings(&Flags::default(), true).unwrap()).unwrap())
+                    .unwrap();
             assert!(!draft.steps.is_empty() && !scenario.description.is_empty(), "{}", scenario.name);
         }
     }

@@ -38,10 +38,13 @@ pub struct Settings {
     #[command(flatten, next_help_heading = "Gate")]
     pub gate: GateFlags,
 
-    /// An objective for every step, such as 'ttft.p99<500ms' or 'errors<1%', or for one class: 'chat:ttft.p90<500ms'; repeat for more
+    /// An objective such as 'ttft.p99<500ms', or for one class 'chat:ttft.p90<1s'; repeat for more
+    ///
+    /// The latencies are ttft, tpot, itl, e2e and first_answer, each with mean, max or a percentile. The others are
+    /// 'errors<1%', 'throughput>1000', 'requests>5/s' and 'valid_share>=99%'.
     #[arg(long, value_delimiter = ',', help_heading = "Results")]
     pub slo: Vec<Slo>,
-    /// What one replica costs, such as 3/h; each step then gives the cost of a million output tokens
+    /// What one replica costs, such as 3/h
     #[arg(long, help_heading = "Results")]
     pub price: Option<Price>,
     /// A name for the steps in reports
@@ -197,16 +200,6 @@ fn check_whole_run_settings(steps: &[Settings]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-#[cfg(test)]
-impl Settings {
-    pub fn from_line(flags: &str) -> Self {
-        use clap::{Args, FromArgMatches};
-        let command = super::Flags::augment_args(clap::Command::new("").no_binary_name(true));
-        let matches = command.try_get_matches_from(shlex::split(flags).unwrap()).unwrap();
-        super::Flags::from_arg_matches(&matches).unwrap().settings().unwrap()
-    }
 }
 
 #[cfg(test)]

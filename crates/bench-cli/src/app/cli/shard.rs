@@ -59,15 +59,6 @@ fn unix_micros(text: &str) -> Result<u64, String> {
 }
 
 impl ShardFlags {
-    /// Keeps these flags out of the help of the commands that refuse them.
-    pub fn hidden(flag: clap::Arg) -> clap::Arg {
-        if matches!(flag.get_long(), Some("shard" | "start-at" | "step-time")) {
-            flag.hide(true)
-        } else {
-            flag
-        }
-    }
-
     /// For the commands that choose each step from the last.
     pub fn refuse(&self, command: &str) -> Result<()> {
         if *self == Self::default() {

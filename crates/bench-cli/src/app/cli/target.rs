@@ -21,7 +21,7 @@ use crate::load::transport::http::Options;
 /// Values that may hold a secret are plain text here and are parsed below, since clap quotes what it rejects.
 #[derive(clap::Args, Clone)]
 pub struct TargetFlags {
-    /// The server, with or without /v1 or a whole route; repeat for replicas, which take requests in turn [default: start the bundled engine]
+    /// The server; repeat for replicas, which take requests in turn [default: the bundled engine]
     #[arg(long)]
     pub url: Vec<String>,
     /// A shell command that starts the server on {port}; llmbench stops it again
@@ -39,7 +39,7 @@ pub struct TargetFlags {
     /// Counts tokens where the server does not: a hub name, a folder or a tokenizer.json
     #[arg(long, value_name = "NAME")]
     pub tokenizer: Option<String>,
-    /// [default: $LLMBENCH_API_KEY; or $OPENAI_API_KEY or $ANTHROPIC_API_KEY, for that vendor's host or base URL alone]
+    /// The server's key [default: $LLMBENCH_API_KEY; or $OPENAI_API_KEY or $ANTHROPIC_API_KEY, for that vendor's host or base URL alone]
     #[arg(long, value_name = "KEY")]
     pub api_key: Option<String>,
     /// A header for every request, as 'Name: value'; repeat for more
@@ -82,7 +82,7 @@ pub struct TargetFlags {
     #[arg(long, value_name = "nvml|URL")]
     pub gpu_metrics: Option<String>,
     /// The cards that the server uses, numbered as by nvidia-smi [default: all]
-    #[arg(long, value_name = "N,N", value_delimiter = ',', requires = "gpu_metrics")]
+    #[arg(long, value_name = "N,N", value_delimiter = ',')]
     pub gpus: Vec<u32>,
     /// The server's Prometheus page, or 'none'; repeat for each worker's [default: found by itself]
     #[arg(long, value_name = "URL")]
@@ -105,6 +105,9 @@ fn temperature(text: &str) -> Result<Temperature, String> {
 
 impl TargetFlags {
     pub fn spec(&self) -> Result<TargetSpec> {
+        if !self.gpus.is_empty() && self.gpu_metrics.is_none() {
+            return Err(Failure::usage("--gpus chooses the cards that --gpu-metrics reads; give that too"));
+        }
         let mut addresses = self.addresses()?.into_iter();
         let location = self.location(addresses.next())?;
         let is_bundled = matches!(location, Location::Bundled { .. });

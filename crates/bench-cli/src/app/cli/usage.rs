@@ -1,27 +1,6 @@
-//! The command line as text, and clap's errors as ours.
-
-use std::ffi::OsString;
-
-use super::bench_serve;
-use crate::data::exit::Result;
+//! clap's errors as ours.
 
 /// clap's message without the "error: " that `main` adds.
 pub fn error_message(error: &clap::Error) -> String {
     error.to_string().trim_start_matches("error: ").trim_end().to_owned()
-}
-
-/// This process's command line, with the flags of `bench serve` spelled as clap takes them.
-pub fn words() -> Result<Vec<OsString>> {
-    let mut words: Vec<OsString> = std::env::args_os().collect();
-    if words.get(1..3).is_some_and(|command| command == ["bench", "serve"]) {
-        let flags = bench_serve::normalize(words.split_off(3))?;
-        words.extend(flags);
-    }
-    Ok(words)
-}
-
-/// The same as text.
-pub fn arguments() -> Vec<String> {
-    let rest = words().unwrap_or_default().into_iter().skip(1);
-    ["llmbench".to_owned()].into_iter().chain(rest.map(|word| word.to_string_lossy().into_owned())).collect()
 }

@@ -21,13 +21,17 @@ const LONGEST_AUDIO: Span = Span(2 * 3600 * SECOND);
 
 #[derive(clap::Args, Clone)]
 pub struct WorkloadFlags {
-    /// Prompt length as the server counts it: 128, 100..400, normal:MEAN:SD or lognormal:MEAN:SD; a list is swept [default: 256]
+    /// Prompt length: 128, or a range such as 100..400 [default: 256]
+    ///
+    /// It is as the server counts it. normal:MEAN:SD and lognormal:MEAN:SD work too, and a list is swept.
     #[arg(long, value_name = "N", value_delimiter = ',')]
     pub input_tokens: Vec<Lengths>,
     /// Answer length, in the same forms [default: a file's own, else 128]
     #[arg(long, value_name = "N", value_delimiter = ',')]
     pub output_tokens: Vec<Lengths>,
-    /// Prompts from a file or folder: ShareGPT, OpenAI messages or batch, JSONL, CSV, Parquet, one a line, or agents' sessions
+    /// Prompts from a file or folder
+    ///
+    /// It may hold ShareGPT, OpenAI messages or a batch, JSONL, CSV, Parquet, a prompt a line, or agents' sessions.
     #[arg(long, value_name = "FILE", conflicts_with_all = ["input_tokens", "shared_prefix"])]
     pub dataset: Option<PathBuf>,
     /// What the file is, where its content cannot say: text, csv, jsonl, vllm-multi-turn, mooncake, timed-trace and more

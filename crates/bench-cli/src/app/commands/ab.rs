@@ -3,8 +3,7 @@
 use super::ab_test::AbFlags;
 use super::measure::with_context;
 use crate::analysis::compare::Comparison;
-use crate::app::cli::{Flags, Settings};
-use crate::app::terminal;
+use crate::app::cli::{FlagText, Measurement, Settings};
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
 
@@ -16,7 +15,6 @@ Examples:
               --candidate 'new/llama-server -m m.gguf --port {port}' --warmup 2 --max-regression 3%
 
 Exit codes: 0 passed, 1 failed, 3 a server did not answer, 4 inconclusive.")]
-#[command(mut_arg("serve", |flag| flag.hide(true)))]
 #[command(mut_arg("url", |flag| flag.help("Where a command without {port} will listen")))]
 pub struct Ab {
     /// The accepted server: its URL, or a shell command that starts it on {port}
@@ -31,12 +29,9 @@ pub struct Ab {
 
 impl Ab {
     pub fn execute(self) -> Result<Exit> {
-        if self.ab_test.flags.has("serve") {
-            return Err(Failure::usage(
-                "ab takes its servers from --baseline and --candidate, not from --serve",
-            ));
-        }
-        if self.ab_test.flags.has("url")
+        let request = self.ab_test.load()?;
+        let measurement = &request.measurement;
+        if measurement.flags.has("url")
             && ![&self.baseline, &self.candidate]
                 .into_iter()
                 .any(|side| is_command(side) && !side.contains("{port}"))
@@ -45,13 +40,15 @@ impl Ab {
                 "in ab, --url only says where a command without {port} will listen; leave it out",
             ));
         }
-        let (baseline, candidate) =
-            (self.side("--baseline", &self.baseline)?, self.side("--candidate", &self.candidate)?);
-        let ab_test = self.ab_test.ab_test(&baseline, &candidate)?;
+        let (baseline, candidate) = (
+            side(measurement, "--baseline", &self.baseline)?,
+            side(measurement, "--candidate", &self.candidate)?,
+        );
+        let ab_test = request.ab_test(&baseline, &candidate)?;
         let out = candidate.first().and_then(|step| step.out.as_deref());
         Folder::check(out)?;
         if candidate.iter().any(|step| step.dry_run) {
-            return terminal::print(&ab_test.dry_run()).map(|()| Exit::Success);
+            return ab_test.dry_run("");
         }
         with_context(async |context| {
             let run = ab_test
@@ -62,21 +59,21 @@ impl Ab {
             Ok(verdict.map_or(Exit::Inconclusive, |verdict| verdict.exit()))
         })
     }
+}
 
-    fn side(&self, flag: &str, server: &str) -> Result<Vec<Settings>> {
-        let has_port = server.contains("{port}");
-        let mut target = Flags::default();
-        target.set(if is_command(server) { "serve" } else { "url" }, [server]);
-        if is_command(server) && !has_port {
-            let url = self.ab_test.flags.settings()?.target.url.pop().ok_or_else(|| {
-                Failure::usage(format!(
-                    "{flag} needs {{port}} where the server's port goes, or --url to say where it will listen"
-                ))
-            })?;
-            target.set("url", [url]);
-        }
-        self.ab_test.settings(&target)
+fn side(measurement: &Measurement, flag: &str, server: &str) -> Result<Vec<Settings>> {
+    let has_port = server.contains("{port}");
+    let mut target = FlagText::default();
+    target.set(if is_command(server) { "serve" } else { "url" }, [server]);
+    if is_command(server) && !has_port {
+        let url = measurement.flags.text("url").ok_or_else(|| {
+            Failure::usage(format!(
+                "{flag} needs {{port}} where the server's port goes, or --url to say where it will listen"
+            ))
+        })?;
+        target.set("url", [url]);
     }
+    Measurement { flags: measurement.flags.under(&target.parse()?), ..measurement.clone() }.steps()
 }
 
 fn is_command(server: &str) -> bool {

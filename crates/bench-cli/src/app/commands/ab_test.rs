@@ -5,9 +5,10 @@ use std::path::Path;
 use clap::value_parser;
 
 use super::measure::Context;
+use super::publish;
 use crate::analysis::compare::Comparison;
 use crate::analysis::run::Run;
-use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
+use crate::app::cli::{self, Measurement, MeasurementFlags, Settings};
 use crate::app::planner::{self, DraftPlan};
 use crate::app::servers::Servers;
 use crate::app::session::Session;
@@ -21,34 +22,32 @@ use crate::load::location::Location;
 
 #[derive(clap::Args)]
 #[command(mut_arg("repeats", |flag| flag.default_value("5").help("Turns of each side before the verdict is first looked at")))]
-#[command(mut_arg("engine", |flag| flag.hide(true)))]
-#[command(mut_args(ShardFlags::hidden))]
 pub struct AbFlags {
-    /// A scenario file or built-in scenario that gives the workload, load and limits; flags override it
-    #[arg(long, value_name = "SCENARIO")]
-    scenario: Option<String>,
     /// The most turns of each side; more are added only while the verdict is open [default: 4 times --repeats, at least 20]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4000))]
     max_repeats: Option<u32>,
     #[command(flatten)]
-    pub flags: Flags,
+    measurement: MeasurementFlags,
 }
 
 impl AbFlags {
-    /// The settings of one side, with `target` over the flags.
-    pub fn settings(&self, target: &Flags) -> Result<Vec<Settings>> {
-        let flags = self.flags.under(target);
-        match &self.scenario {
-            Some(name) => Scenario::load(name)?.settings(&flags),
-            None => Ok(vec![flags.settings()?]),
-        }
+    pub fn load(self) -> Result<AbRequest> {
+        Ok(AbRequest { max_repeats: self.max_repeats, measurement: self.measurement.load(None)? })
     }
+}
 
+pub struct AbRequest {
+    max_repeats: Option<u32>,
+    pub measurement: Measurement,
+}
+
+impl AbRequest {
     pub fn ab_test(&self, baseline: &[Settings], candidate: &[Settings]) -> Result<AbTest> {
         let given = candidate.iter().map(|step| step.load.repeats).max().unwrap_or(1);
-        let repeats = if given > 1 || self.flags.has("repeats") { given } else { Turns::DEFAULT_REPEATS };
+        let repeats =
+            if given > 1 || self.measurement.flags.has("repeats") { given } else { Turns::DEFAULT_REPEATS };
         let repeats = match self.max_repeats {
-            Some(most) if most < repeats && self.flags.has("repeats") => {
+            Some(most) if most < repeats && self.measurement.flags.has("repeats") => {
                 return Err(Failure::usage(format!("--max-repeats {most} is below --repeats {repeats}")));
             }
             most => repeats.min(most.unwrap_or(repeats)),
@@ -59,7 +58,7 @@ impl AbFlags {
             max_repeats: self.max_repeats.unwrap_or(Turns::default_budget(repeats)),
             candidate_targets: sides[0].targets.len(),
         };
-        Ok(AbTest { sides, turns, scenario: self.scenario.clone() })
+        Ok(AbTest { sides, turns, scenario: self.measurement.scenario_name() })
     }
 }
 
@@ -93,15 +92,16 @@ impl AbTest {
         }
     }
 
-    pub fn dry_run(mut self) -> String {
+    /// `more` ends the description.
+    pub fn dry_run(mut self, more: &str) -> Result<Exit> {
         self.sides.iter_mut().for_each(|side| side.fill_defaults(&[]));
         let [mut both, baseline] = self.sides;
         both.targets.extend(baseline.targets);
         let Turns { repeats, max_repeats, .. } = self.turns;
-        format!(
-            "{}That is one turn. Each side gets from {repeats} to {max_repeats}.\n",
-            planner::describe(&both)
-        )
+        let steps = planner::describe(&both);
+        let description =
+            format!("{steps}That is one turn. Each side gets from {repeats} to {max_repeats}.\n{more}");
+        publish::dry_run(&description, &both.steps)
     }
 
     /// Takes turns until the comparison is no longer `is_open`, then saves and prints it.

@@ -17,8 +17,8 @@ const HELP: &str = "\
 Flags may be shortened while they stay unambiguous, and written with underscores.
 
 Examples:
-  llmbench bench serve --model Qwen/Qwen3-8B --random-input-len 2048 --max-concurrency 32 --num-prompts 200
-  llmbench bench serve --backend openai-chat --port 9000 --request-rate 4 --goodput ttft:500 tpot:50 --save-result";
+  llmbench bench serve --model M --max-concurrency 32 --num-prompts 200
+  llmbench bench serve --backend openai-chat --request-rate 4 --save-result";
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
@@ -51,7 +51,10 @@ impl Bench {
         }
         let (run, folder) = sweep::measure(draft, None)?;
         let saved = SavedRun::open(&folder)?;
-        terminal::print(&vllm::summary(&vllm::first_figures(&run, &options, saved.events()?)?, &options))?;
+        terminal::print_unless_json(&vllm::summary(
+            &vllm::first_figures(&run, &options, saved.events()?)?,
+            &options,
+        ))?;
         if is_saved {
             let model = flags.server.model.as_ref().or(run.plan().model.as_ref()).map_or("", String::as_str);
             let began = jiff::Timestamp::from_microsecond(run.header.origin_unix_us.cast_signed());

@@ -1,13 +1,14 @@
 //! The command line as a whole: which commands there are, and which one was asked for.
 
 use clap::error::{ContextKind, ContextValue};
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::{
     ab, bench, bisect, compare, diagnose, explain, history, manual, merge, predict, report, run, search,
-    selftest, serve, sweep, tune,
+    selftest, serve, surface, sweep, tune,
 };
 use crate::app::cli::{self, arguments};
+use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 
 /// Load tests for streaming LLM servers: numbers you can trust, and the reason behind them.
@@ -62,6 +63,8 @@ pub enum Command {
     Serve(Box<serve::Serve>),
     /// Measure llmbench's own error and highest load on this machine
     Selftest(selftest::Selftest),
+    /// Print the JSON Schema of run.json and of the other JSON
+    Schema(manual::Schema),
     /// Print the completions for a shell
     Completions(manual::Completions),
     /// Print or install the man pages
@@ -86,8 +89,9 @@ pub fn execute(command: Command) -> Result<Exit> {
         Command::Bisect(bisect) => bisect.execute(),
         Command::Report(report) => report.execute(),
         Command::Merge(merge) => merge.execute(),
-        Command::Completions(completions) => completions.execute(Cli::command()),
-        Command::Man(man) => man.execute(Cli::command()),
+        Command::Completions(completions) => completions.execute(definition()),
+        Command::Man(man) => man.execute(definition()),
+        Command::Schema(schema) => schema.execute(),
         Command::Serve(serve) => serve.execute(),
         Command::Search(search) => search.execute(),
         Command::Predict(predict) => predict.execute(),
@@ -96,45 +100,57 @@ pub fn execute(command: Command) -> Result<Exit> {
     }
 }
 
+fn definition() -> clap::Command {
+    surface::shape(Cli::command())
+}
+
 pub fn parse() -> Result<Command> {
-    Cli::try_parse_from(cli::words()?).map(|cli| cli.command).map_err(|mut error| {
-        if !error.use_stderr() {
-            let _ = error.print();
-            std::process::exit(Exit::Success as i32);
-        }
-        if error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
-            return Failure::usage(format!("name a command\n\n{error}"));
-        }
-        // clap quotes what it rejects, and that may be a key behind a mistyped flag.
-        crate::data::secrets::register_in_arguments(&arguments());
-        if error.get(ContextKind::InvalidArg).is_some_and(|flag| flag.to_string().starts_with("--try ")) {
-            let values = error.get(ContextKind::InvalidValue).map(ToString::to_string).unwrap_or_default();
-            crate::data::secrets::register_in_command(&shlex::try_quote(&values).unwrap_or_default());
-        }
-        let command = arguments().into_iter().nth(1).unwrap_or_default();
-        let unknown = error
-            .get(ContextKind::InvalidArg)
-            .filter(|_| error.kind() == clap::error::ErrorKind::UnknownArgument)
-            .map(ToString::to_string);
-        let name = unknown.as_ref().and_then(|unknown| unknown.strip_prefix("--"));
-        let measures = ["sweep", "run", "search", "predict", "diagnose", "ab", "bisect", "tune"];
-        let setting = name.filter(|_| measures.contains(&command.as_str()));
-        let begins_one_of_ours = |name: &str| cli::Flags::names().iter().any(|own| own.starts_with(name));
-        let is_vllms = setting.is_some_and(|name| cli::is_vllm_flag(name) && !begins_one_of_ours(name));
-        let is_stray_run = command == "gate" && unknown.is_some() && name.is_none();
-        let meant = if is_stray_run { Some("baseline") } else { setting.and_then(cli::setting_for) };
-        if let Some(flag) = meant {
-            error.remove(ContextKind::Suggested);
-            error.remove(ContextKind::Usage);
-            error.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{flag}")));
-        }
-        let message = cli::error_message(&error);
-        if is_vllms && meant.is_none() {
-            let first_line = message.lines().next().unwrap_or_default();
-            return Failure::usage(format!("{first_line}\n\n{}.", cli::BENCH_SERVE_ADVICE));
-        }
-        Failure::usage(message)
-    })
+    let mut definition = definition();
+    let mut matches = definition.try_get_matches_from_mut(cli::words()?).map_err(as_failure)?;
+    surface::refuse_unused(&definition, &matches)?;
+    let innermost = std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last();
+    terminal::set_quiet(innermost.is_some_and(|own| own.get_flag("quiet")));
+    Cli::from_arg_matches_mut(&mut matches).map(|cli| cli.command).map_err(as_failure)
+}
+
+/// Help is no failure, and ends the process here.
+fn as_failure(mut error: clap::Error) -> Failure {
+    if !error.use_stderr() {
+        let _ = error.print();
+        std::process::exit(Exit::Success as i32);
+    }
+    if error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        return Failure::usage(format!("name a command\n\n{error}"));
+    }
+    // clap quotes what it rejects, and that may be a key behind a mistyped flag.
+    crate::data::secrets::register_in_arguments(&arguments());
+    if error.get(ContextKind::InvalidArg).is_some_and(|flag| flag.to_string().starts_with("--try ")) {
+        let values = error.get(ContextKind::InvalidValue).map(ToString::to_string).unwrap_or_default();
+        crate::data::secrets::register_in_command(&shlex::try_quote(&values).unwrap_or_default());
+    }
+    let command = arguments().into_iter().nth(1).unwrap_or_default();
+    let unknown = error
+        .get(ContextKind::InvalidArg)
+        .filter(|_| error.kind() == clap::error::ErrorKind::UnknownArgument)
+        .map(ToString::to_string);
+    let name = unknown.as_ref().and_then(|unknown| unknown.strip_prefix("--"));
+    let measures = ["sweep", "run", "search", "predict", "diagnose", "ab", "bisect", "tune"];
+    let setting = name.filter(|_| measures.contains(&command.as_str()));
+    let begins_one_of_ours = |name: &str| cli::Flags::names().iter().any(|own| own.starts_with(name));
+    let is_vllms = setting.is_some_and(|name| cli::is_vllm_flag(name) && !begins_one_of_ours(name));
+    let is_stray_run = command == "gate" && unknown.is_some() && name.is_none();
+    let meant = if is_stray_run { Some("baseline") } else { setting.and_then(cli::setting_for) };
+    if let Some(flag) = meant {
+        error.remove(ContextKind::Suggested);
+        error.remove(ContextKind::Usage);
+        error.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{flag}")));
+    }
+    let message = cli::error_message(&error);
+    if is_vllms && meant.is_none() {
+        let first_line = message.lines().next().unwrap_or_default();
+        return Failure::usage(format!("{first_line}\n\n{}.", cli::BENCH_SERVE_ADVICE));
+    }
+    Failure::usage(message)
 }
 
 #[cfg(test)]
@@ -142,8 +158,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn every_short_help_fits_a_screen_and_offers_json() {
+        let mut main = definition().term_width(80).disable_help_subcommand(true);
+        main.build();
+        let nested = main.get_subcommands().flat_map(clap::Command::get_subcommands);
+        for command in main.get_subcommands().chain(nested).filter(|command| !command.has_subcommands()) {
+            let help = command.clone().render_help().to_string();
+            assert!(help.lines().count() <= 50 && help.contains("--format"), "{help}");
+        }
+    }
+
+    #[test]
     fn every_commands_help_has_examples_that_parse() {
-        for command in Cli::command().get_subcommands().filter(|command| !command.is_hide_set()) {
+        for command in definition().get_subcommands().filter(|command| !command.is_hide_set()) {
             let help =
                 command.get_after_help().map(ToString::to_string).unwrap_or_default().replace("\\\n", "");
             let examples: Vec<&str> = help
@@ -159,7 +186,8 @@ mod tests {
                     .map(str::trim)
                     .filter(|part| part.starts_with('-') || part.starts_with("llmbench"));
                 let words = parts.flat_map(|part| shlex::split(part).unwrap());
-                let parsed = Cli::try_parse_from(words.take_while(|word| word != ">" && word != "|"));
+                let parsed =
+                    definition().try_get_matches_from(words.take_while(|word| word != ">" && word != "|"));
                 assert!(parsed.is_ok(), "{example}: {}", parsed.err().unwrap());
             }
         }

@@ -22,7 +22,7 @@ Examples:
   llmbench compare vllm=runs/a sglang=runs/b llama.cpp=runs/c --by ttft.p99
   llmbench compare runs/before runs/after --format html > comparison.html")]
 pub struct Compare {
-    /// Run folders; NAME=RUN gives one a name. Of two, the first is the baseline; more are ranked
+    /// Run folders, or result files of `vllm bench serve`; NAME=RUN gives one a name. Of two, the first is the baseline; more are ranked
     #[arg(value_name = "RUN", required = true, num_args = 2..)]
     runs: Vec<RunArgument>,
     /// The figure to rank by, such as ttft.p99 [default: throughput, or at a set rate e2e.p50]
@@ -37,6 +37,7 @@ pub struct Compare {
     /// A setting in which the runs may differ, such as temperature, or broken work to accept, such as short-output
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     allow: Vec<String>,
+    /// The form of the answer
     #[arg(long, default_value = "table", ignore_case = true)]
     format: ComparisonFormat,
 }
@@ -60,6 +61,7 @@ pub struct Gate {
     /// An objective for every step, such as 'ttft.p99<500ms' [default: those the run was measured with]
     #[arg(long, value_delimiter = ',')]
     slo: Vec<Slo>,
+    /// The form of the answer
     #[arg(long, default_value = "table", ignore_case = true)]
     format: ComparisonFormat,
 }

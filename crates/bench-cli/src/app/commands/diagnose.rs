@@ -1,11 +1,12 @@
 //! `llmbench diagnose`: short experiments that name what is wrong with a server.
 
-use clap::CommandFactory;
 use clap::builder::PossibleValuesParser;
 
-use super::measure::{make_room_for, with_context};
-use crate::app::cli::{self, Flags, Settings, ShardFlags};
+use super::measure::with_context;
+use super::publish;
+use crate::app::cli::{self, MeasurementFlags};
 use crate::app::experiments::diagnose::{self, Options};
+use crate::app::open_files::make_room_for;
 use crate::app::planner::DraftPlan;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
@@ -24,7 +25,6 @@ Examples:
   llmbench diagnose --url localhost:8000 --concurrency 64 --input-tokens 2000 --output-tokens 200
   llmbench diagnose --url https://llm.example.com --gentle --dry-run
   llmbench diagnose --url localhost:11434 --only queueing,truncated-prompt")]
-#[command(mut_args(ShardFlags::hidden))]
 pub struct Diagnose {
     /// Run only the experiments for these findings
     #[arg(long, value_name = "CODE", value_delimiter = ',', value_parser = PossibleValuesParser::new(diagnose::codes()))]
@@ -33,15 +33,18 @@ pub struct Diagnose {
     #[arg(long)]
     gentle: bool,
     #[command(flatten)]
-    flags: Flags,
+    measurement: MeasurementFlags,
 }
 
 impl Diagnose {
-    pub fn execute(mut self) -> Result<Exit> {
+    pub fn execute(self) -> Result<Exit> {
         let is_wanted = |code: &&str| self.only.is_empty() || self.only.iter().any(|only| only == code);
         let checks: Vec<String> = diagnose::codes().filter(is_wanted).map(str::to_owned).collect();
-        let (has_workload, has_load) = (self.has_any_of("Workload"), self.has_any_of("Load"));
-        let is_given = has_workload || has_load;
+        let mut measurement = self.measurement.load(None)?;
+        let has_load = measurement.flags.has_any_under("Load")
+            || measurement.steps()?.iter().any(|step| step.load.is_given());
+        let is_given =
+            has_load || measurement.flags.has_any_under("Workload") || measurement.scenario.is_some();
         if self.gentle && is_given {
             return Err(Failure::usage(
                 "--gentle sends only its own small requests, so it takes no workload or load",
@@ -49,13 +52,14 @@ impl Diagnose {
         }
         if !is_given {
             // The steps are chosen as the answers come; this one only sizes the preflight.
-            self.flags.set("input-tokens", [diagnose::CALIBRATION_TOKENS.to_string()]);
-            self.flags.set("output-tokens", ["2"]);
+            measurement.flags.set("input-tokens", diagnose::CALIBRATION_TOKENS.to_string())?;
+            measurement.flags.set("output-tokens", "2")?;
         }
-        let settings = self.flags.settings()?;
+        let steps = measurement.steps()?;
+        let settings = &steps[0];
         settings.sharding.refuse("diagnose")?;
-        let mut draft = DraftPlan::new(cli::run_spec(std::slice::from_ref(&settings))?)?;
-        if draft.targets.iter().any(|target| !target.replicas.is_empty()) {
+        let mut draft = DraftPlan::new(cli::run_spec(&steps)?)?;
+        if draft.targets.len() > 1 || draft.targets.iter().any(|target| !target.replicas.is_empty()) {
             return Err(Failure::usage("diagnose examines one server; run it for each --url in turn"));
         }
         if draft.steps.len() > MOST_GIVEN_STEPS {
@@ -75,24 +79,17 @@ impl Diagnose {
             finds_its_load: !has_load,
         };
         if settings.dry_run {
-            return terminal::print(&diagnose::describe(&checks, &options(&draft))).map(|()| Exit::Success);
+            return publish::dry_run(&diagnose::describe(&checks, &options(&draft)), &options(&draft).given);
         }
         make_room_for(if self.gentle { 0 } else { diagnose::MOST_CONNECTIONS.into() })?;
         with_context(async |context| {
             let endpoints = context.connect(&mut draft).await?;
             let (options, slos) = (options(&draft), draft.slos.clone());
             terminal::say(&diagnose::budget_in_words(&options));
-            let plan = Plan { checks, slos, ..Plan::default() };
+            let plan = Plan { checks, slos, scenario: measurement.scenario_name(), ..Plan::default() };
             let mut session = context.session(plan, endpoints, settings.out.as_deref())?;
             let measured = diagnose::diagnose(&mut session, &options).await;
             context.conclude(session, measured).await.map(|_| Exit::Success)
         })
-    }
-
-    /// Whether a flag under this heading of the help was given.
-    fn has_any_of(&self, heading: &str) -> bool {
-        let command = Settings::command();
-        let mut under = command.get_arguments().filter(|flag| flag.get_help_heading() == Some(heading));
-        under.any(|flag| flag.get_long().is_some_and(|name| self.flags.has(name)))
     }
 }

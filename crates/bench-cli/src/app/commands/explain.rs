@@ -74,6 +74,7 @@ pub struct Explain {
     /// Accept any TLS certificate
     #[arg(long)]
     insecure: bool,
+    /// The form of the answer
     #[arg(long, default_value = "table", ignore_case = true)]
     format: IncidentFormat,
     /// The folder to save in [default: a new one below runs/]

@@ -31,6 +31,7 @@ pub struct History {
     /// A setting in which the builds may differ, such as requests or model, or broken work to accept, such as short-output
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     allow: Vec<String>,
+    /// The form of the answer
     #[arg(long, default_value = "table", ignore_case = true)]
     format: OverviewFormat,
 }

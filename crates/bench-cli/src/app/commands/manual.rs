@@ -1,9 +1,24 @@
-//! `llmbench completions` and `llmbench man`: what a shell and `man` need, from the definitions behind `--help`.
+//! `llmbench completions`, `man` and `schema`: what a shell, `man` and a program need, from the definitions in the code.
 
 use std::path::PathBuf;
 
+use serde_json::json;
+
 use crate::app::{output, terminal};
 use crate::data::exit::{Exit, Failure, Result};
+use crate::report;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  llmbench schema > run.schema.json")]
+pub struct Schema {}
+
+impl Schema {
+    pub fn execute(self) -> Result<Exit> {
+        terminal::print(&report::json(&report::schema())).map(|()| Exit::Success)
+    }
+}
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -20,7 +35,8 @@ impl Completions {
     pub fn execute(self, mut main: clap::Command) -> Result<Exit> {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut main, "llmbench", &mut script);
-        terminal::print(&String::from_utf8_lossy(&script)).map(|()| Exit::Success)
+        let script = String::from_utf8_lossy(&script);
+        terminal::answer(|| script.to_string(), || json!({"script": script})).map(|()| Exit::Success)
     }
 }
 
@@ -45,14 +61,16 @@ impl Man {
             let command = self.command.iter().try_fold(&main, |parent, name| parent.find_subcommand(name));
             let command = command
                 .ok_or_else(|| Failure::usage("there is no such command; `llmbench --help` lists them"))?;
-            return terminal::print(&page(command)).map(|()| Exit::Success);
+            return terminal::answer(|| page(command), || json!({"page": page(command)}))
+                .map(|()| Exit::Success);
         };
         let visible = || main.get_subcommands().filter(|command| !command.is_hide_set());
         let commands = visible().chain(visible().flat_map(clap::Command::get_subcommands)).chain([&main]);
         let file =
             |command: &clap::Command| (clap_mangen::Man::new(command.clone()).get_filename(), page(command));
-        output::write_all(folder, &commands.map(file).collect::<Vec<_>>(), "\n.TH llmbench", "--out")?;
-        Ok(Exit::Success)
+        let paths =
+            output::write_all(folder, &commands.map(file).collect::<Vec<_>>(), "\n.TH llmbench", "--out")?;
+        terminal::answer(String::new, || json!({"files": paths})).map(|()| Exit::Success)
     }
 }
 

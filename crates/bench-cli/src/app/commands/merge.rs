@@ -2,14 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::analysis::document::RunDocument;
+use super::publish;
 use crate::analysis::merge::{self, Part};
 use crate::analysis::run::Run;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::{self, Folder, SavedRun};
 use crate::data::verdict::Verdict;
-use crate::report::{self, Colour, Format};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -44,18 +43,19 @@ impl Merge {
         )?;
         merge.warnings.iter().for_each(|warning| terminal::say(&format!("warning: {warning}.")));
         // Each shard's two files are open at once.
-        super::measure::make_room_for(2 * saved.len() as u64)?;
+        crate::app::open_files::make_room_for(2 * saved.len() as u64)?;
         let mut folder = Folder::create(self.out.as_deref())?;
         let events = merge.events(|place| saved[place].events())?;
         let copied = events.map(|entry| entry.and_then(|entry| folder.append(&entry).map(|()| entry)));
         let run = Run::replay(merge.header.clone(), copied)?;
         folder.flush()?;
-        folder.documents.save_run(&RunDocument::new(&run, None))?;
-        folder.documents.save_report(&report::render(&run, Format::Html, Colour::Off))?;
-        terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
+        publish::save(&run, &folder.documents)?;
+        publish::print(&run)?;
         terminal::say(&format!("\nSaved in {}", folder.path().display()));
         if run.steps.iter().all(|step| step.summary.requests.ok == 0) {
-            return Err(Failure::cannot_measure("no request succeeded in any shard; see the notes above"));
+            return Err(Failure::cannot_measure(
+                "no request succeeded in any shard; the merged report has the errors",
+            ));
         }
         if let Some(down) = run.server_down().filter(|_| run.slo_verdict() != Some(Verdict::Fail)) {
             return Err(Failure::cannot_measure(down));

@@ -14,12 +14,14 @@ mod manual;
 mod measure;
 mod merge;
 mod predict;
+mod publish;
 mod report;
 mod run;
 mod saved;
 mod search;
 mod selftest;
 mod serve;
+mod surface;
 mod sweep;
 mod tune;
 

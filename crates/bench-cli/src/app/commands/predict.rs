@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use super::measure::with_context;
+use super::publish;
 use super::sweep::exit_code;
-use crate::analysis::document::RunDocument;
 use crate::analysis::model::{Detail, Unit};
-use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
+use crate::app::cli::{self, MeasurementFlags, Settings};
 use crate::app::experiments::predict::{
     Learnt, Predictor, Question, check_day, long_run, probe, unit_of_capacity,
 };
@@ -18,7 +18,6 @@ use crate::data::plan::{Plan, StepPlan, TargetPlan};
 use crate::data::secrets;
 use crate::data::units::{Rate, Span};
 use crate::data::what_if::{self, Change, Choices};
-use crate::report::{self, Colour, Format};
 
 /// Where the measurements of a live server go, within the prediction's folder.
 const MEASURED: &str = "measured";
@@ -31,58 +30,51 @@ const MOST_PLAIN_REQUESTS: f64 = 1e5;
 #[command(
     arg_required_else_help = true,
     after_help = "\
-Without a SOURCE it measures the target for about two minutes. With --target-rate, or with --slo and no load, it \
-also predicts the capacity. A prediction passes no gate.
+Without a SOURCE it measures the server for about two minutes. With --slo and no load, it predicts the capacity.
 
 Examples:
-  llmbench predict runs/sweep --concurrency 16,64,256 --input-tokens 4000
-  llmbench predict --url localhost:8000 --trace day.jsonl --speed 1,2
-  llmbench predict results.csv --slo 'ttft.p95<800ms' --target-rate 40/s --price 3/h
-  llmbench predict runs/sweep --rate 40/s --set replicas=1..8 --set max_running=64,128 --slo 'ttft.p90<1s' --price 3/h
-  llmbench predict runs/sweep --trace day.csv --autoscale 5min --slo 'ttft.p90<1s' --price 3/h"
+  llmbench predict runs/a --concurrency 16,64,256 --input-tokens 4000
+  llmbench predict --url localhost:8000 --slo 'ttft.p90<1s' --target-rate 40/s
+  llmbench predict runs/a --rate 40/s --set replicas=1..8 --slo 'ttft.p90<1s'"
 )]
-#[command(mut_args(ShardFlags::hidden))]
 pub struct Predict {
-    /// Run folders, result files of `vllm bench serve`, or a CSV of concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms
+    /// Run folders, or result files of `vllm bench serve`
+    ///
+    /// A CSV of concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms will do too.
     #[arg(value_name = "SOURCE")]
     sources: Vec<PathBuf>,
-    /// Take the workload and load from a scenario; flags override it
-    #[arg(long, value_name = "NAME")]
-    scenario: Option<String>,
     /// Say how many replicas this rate needs: 40/s
     #[arg(long, value_name = "RATE")]
     target_rate: Option<Rate>,
-    /// Predict another deployment; repeat for more keys, and a list or 1..8 is ranked. The keys are max_running,
-    /// token_budget, kv_tokens, prefix_cache, replicas, prefill_workers, routing and speed
+    /// Change replicas, kv_tokens, max_running or more; a list or 1..8 is ranked
+    ///
+    /// Repeat it for more keys. Those of one worker are max_running, token_budget, kv_tokens (its KV cache) and
+    /// prefix_cache (on, off). The others are replicas, prefill_workers, routing (round-robin, least-loaded,
+    /// cache-aware) and speed (a factor).
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<Choices>,
-    /// Plan a trace or a shape: a fixed fleet, beside replicas that follow the load and take so long to start
+    /// Plan a --trace or a --shape, with replicas that take so long to start
     #[arg(long, value_name = "TIME", conflicts_with = "target_rate")]
     autoscale: Option<Span>,
     #[command(flatten)]
-    flags: Flags,
+    measurement: MeasurementFlags,
 }
 
 impl Predict {
     pub fn execute(self) -> Result<Exit> {
+        let measurement = self.measurement.load(None)?;
         if let Some(flag) = ["url", "serve", "engine"]
             .into_iter()
-            .find(|flag| self.flags.has(flag) && !self.sources.is_empty())
+            .find(|flag| measurement.flags.has(flag) && !self.sources.is_empty())
         {
             return Err(Failure::usage(format!(
                 "predict learns from saved results or from a live server, so give a SOURCE or --{flag}, not both"
             )));
         }
-        let scenario = self.scenario.as_deref().map(Scenario::load).transpose()?;
-        let settings_for = |is_bundled: bool| match &scenario {
-            Some(scenario) if is_bundled => scenario.settings(&self.flags),
-            Some(scenario) => scenario.settings_for_another_server(&self.flags),
-            None => Ok(vec![self.flags.settings_for(is_bundled)?]),
-        };
-        let allowed = settings_for(self.sources.is_empty())?.swap_remove(0).gate.allow;
+        let allowed = measurement.steps_for(self.sources.is_empty())?.swap_remove(0).gate.allow;
         let saved =
             (!self.sources.is_empty()).then(|| Learnt::from_files(&self.sources, &allowed)).transpose()?;
-        let settings = settings_for(saved.as_ref().is_none_or(|learnt| learnt.target.bundled))?;
+        let settings = measurement.steps_for(saved.as_ref().is_none_or(|learnt| learnt.target.bundled))?;
         settings.iter().try_for_each(|step| step.sharding.refuse("predict"))?;
         let mut draft = DraftPlan::new(cli::run_spec(&settings)?)?;
         if draft.steps.iter().any(|step| !step.workload.task.generates()) {
@@ -127,7 +119,7 @@ impl Predict {
         let source = learnt.source(draft.datasets.clone());
         let plan = Plan {
             command: secrets::scrub_arguments(cli::arguments()),
-            scenario: self.scenario,
+            scenario: measurement.scenario_name(),
             targets: draft
                 .targets
                 .iter()
@@ -168,9 +160,8 @@ impl Predict {
             return Err(failure);
         }
         folder.close()?;
-        folder.documents.save_run(&RunDocument::new(&run, None))?;
-        folder.documents.save_report(&report::render(&run, Format::Html, Colour::Off))?;
-        terminal::print(&report::render(&run, Format::Table, terminal::colour()))?;
+        publish::save(&run, &folder.documents)?;
+        publish::print(&run)?;
         terminal::say(&format!("\nSaved in {}", out.display()));
         Ok(exit_code(&run))
     }
@@ -196,7 +187,7 @@ fn dry_run(mut draft: DraftPlan, saved: Option<&Learnt>) -> Result<Exit> {
         }
     };
     draft.fill_defaults(&[]);
-    terminal::print(&format!("{}\n{cost}\n", planner::describe_steps(&draft))).map(|()| Exit::Success)
+    publish::dry_run(&format!("{}\n{cost}\n", planner::describe_steps(&draft)), &draft.steps)
 }
 
 /// `limit_in` is present if the highest load that meets the SLOs matters.
@@ -218,8 +209,8 @@ fn measure(
         let mut session = context.session(plan, endpoints, Some(&folder))?;
         let limit_under = limit_in.map(|unit| (&draft.slos[..], unit));
         let measured = probe(&mut session, Question { steps: &draft.steps, limit_under, deployments }).await;
-        session.run.header.complete = measured.is_ok();
-        measured.and(session.save())?;
+        let saved = session.finish(measured.is_ok());
+        measured.and(saved)?;
         let first_error =
             session.run.steps.iter().flat_map(|step| step.summary.error_samples.values()).next().cloned();
         Learnt::new(&[session.run], &[], vec![folder.display().to_string()]).map_err(|failure| {

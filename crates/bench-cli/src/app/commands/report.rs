@@ -3,16 +3,15 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use crate::analysis::document::RunDocument;
-use crate::analysis::run::Run;
+use super::saved::Source;
 use crate::app::{output, terminal};
 use crate::data::exit::{Exit, Failure, Result};
-use crate::data::folder::{ObservedRun, SavedRun};
+use crate::data::folder::ObservedRun;
 use crate::data::observed::Incident;
 use crate::data::price::Price;
 use crate::report::IncidentFormat;
 use crate::report::export::requests;
-use crate::report::{self, Format};
+use crate::report::{self, Format, RunFile};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -21,15 +20,16 @@ Examples:
   llmbench report runs/baseline --format csv > steps.csv
   llmbench report runs/baseline --format parquet > requests.parquet")]
 pub struct Report {
-    /// A run folder
+    /// A run folder, or a result file of `vllm bench serve`
     run: PathBuf,
+    /// The form of the report
     #[arg(long, default_value = "table", ignore_case = true)]
     format: ReportFormat,
     /// What one replica costs, such as 3/h [default: the price that the run was measured with]
     #[arg(long)]
     price: Option<Price>,
     /// Save each chart as an SVG file in this folder, and list the files
-    #[arg(long, value_name = "DIR", conflicts_with = "format")]
+    #[arg(long, value_name = "DIR")]
     charts: Option<PathBuf>,
 }
 
@@ -53,17 +53,23 @@ enum ReportFormat {
 
 impl Report {
     pub fn execute(self) -> Result<Exit> {
+        if self.charts.is_some() && !matches!(self.format, ReportFormat::Table | ReportFormat::Json) {
+            return Err(Failure::usage(
+                "--charts saves files and lists them, so its only other --format is json",
+            ));
+        }
         if let Some(observed) = ObservedRun::open(&self.run)? {
             return self.of_incident(&observed.incident);
         }
-        let saved = SavedRun::open(&self.run)?;
+        let saved = Source::open(&self.run)?;
+        if matches!(self.format, ReportFormat::Parquet | ReportFormat::RequestsCsv | ReportFormat::Vllm) {
+            saved.check_has_requests()?;
+        }
         if matches!(self.format, ReportFormat::Parquet) && std::io::stdout().is_terminal() {
             return Err(Failure::usage("Parquet is binary, so send it to a file: > requests.parquet"));
         }
-        let mut header = saved.header.clone();
-        header.plan.price_per_hour = self.price.or(header.plan.price_per_hour);
         // A damaged folder is refused here, before any row is written.
-        let run = Run::replay(header, saved.events()?)?;
+        let run = saved.run(|plan| plan.price_per_hour = self.price.or(plan.price_per_hour))?;
         if let Some(folder) = &self.charts {
             return save_charts(report::charts(&run), folder);
         }
@@ -83,8 +89,7 @@ impl Report {
                 return terminal::print_with(|out| write(out, &run.header, events)).map(|()| Exit::Success);
             }
             ReportFormat::Json => {
-                let json = serde_json::to_string_pretty(&RunDocument::new(&run, None)).unwrap_or_default();
-                return terminal::print(&(json + "\n")).map(|()| Exit::Success);
+                return terminal::print(&report::json(&RunFile::of(&run))).map(|()| Exit::Success);
             }
             // It lists every request, and so reads them again as it writes.
             ReportFormat::Vllm => {
@@ -119,7 +124,7 @@ impl Report {
 fn save_charts(charts: Vec<(String, String)>, folder: &Path) -> Result<Exit> {
     const MARK: &str = "<!-- Drawn by llmbench, which may replace this file. -->\n";
     let charts: Vec<_> = charts.into_iter().map(|(name, svg)| (name, svg + MARK)).collect();
-    output::write_all(folder, &charts, MARK, "--charts")?;
-    let paths: String = charts.iter().map(|(name, _)| format!("{}\n", folder.join(name).display())).collect();
-    terminal::print(&paths).map(|()| Exit::Success)
+    let paths = output::write_all(folder, &charts, MARK, "--charts")?;
+    let lines = || paths.iter().map(|path| format!("{path}\n")).collect();
+    terminal::answer(lines, || serde_json::json!({"files": paths})).map(|()| Exit::Success)
 }

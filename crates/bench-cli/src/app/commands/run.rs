@@ -1,6 +1,8 @@
 //! `llmbench run`: a sweep from a scenario.
 
-use crate::app::cli::{Flags, Scenario};
+use serde_json::json;
+
+use crate::app::cli::{MeasurementFlags, Scenario};
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 
@@ -11,29 +13,23 @@ Examples:
   llmbench run smoke --url localhost:8000
   llmbench run nightly.toml --concurrency 32")]
 pub struct RunScenario {
-    /// A TOML file, or the name of a built-in scenario
-    scenario: Option<String>,
+    /// Short for --scenario
+    #[arg(value_name = "SCENARIO", conflicts_with = "scenario")]
+    named: Option<String>,
     #[command(flatten)]
-    flags: Flags,
+    measurement: MeasurementFlags,
 }
 
 impl RunScenario {
     pub fn execute(self) -> Result<Exit> {
-        let name = match self.scenario {
-            Some(name) => name,
-            None if self.flags.is_empty() => return list(),
-            None => {
-                return Err(Failure::usage(
-                    "name a scenario to run; `llmbench run` alone lists them, and `llmbench sweep` needs none",
-                ));
-            }
-        };
-        let scenario = Scenario::load(&name)?;
-        let steps = scenario.settings(&self.flags)?;
-        if !scenario.description.is_empty() {
-            terminal::say(&scenario.description);
+        let measurement = self.measurement.load(self.named)?;
+        match measurement.scenario {
+            Some(_) => super::sweep::sweep(&measurement),
+            None if measurement.flags.is_empty() => list(),
+            None => Err(Failure::usage(
+                "name a scenario to run; `llmbench run` alone lists them, and `llmbench sweep` needs none",
+            )),
         }
-        super::sweep::sweep(&steps, Some(name))
     }
 }
 
@@ -42,5 +38,8 @@ fn list() -> Result<Exit> {
     let entry = |scenario: &Scenario| {
         format!("{}\n{}\n", scenario.name, textwrap::fill(&scenario.description, &options))
     };
-    terminal::print(&Scenario::built_in()?.iter().map(entry).collect::<String>()).map(|()| Exit::Success)
+    let all = Scenario::built_in()?;
+    let as_json = |scenario: &Scenario| json!({"name": scenario.name, "description": scenario.description});
+    let json = || json!({"scenarios": all.iter().map(as_json).collect::<Vec<_>>()});
+    terminal::answer(|| all.iter().map(entry).collect(), json).map(|()| Exit::Success)
 }

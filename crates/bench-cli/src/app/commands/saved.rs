@@ -5,9 +5,59 @@ use std::path::{Path, PathBuf};
 
 use crate::analysis::compare::Named;
 use crate::analysis::run::Run;
+use crate::data::event::Entry;
 use crate::data::exit::{Failure, Result};
 use crate::data::folder::SavedRun;
+use crate::data::imported::Imported;
 use crate::data::plan::Plan;
+use crate::load::results;
+
+/// What a run is computed from.
+pub enum Source {
+    Folder(SavedRun),
+    VllmResults(Imported),
+}
+
+impl Source {
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_file() && !path.ends_with("run.json") {
+            results::import(path).map(Self::VllmResults)
+        } else {
+            SavedRun::open(path).map(Self::Folder)
+        }
+    }
+
+    /// `ask` may change the plan's SLOs, gate and price, which decide what is computed from the records.
+    pub fn run(&self, ask: impl FnOnce(&mut Plan)) -> Result<Run> {
+        let mut header = match self {
+            Self::Folder(saved) => saved.header.clone(),
+            Self::VllmResults(imported) => imported.header.clone(),
+        };
+        ask(&mut header.plan);
+        match self {
+            Self::Folder(saved) => Run::replay(header, saved.events()?),
+            Self::VllmResults(imported) => Ok(Run::of_imported(header, &imported.steps)),
+        }
+    }
+
+    pub fn events(&self) -> Result<Box<dyn Iterator<Item = Result<Entry>> + '_>> {
+        Ok(match self {
+            Self::Folder(saved) => Box::new(saved.events()?),
+            Self::VllmResults(imported) => Box::new(imported.entries().map(Ok)),
+        })
+    }
+
+    pub fn check_has_requests(&self) -> Result<()> {
+        match self {
+            Self::VllmResults(imported) if imported.steps.iter().any(|step| step.records.is_empty()) => {
+                Err(Failure::usage(
+                    "this format lists each request, and the result file has only totals; vLLM writes the rest with --save-detailed",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
 
 /// A run folder, or `NAME=FOLDER`.
 #[derive(Clone)]
@@ -44,19 +94,16 @@ pub struct Saved {
 }
 
 impl Saved {
-    /// `ask` may change the plan's SLOs and gate, which decide what is computed from the records.
     pub fn open(argument: &RunArgument, ask: impl FnOnce(&mut Plan)) -> Result<Self> {
-        let saved = SavedRun::open(&argument.path)?;
+        let run = Source::open(&argument.path)?.run(ask)?;
         let name = argument.name.clone().unwrap_or_else(|| argument.path.display().to_string());
-        if saved.header.tuning.is_some() {
+        if run.header.tuning.is_some() {
             return Err(Failure::usage(format!(
                 "{name} holds a tuning; its runs are in {}",
                 argument.path.join("settings").display()
             )));
         }
-        let mut header = saved.header.clone();
-        ask(&mut header.plan);
-        Ok(Self { name, run: Run::replay(header, saved.events()?)? })
+        Ok(Self { name, run })
     }
 
     /// As one side of a comparison.

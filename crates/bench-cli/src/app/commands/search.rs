@@ -1,12 +1,13 @@
 //! `llmbench search`: the highest load that meets the SLOs.
 
-use super::measure::{make_room_for, with_context};
+use super::measure::with_context;
+use super::publish;
 use crate::analysis::sizing;
-use crate::app::cli::{self, Flags, Scenario, Settings, ShardFlags};
-use crate::app::experiments::search::{Axis, Search};
+use crate::app::cli::{self, Measurement, MeasurementFlags, Settings};
+use crate::app::experiments::search::{LoadKind, Search};
+use crate::app::open_files::make_room_for;
 use crate::app::planner::{self, DraftPlan};
 use crate::app::session::Session;
-use crate::app::terminal;
 use crate::data::costs::Costs;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
@@ -22,18 +23,26 @@ const HIGHEST_RATE: f64 = 10_000.0;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
---concurrency or --rate gives the load to start from, and --requests the fewest in a step. Exits 0 with a confirmed capacity, 1 if no load meets the SLOs, \
-3 if the server dies, and 4 if the boundary could not be confirmed.
+Exit codes: 0 a capacity was confirmed, 1 no load meets the SLOs, 3 the server died, 4 not confirmed.
 
 Examples:
-  llmbench search --url localhost:8000 --slo 'ttft.p99<500ms' --slo 'tpot.p90<50ms'
-  llmbench search --url localhost:8000 --by rate --slo 'e2e.p95<5s' --input-tokens 2000
-  llmbench search chat --url localhost:8000 --slo 'ttft.p95<800ms' --target-rate 40/s --price 3/h")]
-#[command(mut_args(ShardFlags::hidden))]
+  llmbench search --url localhost:8000 --slo 'ttft.p90<1s' --slo 'tpot.p90<50ms'
+  llmbench search --url localhost:8000 --slo 'ttft.p90<1s' --target-rate 40/s")]
 pub struct SearchCommand {
-    /// Take the workload, target and SLOs from this scenario; flags override it
-    scenario: Option<String>,
-    /// What to raise [default: concurrency, or rate with --rate or --target-rate]
+    /// Short for --scenario
+    #[arg(value_name = "SCENARIO", conflicts_with = "scenario")]
+    named: Option<String>,
+    #[command(flatten)]
+    bounds: Bounds,
+    #[command(flatten)]
+    measurement: MeasurementFlags,
+}
+
+#[derive(clap::Args, Default)]
+struct Bounds {
+    /// What to raise [default: concurrency, or rate with --target-rate]
+    ///
+    /// --concurrency or --rate gives the load to start from, and --requests the fewest in a step.
     #[arg(long, ignore_case = true)]
     by: Option<By>,
     /// The highest load to try: users, or a rate with its unit [default: 4096, or 10000/s]
@@ -42,8 +51,12 @@ pub struct SearchCommand {
     /// Say how many replicas this rate needs: 40/s
     #[arg(long, value_name = "RATE")]
     target_rate: Option<Rate>,
-    #[command(flatten)]
-    flags: Flags,
+}
+
+/// A search as it was asked for.
+pub struct CapacitySearch {
+    bounds: Bounds,
+    measurement: Measurement,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -54,7 +67,7 @@ enum By {
 
 /// A search before its server is seen.
 struct Prepared {
-    axis: Axis,
+    axis: LoadKind,
     settings: Settings,
     highest: f64,
     /// As it was asked for, before any default.
@@ -62,12 +75,18 @@ struct Prepared {
 }
 
 impl SearchCommand {
+    pub fn execute(self) -> Result<Exit> {
+        CapacitySearch { bounds: self.bounds, measurement: self.measurement.load(self.named)? }.execute()
+    }
+}
+
+impl CapacitySearch {
     /// With every flag of its own left out.
-    pub fn of(scenario: Option<String>, flags: Flags) -> Self {
-        Self { scenario, by: None, max: None, target_rate: None, flags }
+    pub fn of(measurement: Measurement) -> Self {
+        Self { bounds: Bounds::default(), measurement }
     }
 
-    pub fn execute(self) -> Result<Exit> {
+    fn execute(self) -> Result<Exit> {
         let (prepared, mut draft) = self.prepare()?;
         Folder::check(prepared.settings.out.as_deref())?;
         if prepared.settings.dry_run {
@@ -77,7 +96,7 @@ impl SearchCommand {
         with_context(async |context| {
             make_room_for(0)?;
             let endpoints = context.connect(&mut draft).await?;
-            let plan = Plan { scenario: self.scenario.clone(), steps: Vec::new(), ..draft.plan() };
+            let plan = Plan { scenario: self.measurement.scenario_name(), steps: Vec::new(), ..draft.plan() };
             let mut session = context.session(plan, endpoints.clone(), prepared.settings.out.as_deref())?;
             let found = self.find(&prepared, &mut session, &draft, &endpoints[0]).await;
             let run = context.conclude(session, found).await?;
@@ -114,15 +133,14 @@ impl SearchCommand {
             return Err(Failure::cannot_measure(down));
         }
         let mut capacity = found?;
-        sizing::size(&mut capacity, &session.run, self.target_rate);
+        sizing::size(&mut capacity, &session.run, self.bounds.target_rate);
         session.run.header.capacity = Some(capacity);
         Ok(())
     }
 
     fn prepare(&self) -> Result<(Prepared, DraftPlan)> {
-        let scenario = self.scenario.as_deref().map(Scenario::load).transpose()?;
-        let axis = self.axis(scenario.as_ref())?;
-        let settings = self.settings(scenario.as_ref(), axis)?;
+        let axis = self.axis()?;
+        let settings = self.settings(axis)?;
         settings.sharding.refuse("search")?;
         let draft = DraftPlan::open_ended(cli::run_spec(std::slice::from_ref(&settings))?)?;
         if draft.slos.is_empty() {
@@ -145,7 +163,7 @@ impl SearchCommand {
         let start = pattern.rate_per_s().or(pattern.concurrency().map(f64::from));
         Search {
             axis: prepared.axis,
-            start: start.filter(|_| self.flags.has(flags_of(prepared.axis).0)),
+            start: start.filter(|_| self.measurement.flags.has(flags_of(prepared.axis).0)),
             highest: prepared.highest,
             load: prepared.load.clone(),
             ramp: prepared.settings.load.ramp,
@@ -155,34 +173,34 @@ impl SearchCommand {
         }
     }
 
-    fn axis(&self, scenario: Option<&Scenario>) -> Result<Axis> {
-        let of_scenario =
-            scenario.map(|scenario| scenario.settings(&self.flags)).transpose()?.unwrap_or_default();
-        Ok(match self.by {
-            Some(By::Rate) => Axis::Rate,
-            Some(By::Concurrency) => Axis::Concurrency,
-            None if self.flags.has("concurrency") => Axis::Concurrency,
-            None if self.flags.has("rate") || self.target_rate.is_some() => Axis::Rate,
-            None if of_scenario.iter().any(|step| !step.load.rate.is_empty()) => Axis::Rate,
-            None => Axis::Concurrency,
+    fn axis(&self) -> Result<LoadKind> {
+        let steps = self.measurement.steps()?;
+        Ok(match self.bounds.by {
+            Some(By::Rate) => LoadKind::Rate,
+            Some(By::Concurrency) => LoadKind::Concurrency,
+            None if self.measurement.flags.has("concurrency") => LoadKind::Concurrency,
+            None if self.measurement.flags.has("rate") || self.bounds.target_rate.is_some() => LoadKind::Rate,
+            None if steps.iter().any(|step| !step.load.rate.is_empty()) => LoadKind::Rate,
+            None => LoadKind::Concurrency,
         })
     }
 
     /// With one load, which the search replaces. A scenario's own loads and their lengths are left out.
-    fn settings(&self, scenario: Option<&Scenario>, axis: Axis) -> Result<Settings> {
+    fn settings(&self, axis: LoadKind) -> Result<Settings> {
         let (own, other) = flags_of(axis);
-        if let Some(flag) = [other, "trace", "shape", "repeats"].into_iter().find(|flag| self.flags.has(flag))
+        if let Some(flag) =
+            [other, "trace", "shape", "repeats"].into_iter().find(|flag| self.measurement.flags.has(flag))
         {
             return Err(Failure::usage(format!(
                 "a search by {own} chooses its own steps, so it takes no --{flag}"
             )));
         }
-        let mut flags = self.flags.clone();
-        if !flags.has(own) {
-            flags.set(own, [if axis == Axis::Rate { "1/s" } else { "1" }]);
+        let mut measurement = self.measurement.clone();
+        if !measurement.flags.has(own) {
+            measurement.flags.set(own, if axis == LoadKind::Rate { "1/s" } else { "1" })?;
         }
-        let Some(scenario) = scenario else { return flags.settings() };
-        let mut steps = scenario.settings(&flags)?;
+        let (flags, mut steps) = (&measurement.flags, measurement.steps()?);
+        let Some(scenario) = &measurement.scenario else { return Ok(steps.swap_remove(0)) };
         let sweeps = cli::run_spec(&steps)?.sweeps;
         if sweeps.array_windows().any(|[a, b]| !a.asks_the_same(b)) {
             return Err(Failure::usage(format!(
@@ -200,22 +218,22 @@ impl SearchCommand {
         Ok(settings)
     }
 
-    fn highest(&self, axis: Axis) -> Result<f64> {
-        let highest = match (axis, &self.max) {
-            (Axis::Concurrency, None) => Ok(MOST_USERS),
-            (Axis::Rate, None) => Ok(HIGHEST_RATE),
-            (Axis::Concurrency, Some(users)) => {
+    fn highest(&self, axis: LoadKind) -> Result<f64> {
+        let highest = match (axis, &self.bounds.max) {
+            (LoadKind::Concurrency, None) => Ok(MOST_USERS),
+            (LoadKind::Rate, None) => Ok(HIGHEST_RATE),
+            (LoadKind::Concurrency, Some(users)) => {
                 units::positive_number(users).map(|users| users.clamp(1.0, 1e6).floor())
             }
-            (Axis::Rate, Some(rate)) => rate.parse().map(Rate::per_second),
+            (LoadKind::Rate, Some(rate)) => rate.parse().map(Rate::per_second),
         };
         highest.map_err(|cause| Failure::usage(format!("--max: {cause}")))
     }
 }
 
 /// The flag that gives the load to start from, and the one that it rules out.
-fn flags_of(axis: Axis) -> (&'static str, &'static str) {
-    if axis == Axis::Rate { ("rate", "concurrency") } else { ("concurrency", "rate") }
+fn flags_of(axis: LoadKind) -> (&'static str, &'static str) {
+    if axis == LoadKind::Rate { ("rate", "concurrency") } else { ("concurrency", "rate") }
 }
 
 fn dry_run(search: &Search, mut draft: DraftPlan) -> Result<Exit> {
@@ -223,11 +241,11 @@ fn dry_run(search: &Search, mut draft: DraftPlan) -> Result<Exit> {
     let slos: Vec<String> = draft.slos.iter().map(ToString::to_string).collect();
     let [probe, confirmation] = [false, true].map(|confirming| search.seconds(confirming));
     let course = match search.axis {
-        Axis::Concurrency => format!(
+        LoadKind::Concurrency => format!(
             "It doubles the users, up to {}, halves the gap to the first load that misses, and confirms both sides.",
             search.highest
         ),
-        Axis::Rate => format!(
+        LoadKind::Rate => format!(
             "It probes from {} to past the limit, up to {}/s, for about {} each, and confirms the safe rate for about {}.\n\
              Estimated duration {} at 50 tokens a second for each user, and more if the server's model does not hold.",
             search.start.map_or("the model's estimate".into(), |rate| format!("{rate}/s")),
@@ -238,9 +256,8 @@ fn dry_run(search: &Search, mut draft: DraftPlan) -> Result<Exit> {
         ),
     };
     let steps = planner::describe_steps(&draft);
-    terminal::print(&format!(
-        "{steps}\nThe search varies this step's load until it misses {}.\n{course}\n",
-        slos.join(" or ")
-    ))
-    .map(|()| Exit::Success)
+    let slos = slos.join(" or ");
+    let description =
+        format!("{steps}\nThe search varies this step's load until it misses {slos}.\n{course}\n");
+    publish::dry_run(&description, &draft.steps)
 }

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::measure::{make_room_for, with_context};
-use crate::app::cli::{self, Flags};
+use super::measure::with_context;
+use crate::app::cli::{self, FlagText};
 use crate::app::experiments::selftest::metronome::{self, Timing};
 use crate::app::experiments::selftest::{self, GAP_MS, TTFT_MS};
+use crate::app::open_files::make_room_for;
 use crate::app::planner::DraftPlan;
 use crate::app::session::Session;
 use crate::app::{servers, terminal};
@@ -35,7 +36,7 @@ impl Selftest {
         Folder::check(self.out.as_deref())?;
         with_context(async |context| {
             let (address, _server) = servers::start_own(&["metronome"]).await?;
-            let mut flags = Flags::default();
+            let mut flags = FlagText::default();
             let url = address.to_string();
             for (name, value) in [
                 ("url", &*url),
@@ -46,7 +47,7 @@ impl Selftest {
             ] {
                 flags.set(name, [value]);
             }
-            let mut draft = DraftPlan::new(cli::run_spec(&[flags.settings()?])?)?;
+            let mut draft = DraftPlan::new(cli::run_spec(&[flags.parse()?.settings()?])?)?;
             let mut endpoints = context.connect(&mut draft).await?;
             let server = endpoints[0].transport.clone();
             let folder = self.out.as_deref().map(|out| Folder::create(Some(out))).transpose()?;
@@ -65,7 +66,8 @@ impl Selftest {
             )
             .await;
             session.run.header.complete = measured.is_ok();
-            terminal::print(&selftest::render(&levels)).and(measured).and(session.save())?;
+            let json = || serde_json::json!({"highest_trusted": selftest::highest_trusted(&levels), "levels": levels});
+            terminal::answer(|| selftest::render(&levels), json).and(measured).and(session.save())?;
             Ok(if selftest::highest_trusted(&levels).is_some() { Exit::Success } else { Exit::Inconclusive })
         })
     }

@@ -1,7 +1,8 @@
 //! `llmbench serve`: runs the reference engine.
 
-use super::measure::make_room_for;
 use crate::app::engine::{self, EngineFlags};
+use crate::app::open_files::make_room_for;
+use crate::app::terminal;
 use crate::data::exit::{Exit, Result};
 
 #[derive(clap::Args)]
@@ -17,6 +18,10 @@ pub struct Serve {
 impl Serve {
     pub fn execute(self) -> Result<Exit> {
         make_room_for(0)?;
-        engine::serve(self.flags).map(|()| Exit::Success)
+        let announce = |url: String| match terminal::wants_json() {
+            true => format!("{}", serde_json::json!({"url": url})),
+            false => format!("listening on {url}"),
+        };
+        engine::serve(self.flags, announce).map(|()| Exit::Success)
     }
 }

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::in_turn;
 use super::measure::with_context;
+use super::{in_turn, publish};
 use crate::analysis::run::Run;
-use crate::app::cli::{self, Flags, Settings};
+use crate::app::cli::{self, Measurement, MeasurementFlags};
 use crate::app::planner::{self, DraftPlan};
 use crate::app::terminal;
 use crate::data::exit::{Exit, Result};
@@ -16,34 +16,35 @@ use crate::data::plan::Plan;
 #[command(after_help = "\
 Examples:
   llmbench sweep --concurrency 60,120
-  llmbench sweep --url localhost:8000 --concurrency 1,8,64 --input-tokens 2000 --output-tokens 128 --mode both
-  llmbench sweep --url localhost:8000 --rate 2/s,4/s --duration 2min --slo 'ttft.p99<500ms'
-  llmbench sweep --serve 'llama-server -m model.gguf --port {port}' --concurrency 4
-  llmbench sweep --url node1:8000 --url node2:8000 --rate 50/s
-  srun -n 3 llmbench sweep --url node1:8000 -c 3000 --duration 1min --shard auto --start-at $T --out runs/job")]
+  llmbench sweep --url localhost:8000 -c 1,8,64 --input-tokens 2000 --mode both
+  llmbench sweep --url localhost:8000 --rate 2/s,4/s --slo 'ttft.p90<500ms'
+  llmbench sweep --serve 'llama-server -m m.gguf --port {port}' --scenario chat")]
 pub struct Sweep {
     #[command(flatten)]
-    flags: Flags,
+    measurement: MeasurementFlags,
 }
 
 impl Sweep {
     pub fn execute(self) -> Result<Exit> {
-        sweep(&[self.flags.settings()?], None)
+        sweep(&self.measurement.load(None)?)
     }
 }
 
-pub fn sweep(steps: &[Settings], scenario: Option<String>) -> Result<Exit> {
-    let draft = DraftPlan::new(cli::run_spec(steps)?)?;
+pub fn sweep(measurement: &Measurement) -> Result<Exit> {
+    let steps = measurement.steps()?;
+    let descriptions = measurement.scenario.iter().map(|scenario| &scenario.description);
+    descriptions.filter(|text| !text.is_empty()).for_each(|text| terminal::say(text));
+    let draft = DraftPlan::new(cli::run_spec(&steps)?)?;
     if steps.iter().any(|step| step.dry_run) {
         return dry_run(draft);
     }
-    measure(draft, scenario).map(|(run, _)| exit_code(&run))
+    measure(draft, measurement.scenario_name()).map(|(run, _)| exit_code(&run))
 }
 
 pub fn dry_run(mut draft: DraftPlan) -> Result<Exit> {
     Folder::check(draft.out.as_deref())?;
     draft.fill_defaults(&[]);
-    terminal::print(&planner::describe(&draft)).map(|()| Exit::Success)
+    publish::dry_run(&planner::describe(&draft), &draft.steps)
 }
 
 /// Measures, saves and prints the run, and gives it with its folder.

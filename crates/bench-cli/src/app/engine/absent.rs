@@ -14,7 +14,7 @@ fn absent() -> Failure {
     )
 }
 
-pub fn serve(_flags: EngineFlags) -> Result<()> {
+pub fn serve(_flags: EngineFlags, _announce: fn(String) -> String) -> Result<()> {
     Err(absent())
 }
 

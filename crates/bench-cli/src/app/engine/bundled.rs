@@ -14,13 +14,14 @@ pub struct EngineFlags {
     options: ServeOptions,
 }
 
-pub fn serve(EngineFlags { options }: EngineFlags) -> Result<()> {
+/// `announce` words the line that says where it listens.
+pub fn serve(EngineFlags { options }: EngineFlags, announce: fn(String) -> String) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime =
         runtime.map_err(|error| Failure::cannot_measure(format!("cannot start the runtime: {error}")))?;
     let downloaded = runtime.block_on(fetch_all(&options))?;
     drop(runtime);
-    ref_engine::serve(options, downloaded).map_err(|error| Failure {
+    ref_engine::serve(options, downloaded, announce).map_err(|error| Failure {
         exit: if error.is_usage() { Exit::Usage } else { Exit::CannotMeasure },
         message: error.to_string(),
     })

@@ -17,6 +17,8 @@ use crate::load::in_flight::Board;
 const BAR_LENGTH: f64 = 1000.0;
 const REDRAW_EVERY: Micros = 500 * MILLISECOND;
 const LINE_EVERY: Micros = 10 * SECOND;
+/// What the log of a CI job shows without scrolling.
+const LOG_WIDTH: usize = 120;
 
 pub struct StepProgress {
     /// Absent in a log.
@@ -51,7 +53,8 @@ impl StepProgress {
         let mut status = Status::new(Recent::new(&slos, streams, now), plan.load.requests, slos, streams);
         plan.workload.class_names().for_each(|name| status.follow_class(name, now));
         Self {
-            bar: panel::is_possible().then(|| panel::bar(BAR_LENGTH as u64, "  [{bar:32}] {prefix}\n{msg}")),
+            bar: terminal::draws_progress()
+                .then(|| panel::bar(BAR_LENGTH as u64, "  [{bar:32}] {prefix}\n{msg}")),
             status,
             board,
             phase,
@@ -120,7 +123,11 @@ impl Observer for StepProgress {
             bar.set_message(self.status.panel().join("\n"));
         } else if now >= self.next_line {
             self.next_line += LINE_EVERY.max(now - self.next_line);
-            terminal::say(&format!("  {}: {}", self.time_left(now), self.status.line()));
+            let line = format!("  {}: {}", self.time_left(now), self.status.line());
+            terminal::say(&textwrap::fill(
+                &line,
+                textwrap::Options::new(LOG_WIDTH).subsequent_indent("      "),
+            ));
         }
         Ok(())
     }

@@ -1,5 +1,4 @@
-//! The driver and the figures together, against scripted servers on a simulated clock. A name's number is its row
-//! in the list of client faults in `docs/faults.md`.
+//! The driver and the figures together, against scripted servers on a simulated clock.
 
 use serde_json::{Value, json};
 

@@ -3,6 +3,7 @@
 mod agents;
 mod compare;
 mod detect;
+mod diagnosis;
 mod driver;
 mod figures;
 mod files;
@@ -12,6 +13,7 @@ mod preflight;
 mod shapes;
 mod shards;
 mod simulated;
+mod simulator;
 mod tasks;
 mod tools;
 mod users;
@@ -21,6 +23,10 @@ mod what_ifs;
 
 use std::sync::Arc;
 
+use tokio_util::sync::CancellationToken;
+
+use crate::analysis::run::Run;
+use crate::app::session::Session;
 use crate::data::exit::Result;
 use crate::load::clock::Clock;
 use crate::load::endpoint::Endpoint;
@@ -51,5 +57,24 @@ impl TargetSpec {
         }
         .run(Self::draft_for_test(flags, transport))
         .await
+    }
+}
+
+impl Session {
+    /// Runs the sweep that `flags` describe against `transport`, on the simulated clock and without a preflight.
+    pub async fn simulate(flags: &str, transport: impl Transport + 'static) -> Run {
+        let mut session = Self::simulated(flags, transport);
+        session.measure_planned().await.unwrap();
+        session.run
+    }
+
+    /// The same, planned but not yet measured.
+    pub fn simulated(flags: &str, transport: impl Transport + 'static) -> Self {
+        let mut draft = crate::app::planner::DraftPlan::from_line(flags);
+        draft.fill_defaults(&[]);
+        let mut session = Self::new(draft.plan(), None, Clock::simulated(), CancellationToken::new());
+        session.datasets = draft.datasets;
+        session.add_target(TargetSpec::draft_for_test(flags, transport));
+        session
     }
 }

@@ -3,8 +3,8 @@
 use rand::{Rng, SeedableRng};
 
 use super::simulated::{plain, session, sweep};
-use crate::app::experiments::diagnose::simulation::{Defect, Profile, on_a_paused_clock};
-use crate::app::experiments::search::{Axis, Search};
+use super::simulator::{Injected, Profile, on_a_paused_clock};
+use crate::app::experiments::search::{LoadKind, Search};
 use crate::data::plan::Load;
 use crate::data::verdict::Verdict;
 
@@ -24,10 +24,10 @@ fn a_sweep_shows_the_costs_the_budget_and_a_cap_and_its_queue_is_waiting() {
         (Some(512), Some(12), None, true)
     );
     let waiting = |step: usize| {
-        let parts = run.explanation().breakdowns[step].unwrap().ttft.unwrap();
+        let parts = run.model_fit().breakdowns[step].unwrap().ttft.unwrap();
         parts.waiting / (parts.waiting + parts.prefill + parts.overhead)
     };
-    assert!(waiting(0) < 0.2 && waiting(1) > 0.8, "{:?}", run.explanation().breakdowns);
+    assert!(waiting(0) < 0.2 && waiting(1) > 0.8, "{:?}", run.model_fit().breakdowns);
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn a_long_run_is_not_known_by_its_start() {
     let load = "-c 24 --duration 90s --input-tokens 50 --output-tokens 100..200";
     let fast = Profile { step_ms: 3.0, decode_ms: 0.02, ..plain() };
     let slowing =
-        Profile { defects: vec![Defect::Throttle { after_ms: 28_000.0, slowdown: 1.8 }], ..fast.clone() };
+        Profile { defects: vec![Injected::Throttle { after_ms: 28_000.0, slowdown: 1.8 }], ..fast.clone() };
     let [steady, slowed] = [fast, slowing].map(|profile| sweep(&profile, load));
     assert!(!slowed.steps[0].sample_is_complete());
     let [steady, slowed] = [steady, slowed].map(|run| run.model().unwrap().figures.fit.clone());
@@ -95,7 +95,7 @@ fn a_search_among_agents_answers_in_users_within_five_minutes() {
         let mut session = session(&profile, &format!("-c 1 {agents}")).await;
         let template = session.run.header.plan.steps.remove(0);
         let (axis, load, request_s) =
-            (Axis::Concurrency, Load::default(), session.first_guess().seconds_alone(750.0, 45.0));
+            (LoadKind::Concurrency, Load::default(), session.first_guess().seconds_alone(750.0, 45.0));
         let search = Search {
             axis,
             start: None,
@@ -139,7 +139,7 @@ fn search_and_hold(seed: u64, runs: u64) -> ([u64; 2], bool) {
         let request_s = session.first_guess().seconds_alone(prompt.into(), answer.into());
         let load = Load { duration: None, ..template.load.clone() };
         let search = Search {
-            axis: Axis::Rate,
+            axis: LoadKind::Rate,
             start: None,
             highest: 1e4,
             load,

@@ -2,8 +2,8 @@
 
 use tokio_util::sync::CancellationToken;
 
+use super::simulator::{Profile, Server, on_a_paused_clock};
 use crate::analysis::run::Run;
-use crate::app::experiments::diagnose::simulation::{Profile, Server, on_a_paused_clock};
 use crate::app::planner::DraftPlan;
 use crate::app::session::Session;
 use crate::load::clock::Clock;

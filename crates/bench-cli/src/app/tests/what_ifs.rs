@@ -1,9 +1,9 @@
 //! Classes, what-ifs and a day's plan, each held against the simulated server when it really is so.
 
 use super::simulated::{plain, sweep};
+use super::simulator::Profile;
 use crate::analysis::model::Detail;
 use crate::analysis::run::Run;
-use crate::app::experiments::diagnose::simulation::Profile;
 use crate::app::experiments::predict::{Learnt, Predictor};
 use crate::app::planner::DraftPlan;
 use crate::data::metric::{Metric, Statistic};
@@ -155,7 +155,7 @@ fn a_class_is_judged_by_itself_and_told_who_hurts_it() {
             && run.findings().iter().all(|finding| !finding.message.contains("was missed"))
     );
 
-    let said = &run.explanation().interference[0][0];
+    let said = &run.model_fit().interference[0][0];
     let alone = sweep(&plain(), &format!("--classes {chat}=100 --rate 3.4/s --duration 60s"));
     let truth = alone.steps[0].summary.latency_ms(Metric::Ttft, Statistic::Percentile(90.0)).unwrap();
     assert_eq!((&*said.class, &*said.without), ("chat", "batch"));

@@ -7,7 +7,7 @@ use tokio::time::Sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::drain::drain;
-use super::limits::{Limits, Overdue};
+use super::limits::{Deadlines, Overdue};
 use super::poll_on_wake::PollOnWake;
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
 use crate::data::units::{MILLISECOND, Micros};
@@ -73,7 +73,7 @@ impl Exchange<'_> {
         let mut reply = Reply::new(record);
         let (deadline, timeout, idle_timeout) =
             (self.deadline.unwrap_or(Micros::MAX), plan.timeout, plan.idle_timeout);
-        let limits = Limits { deadline, timeout, idle_timeout, stalls, extended_to: 0 };
+        let limits = Deadlines { deadline, timeout, idle_timeout, stalls, extended_to: 0 };
         reply.record.start_us = self.clock.now();
         let ending =
             self.send_and_read(connection, request, limits, &mut decoder, &mut reply, progress).await;
@@ -101,7 +101,7 @@ impl Exchange<'_> {
         &self,
         connection: &mut dyn Connection,
         request: &Request,
-        mut limits: Limits<'_>,
+        mut limits: Deadlines<'_>,
         decoder: &mut Decoder,
         reply: &mut Reply,
         progress: &Progress,

@@ -7,7 +7,7 @@ use crate::load::monitors::stalls::StallLog;
 /// After a stall of llmbench, the least time that a request gets for reading what arrived meanwhile.
 const CATCH_UP: Micros = 100 * MILLISECOND;
 
-pub struct Limits<'a> {
+pub struct Deadlines<'a> {
     /// When llmbench hangs up.
     pub deadline: Micros,
     pub timeout: Span,
@@ -24,7 +24,7 @@ pub enum Overdue {
     Failed(Fault),
 }
 
-impl Limits<'_> {
+impl Deadlines<'_> {
     fn times_out_at(&self, record: &Record) -> Micros {
         record.start_us.saturating_add(self.timeout.0)
     }
@@ -78,8 +78,14 @@ mod tests {
     use super::*;
     use crate::data::units::SECOND;
 
-    fn limits(stalls: &StallLog, deadline: Micros) -> Limits<'_> {
-        Limits { deadline, timeout: Span(5 * SECOND), idle_timeout: Span(2 * SECOND), stalls, extended_to: 0 }
+    fn limits(stalls: &StallLog, deadline: Micros) -> Deadlines<'_> {
+        Deadlines {
+            deadline,
+            timeout: Span(5 * SECOND),
+            idle_timeout: Span(2 * SECOND),
+            stalls,
+            extended_to: 0,
+        }
     }
 
     fn kind(overdue: Option<Overdue>) -> Option<FaultKind> {

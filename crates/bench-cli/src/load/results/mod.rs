@@ -6,4 +6,4 @@ mod table;
 mod vllm;
 
 pub use measured::Measured;
-pub use read::read;
+pub use read::{import, read};

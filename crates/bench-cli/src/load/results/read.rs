@@ -6,6 +6,7 @@ use std::path::Path;
 use super::measured::Measured;
 use super::{table, vllm};
 use crate::data::exit::{Failure, Result};
+use crate::data::imported::Imported;
 use crate::data::text::decode;
 use crate::load::workload::{Opened, open};
 
@@ -18,12 +19,28 @@ pub fn read(path: &Path) -> Result<Vec<Measured>> {
     let loads = text(path).and_then(|text| {
         if text.trim_start().starts_with(['{', '[']) { vllm::read(&text) } else { table::read(&text) }
     });
-    let counted = loads.and_then(|loads| match loads.len() {
-        0 => Err("it holds no measured load".to_owned()),
-        count if count > MOST_LOADS => Err(format!("it holds {count} loads, and the limit is {MOST_LOADS}")),
-        _ => Ok(loads),
+    named(path, loads.and_then(|loads| check_count(loads.len()).map(|()| loads)))
+}
+
+/// A result file of vLLM's as a run.
+pub fn import(path: &Path) -> Result<Imported> {
+    let imported = text(path).and_then(|text| match text.trim_start().starts_with(['{', '[']) {
+        true => vllm::import(&text, &path.display().to_string()),
+        false => Err("it is not a run folder, and no result of `vllm bench serve --save-result`".into()),
     });
-    counted.map_err(|cause| Failure::usage(format!("{}: {cause}", path.display())))
+    named(path, imported.and_then(|imported| check_count(imported.steps.len()).map(|()| imported)))
+}
+
+fn check_count(loads: usize) -> Result<(), String> {
+    match loads {
+        0 => Err("it holds no measured load".to_owned()),
+        1..=MOST_LOADS => Ok(()),
+        _ => Err(format!("it holds {loads} loads, and the limit is {MOST_LOADS}")),
+    }
+}
+
+fn named<T>(path: &Path, read: Result<T, String>) -> Result<T> {
+    read.map_err(|cause| Failure::usage(format!("{}: {cause}", path.display())))
 }
 
 fn text(path: &Path) -> Result<String, String> {

@@ -5,9 +5,13 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::measured::{Measured, Stated};
-use crate::data::plan::TokenSource;
+use crate::data::header::{FORMAT, Header};
+use crate::data::imported::{Imported, ImportedStep};
+use crate::data::metric::{Metric, Statistic};
+use crate::data::plan::{Load, Pattern, Plan, StepPlan, TargetPlan, TokenSource};
 use crate::data::record::{Fault, FaultKind, Outcome, Record};
-use crate::data::units::{Micros, SECOND, Span};
+use crate::data::secrets;
+use crate::data::units::{Micros, Rate, SECOND, Span};
 
 /// A cap that the arrivals would fill to this share decides the load, and the rate does not.
 const BINDING_CAP: f64 = 0.9;
@@ -35,9 +39,40 @@ struct Saved {
     ttfts: Vec<f64>,
     #[serde(default)]
     itls: Vec<Vec<f64>>,
+    #[serde(flatten)]
+    others: serde_json::Map<String, Value>,
 }
 
 pub fn read(text: &str) -> Result<Vec<Measured>, String> {
+    each_result(text, Saved::measured)
+}
+
+/// The results as the steps of one run. Those of one load are its repeats.
+pub fn import(text: &str, file: &str) -> Result<Imported, String> {
+    let results = each_result(text, |saved| Ok((saved.as_step()?, saved)))?;
+    let imported_from = Some(secrets::redact_in_name(file));
+    let mut header = Header { format: FORMAT, complete: true, imported_from, ..Header::default() };
+    header.origin_unix_us = results.first().and_then(|(_, first)| first.unix_us()).unwrap_or(0);
+    let (plan, mut steps, mut ended_us): (&mut Plan, _, Micros) = (&mut header.plan, Vec::new(), 0);
+    for ((load, mut step), saved) in results {
+        let model = saved.model_id.as_deref().map(secrets::redact_in_name).unwrap_or_default();
+        plan.model.get_or_insert_with(|| model.clone());
+        let target = plan.targets.iter().position(|known| known.model == model).unwrap_or_else(|| {
+            plan.targets.push(TargetPlan { model, ..TargetPlan::default() });
+            plan.targets.len() - 1
+        });
+        let label = saved.others.get("label").and_then(Value::as_str).map(secrets::redact_in_name);
+        let own = StepPlan { label, target, load, ..StepPlan::default() };
+        let repeat = plan.steps.iter().filter(|earlier| earlier.same_point(&own)).count() as u32;
+        plan.steps.push(StepPlan { repeat, ..own });
+        step.records.iter_mut().for_each(|record| record.shift(ended_us));
+        ended_us = step.records.iter().map(|record| record.end_us).fold(ended_us, Micros::max);
+        steps.push(step);
+    }
+    Ok(Imported { header, steps })
+}
+
+fn each_result<T>(text: &str, take: impl Fn(Saved) -> Result<T, String>) -> Result<Vec<T>, String> {
     // Python writes these, and JSON has no word for them.
     let text = text.replace(": Infinity", ": null").replace(": NaN", ": null");
     let mut results: Vec<&RawValue> = Vec::new();
@@ -57,22 +92,74 @@ pub fn read(text: &str) -> Result<Vec<Measured>, String> {
                 error.to_string().split(" at line").next().unwrap_or_default()
             )
         });
-        saved.and_then(Saved::measured).map_err(|cause| format!("result {number}: {cause}"))
+        saved.and_then(&take).map_err(|cause| format!("result {number}: {cause}"))
     };
     results.into_iter().zip(1..).map(one).collect()
 }
 
 impl Saved {
-    fn measured(self) -> Result<Measured, String> {
-        if self.completed < 1.0 {
-            return Err("no request succeeded".into());
+    fn check(&self) -> Result<(), String> {
+        match self.others.get("predicted") {
+            Some(Value::Bool(true)) => Err("it is a prediction of llmbench's, and was not measured".into()),
+            _ if self.completed < 1.0 => Err("no request succeeded".into()),
+            _ => Ok(()),
         }
-        let output_tokens = self.total_output_tokens / self.completed;
-        let rate_per_s = self
-            .request_rate
-            .as_f64()
-            .or_else(|| self.request_rate.as_str()?.parse().ok())
-            .filter(|rate: &f64| rate.is_finite());
+    }
+
+    fn rate_per_s(&self) -> Option<f64> {
+        let rate = self.request_rate.as_f64().or_else(|| self.request_rate.as_str()?.parse().ok());
+        rate.filter(|rate: &f64| rate.is_finite())
+    }
+
+    /// vLLM names no time zone.
+    fn unix_us(&self) -> Option<u64> {
+        let date =
+            jiff::civil::DateTime::strptime("%Y%m%d-%H%M%S", self.others.get("date")?.as_str()?).ok()?;
+        jiff::tz::Offset::UTC.to_timestamp(date).ok()?.as_microsecond().try_into().ok()
+    }
+
+    /// The load is the one that was asked for, whatever the server made of it.
+    fn as_step(&self) -> Result<(Load, ImportedStep), String> {
+        self.check()?;
+        let number = |key: &str| self.others.get(key)?.as_f64().filter(|number| *number >= 0.0);
+        // Counts are held to what 32 bits hold, so that no sum of them overflows.
+        let (completed, failed) = (u64::from(self.completed as u32), number("failed"));
+        let failed = failed.or(number("num_prompts").map(|sent| sent - self.completed)).unwrap_or(0.0) as u32;
+        let (sent, cap) =
+            (completed + u64::from(failed), self.max_concurrency.map(|cap| (cap as u32).max(1)));
+        let load = match self.rate_per_s().filter(|rate| *rate > 0.0) {
+            Some(rate) => Load {
+                pattern: Pattern::Rate { rate: Rate::each_second(rate), burstiness: number("burstiness") },
+                max_concurrency: cap,
+                ..Load::default()
+            },
+            None => Load { pattern: Pattern::closed(cap.unwrap_or(sent as u32)), ..Load::default() },
+        };
+        let means = [(Metric::Ttft, self.mean_ttft_ms), (Metric::Tpot, self.mean_tpot_ms)];
+        let stated = self.others.iter().filter_map(|(key, ms)| {
+            let (statistic, metric) = key.strip_suffix("_ms")?.split_once('_')?;
+            let metric = Metric::ALL.into_iter().find(|own| own.name() == metric.replace("e2el", "e2e"))?;
+            Some((metric, statistic.replace("median", "p50").parse().ok()?, ms.as_f64()?))
+        });
+        let step = ImportedStep {
+            records: self.records(),
+            completed,
+            failed: failed.into(),
+            input_tokens: self.total_input_tokens as u64,
+            output_tokens: self.total_output_tokens as u64,
+            duration_s: number("duration").filter(|seconds| *seconds > 0.0),
+            latencies_ms: means
+                .map(|(metric, ms)| (metric, Statistic::Mean, ms))
+                .into_iter()
+                .chain(stated)
+                .collect(),
+        };
+        Ok((Load { requests: Some(sent), ..load }, step))
+    }
+
+    fn measured(self) -> Result<Measured, String> {
+        self.check()?;
+        let (output_tokens, rate_per_s) = (self.total_output_tokens / self.completed, self.rate_per_s());
         let in_flight =
             rate_per_s.map(|rate| rate * (self.mean_ttft_ms + self.mean_tpot_ms * output_tokens) / 1e3);
         let users = match in_flight {

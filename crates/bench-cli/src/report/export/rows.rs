@@ -25,7 +25,7 @@ fn count(value: Option<u32>) -> Option<i64> {
 }
 
 /// New columns go at the end, for readers that go by place.
-pub const COLUMNS: [(&str, Column); 29] = [
+pub const COLUMNS: [(&str, Column); 30] = [
     (
         "time",
         Column::Time(|row| row.header.origin_unix_us.checked_add(row.record.planned_us)?.try_into().ok()),
@@ -65,6 +65,7 @@ pub const COLUMNS: [(&str, Column); 29] = [
     ("replica", Column::Text(|row| row.record.served_by())),
     ("shard", Column::Count(|row| count(row.record.shard))),
     ("class", Column::Text(|row| row.record.class.as_deref().map(str::to_owned))),
+    ("predicted", Column::Count(|row| Some(row.header.prediction.is_some().into()))),
 ];
 
 impl<'a> Row<'a> {

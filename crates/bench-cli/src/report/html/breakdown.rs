@@ -29,7 +29,7 @@ pub fn charts(run: &Run) -> [Chart; 2] {
 }
 
 fn chart(run: &Run, metric: &str, caption: &str, of: fn(Breakdown) -> Option<Parts>) -> Chart {
-    let steps = run.steps.iter().zip(&run.explanation().breakdowns).filter(|_| !run.plan().is_diagnosis());
+    let steps = run.steps.iter().zip(&run.model_fit().breakdowns).filter(|_| !run.plan().is_diagnosis());
     let steps: Vec<_> = steps.filter_map(|(step, breakdown)| Some((step, of((*breakdown)?)?))).collect();
     let (mut rows, mut series) = (Vec::new(), Vec::new());
     for ((step, parts), row) in spaced(&steps, MOST_ROWS).zip(0_u32..) {

@@ -16,6 +16,8 @@ use crate::data::text;
 const WIDTH: u32 = 1000;
 const HEIGHT: u32 = 560;
 const DAY_S: f64 = 86_400.0;
+/// From here on, seconds are hard to read.
+const LONG_S: f64 = 600.0;
 /// Times of day are wider than numbers.
 const MOST_CLOCK_TICKS: f64 = 5.0;
 const FONT: (&str, u32) = ("sans-serif", 32);
@@ -69,6 +71,8 @@ pub enum Scale {
     Wide,
     /// Seconds since 1970, with ticks at round times of day.
     Clock,
+    /// Seconds from zero, with ticks at round minutes or hours where it is long.
+    Elapsed,
     /// Row 0 is at the top. An empty name is not shown.
     Rows(Vec<String>),
 }
@@ -97,6 +101,8 @@ pub enum Shape {
     Band,
     /// Upright strokes.
     Ticks,
+    /// Each mark's tip as text beside it, where there is room.
+    Labels,
 }
 
 #[derive(Clone)]
@@ -178,7 +184,8 @@ impl Ranged for Axis {
             Scale::Rows(names) => {
                 (0..names.len()).filter(|row| !names[*row].is_empty()).map(|row| row as f64).collect()
             }
-            Scale::Clock => {
+            Scale::Elapsed if self.range().end < LONG_S => even(hint),
+            Scale::Clock | Scale::Elapsed => {
                 const PAUSES_S: [f64; 12] =
                     [10., 30., 60., 120., 300., 600., 1800., 3600., 7200., 21_600., 43_200., DAY_S];
                 let Range { start, end } = self.range();
@@ -221,6 +228,11 @@ impl ValueFormatter<f64> for Axis {
                 };
                 spelled((value * 1e6) as i64, format)
             }
+            Scale::Elapsed => match self.range().end {
+                ..LONG_S => short(*value) + " s",
+                end if end <= 1800.0 * MOST_CLOCK_TICKS => short(value / 60.0) + " min",
+                _ => short(value / 3600.0) + " h",
+            },
             _ if self.range().end >= 1e7 && *value >= 1e6 => short(value / 1e6) + "M",
             _ if self.range().end >= 1e4 && *value >= 1e3 => short(value / 1e3) + "k",
             _ => short(*value),
@@ -235,7 +247,7 @@ fn label(text: &str) -> String {
 
 /// A drawn chart, for the page's template.
 #[derive(Serialize)]
-pub struct Figure<'a> {
+pub struct DrawnChart<'a> {
     title: &'a str,
     caption: &'a str,
     legend: Vec<LegendEntry<'a>>,
@@ -251,7 +263,7 @@ pub struct Figure<'a> {
 
 const FRAME_END: &str = "</g></svg>";
 
-impl Figure<'_> {
+impl DrawnChart<'_> {
     pub fn as_file(&self) -> String {
         format!("{}{}{FRAME_END}\n", self.frame.trim_end_matches(FRAME_END), self.svg)
     }
@@ -283,7 +295,7 @@ impl Chart {
         self.series.iter().all(|series| series.marks.is_empty())
     }
 
-    pub fn figure(&self) -> Option<Figure<'_>> {
+    pub fn figure(&self) -> Option<DrawnChart<'_>> {
         let mut svg = String::new();
         let (tips, height) = self.draw(&mut svg)?;
         // JSON has `<` only inside strings, where the escape keeps the script element from ending.
@@ -299,7 +311,7 @@ impl Chart {
         );
         let words = self.title.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
         let name: String = words.collect::<Vec<_>>().join("-").to_lowercase().chars().take(80).collect();
-        Some(Figure {
+        Some(DrawnChart {
             title: &self.title,
             caption: &self.caption,
             legend,
@@ -374,6 +386,9 @@ impl Chart {
                 })
                 .collect();
             series.draw(&area, &places, row_height)?;
+            if series.shape == Shape::Labels {
+                continue;
+            }
             let has_values = !matches!(series.shape, Shape::Bars(_) | Shape::Band | Shape::Ticks);
             let marks = series.marks.iter().zip(places).filter_map(|(mark, (x, y))| match &mark.tip {
                 Some(tip) => Some(Tip::Text(x, y, tip)),
@@ -395,6 +410,28 @@ impl Chart {
 type Area<'a> = DrawingArea<SVGBackend<'a>, plotters::coord::Shift>;
 
 impl Series {
+    fn draw_labels(&self, area: &Area, places: &[(i32, i32)]) -> Option<()> {
+        const SIZE: i32 = 26;
+        /// Clear of a ring around the dot.
+        const GAP: i32 = 24;
+        let mut taken: Vec<(Range<i32>, i32)> = Vec::new();
+        for (mark, &(x, y)) in self.marks.iter().zip(places) {
+            let text = label(mark.tip.as_ref()?);
+            let width = text.chars().count() as i32 * SIZE * 3 / 5;
+            let left = if x + GAP + width > WIDTH as i32 { x - GAP - width } else { x + GAP };
+            let is_free = |row: &i32| {
+                taken.iter().all(|(span, own)| {
+                    (own - row).abs() >= SIZE || span.end < left || left + width < span.start
+                })
+            };
+            let Some(row) = [y, y + SIZE, y + 2 * SIZE].into_iter().find(is_free) else { continue };
+            let style = TextStyle::from((FONT.0, SIZE)).pos(Pos::new(HPos::Left, VPos::Center));
+            area.draw(&Text::new(text, (left, row), style)).ok()?;
+            taken.push((left..left + width, row));
+        }
+        Some(())
+    }
+
     fn draw(&self, area: &Area, places: &[(i32, i32)], row_height: f64) -> Option<()> {
         let (stroke, fill) = (self.colour.stroke_width(4), self.colour.filled());
         let dots =
@@ -412,6 +449,7 @@ impl Series {
             Shape::Band => places.chunks_exact(2).try_for_each(|corners| {
                 area.draw(&Rectangle::new([corners[0], corners[1]], self.colour.mix(0.2).filled()))
             }),
+            Shape::Labels => return self.draw_labels(area, places),
             Shape::Rings => dots(20, stroke),
             Shape::Verdicts => dots(10, fill),
             Shape::Bars(part) => places.chunks_exact(2).try_for_each(|ends| {

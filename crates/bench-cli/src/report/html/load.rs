@@ -1,5 +1,7 @@
 //! Charts of steps: latency against throughput, and streaming against non-streaming.
 
+use itertools::Itertools;
+
 use super::chart::{ALARM, Axis, Chart, GOOD, Mark, NEUTRAL, PALETTE, Scale, Series, Shape};
 use super::group::{Group, spaced};
 use crate::analysis::penalty;
@@ -17,6 +19,8 @@ struct Curves<'a> {
     curves: Vec<Vec<&'a Group<'a>>>,
     /// Tokens a second, or else requests.
     throughput: Figure,
+    /// The runs are searches, whose charts are in the unit of their answer.
+    capacity_unit: Option<&'static str>,
 }
 
 pub fn curves(groups: &[Group], slos: &[Slo]) -> Vec<Chart> {
@@ -28,20 +32,26 @@ pub fn curves(groups: &[Group], slos: &[Slo]) -> Vec<Chart> {
         }
     }
     curves.truncate(PALETTE.len());
-    // A search's steps lie so close that their draws differ more than their rates, and would give a zigzag.
-    let load = |group: &Group| match group.run.header.capacity {
-        Some(_) => latency(group, Metric::E2e, Statistic::P50).unwrap_or(f64::INFINITY),
-        None => group.point.offered(),
+    curves.iter_mut().for_each(|curve| curve.sort_by(|a, b| a.point.offered().total_cmp(&b.point.offered())));
+    let unit = |group: &Group| {
+        let (_, load) = (group.run.header.capacity.as_ref()?, &group.point.plan.load.pattern);
+        load.concurrency().map(|_| "users").or(load.rate_per_s().map(|_| "arrivals a second"))
     };
-    curves.iter_mut().for_each(|curve| curve.sort_by(|a, b| load(a).total_cmp(&load(b))));
+    let capacity_unit = groups.iter().map(unit).all_equal_value().ok().flatten();
     let mut answered = groups.iter().flat_map(Group::steps).filter(|step| step.summary.requests.ok > 0);
     let in_tokens = answered.all(|step| step.summary.output_tokens_per_s.is_some());
-    let curves = Curves { curves, throughput: if in_tokens { Figure::Throughput } else { Figure::Requests } };
+    let curves = Curves {
+        curves,
+        capacity_unit,
+        throughput: if in_tokens { Figure::Throughput } else { Figure::Requests },
+    };
     let has_slo = |metric: &Metric| slos.iter().any(|slo| slo.limit_ms(*metric).is_some());
     let usual = [Metric::Ttft, Metric::Tpot, Metric::E2e].into_iter().filter(|metric| !has_slo(metric));
     let metrics = Metric::EVERY.into_iter().filter(has_slo).chain(usual);
     let mut charts: Vec<Chart> = metrics.map(|metric| curves.against_throughput(metric, slos)).collect();
-    charts.insert(1, curves.user_against_all());
+    if capacity_unit.is_none() {
+        charts.insert(1, curves.user_against_all());
+    }
     charts
 }
 
@@ -49,9 +59,10 @@ fn latency(group: &Group, metric: Metric, statistic: Statistic) -> Option<f64> {
     value(&group.point, Figure::Latency(metric, statistic))
 }
 
-fn is_capacity(group: &Group) -> bool {
-    let found = group.run.header.capacity.as_ref().and_then(|capacity| capacity.passing_step);
-    group.steps().any(|step| Some(step.summary.step) == found)
+/// From no load up to the run's capacity.
+fn within_capacity(group: &Group) -> Option<[Mark; 2]> {
+    let found = group.run.header.capacity.as_ref()?;
+    Some([0.0, found.rate_per_s.or(found.concurrency.map(f64::from))?].map(|load| Mark::at(load, 0.0)))
 }
 
 impl<'a> Curves<'a> {
@@ -70,7 +81,7 @@ impl<'a> Curves<'a> {
         (powers.len() > 2 && place + 1 < powers.len()).then_some(best)
     }
 
-    /// Each load in the colour of its verdict, and a ring at the capacity or else at the knee. Gives the caption too.
+    /// Each load in the colour of its verdict, and the capacity or else the knee. Gives the caption too.
     fn annotations(
         &self,
         mark: impl Fn(&Group) -> Option<Mark>,
@@ -85,23 +96,33 @@ impl<'a> Curves<'a> {
                 self.groups().filter(|group| verdict(group) == Some(wanted)).filter_map(&mark),
             )
         }));
-        let is_search = self.groups().any(|group| group.run.header.capacity.is_some());
-        let (name, ringed): (&str, Vec<&Group>) = if is_search {
-            ("capacity", self.groups().filter(|group| is_capacity(group)).collect())
-        } else {
-            ("knee", self.curves.iter().filter_map(|curve| self.knee(curve)).collect())
-        };
-        series.push(Series::new(name, NEUTRAL, Shape::Rings, ringed.iter().filter_map(|group| mark(group))));
+        if self.capacity_unit.is_some() {
+            for (curve, colour) in self.curves.iter().zip(PALETTE) {
+                let name = format!("{} within the capacity", curve[0].curve);
+                let band = within_capacity(curve[0]).into_iter().flatten();
+                series.insert(0, Series::new(name.trim(), colour, Shape::Band, band));
+            }
+            return (
+                series,
+                "Each dot is a step. A short one can meet an SLO that a long one would miss.".into(),
+            );
+        }
+        let ringed: Vec<&Group> = self.curves.iter().filter_map(|curve| self.knee(curve)).collect();
+        series.push(Series::new(
+            "knee",
+            NEUTRAL,
+            Shape::Rings,
+            ringed.iter().filter_map(|group| mark(group)),
+        ));
         let loads = ringed
             .iter()
             .filter(|group| mark(group).is_some())
             .map(|group| group.name.as_str())
             .collect::<Vec<_>>()
             .join("; ");
-        let caption = match (is_search, loads.is_empty()) {
-            (_, true) => String::new(),
-            (true, _) => format!(" The capacity is at {loads}."),
-            (false, _) => format!(" Past the knee, latency grows faster than throughput: {loads}."),
+        let caption = match &*loads {
+            "" => String::new(),
+            _ => format!(" Past the knee, latency grows faster than throughput: {loads}."),
         };
         (series, format!("Each dot is one load.{caption}"))
     }
@@ -109,8 +130,11 @@ impl<'a> Curves<'a> {
     fn against_throughput(&self, metric: Metric, slos: &[Slo]) -> Chart {
         let name = metric.name().to_uppercase();
         let unit = if self.throughput == Figure::Throughput { "output tok/s" } else { "req/s" };
+        let unit = self.capacity_unit.unwrap_or(unit);
         let mark = |group: &Group, statistic| {
-            let (x, y) = (value(&group.point, self.throughput)?, latency(group, metric, statistic)?);
+            let x =
+                self.capacity_unit.map(|_| group.point.offered()).or(value(&group.point, self.throughput))?;
+            let y = latency(group, metric, statistic)?;
             let tip = format!(
                 "{}\n{} {unit}, {name} {}",
                 group.point.plan.load.pattern,
@@ -126,8 +150,12 @@ impl<'a> Curves<'a> {
         let lead = own.unwrap_or(Statistic::P50);
         let other = if lead == Statistic::P50 { Statistic::P99 } else { Statistic::P50 };
         // With more curves, a second line for each would hide the first.
-        let lines =
-            &[(lead, Shape::Curve), (other, Shape::DashedCurve)][..if self.curves.len() > 2 { 1 } else { 2 }];
+        let lines: &[_] = match (self.capacity_unit, self.curves.len()) {
+            // A search's steps lie so close that their draws differ more than their loads, and would give a zigzag.
+            (Some(_), _) => &[(lead, Shape::Dots)],
+            (None, ..=2) => &[(lead, Shape::Curve), (other, Shape::DashedCurve)],
+            (None, _) => &[(lead, Shape::Curve)],
+        };
         let mut series = Vec::new();
         for (curve, colour) in self.curves.iter().zip(PALETTE) {
             for (statistic, shape) in lines {
@@ -152,7 +180,7 @@ impl<'a> Curves<'a> {
         let (annotations, caption) = self.annotations(|group| mark(group, lead), verdict);
         series.extend(annotations);
         Chart {
-            title: format!("{name} against throughput"),
+            title: format!("{name} against {}", self.capacity_unit.map_or("throughput", |_| "load")),
             caption,
             x: Axis::new(unit, Scale::FromZero),
             y: Axis::new(format!("{name}, ms"), Scale::Wide),
@@ -186,10 +214,10 @@ impl<'a> Curves<'a> {
         };
         let (annotations, _) = self.annotations(mark, |group| group.point.slo_verdict());
         Chart {
-            title: "Speed for a user against speed in all".into(),
+            title: "Throughput against tokens a second per user".into(),
             caption: "Up and to the right is better. A user's speed is one over median TPOT, so it leaves out TTFT.".into(),
-            x: Axis::new("tok/s for a user", Scale::FromZero),
-            y: Axis::new("tok/s in all", Scale::FromZero),
+            x: Axis::new("tok/s per user", Scale::FromZero),
+            y: Axis::new("throughput, tok/s", Scale::FromZero),
             series: self.curves.iter().zip(PALETTE).map(line).chain(annotations).collect(),
             ..Chart::default()
         }

@@ -141,11 +141,12 @@ pub fn tuning(tuning: &Tuning) -> Vec<Chart> {
         scores.iter().filter(|(_, score, _)| is_shown(score)).map(mark).collect()
     };
     let winner = tuning.winner();
+    let labels = scores.iter().map(|(trial, _, [user, all])| Mark::with_tip(*user, *all, trial.name()));
     let front = Chart {
-        title: "Speed for a user against speed in all".into(),
+        title: "Throughput against tokens a second per user".into(),
         caption: "Each dot is a setting at a load. None is faster in both ways than one on the front.".into(),
-        x: Axis::new("tok/s for a user", Scale::FromZero),
-        y: Axis::new("tok/s in all", Scale::FromZero),
+        x: Axis::new("tok/s per user", Scale::FromZero),
+        y: Axis::new("throughput, tok/s", Scale::FromZero),
         series: vec![
             Series::new(
                 "the front",
@@ -161,6 +162,7 @@ pub fn tuning(tuning: &Tuning) -> Vec<Chart> {
                 Shape::Rings,
                 marks(&|score| winner.is_some_and(|(_, best)| std::ptr::eq(best, score))),
             ),
+            Series::new("", NEUTRAL, Shape::Labels, labels),
         ],
         ..Chart::default()
     };

@@ -128,7 +128,7 @@ fn details(groups: &[Group]) -> Vec<Part> {
     ]
 }
 
-fn figures(charts: &[Chart]) -> Vec<chart::Figure<'_>> {
+fn figures(charts: &[Chart]) -> Vec<chart::DrawnChart<'_>> {
     charts.iter().filter(|chart| !chart.is_empty()).filter_map(Chart::figure).collect()
 }
 

@@ -82,8 +82,8 @@ pub fn over_time(groups: &[Group]) -> Vec<Chart> {
         ends.chain(step.windows.iter().filter_map(|window| Some(window.planned.max()? as Micros))).max()
     };
     let end = |group: &Group| Some(seconds(group.origin(), group.steps().filter_map(last).max()?));
-    let time = Axis::new("time, s", Scale::FromZero)
-        .spanning(0.0..groups.iter().filter_map(end).fold(0.0, f64::max));
+    let time =
+        Axis::new("time", Scale::Elapsed).spanning(0.0..groups.iter().filter_map(end).fold(0.0, f64::max));
     let windows = spaced(groups, MOST_GROUPS).flat_map(Group::steps).map(|step| 2 * step.windows.len()).sum();
     let is_long = is_long(groups);
     let (stride, caption) = if is_long {

@@ -2,7 +2,7 @@
 
 use super::chart::{ALARM, Axis, Chart, Mark, PALETTE, Scale, Series, Shape};
 use super::group::Group;
-use crate::analysis::stats::{Step, Stretch};
+use crate::analysis::stats::{Step, WindowSummary};
 use crate::data::metric::Metric;
 use crate::data::plan::Mode;
 use crate::data::slo::Slo;
@@ -27,7 +27,7 @@ pub fn charts(groups: &[Group]) -> Vec<Chart> {
         .collect()
 }
 
-fn marks(step: &Step, of: impl Fn(&Stretch) -> Option<f64>) -> Vec<Mark> {
+fn marks(step: &Step, of: impl Fn(&WindowSummary) -> Option<f64>) -> Vec<Mark> {
     step.summary
         .over_time
         .windows
@@ -41,7 +41,7 @@ fn time_axis(step: &Step) -> Axis {
 }
 
 fn replicas(step: &Step) -> Chart {
-    let line = |name: &str, colour, shape, of: fn(&Stretch) -> Option<usize>| {
+    let line = |name: &str, colour, shape, of: fn(&WindowSummary) -> Option<usize>| {
         Series::new(name, colour, shape, marks(step, |window| Some(of(window)? as f64)))
     };
     let needed = step.summary.over_time.windows.iter().filter_map(|window| window.replicas_needed);
@@ -80,7 +80,7 @@ fn load(step: &Step) -> Chart {
 fn latency(step: &Step, metric: Metric, slos: &[Slo]) -> Chart {
     let name = metric.name().to_uppercase();
     let statistic = crate::report::slos::tail(slos, metric);
-    let tail = |window: &Stretch| window.latencies.get(metric)?.get(statistic);
+    let tail = |window: &WindowSummary| window.latencies.get(metric)?.get(statistic);
     let mut series = vec![
         Series::new(
             "p50",

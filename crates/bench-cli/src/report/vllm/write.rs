@@ -53,6 +53,7 @@ pub fn write<Events: Iterator<Item = Result<Entry>>>(
     for step in &run.steps {
         let mut figures = figures(run, step, options, &mut for_figures).map_err(io::Error::other)?;
         figures.retain(|key, _| lists.iter().all(|((list, _), _)| list != key));
+        figures.extend(run.header.prediction.as_ref().map(|_| ("predicted".into(), true.into())));
         // The object is left open for the lists.
         let object = Value::Object(figures).to_string();
         out.write_all(object.strip_suffix('}').unwrap_or_default().as_bytes())?;

@@ -15,7 +15,7 @@ pub static RULE: Rule =
 pub const NOTICED_AFTER: Micros = 4 * SECOND;
 
 /// The probes of one step, which came after hang-ups or, as a control, after none.
-pub struct Trial<'a> {
+pub struct HangUpProbes<'a> {
     step: &'a Step,
     abandoned: usize,
     wait_ms: f64,
@@ -24,7 +24,7 @@ pub struct Trial<'a> {
     still_held: Option<f64>,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> HangUpProbes<'a> {
     pub fn of(step: &'a Step) -> Option<Self> {
         let tokens = step.sample.iter().map(|record| record.asked_output_tokens).max()?;
         let abandoned =
@@ -57,9 +57,10 @@ impl<'a> Trial<'a> {
 }
 
 fn judge(scope: &Scope) -> Outcome {
-    let all = scope.only(&[HangUps]).into_iter().filter_map(Trial::of);
-    let (trials, controls): (Vec<Trial>, Vec<Trial>) = all.partition(|trial| trial.abandoned > 0);
-    let contrast = |of: fn(&Trial) -> f64| {
+    let all = scope.only(&[HangUps]).into_iter().filter_map(HangUpProbes::of);
+    let (trials, controls): (Vec<HangUpProbes>, Vec<HangUpProbes>) =
+        all.partition(|trial| trial.abandoned > 0);
+    let contrast = |of: fn(&HangUpProbes) -> f64| {
         let [idle, after] = [&controls, &trials].map(|arm| arm.iter().map(of).collect::<Vec<_>>());
         Effect::contrast(&idle, &after, noise(scope)).ok_or("no client hung up before its answer ended")
     };

@@ -4,7 +4,7 @@ use super::{delayed_ack, other_traffic};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::settings;
 use crate::analysis::findings::signals::clumps::{
-    Clumps, SHORTEST_HOLD_MS, answer_tokens, clumps, is_held_by_tool_parser,
+    ChunkBursts, SHORTEST_HOLD_MS, answer_tokens, clumps, is_held_by_tool_parser,
 };
 use crate::data::{plan::Mode, units::Lengths};
 
@@ -15,7 +15,7 @@ pub static RULE: Rule =
 fn judge(scope: &Scope) -> Outcome {
     let mut steps = scope.of(&[OutputLengths]);
     steps.retain(|step| step.plan.mode == Mode::Stream);
-    let clumped: Vec<(&Step, Clumps)> =
+    let clumped: Vec<(&Step, ChunkBursts)> =
         steps.iter().filter_map(|step| Some((*step, clumps(step)?))).collect();
     let growth = Growth::of(&steps);
     if let Some(Growth { first, steps, seen, .. }) = growth.as_ref().filter(|growth| growth.is_buffering) {
@@ -34,7 +34,7 @@ fn judge(scope: &Scope) -> Outcome {
     // A whole answer that comes no later for being longer was simply made at once.
     let is_instant = growth.as_ref().is_some_and(|growth| growth.first.added_ms() < SHORTEST_HOLD_MS);
     let largest = clumped.iter().rev().max_by(|a, b| a.1.tokens.total_cmp(&b.1.tokens));
-    let Some(&(step, Clumps { tokens, wait_ms, is_whole })) =
+    let Some(&(step, ChunkBursts { tokens, wait_ms, is_whole })) =
         largest.filter(|(_, own)| !(own.is_whole && is_instant))
     else {
         return passed(growth.ok_or("the server gave no answers of clearly different lengths")?.seen);

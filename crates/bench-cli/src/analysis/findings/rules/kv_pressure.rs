@@ -6,7 +6,7 @@ use super::{other_traffic, uneven_replicas};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::{Remedy, cache_advice, larger_cache, raised};
 use crate::analysis::findings::signals::occupancy::{Occupancy, request_tokens};
-use crate::analysis::findings::signals::{batch::Batch, speed::Speed};
+use crate::analysis::findings::signals::{batch::Batch, speed::IdleSpeed};
 use crate::data::what_if::Change;
 
 #[distributed_slice(RULES)]
@@ -125,7 +125,7 @@ fn finding(
         title(step)
     );
     let evidence = json!({"kv_tokens": pool, "admitted": admitted, "preemptions": worst.preemptions(), "longest_freeze_ms": longest_ms});
-    let gain = Speed::alone(scope)
+    let gain = IdleSpeed::alone(scope)
         .zip(Batch::of(step))
         .map(|(speed, batch)| speed.gain_from_doubling(batch.tpot_ms));
     let is_past_the_knee = pool >= Some(ROOMY_POOL as u64) || gain.is_some_and(|gain| gain < SLIGHT * SLIGHT);

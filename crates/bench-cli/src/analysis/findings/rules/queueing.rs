@@ -6,7 +6,7 @@ use super::{kv_pressure, other_traffic};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::{Remedy, flags, raised};
 use crate::analysis::findings::signals::occupancy::{FULL_GAUGE, Occupancy, hides_its_tokens};
-use crate::analysis::findings::signals::{backlog::Backlog, batch::Batch, speed::Speed};
+use crate::analysis::findings::signals::{backlog::Backlog, batch::Batch, speed::IdleSpeed};
 use crate::data::what_if::Change;
 
 #[distributed_slice(RULES)]
@@ -135,7 +135,7 @@ fn without_cap(scope: &Scope, all: &[Occupancy], at_once: u64) -> Outcome {
 
 /// By what factor twice the streams would raise throughput; absent where no step had one user.
 fn gain(scope: &Scope, one: &Occupancy) -> Option<f64> {
-    let speed = Speed::alone(scope).filter(|_| !hides_its_tokens(one.step))?;
+    let speed = IdleSpeed::alone(scope).filter(|_| !hides_its_tokens(one.step))?;
     // A ladder's tiny prompts would flatter a batch. The default workload has two for each token of output.
     let usual_ms = || {
         Some(

@@ -12,7 +12,7 @@ const SHORTEST_ANSWER: f64 = 16.0;
 pub const SHORTEST_HOLD_MS: f64 = 15.0;
 
 #[derive(Clone, Copy)]
-pub struct Clumps {
+pub struct ChunkBursts {
     pub tokens: f64,
     pub wait_ms: f64,
     pub is_whole: bool,
@@ -27,18 +27,18 @@ pub fn answer_tokens(record: &Record) -> f64 {
 }
 
 /// The typical clump, if nearly all of the step's answers came in clumps.
-pub fn clumps(step: &Step) -> Option<Clumps> {
+pub fn clumps(step: &Step) -> Option<ChunkBursts> {
     let long = finished(step).filter(|record| record.streamed && answer_tokens(record) >= SHORTEST_ANSWER);
-    let answers: Vec<Option<Clumps>> = long.map(clumps_of).collect();
-    let typical = |of: fn(&Clumps) -> f64| median(answers.iter().flatten().map(of));
-    (NOTABLE * share_of(&answers, Option::is_some) >= 1.0).then_some(Clumps {
+    let answers: Vec<Option<ChunkBursts>> = long.map(clumps_of).collect();
+    let typical = |of: fn(&ChunkBursts) -> f64| median(answers.iter().flatten().map(of));
+    (NOTABLE * share_of(&answers, Option::is_some) >= 1.0).then_some(ChunkBursts {
         tokens: typical(|clumps| clumps.tokens)?,
         wait_ms: typical(|clumps| clumps.wait_ms)?,
         is_whole: typical(|clumps| clumps.is_whole.into())? > 0.0,
     })
 }
 
-fn clumps_of(record: &Record) -> Option<Clumps> {
+fn clumps_of(record: &Record) -> Option<ChunkBursts> {
     let (first_ms, tokens) = (first_output_ms(record)?, answer_tokens(record));
     let span_ms = last_output_ms(record)? - first_ms;
     let deliveries = record.gaps().filter(|gap| *gap > SAME_DELIVERY).count() as f64 + 1.0;
@@ -47,9 +47,9 @@ fn clumps_of(record: &Record) -> Option<Clumps> {
     let holds = record.gaps().map(to_ms).filter(|gap| *gap >= SHORTEST_HOLD_MS);
     let (count, held_ms) = holds.fold((0.0, 0.0), |(count, sum), gap| (count + 1.0, sum + gap));
     let clumps = match is_whole {
-        true => Clumps { tokens, wait_ms: first_ms, is_whole },
+        true => ChunkBursts { tokens, wait_ms: first_ms, is_whole },
         false if NOTABLE * held_ms > span_ms => {
-            Clumps { tokens: tokens / (count + 1.0), wait_ms: held_ms / count, is_whole }
+            ChunkBursts { tokens: tokens / (count + 1.0), wait_ms: held_ms / count, is_whole }
         }
         false => return None,
     };

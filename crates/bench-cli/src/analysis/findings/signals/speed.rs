@@ -7,14 +7,14 @@ use crate::analysis::findings::prelude::*;
 const SHORTEST_TELLING_PROMPT: u32 = 200;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Speed {
+pub struct IdleSpeed {
     pub tpot_ms: f64,
     /// Absent unless a long, new prompt was sent alone.
     pub prefill_ms_per_token: Option<f64>,
     pub ttft_ms: f64,
 }
 
-impl Speed {
+impl IdleSpeed {
     /// Absent unless some step had one user.
     pub fn alone(scope: &Scope) -> Option<Self> {
         let steps: Vec<&Step> = scope.steps.iter().copied().filter(|step| is_lone(step)).collect();

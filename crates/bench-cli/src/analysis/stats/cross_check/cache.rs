@@ -1,5 +1,6 @@
 //! The step's one cache hit rate: from the replies, or else from the server's counters.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::disagreement::{Disagreement, Subject};
@@ -13,7 +14,7 @@ const SAME_REQUESTS: f64 = 1.1;
 /// More than those other requests can account for.
 const WIDEST_GAP: f64 = 0.15;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum HitSource {
     Replies,

@@ -1,9 +1,10 @@
 //! Two witnesses that cannot both be right.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// The figures that a disagreement withholds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
     OutputTokens,
@@ -12,8 +13,9 @@ pub enum Subject {
     ServerMetrics,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Disagreement {
+    /// The figures that are withheld.
     pub about: Subject,
     /// What was seen. Of several requests, the first.
     pub seen: String,

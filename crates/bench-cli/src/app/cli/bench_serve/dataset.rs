@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::flags::{BenchServeFlags, DatasetFlags, MOST_USERS};
 use super::unsupported::is_of_unsupported_dataset;
-use crate::app::cli::flags::Flags;
+use crate::app::cli::flags::FlagText;
 use crate::app::planner::SweepSpec;
 use crate::data::exit::{Failure, Result};
 use crate::data::units::Lengths;
@@ -93,7 +93,7 @@ impl Dataset {
     }
 
     /// Sets what `sweep` has flags for.
-    pub fn set_flags(self, line: &BenchServeFlags, flags: &mut Flags) -> Result<()> {
+    pub fn set_flags(self, line: &BenchServeFlags, flags: &mut FlagText) -> Result<()> {
         let given = &line.dataset;
         if (line.load.self_timed || line.load.no_self_timed) && self != Self::TimedTrace {
             return Err(Failure::usage("--self-timed and --no-self-timed need --dataset-name timed_trace"));
@@ -220,7 +220,7 @@ fn path(given: &DatasetFlags) -> Result<&Path> {
 }
 
 /// A multiplier that is no unit of time plays a trace in seconds faster or slower.
-fn set_time_unit(flags: &mut Flags, multiplier: f64) {
+fn set_time_unit(flags: &mut FlagText, multiplier: f64) {
     let units = [(1.0, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")];
     let unit = units.into_iter().find(|(seconds, _)| *seconds == multiplier).map(|(_, unit)| unit);
     flags.set("time-unit", [unit.unwrap_or("s")]);

@@ -22,7 +22,8 @@ impl Names {
         let longs = |command: clap::Command| -> Vec<String> {
             command.get_arguments().filter_map(|flag| flag.get_long().map(str::to_owned)).collect()
         };
-        let own = longs(OwnFlags::augment_args(clap::Command::default()));
+        let mut own = longs(OwnFlags::augment_args(clap::Command::default()));
+        own.extend(["format", "quiet"].map(String::from));
         let mut vllm = longs(BenchServeFlags::augment_args(clap::Command::default()));
         vllm.retain(|name| !own.contains(name));
         vllm.push("help".into());

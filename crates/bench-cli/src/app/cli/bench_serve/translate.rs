@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::dataset::Dataset;
 use super::flags::{BenchServeFlags, MOST_USERS};
-use crate::app::cli::flags::Flags;
+use crate::app::cli::flags::FlagText;
 use crate::app::cli::settings::run_spec;
 use crate::app::planner::RunSpec;
 use crate::app::terminal;
@@ -40,13 +40,13 @@ fn key_as_in_vllm() -> Option<String> {
 impl BenchServeFlags {
     pub fn run_spec(&self) -> Result<RunSpec> {
         let (dataset, (api, route)) = self.check_support()?;
-        let mut flags = Flags::default();
+        let mut flags = FlagText::default();
         self.set_server(&mut flags, api, route)?;
         self.set_sampling(&mut flags, api, dataset)?;
         dataset.set_flags(self, &mut flags)?;
         self.set_load(&mut flags, dataset)?;
         self.set_own(&mut flags);
-        let mut spec = run_spec(&[flags.settings()?])?;
+        let mut spec = run_spec(&[flags.parse()?.settings()?])?;
         for sweep in &mut spec.sweeps {
             dataset.complete(self, sweep)?;
             sweep.target.dialect.like_vllm_client = true;
@@ -92,7 +92,7 @@ impl BenchServeFlags {
         }
     }
 
-    fn set_server(&self, flags: &mut Flags, api: Api, route: &str) -> Result<()> {
+    fn set_server(&self, flags: &mut FlagText, api: Api, route: &str) -> Result<()> {
         let server = &self.server;
         let endpoint = server.endpoint.clone().unwrap_or_else(|| format!("/v1{route}"));
         let path = endpoint.split('?').next().unwrap_or_default().trim_end_matches('/');
@@ -129,7 +129,7 @@ impl BenchServeFlags {
         Ok(())
     }
 
-    fn set_sampling(&self, flags: &mut Flags, api: Api, dataset: Dataset) -> Result<()> {
+    fn set_sampling(&self, flags: &mut FlagText, api: Api, dataset: Dataset) -> Result<()> {
         let sampling = &self.sampling;
         flags.set("temperature", [sampling.temperature.map_or("server".into(), |value| value.to_string())]);
         flags.set("allow-eos", [(!sampling.ignore_eos && !dataset.ignores_eos()).to_string()]);
@@ -162,7 +162,7 @@ impl BenchServeFlags {
         Ok(())
     }
 
-    fn set_load(&self, flags: &mut Flags, dataset: Dataset) -> Result<()> {
+    fn set_load(&self, flags: &mut FlagText, dataset: Dataset) -> Result<()> {
         let load = &self.load;
         let requests = dataset.requests(self)?;
         flags.set("requests", [requests.to_string()]);
@@ -216,7 +216,7 @@ impl BenchServeFlags {
         })
     }
 
-    fn set_own(&self, flags: &mut Flags) {
+    fn set_own(&self, flags: &mut FlagText) {
         let own = &self.own;
         flags.set("label", &self.result.label);
         flags.set("out", &own.out);

@@ -6,11 +6,13 @@ mod regression;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::ab_test::{AbFlags, SideFailure};
+use serde_json::json;
+
+use super::ab_test::{AbFlags, AbRequest, SideFailure};
 use super::measure::{Context, with_context};
 use crate::analysis::compare::Comparison;
 use crate::analysis::run::Run;
-use crate::app::cli::{Flags, Settings};
+use crate::app::cli::Settings;
 use crate::app::terminal;
 use crate::data::exit::{Exit, Failure, Result};
 use crate::data::folder::Folder;
@@ -47,7 +49,8 @@ pub struct Bisect {
 }
 
 struct Bisection<'a> {
-    command: &'a Bisect,
+    request: &'a AbRequest,
+    build: Option<&'a str>,
     settings: &'a [Settings],
     /// The good revision stays built here, to be measured afresh against each of the others.
     baseline: Worktree,
@@ -57,8 +60,9 @@ struct Bisection<'a> {
 impl Bisect {
     pub fn execute(self) -> Result<Exit> {
         self.build.iter().for_each(|build| secrets::register_in_command(build));
-        let settings = self.ab_test.settings(&Flags::default())?;
-        let ab_test = self.ab_test.ab_test(&settings, &settings)?;
+        let request = self.ab_test.load()?;
+        let settings = request.measurement.steps()?;
+        let ab_test = request.ab_test(&settings, &settings)?;
         let out = settings.first().and_then(|step| step.out.as_deref());
         Folder::check(out)?;
         let (good, bad) = (Commit::named(&self.good)?, Commit::named(&self.bad)?);
@@ -70,16 +74,15 @@ impl Bisect {
         }
         if settings.iter().any(|step| step.dry_run) {
             let commits = git::suspects(&bad, &[good])?.len();
-            let text = format!(
-                "{}{commits} commits need about {} comparisons.\n",
-                ab_test.dry_run(),
+            return ab_test.dry_run(&format!(
+                "{commits} commits need about {} comparisons.\n",
                 comparisons(commits) + 1
-            );
-            return terminal::print(&text).map(|()| Exit::Success);
+            ));
         }
         with_context(async |context| {
             let bisection = Bisection {
-                command: &self,
+                request: &request,
+                build: self.build.as_deref(),
                 settings: &settings,
                 baseline: Worktree::add(&good)?,
                 candidate: Worktree::add(&bad)?,
@@ -164,7 +167,7 @@ impl Bisection<'_> {
                     return Err(failed.failure);
                 }
             };
-            terminal::print(&format!(
+            terminal::print_unless_json(&format!(
                 "\n{}: {}\n",
                 ["good", "skipped", "bad"][verdict as usize],
                 commit.describe()
@@ -175,13 +178,18 @@ impl Bisection<'_> {
                 Verdict::Fail => bad = commit,
             }
         };
-        if suspects.len() > 1 {
-            let lines: String = suspects.iter().map(|commit| format!("  {}\n", commit.describe())).collect();
-            terminal::print(&format!("\nSkipped commits hide the first bad one. It is one of:\n{lines}"))?;
-            return Ok(Exit::Inconclusive);
-        }
-        terminal::print(&format!("\nThe first bad commit is {}\n{}\n", bad.describe(), bad.0))
-            .map(|()| Exit::Success)
+        let is_found = suspects.len() <= 1;
+        let answer = if is_found {
+            format!("The first bad commit is {}\n{}", bad.describe(), bad.0)
+        } else {
+            let lines: String = suspects.iter().map(|commit| format!("\n  {}", commit.describe())).collect();
+            format!("Skipped commits hide the first bad one. It is one of:{lines}")
+        };
+        let hashes: Vec<_> = suspects.iter().map(|commit| &commit.0).collect();
+        let json =
+            || json!({"answer": answer, "first_bad_commit": is_found.then_some(&bad.0), "suspects": hashes});
+        terminal::answer(|| format!("\n{answer}\n"), json)?;
+        Ok(if is_found { Exit::Success } else { Exit::Inconclusive })
     }
 
     async fn measure(
@@ -194,7 +202,7 @@ impl Bisection<'_> {
         let prepared = async {
             self.candidate.check_out(commit)?;
             self.build(context, &self.candidate).await?;
-            self.command.ab_test.ab_test(self.settings, self.settings)
+            self.request.ab_test(self.settings, self.settings)
         };
         let mut ab_test = prepared.await.map_err(|failure| SideFailure { role: Role::Candidate, failure })?;
         ab_test.set_directory(Role::Baseline, &self.baseline.path);
@@ -203,7 +211,7 @@ impl Bisection<'_> {
     }
 
     async fn build(&self, context: &Context, worktree: &Worktree) -> Result<()> {
-        let Some(command) = &self.command.build else { return Ok(()) };
+        let Some(command) = self.build else { return Ok(()) };
         terminal::say(&format!("Building: {}", secrets::scrub_command(command)));
         let mut build = Process::shell(command, Some(&worktree.path))?;
         while !context.interrupt.is_cancelled() {

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::grid;
-use super::trials::Bench;
+use super::trials::Tuner;
 use crate::analysis::model::{Detail, Unit, load_limit};
 use crate::analysis::sizing::three_figures;
 use crate::app::experiments::predict::{Learnt, Predictor};
@@ -18,8 +18,8 @@ use crate::data::what_if::Change;
 pub const USUAL_STARTS: usize = 4;
 
 /// What each setting's command says of the server. Absent if they differ in anything that the model does not know.
-fn changes_of(bench: &Bench, settings: &[Setting], block_tokens: Option<u32>) -> Option<Vec<Vec<Change>>> {
-    let commands = settings.iter().map(|setting| shlex::split(&grid::fill(&bench.template.1, setting)));
+fn changes_of(tuner: &Tuner, settings: &[Setting], block_tokens: Option<u32>) -> Option<Vec<Vec<Change>>> {
+    let commands = settings.iter().map(|setting| shlex::split(&grid::fill(&tuner.template.1, setting)));
     let commands: Vec<Vec<String>> = commands.collect::<Option<_>>()?;
     let (mut changes, rests): (Vec<_>, Vec<_>) =
         commands.iter().map(|words| Change::in_command(words, block_tokens)).unzip();
@@ -33,8 +33,8 @@ fn changes_of(bench: &Bench, settings: &[Setting], block_tokens: Option<u32>) ->
 }
 
 /// The settings from the one with the widest limits, which shows the model most. Absent if it cannot rank them.
-pub fn widest_first<'a>(bench: &Bench, settings: &'a [Setting]) -> Option<Vec<&'a Setting>> {
-    let changes = changes_of(bench, settings, None).filter(|_| settings.len() > USUAL_STARTS)?;
+pub fn widest_first<'a>(tuner: &Tuner, settings: &'a [Setting]) -> Option<Vec<&'a Setting>> {
+    let changes = changes_of(tuner, settings, None).filter(|_| settings.len() > USUAL_STARTS)?;
     let ordered = settings
         .iter()
         .zip(changes)
@@ -43,18 +43,18 @@ pub fn widest_first<'a>(bench: &Bench, settings: &'a [Setting]) -> Option<Vec<&'
 }
 
 /// From the best. Fails with the reason why the model in that run folder cannot be trusted.
-pub fn predictions(bench: &Bench, settings: &[Setting], run: &str) -> Result<Vec<Trial>> {
-    let learnt = Learnt::from_files(&[bench.folder.join(run)], &[])?;
+pub fn predictions(tuner: &Tuner, settings: &[Setting], run: &str) -> Result<Vec<Trial>> {
+    let learnt = Learnt::from_files(&[tuner.folder.join(run)], &[])?;
     if let Some(doubt) = &learnt.model.figures.fit.doubt {
         return Err(Failure::cannot_measure(doubt));
     }
-    let draft = bench.draft(&settings[0])?;
+    let draft = tuner.draft(&settings[0])?;
     let source = learnt.source(draft.datasets.clone());
     let mut trials = Vec::new();
     for (setting, changes) in
-        settings.iter().zip(changes_of(bench, settings, learnt.spelling.block_tokens).unwrap_or_default())
+        settings.iter().zip(changes_of(tuner, settings, learnt.spelling.block_tokens).unwrap_or_default())
     {
-        let score = match bench.goal {
+        let score = match tuner.goal {
             Goal::Goodput => goodput(&learnt, &source, &draft, &changes),
             Goal::Capacity => capacity(&learnt, &source, &draft, &changes),
         };
@@ -64,13 +64,13 @@ pub fn predictions(bench: &Bench, settings: &[Setting], run: &str) -> Result<Vec
             ..Score::default()
         });
         trials.push(Trial {
-            setting: bench.saved(setting),
-            command: bench.command(setting),
+            setting: tuner.saved(setting),
+            command: tuner.command(setting),
             scores: vec![score],
             ..Trial::default()
         });
     }
-    trials.sort_by(|a, b| b.scores[0].against(&a.scores[0], bench.goal));
+    trials.sort_by(|a, b| b.scores[0].against(&a.scores[0], tuner.goal));
     Ok(trials)
 }
 

@@ -9,9 +9,9 @@ use crate::analysis::findings::{Severity, rules::overloaded};
 use crate::analysis::model::Unit;
 use crate::analysis::run::Run;
 use crate::analysis::tuning::HOPELESS;
-use crate::app::cli::{self, Flags, Scenario};
-use crate::app::commands::measure::{Context, save};
-use crate::app::commands::search::SearchCommand;
+use crate::app::cli::{self, Measurement};
+use crate::app::commands::measure::Context;
+use crate::app::commands::search::CapacitySearch;
 use crate::app::experiments::predict::{Question, probe};
 use crate::app::planner::DraftPlan;
 use crate::app::servers::Servers;
@@ -33,10 +33,9 @@ const LEAST_SCOUT_REQUESTS: u64 = 10;
 const SHORTEST_SCOUT: u64 = 3 * SECOND;
 
 /// What all trials share.
-pub struct Bench {
+pub struct Tuner {
     pub goal: Goal,
-    pub scenario: Option<String>,
-    pub flags: Flags,
+    pub measurement: Measurement,
     /// The flag that starts the server, and its text with the knobs still open.
     pub template: (&'static str, String),
     pub folder: PathBuf,
@@ -53,11 +52,9 @@ pub enum Task<'a> {
     Confirm(&'a Load),
 }
 
-impl Bench {
-    fn flags_of(&self, setting: &Setting) -> Flags {
-        let mut flags = self.flags.clone();
-        flags.set(self.template.0, [grid::fill(&self.template.1, setting)]);
-        flags
+impl Tuner {
+    fn measurement_of(&self, setting: &Setting) -> Result<Measurement> {
+        self.measurement.with(self.template.0, &grid::fill(&self.template.1, setting))
     }
 
     fn shown(&self, setting: &Setting) -> Setting {
@@ -80,18 +77,16 @@ impl Bench {
         saved
     }
 
-    fn search(&self, setting: &Setting) -> SearchCommand {
-        SearchCommand::of(self.scenario.clone(), self.flags_of(setting))
-    }
-
     /// The workload is settled before any server is seen, so that all get the same.
     pub fn draft(&self, setting: &Setting) -> Result<DraftPlan> {
-        let mut draft = match (self.goal, &self.scenario) {
-            (Goal::Capacity, _) => self.search(setting).draft()?,
-            (_, Some(name)) => {
-                DraftPlan::new(cli::run_spec(&Scenario::load(name)?.settings(&self.flags_of(setting))?)?)?
+        let measurement = self.measurement_of(setting)?;
+        let mut draft = match self.goal {
+            Goal::Capacity => CapacitySearch::of(measurement).draft()?,
+            Goal::Goodput => {
+                let steps = measurement.steps()?;
+                steps.iter().try_for_each(|step| step.sharding.refuse("tune"))?;
+                DraftPlan::new(cli::run_spec(&steps)?)?
             }
-            (_, None) => DraftPlan::new(cli::run_spec(&[self.flags_of(setting).settings()?])?)?,
         };
         draft.fill_defaults(&[]);
         let is_one_workload = draft
@@ -138,7 +133,7 @@ impl Bench {
             }
             endpoints => endpoints?,
         };
-        let plan = Plan { scenario: self.scenario.clone(), steps: Vec::new(), ..draft.plan() };
+        let plan = Plan { scenario: self.measurement.scenario_name(), steps: Vec::new(), ..draft.plan() };
         if let Task::Learn(run) = task {
             terminal::say("Measuring for about two minutes to learn the server's model.");
             let probes = Plan { slos: Vec::new(), ..plan.clone() };
@@ -147,7 +142,7 @@ impl Bench {
                 .then(|| (&draft.slos[..], Unit::of(&draft.steps[0].load.pattern)));
             let probed =
                 probe(&mut session, Question { steps: &draft.steps, limit_under, deployments: &[] }).await;
-            let saved = save(&mut session, probed.is_ok());
+            let saved = session.finish(probed.is_ok());
             probed.and(saved)?;
         }
         let run =
@@ -169,7 +164,9 @@ impl Bench {
             (_, Goal::Capacity) => {
                 async {
                     if holds_half_of(&mut session, &draft.steps[0], best, trial).await? {
-                        self.search(setting).search_in(&mut session, draft, &endpoints[0]).await?;
+                        CapacitySearch::of(self.measurement_of(setting)?)
+                            .search_in(&mut session, draft, &endpoints[0])
+                            .await?;
                         trial.scores.extend(at_capacity(&session.run));
                         let capacity =
                             session.run.header.capacity.as_ref().filter(|_| trial.scores.is_empty());
@@ -180,7 +177,7 @@ impl Bench {
                 .await
             }
         };
-        let saved = save(&mut session, measured.is_ok());
+        let saved = session.finish(measured.is_ok());
         measured.and(saved)?;
         let doubts = doubts_of(&session.run);
         trial.scores.iter_mut().for_each(|score| score.doubts.extend(doubts.clone()));

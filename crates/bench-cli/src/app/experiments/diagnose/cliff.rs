@@ -4,7 +4,7 @@
 //! once, bursts on the two sides close in on the size.
 
 use super::diagnosis::{Diagnosis, Stop};
-use super::sizing::Speed;
+use super::sizing::ProbedCosts;
 use super::steps::{arrival, burst, script};
 use crate::analysis::findings::signals::batch::Batch;
 use crate::analysis::findings::signals::stream::{Interval, Stream, are_even, length_ms};
@@ -43,7 +43,7 @@ pub async fn search(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
 }
 
 /// The sizes between which the pace of the longest stream fell most, if that was a jump.
-fn suspect(step: &Step, speed: &Speed) -> Option<(u32, u32)> {
+fn suspect(step: &Step, speed: &ProbedCosts) -> Option<(u32, u32)> {
     let streams = Stream::all(step);
     let longest = streams.iter().max_by_key(|stream| stream.ends())?;
     let all_begun = streams.last()?.begins();

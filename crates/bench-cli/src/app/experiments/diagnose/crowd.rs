@@ -3,7 +3,7 @@
 use super::diagnosis::{Diagnosis, Stop};
 use super::steps::{FEW_TOKENS, arrival, burst, script, span};
 use crate::analysis::findings::effects::GROSS;
-use crate::analysis::findings::rules::abandoned_work::{self, NOTICED_AFTER, Trial};
+use crate::analysis::findings::rules::abandoned_work::{self, HangUpProbes, NOTICED_AFTER};
 use crate::analysis::findings::rules::{buffered_stream, frontend_blocked, prefill_stall, streaming_penalty};
 use crate::analysis::findings::signals::injection::Injection;
 use crate::analysis::penalty::streaming_penalties;
@@ -117,8 +117,8 @@ pub async fn hang_ups(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         diagnosis.measure(control).await?;
         diagnosis.measure(script(Experiment::HangUps, trial.clone())).await?;
         let [.., control, trial] = &diagnosis.session.run.steps[..] else { break };
-        if !Trial::of(trial)
-            .zip(Trial::of(control))
+        if !HangUpProbes::of(trial)
+            .zip(HangUpProbes::of(control))
             .is_some_and(|(trial, control)| trial.is_worse_than(&control))
         {
             break;
@@ -150,7 +150,7 @@ async fn await_idle(diagnosis: &mut Diagnosis<'_>, probe_tokens: u32) -> Result<
         let probe = burst(Experiment::Sizing, 1, diagnosis.short_prompt, probe_tokens);
         diagnosis.measure(StepPlan { pause: span(1.5), ..probe }).await?;
         let steps = &diagnosis.session.run.steps;
-        let trials = Trial::of(&steps[steps.len() - 1]).zip(Trial::of(&steps[control]));
+        let trials = HangUpProbes::of(&steps[steps.len() - 1]).zip(HangUpProbes::of(&steps[control]));
         if trials.is_some_and(|(latest, control)| !latest.is_worse_than(&control)) {
             break;
         }

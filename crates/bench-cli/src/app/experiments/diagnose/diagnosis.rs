@@ -1,7 +1,7 @@
 //! What the experiments share: the run, the time that is left, and what is known of the server.
 
 use super::gentle::Budget;
-use super::sizing::{Limits, Speed};
+use super::sizing::{ProbedCosts, SeenLimits};
 use super::steps::{FEW_TOKENS, is_refused, one_by_one, quickest, span};
 use crate::analysis::findings::records::{first_output_ms, last_output_ms};
 use crate::analysis::findings::signals::stream::{ALWAYS, Stream};
@@ -34,8 +34,8 @@ pub enum Stop {
 
 pub struct Diagnosis<'a> {
     pub session: &'a mut Session,
-    pub speed: Speed,
-    pub limits: Limits,
+    pub speed: ProbedCosts,
+    pub limits: SeenLimits,
     /// Present under `--gentle`.
     pub budget: Option<Budget>,
     /// The shortest prompt that holds a marker, and still differs from every other.
@@ -60,12 +60,12 @@ impl<'a> Diagnosis<'a> {
         let tests =
             session.run.header.servers.first().map(|notes| notes.test_ttft_ms.clone()).unwrap_or_default();
         let first_token = tests.into_iter().reduce(f64::min).map_or(1.0, |ms| ms / 1e3);
-        let mut speed = Speed::default();
+        let mut speed = ProbedCosts::default();
         // Until it is measured, no token is taken to be slower than the first.
         speed.learn_alone(first_token, 0.0, first_token);
         Self {
             speed,
-            limits: Limits::default(),
+            limits: SeenLimits::default(),
             budget,
             short_prompt: (target.calibration.overhead + OWN_WORDS * target.calibration.tokens_per_word)
                 as u32,

@@ -9,8 +9,6 @@ mod diagnosis;
 mod gentle;
 mod ladder;
 mod serial;
-#[cfg(test)]
-pub mod simulation;
 mod sizing;
 mod steps;
 

@@ -6,13 +6,13 @@ use crate::data::units::to_seconds;
 
 /// The server model's costs, as far as the experiments so far have shown them. Times are in seconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Speed {
+pub struct ProbedCosts {
     costs: Costs,
     /// The longest that a lone request has waited, which beside other traffic is far more than `first_token`.
     pub longest_wait: f64,
 }
 
-impl Speed {
+impl ProbedCosts {
     /// A tiny request's whole wait for its first token stands for the round trip.
     pub fn learn_alone(&mut self, first_token: f64, per_input_token: f64, per_output_token: f64) {
         self.costs = Costs::of_one_user(1e3 * first_token, 1e3 * per_input_token, 1e3 * per_output_token);
@@ -104,7 +104,7 @@ pub fn size(step: &StepPlan) -> Size {
 
 /// What the ladders have found.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct SeenLimits {
     /// The most streams that have run together without trouble.
     pub streams: u32,
     /// How many requests the server runs at once, if it kept others waiting.
@@ -120,7 +120,7 @@ pub struct Limits {
     pub lead_per_request: f64,
 }
 
-impl Default for Limits {
+impl Default for SeenLimits {
     fn default() -> Self {
         Self {
             streams: 1,
@@ -134,7 +134,7 @@ impl Default for Limits {
     }
 }
 
-impl Limits {
+impl SeenLimits {
     /// The load at which experiments hurt: the knee, or as near to it as the server and `most` allow.
     pub fn at_the_knee(&self, most: u32) -> u32 {
         self.knee.unwrap_or(u32::MAX).min(self.streams).min(most)

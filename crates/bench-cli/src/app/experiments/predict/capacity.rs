@@ -95,7 +95,7 @@ impl Predictor<'_> {
         let floor = checks.find(|check| check.slo.figure.more_is_better() && !check.looks_met);
         let (own, higher) = match unit {
             Unit::Users => (format!("{load} users"), highest.to_string()),
-            Unit::SessionsASecond => (format!("rate {load}/s"), format!("{highest}/s")),
+            Unit::SessionsASecond => (format!("{load}/s"), format!("{highest}/s")),
         };
         let mut capacity = Capacity {
             concurrency: pattern.concurrency(),
@@ -103,7 +103,9 @@ impl Predictor<'_> {
             range: Some([load, highest]),
             verdict: if floor.is_some() { Verdict::Fail } else { Verdict::Pass },
             passing_step: Some(shown.step),
-            summary: format!("Predicted capacity: {own}; the limit lies between that and {higher}."),
+            summary: format!(
+                "Predicted capacity: {own}. That leaves a margin for chance and for the model's error; the limit lies below {higher}."
+            ),
             ..Capacity::default()
         };
         if is_lowered {
@@ -124,8 +126,9 @@ impl Predictor<'_> {
         let draw = |draw| {
             let mut step = step.clone();
             step.workload.seed = step.workload.seed.wrapping_add(draw);
-            let strain = self.changed.model.server.strain(&self.run.plan().slos, self.source.traffic(&step));
-            (strain.unwrap_or((f64::INFINITY, Reach::default())), step)
+            let slo_use =
+                self.changed.model.server.slo_use(&self.run.plan().slos, self.source.traffic(&step));
+            (slo_use.unwrap_or((f64::INFINITY, Reach::default())), step)
         };
         let mut draws: Vec<((f64, Reach), StepPlan)> = (0..DRAWS).map(draw).collect();
         draws.sort_by(|a, b| a.0.0.total_cmp(&b.0.0));

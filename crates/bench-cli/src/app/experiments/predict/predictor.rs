@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::sources::Learnt;
 use super::unmeasured::{beyond, sweep_flags};
 use crate::analysis::model::{
-    Changed, Detail, Excerpt, Fleet, Parts, Reach, Served, Traffic, interference_in, play, ranges,
+    Changed, Detail, Fleet, Parts, Reach, Served, Traffic, TrafficExcerpt, interference_in, play, ranges,
     typical_server,
 };
 use crate::analysis::run::Run;
@@ -112,9 +112,13 @@ impl<'a> Predictor<'a> {
             longest =
                 longest.max(record.input_tokens.unwrap_or(0).saturating_add(record.asked_output_tokens));
             check_room(&self.changes, longest)?;
-            emit(Event::Request(Box::new(as_recorded(Record { step, ..record }, &plan, began))))
+            emit(Event::Request(Box::new(as_recorded(
+                Record { step, predicted: true, ..record },
+                &plan,
+                began,
+            ))))
         };
-        let excerpt = Excerpt::of(self.source.traffic(&plan));
+        let excerpt = TrafficExcerpt::of(self.source.traffic(&plan));
         let server = typical_server(&model, &excerpt)?;
         let traffic =
             Traffic { serving: fleet.map_or(&[], |fleet| &fleet.serving), ..self.source.traffic(&plan) };

@@ -1,6 +1,6 @@
 //! About two minutes of loads that pin a live server's model down. Each varies what the others hold still.
 
-use crate::analysis::model::{Detail, Excerpt, Pool, Reach, Served, Server, Unit, play};
+use crate::analysis::model::{Detail, Pool, Reach, Served, Server, TrafficExcerpt, Unit, play};
 use crate::app::experiments::traffic::Source;
 use crate::app::session::Session;
 use crate::data::exit::Result;
@@ -42,7 +42,7 @@ pub struct Question<'a> {
 
 pub async fn probe(session: &mut Session, question: Question<'_>) -> Result<()> {
     let (source, Question { steps, limit_under, deployments }) = (Source::of(session), question);
-    let wanted = steps.iter().map(|step| (step, Excerpt::of(source.traffic(step)))).collect();
+    let wanted = steps.iter().map(|step| (step, TrafficExcerpt::of(source.traffic(step)))).collect();
     let mut prober = Prober { source, session, wanted, limit_under, deployments };
     let (longest, context) = (prober.reach().prompt_tokens, prober.context());
     let own = prober.own_workload();
@@ -111,7 +111,7 @@ pub async fn probe(session: &mut Session, question: Question<'_>) -> Result<()> 
 struct Prober<'a> {
     session: &'a mut Session,
     source: Source,
-    wanted: Vec<(&'a StepPlan, Excerpt)>,
+    wanted: Vec<(&'a StepPlan, TrafficExcerpt)>,
     deployments: &'a [Vec<Change>],
     limit_under: Option<(&'a [Slo], Unit)>,
 }
@@ -133,7 +133,7 @@ impl Prober<'_> {
             .map_or(f64::INFINITY, f64::from)
     }
 
-    fn reach_of(server: &Server, load: &Excerpt) -> Option<Reach> {
+    fn reach_of(server: &Server, load: &TrafficExcerpt) -> Option<Reach> {
         let mut reach = Reach::default();
         let mut add = |served: Served| {
             reach.add(&served.record);
@@ -146,7 +146,7 @@ impl Prober<'_> {
     /// The wanted workload that asks most of the cache, if any has more to it than its lengths.
     fn own_workload(&self) -> Option<Workload> {
         let server = self.server();
-        let weight = |step: &StepPlan, load: &Excerpt| {
+        let weight = |step: &StepPlan, load: &TrafficExcerpt| {
             let (reach, workload) = (Self::reach_of(&server, load)?, &step.workload);
             let has_text = workload.any(|own| own.dataset.is_some() || own.corpus.is_some());
             let is_plain = !reach.shares_prefixes && !has_text && workload.extras() == Default::default();

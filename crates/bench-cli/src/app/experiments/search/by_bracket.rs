@@ -1,6 +1,6 @@
 //! A search by measurement alone: it narrows the boundary from both sides, and confirms each.
 
-use super::bracket::{Axis, Bracket, Trial};
+use super::bracket::{Attempt, Bracket, LoadKind};
 use super::steps::Search;
 use super::too_high::{caveat, is_narrow, measure, why_too_high};
 use crate::analysis::run::Run;
@@ -11,6 +11,7 @@ use crate::data::exit::Result;
 use crate::data::header::Capacity;
 use crate::data::metric::Figure;
 use crate::data::verdict::Verdict;
+use crate::report::offered;
 
 /// Ends a search whose boundary keeps moving.
 const MOST_STEPS: usize = 48;
@@ -22,12 +23,12 @@ const NARROW_SHARE: f64 = 0.68;
 impl Search {
     pub(super) async fn by_bracket(&self, session: &mut Session, mut bracket: Bracket) -> Result<Capacity> {
         let mut ceiling = "the limit of the search (--max)";
-        while let Some(trial) = bracket.next().filter(|_| session.run.steps.len() < MOST_STEPS) {
-            let step = self.step(trial, &session.run.plan().slos, session.run.steps.len());
+        while let Some(attempt) = bracket.next().filter(|_| session.run.steps.len() < MOST_STEPS) {
+            let step = self.step(attempt, &session.run.plan().slos, session.run.steps.len());
             let passed = measure(session, step).await?.is_none();
-            bracket.record(trial, passed);
+            bracket.record(attempt, passed);
             if passed && bracket.lowest_failing().is_none() && self.has_levelled_off(&session.run) {
-                bracket.cap(trial.load);
+                bracket.cap(attempt.load);
                 ceiling = "where throughput stopped growing and no latency SLO was set";
             }
         }
@@ -43,12 +44,12 @@ impl Search {
             .requests_per_s
             .zip(before.summary.requests_per_s)
             .map(|(latest, before)| latest / before);
-        self.axis == Axis::Concurrency && !has_latency_slo && gain.is_some_and(|gain| gain < 1.1)
+        self.axis == LoadKind::Concurrency && !has_latency_slo && gain.is_some_and(|gain| gain < 1.1)
     }
 
     fn conclude(&self, bracket: &Bracket, run: &Run, ceiling: &str) -> Capacity {
         let load_of = |step: &Step| step.summary.rate_per_s.or(step.summary.concurrency.map(f64::from));
-        let step_at = |trial: Trial| run.steps.iter().rfind(|step| load_of(step) == Some(trial.load));
+        let step_at = |attempt: Attempt| run.steps.iter().rfind(|step| load_of(step) == Some(attempt.load));
         let (low, high) =
             (bracket.highest_passing().and_then(step_at), bracket.lowest_failing().and_then(step_at));
         let beyond = high.map(|step| {
@@ -85,12 +86,14 @@ impl Search {
         });
         let summary = match (low, beyond) {
             (Some(low), Some(beyond)) if safe != passed => format!(
-                "Capacity: rate {}/s. That leaves a margin for bursts: {} met the SLOs, and {beyond}.",
+                "Capacity: {}/s. That leaves a margin for bursts: {} met the SLOs, and {beyond}.",
                 safe.unwrap_or_default(),
                 low.plan.load.pattern
             ),
-            (Some(low), Some(beyond)) => format!("Capacity: {}; {beyond}.", low.plan.load.pattern),
-            (Some(low), None) => format!("Capacity: at least {}, {ceiling}.", low.plan.load.pattern),
+            (Some(low), Some(beyond)) => format!("Capacity: {}; {beyond}.", offered(&low.plan.load.pattern)),
+            (Some(low), None) => {
+                format!("Capacity: at least {}, {ceiling}.", offered(&low.plan.load.pattern))
+            }
             (None, beyond) => format!("No load meets the SLOs: even {}.", beyond.unwrap_or_default()),
         };
         let found = low

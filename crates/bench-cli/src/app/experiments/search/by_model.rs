@@ -1,7 +1,7 @@
 //! A search by rate that the server's model guides. Probes teach the model the loads up to and past the limit, the
 //! model plays the long runs that nobody has time to measure, and a hard step at the safe rate confirms it.
 
-use super::bracket::{Bracket, Trial};
+use super::bracket::{Attempt, Bracket};
 use super::steps::Search;
 use super::too_high::{caveat, measure, why_too_high};
 use crate::analysis::model::{LoadLimit, Model, Unit, load_limit};
@@ -60,18 +60,18 @@ impl Search {
         let mut limit = self.limit(&session.run, &source);
         for left in (0..MOST_CONFIRMATIONS).rev() {
             let Some((model, safe)) = trusted(&session.run).zip(limit.map(|limit| limit.safe)) else { break };
-            let trial = Trial { load: three_figures(safe.min(ceiling)), confirming: true };
-            let step = self.hard_step(trial, model, &session.run, &source);
+            let attempt = Attempt { load: three_figures(safe.min(ceiling)), confirming: true };
+            let step = self.hard_step(attempt, model, &session.run, &source);
             let passed = measure(session, step).await?.is_none() && holds_when_steady(&session.run);
-            bracket.record(trial, passed);
+            bracket.record(attempt, passed);
             if !passed && left == 0 {
                 break;
             }
             limit = self.limit(&session.run, &source);
             match limit {
-                _ if !passed => ceiling = trial.load / CORRECTION,
-                Some(limit) if limit.safe.min(ceiling) > trial.load * CORRECTION && left > 0 => {}
-                Some(limit) => return Ok(Some(self.capacity(&session.run, trial.load, limit))),
+                _ if !passed => ceiling = attempt.load / CORRECTION,
+                Some(limit) if limit.safe.min(ceiling) > attempt.load * CORRECTION && left > 0 => {}
+                Some(limit) => return Ok(Some(self.capacity(&session.run, attempt.load, limit))),
                 None => break,
             }
         }
@@ -88,10 +88,10 @@ impl Search {
     ) -> Result<bool> {
         let (source, mut rate, mut has_failed) = (Source::of(session), start, false);
         for probes in 1..=MOST_PROBES {
-            let trial = Trial { load: three_figures(rate.min(self.highest)), confirming: false };
-            let step = self.step(trial, &session.run.plan().slos, session.run.steps.len());
+            let attempt = Attempt { load: three_figures(rate.min(self.highest)), confirming: false };
+            let step = self.step(attempt, &session.run.plan().slos, session.run.steps.len());
             let passed = measure(session, step).await?.is_none();
-            bracket.record(trial, passed);
+            bracket.record(attempt, passed);
             has_failed |= !passed;
             // One short probe may be too little for a model, and a second one settles that.
             let one_run = |model: &Model| {
@@ -133,17 +133,17 @@ impl Search {
     }
 
     /// A draw without a burst would confirm any rate, and the worst one no rate.
-    fn hard_step(&self, trial: Trial, model: &Model, run: &Run, source: &Source) -> StepPlan {
+    fn hard_step(&self, attempt: Attempt, model: &Model, run: &Run, source: &Source) -> StepPlan {
         /// Beyond the draws of any probe.
         const FIRST_DRAW: usize = 100;
         let slos = &run.plan().slos;
-        let step = |draw: usize| self.step(trial, slos, FIRST_DRAW + run.steps.len() * DRAWS.0 + draw);
+        let step = |draw: usize| self.step(attempt, slos, FIRST_DRAW + run.steps.len() * DRAWS.0 + draw);
         let hardness = |draw: &usize| {
-            let strain = model
+            let slo_use = model
                 .server
-                .strain(slos, source.traffic(&step(*draw)))
-                .map_or(f64::INFINITY, |(strain, _)| strain);
-            if strain <= DRAWS.1 { strain } else { -strain }
+                .slo_use(slos, source.traffic(&step(*draw)))
+                .map_or(f64::INFINITY, |(slo_use, _)| slo_use);
+            if slo_use <= DRAWS.1 { slo_use } else { -slo_use }
         };
         let scores: Vec<f64> = (0..DRAWS.0).map(|draw| hardness(&draw)).collect();
         step((0..DRAWS.0).max_by(|a, b| scores[*a].total_cmp(&scores[*b])).unwrap_or(0))
@@ -161,10 +161,10 @@ impl Search {
             run.steps[passing].summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
         let is_capped = rate >= three_figures(self.highest);
         let summary = if is_capped {
-            format!("Capacity: at least rate {rate}/s, the limit of the search (--max).")
+            format!("Capacity: at least {rate}/s, the limit of the search (--max).")
         } else {
             format!(
-                "Capacity: rate {rate}/s. At that rate 90% of ten-minute runs meet the SLOs, and at {highest}/s hardly any."
+                "Capacity: {rate}/s. A real step confirmed it. In simulation, 19 of 20 ten-minute runs at that rate meet the SLOs."
             )
         };
         let holds = verdict != Verdict::Fail;

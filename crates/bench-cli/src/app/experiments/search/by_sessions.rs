@@ -1,7 +1,7 @@
 //! A search in users whose sessions take too long to try load after load. Probes teach the model the server, the model
 //! plays the long runs, and a step of bounded length confirms its answer.
 
-use super::bracket::{Bracket, Trial};
+use super::bracket::{Attempt, Bracket};
 use super::by_model::trusted;
 use super::steps::Search;
 use super::too_high::{caveat, measure};
@@ -49,14 +49,15 @@ impl Search {
             else {
                 break;
             };
-            let trial = Trial { load: limit.safe.min(ceiling).floor().max(1.0), confirming: true };
-            let passed = measure(session, self.step(trial, &slos, session.run.steps.len())).await?.is_none();
-            bracket.record(trial, passed);
+            let attempt = Attempt { load: limit.safe.min(ceiling).floor().max(1.0), confirming: true };
+            let passed =
+                measure(session, self.step(attempt, &slos, session.run.steps.len())).await?.is_none();
+            bracket.record(attempt, passed);
             if !passed {
-                ceiling = trial.load * CORRECTION;
+                ceiling = attempt.load * CORRECTION;
                 continue;
             }
-            let (users, highest) = (trial.load, limit.highest.ceil().max(trial.load + 1.0));
+            let (users, highest) = (attempt.load, limit.highest.ceil().max(attempt.load + 1.0));
             let step = &session.run.steps[session.run.steps.len() - 1];
             let verdict = step.summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
             let (holds, is_capped) = (verdict != Verdict::Fail, users >= self.highest);
@@ -64,7 +65,7 @@ impl Search {
                 format!("Capacity: at least {users} users, the limit of the search (--max).")
             } else {
                 format!(
-                    "Capacity: {users} users. Simulated long runs meet the SLOs there, and at {highest} users hardly any."
+                    "Capacity: {users} users. A real step confirmed it, and simulated long runs meet the SLOs there."
                 )
             };
             return Ok(Some(Capacity {

@@ -10,5 +10,5 @@ mod steps;
 mod tests;
 mod too_high;
 
-pub use bracket::Axis;
+pub use bracket::LoadKind;
 pub use steps::Search;

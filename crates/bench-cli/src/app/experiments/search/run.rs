@@ -1,6 +1,6 @@
 //! Chooses how to search.
 
-use super::bracket::{Axis, Bracket};
+use super::bracket::{Bracket, LoadKind};
 use super::steps::Search;
 use crate::app::session::Session;
 use crate::data::exit::Result;
@@ -10,16 +10,16 @@ impl Search {
     pub async fn run(&self, session: &mut Session) -> Result<Capacity> {
         let start = match (self.start, self.axis) {
             (Some(start), _) => start,
-            (None, Axis::Concurrency) => 1.0,
-            (None, Axis::Rate) => self.first_rate(session),
+            (None, LoadKind::Concurrency) => 1.0,
+            (None, LoadKind::Rate) => self.first_rate(session),
         };
         let mut bracket = Bracket::new(self.axis, start, self.highest, self.lowest(start));
-        if self.axis == Axis::Rate
+        if self.axis == LoadKind::Rate
             && let Some(capacity) = self.by_model(session, &mut bracket, start).await?
         {
             return Ok(capacity);
         }
-        if self.axis == Axis::Concurrency
+        if self.axis == LoadKind::Concurrency
             && self.has_long_sessions()
             && let Some(capacity) = self.by_sessions(session, &mut bracket).await?
         {
@@ -31,6 +31,6 @@ impl Search {
     /// Below this load, requests hardly ever meet.
     fn lowest(&self, start: f64) -> f64 {
         const LEAST_SHARE: f64 = 0.125;
-        if self.axis == Axis::Concurrency { 1.0 } else { start.min(self.one_at_a_time()) * LEAST_SHARE }
+        if self.axis == LoadKind::Concurrency { 1.0 } else { start.min(self.one_at_a_time()) * LEAST_SHARE }
     }
 }

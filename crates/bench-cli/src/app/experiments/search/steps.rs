@@ -1,6 +1,6 @@
 //! What a search is asked, and the steps that it measures.
 
-use super::bracket::{Axis, Trial};
+use super::bracket::{Attempt, LoadKind};
 use crate::app::experiments::traffic::at_rate;
 use crate::data::plan::{Load, Pattern, StepPlan, Workload};
 use crate::data::slo::Slo;
@@ -19,7 +19,7 @@ const LONGEST_DRAIN: f64 = 3.0;
 const AMONG_SESSIONS: ([u64; 2], f64) = ([30, 75], 0.25);
 
 pub struct Search {
-    pub axis: Axis,
+    pub axis: LoadKind,
     pub start: Option<f64>,
     pub highest: f64,
     /// The load as it was asked for, before any default. Its users or rate are replaced in each step.
@@ -41,7 +41,7 @@ impl Search {
     }
 
     pub(super) fn has_random_arrivals(&self) -> bool {
-        self.axis == Axis::Rate && !matches!(self.load.pattern, Pattern::Rate { burstiness: None, .. })
+        self.axis == LoadKind::Rate && !matches!(self.load.pattern, Pattern::Rate { burstiness: None, .. })
     }
 
     /// How long a step's arrivals last.
@@ -57,32 +57,35 @@ impl Search {
     }
 
     /// Steps with another `draw` have other arrivals and lengths, so that one lucky opening cannot decide them all.
-    pub(super) fn step(&self, trial: Trial, slos: &[Slo], draw: usize) -> StepPlan {
+    pub(super) fn step(&self, attempt: Attempt, slos: &[Slo], draw: usize) -> StepPlan {
         /// A prime, so that neighbouring seeds share no draw.
         const DRAWS: u64 = 1_000_003;
-        let fewest = if trial.confirming {
+        let fewest = if attempt.confirming {
             slos.iter().map(|slo| self.requests_to_judge(slo)).max().unwrap_or(0).max(20)
         } else {
             6
         };
         let workload = &self.template.workload;
         let (pattern, requests) = match self.axis {
-            Axis::Concurrency => (
-                self.closed(trial.load as u32),
-                workload.requests_for(trial.load as u32, if trial.confirming { 5 } else { 2 }) as f64,
+            LoadKind::Concurrency => (
+                self.closed(attempt.load as u32),
+                workload.requests_for(attempt.load as u32, if attempt.confirming { 5 } else { 2 }) as f64,
             ),
-            Axis::Rate => (
-                at_rate(&self.load.pattern, trial.load),
-                trial.load * self.seconds(trial.confirming) * workload.mean_turns(),
+            LoadKind::Rate => (
+                at_rate(&self.load.pattern, attempt.load),
+                attempt.load * self.seconds(attempt.confirming) * workload.mean_turns(),
             ),
         };
         // Whoever asks for a burst wants it judged.
-        let mut load = Load { pattern, lead_in: self.axis == Axis::Concurrency && !self.burst, ..self.load };
-        if self.axis == Axis::Concurrency && self.has_long_sessions() && load.requests.is_none() {
-            let duration =
-                *load.duration.get_or_insert(Span(AMONG_SESSIONS.0[usize::from(trial.confirming)] * SECOND));
+        let mut load =
+            Load { pattern, lead_in: self.axis == LoadKind::Concurrency && !self.burst, ..self.load };
+        if self.axis == LoadKind::Concurrency && self.has_long_sessions() && load.requests.is_none() {
+            let duration = *load
+                .duration
+                .get_or_insert(Span(AMONG_SESSIONS.0[usize::from(attempt.confirming)] * SECOND));
             let ramp = self.ramp.unwrap_or(Span((duration.0 as f64 * AMONG_SESSIONS.1) as u64));
-            (load.pattern, load.lead_in) = (Pattern::Closed { concurrency: trial.load as u32, ramp }, false);
+            (load.pattern, load.lead_in) =
+                (Pattern::Closed { concurrency: attempt.load as u32, ramp }, false);
         }
         let measured = (requests.ceil() as u64).saturating_sub(load.lead_in_requests());
         // --requests is a floor: a fixed count would leave the users beyond it idle, and any load would pass.
@@ -90,13 +93,13 @@ impl Search {
             load.requests = Some(measured.max(load.requests.unwrap_or(fewest)));
         }
         if let Some(requests) =
-            load.requests.filter(|_| self.axis == Axis::Rate && workload.mean_turns() == 1.0)
+            load.requests.filter(|_| self.axis == LoadKind::Rate && workload.mean_turns() == 1.0)
         {
-            let longest = (requests as f64 / trial.load + self.request_s) * LONGEST_DRAIN;
+            let longest = (requests as f64 / attempt.load + self.request_s) * LONGEST_DRAIN;
             load.duration
                 .get_or_insert(Span((longest.ceil() as u64).saturating_mul(SECOND).min(Span::LONGEST)));
         }
-        let stage = if trial.confirming { "confirm" } else { "probe" };
+        let stage = if attempt.confirming { "confirm" } else { "probe" };
         let label = self.template.label.as_ref().map_or(stage.into(), |label| format!("{label}, {stage}"));
         let seed = workload.seed.wrapping_mul(DRAWS).wrapping_add(draw as u64 + 1);
         StepPlan {

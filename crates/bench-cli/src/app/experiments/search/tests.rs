@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::{Axis, Search};
+use super::{LoadKind, Search};
 use crate::analysis::run::Run;
 use crate::app::cli::Settings;
 use crate::app::session::Session;
@@ -11,7 +11,7 @@ use crate::data::verdict::Verdict;
 use crate::load::transport::scripted::{Script, Scripted};
 
 /// Six slots; a request holds one for 500 ms, the first token coming after 50.
-async fn search(axis: Axis, flags: &str) -> (Capacity, Run) {
+async fn search(axis: LoadKind, flags: &str) -> (Capacity, Run) {
     let (origin, slots) = (tokio::time::Instant::now(), Mutex::new([0; 6]));
     let server = Scripted::new(move |_, _| {
         let (now, mut slots) = (origin.elapsed().as_millis() as u64, slots.lock().unwrap());
@@ -22,7 +22,7 @@ async fn search(axis: Axis, flags: &str) -> (Capacity, Run) {
     search_on(server, axis, flags).await
 }
 
-async fn search_on(server: Scripted, axis: Axis, flags: &str) -> (Capacity, Run) {
+async fn search_on(server: Scripted, axis: LoadKind, flags: &str) -> (Capacity, Run) {
     let mut session = Session::simulated(flags, server);
     let template = session.run.header.plan.steps.remove(0);
     let given = Settings::from_line(flags).load;
@@ -41,7 +41,7 @@ async fn search_on(server: Scripted, axis: Axis, flags: &str) -> (Capacity, Run)
 
 #[tokio::test(start_paused = true)]
 async fn the_slot_count_is_the_capacity_under_a_ttft_slo() {
-    let (capacity, run) = search(Axis::Concurrency, "--slo ttft.p99<200ms").await;
+    let (capacity, run) = search(LoadKind::Concurrency, "--slo ttft.p99<200ms").await;
     assert_eq!((capacity.concurrency, capacity.rate_per_s, capacity.verdict), (Some(6), None, Verdict::Pass));
     let above = &run.steps[capacity.failing_step.unwrap()].summary;
     assert_eq!((above.concurrency, above.requests.sent), (Some(7), 100));
@@ -50,7 +50,7 @@ async fn the_slot_count_is_the_capacity_under_a_ttft_slo() {
 #[tokio::test(start_paused = true)]
 async fn few_requests_or_long_conversations_leave_no_user_idle() {
     for flags in ["--slo ttft.max<200ms --requests 4", "--slo ttft.max<200ms --turns 8"] {
-        assert_eq!(search(Axis::Concurrency, flags).await.0.concurrency, Some(6), "{flags}");
+        assert_eq!(search(LoadKind::Concurrency, flags).await.0.concurrency, Some(6), "{flags}");
     }
 }
 
@@ -64,7 +64,7 @@ async fn the_queue_of_the_first_wave_is_no_limit_unless_a_burst_is_asked_for() {
             *free_at = now.max(*free_at) + 50;
             Script::ok().words(*free_at - now, 100, 11).done()
         });
-        search_on(server, Axis::Concurrency, flags).await.0.concurrency
+        search_on(server, LoadKind::Concurrency, flags).await.0.concurrency
     };
     assert_eq!(capacity("--slo ttft.max<220ms").await, Some(24));
     assert_eq!(capacity("--slo ttft.max<220ms --burst").await, Some(4));
@@ -73,7 +73,7 @@ async fn the_queue_of_the_first_wave_is_no_limit_unless_a_burst_is_asked_for() {
 #[tokio::test(start_paused = true)]
 async fn a_rate_search_ends_at_what_the_server_sustains_within_two_minutes() {
     let began = tokio::time::Instant::now();
-    let (capacity, run) = search(Axis::Rate, "--slo ttft.p90<200ms --rate 1/s --arrivals constant").await;
+    let (capacity, run) = search(LoadKind::Rate, "--slo ttft.p90<200ms --rate 1/s --arrivals constant").await;
     let rate = capacity.rate_per_s.unwrap();
     assert!((11.3..=12.2).contains(&rate), "{capacity:?} by {:?}", run.model().map(|model| &model.figures));
     assert!(began.elapsed().as_secs() < 120);
@@ -81,17 +81,20 @@ async fn a_rate_search_ends_at_what_the_server_sustains_within_two_minutes() {
 
 #[tokio::test(start_paused = true)]
 async fn a28_a_search_ends_when_nothing_passes_and_when_everything_does() {
-    let none = search(Axis::Concurrency, "--slo ttft.p50<10ms").await.0;
+    let none = search(LoadKind::Concurrency, "--slo ttft.p50<10ms").await.0;
     assert_eq!((none.concurrency, none.verdict), (None, Verdict::Fail));
-    let lax = search(Axis::Concurrency, "--slo errors<1%").await.0;
+    let lax = search(LoadKind::Concurrency, "--slo errors<1%").await.0;
     assert!(lax.concurrency <= Some(32) && lax.summary.contains("stopped growing"), "{lax:?}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_throughput_floor_is_judged_at_the_capacity() {
-    assert_eq!(search(Axis::Concurrency, "--slo ttft.p90<200ms,throughput>100").await.0.concurrency, Some(6));
     assert_eq!(
-        search(Axis::Concurrency, "--slo ttft.p90<200ms,throughput>500").await.0.verdict,
+        search(LoadKind::Concurrency, "--slo ttft.p90<200ms,throughput>100").await.0.concurrency,
+        Some(6)
+    );
+    assert_eq!(
+        search(LoadKind::Concurrency, "--slo ttft.p90<200ms,throughput>500").await.0.verdict,
         Verdict::Fail
     );
 }

@@ -20,6 +20,7 @@ const REQUESTS_PER_STREAM: u64 = 4;
 /// No level begins after this, which keeps the whole under a minute.
 const BUDGET: Micros = 45 * SECOND;
 
+#[derive(serde::Serialize)]
 pub struct Level {
     streams: u32,
     tokens_per_s: f64,

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::call::Call;
 use super::layouts::Records;
-use super::timeline::{Frontier, Timeline};
+use super::timeline::{Frontier, RecordedSession};
 use crate::data::units::Micros;
 use crate::load::message::{Message, Role};
 use crate::load::workload::file::row::{Output, Row, RowTurn, dialogue_turns};
@@ -53,7 +53,7 @@ fn conversation(mut lines: Vec<Call>) -> Row {
 /// own and no end is also sent no sooner than that.
 fn rounds(rounds: Vec<Call>) -> Row {
     let at = rounds.iter().find_map(|round| round.start);
-    let (mut timeline, mut last) = (Timeline::default(), None);
+    let (mut timeline, mut last) = (RecordedSession::default(), None);
     for (Call { mut turn, start, end, pause, .. }, number) in rounds.into_iter().zip(0_u32..) {
         let times = start.zip(end);
         let stated = last
@@ -69,7 +69,7 @@ fn rounds(rounds: Vec<Call>) -> Row {
 /// A call waits for all that had ended when it began, so calls that overlapped do so again.
 fn spans(calls: Vec<Call>) -> Row {
     let (at, mut timeline, mut frontier) =
-        (calls.first().and_then(|call| call.start), Timeline::default(), Frontier::default());
+        (calls.first().and_then(|call| call.start), RecordedSession::default(), Frontier::default());
     for Call { turn, start, end, .. } in calls {
         // Nothing is known to have waited for a call whose end is not recorded.
         let (start, end) = (start.unwrap_or(0), end.unwrap_or(i64::MAX));

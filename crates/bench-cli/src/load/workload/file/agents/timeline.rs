@@ -12,13 +12,13 @@ const MOST_WAITERS: u32 = 64;
 
 /// A session's requests with the times at which they were recorded, in microseconds.
 #[derive(Default)]
-pub struct Timeline {
+pub struct RecordedSession {
     pub turns: Vec<RowTurn>,
     /// The start and end of each.
     times: Vec<(i64, i64)>,
 }
 
-impl Timeline {
+impl RecordedSession {
     /// Gives its number. Its pause is the time from the end of the last that it waits for, unless one is `stated`.
     pub fn push(
         &mut self,
@@ -54,7 +54,7 @@ impl Frontier {
     }
 
     /// What a request that began at `start` waits for. Requests are asked about in the order of their starts.
-    pub fn awaited_at(&mut self, start: i64, timeline: &Timeline) -> Vec<u32> {
+    pub fn awaited_at(&mut self, start: i64, timeline: &RecordedSession) -> Vec<u32> {
         while let Some(Reverse((end, number))) = self.running.peek().copied().filter(|next| next.0.0 <= start)
         {
             self.running.pop();

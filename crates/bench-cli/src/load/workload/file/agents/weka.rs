@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::timeline::{Frontier, Timeline};
+use super::timeline::{Frontier, RecordedSession};
 use crate::data::units::SECOND;
 use crate::load::workload::file::dates::duration;
 use crate::load::workload::file::fields::{Field, Fields, plain};
@@ -29,7 +29,7 @@ pub fn session(mut trace: Fields, number: u64) -> Result<Row, String> {
     let mut reader = Reader {
         block_tokens: trace.take_tokens(names::BLOCK_SIZE)?.unwrap_or(USUAL_BLOCK_TOKENS).max(1),
         scope: if is_global { 0 } else { stable_hash(&session) },
-        timeline: Timeline::default(),
+        timeline: RecordedSession::default(),
     };
     reader.agent(required(&mut trace, "requests")?.list()?, &[], 0)?;
     Ok(Row { session: Some(session), turns: reader.timeline.turns, ..Row::default() })
@@ -47,7 +47,7 @@ struct Reader {
     block_tokens: u32,
     /// Added to the ids, which mean other text in another trace.
     scope: u64,
-    timeline: Timeline,
+    timeline: RecordedSession,
 }
 
 /// A sub-agent that its parent has yet to wait for.

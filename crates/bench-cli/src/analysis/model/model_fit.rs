@@ -12,7 +12,7 @@ use crate::data::header::Header;
 use crate::data::model::{Breakdown, Interference, ModelFigures};
 
 #[derive(Debug, Default)]
-pub struct Explanation {
+pub struct ModelFit {
     /// For each target. A predicted run has none.
     pub models: Vec<Option<Model>>,
     /// Those of the run's one server, or of the one that a prediction rests on.
@@ -22,7 +22,7 @@ pub struct Explanation {
     pub interference: Vec<Vec<Interference>>,
 }
 
-impl Explanation {
+impl ModelFit {
     pub fn of(header: &Header, steps: &[Step]) -> Self {
         let mut explanation = Self {
             breakdowns: vec![None; steps.len()],

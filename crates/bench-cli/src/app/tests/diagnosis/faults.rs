@@ -1,14 +1,14 @@
 //! Each experiment once, on a server small enough for a debug build. `table` has the whole diagnoses.
 
 use super::case::diagnosis;
-use super::profile::Defect::*;
-use super::profile::Setting;
-use super::{Profile, Server, on_a_paused_clock};
 use crate::analysis::findings::signals::serial::{Part, Round};
 use crate::analysis::findings::{CheckOutcome, Finding, Scope, Severity, checklist};
 use crate::analysis::run::Run;
 use crate::app::experiments::diagnose::Options;
 use crate::app::session::Session;
+use crate::app::tests::simulator::profile::Injected::*;
+use crate::app::tests::simulator::profile::Surroundings;
+use crate::app::tests::simulator::{Profile, Server, on_a_paused_clock};
 
 /// Few slots and slow steps make few tokens to parse.
 fn small() -> Profile {
@@ -139,7 +139,7 @@ fn a_slow_server_still_has_time_for_a_timeout_of_thirty_seconds() {
 
 #[test]
 fn beside_other_traffic_no_cap_is_made_up() {
-    let run = only("queueing", &Profile { slots: 16, ..small() }.set_in(Setting::OtherTraffic));
+    let run = only("queueing", &Profile { slots: 16, ..small() }.set_in(Surroundings::OtherTraffic));
     let findings = run.findings();
     assert!(findings.iter().any(|one| one.code == "other-traffic"), "{findings:#?}");
     assert!(
@@ -260,7 +260,7 @@ fn an_overload_behind_few_slots_is_told_to_add_slots() {
 
 #[test]
 fn pauses_and_a_blind_router_are_named_beside_other_users() {
-    let beside_others = |profile: Profile| profile.set_in(Setting::OtherTraffic);
+    let beside_others = |profile: Profile| profile.set_in(Surroundings::OtherTraffic);
     let paused = beside_others(Profile { defects: vec![Pauses { every_ms: 4e3, ms: 300.0 }], ..quick() });
     let blind =
         Profile { replicas: 3, prefill_ms: 0.1, defects: vec![BlindRouter { is_random: false }], ..quick() };

@@ -14,7 +14,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, Sleep};
 
 use super::engine::{Blocked, Engine, Job};
-use super::profile::{Defect, Profile};
+use super::profile::{Injected, Profile};
 use crate::data::record::{Fault, FaultKind, Reuse};
 use crate::load::transport::{Connection, Request, Transport};
 
@@ -64,15 +64,15 @@ impl Server {
         let (mut replica, mut is_blind) = (gateway.turn % replicas, false);
         for defect in &self.profile.defects {
             match *defect {
-                Defect::RateLimit { per_s, burst, status } => {
+                Injected::RateLimit { per_s, burst, status } => {
                     let debt = (gateway.debt.0 - per_s * gateway.debt.1.elapsed().as_secs_f64()).max(0.0);
                     if debt + 1.0 > burst {
                         return Err(status);
                     }
                     gateway.debt = (debt + 1.0, Instant::now());
                 }
-                Defect::Failures { share } if gateway.rng.random_bool(share) => return Err(500),
-                Defect::BlindRouter { is_random } => {
+                Injected::Failures { share } if gateway.rng.random_bool(share) => return Err(500),
+                Injected::BlindRouter { is_random } => {
                     (is_blind, replica) =
                         (true, if is_random { gateway.rng.random_range(0..replicas) } else { replica })
                 }
@@ -155,13 +155,13 @@ impl SimulatedConnection {
         let (mut held_until, mut tokenized) = (now, now);
         for defect in &profile.defects {
             match *defect {
-                Defect::Truncation { tokens } => input = input.min(tokens - 16),
-                Defect::OutputCap { tokens } => output = output.min(tokens),
-                Defect::Nagle if self.exchanges > 0 => {
+                Injected::Truncation { tokens } => input = input.min(tokens - 16),
+                Injected::OutputCap { tokens } => output = output.min(tokens),
+                Injected::Nagle if self.exchanges > 0 => {
                     held_until += milliseconds(DELAYED_ACK_MS + 2.0 * profile.round_trip_ms)
                 }
-                Defect::Timeout { ms } => self.cut = Some(Box::pin(tokio::time::sleep(milliseconds(ms)))),
-                Defect::BlockingTokenizer { token_ms } => {
+                Injected::Timeout { ms } => self.cut = Some(Box::pin(tokio::time::sleep(milliseconds(ms)))),
+                Injected::BlockingTokenizer { token_ms } => {
                     let mut blocked = self.server.blocked.lock().unwrap();
                     tokenized = now.max(*blocked) + milliseconds(token_ms * input as f64);
                     *blocked = tokenized;

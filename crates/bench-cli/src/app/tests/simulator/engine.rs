@@ -10,7 +10,7 @@ use rand_chacha::ChaCha8Rng;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::Instant;
 
-use super::profile::{Defect, Profile};
+use super::profile::{Injected, Profile};
 
 const BLOCK: usize = 16;
 const SHORTEST_REMEMBERED: usize = 200;
@@ -77,10 +77,10 @@ pub struct Engine {
 impl Engine {
     pub fn new(profile: Profile, replica: usize, blocked: Blocked) -> Self {
         let is_used =
-            profile.defects.iter().any(|one| matches!(one, Defect::UnifiedCache { is_used: true, .. }));
+            profile.defects.iter().any(|one| matches!(one, Injected::UnifiedCache { is_used: true, .. }));
         let mut rng = ChaCha8Rng::seed_from_u64(profile.seed.wrapping_add(replica as u64));
-        let slowdown = |defect: &Defect| match defect {
-            Defect::SlowReplica { slowdown } if replica == 1 => *slowdown,
+        let slowdown = |defect: &Injected| match defect {
+            Injected::SlowReplica { slowdown } if replica == 1 => *slowdown,
             _ => 1.0,
         };
         Self {
@@ -140,7 +140,7 @@ impl Engine {
     }
 
     fn drop_abandoned(&mut self) {
-        if !self.profile.has(Defect::IgnoredHangUps) {
+        if !self.profile.has(Injected::IgnoredHangUps) {
             self.waiting.retain(|sequence| !sequence.is_abandoned());
             let gone = self.running.extract_if(.., |sequence| sequence.is_abandoned());
             self.idle_slots.extend(gone.map(|sequence| sequence.slot));
@@ -150,7 +150,7 @@ impl Engine {
     /// What a sequence takes of the KV cache.
     fn footprint(&self, sequence: &Sequence) -> usize {
         let answer =
-            if self.profile.has(Defect::ReservedCache) { sequence.job.output } else { sequence.made + 1 };
+            if self.profile.has(Injected::ReservedCache) { sequence.job.output } else { sequence.made + 1 };
         (sequence.job.input + answer).next_multiple_of(BLOCK)
     }
 
@@ -187,7 +187,8 @@ impl Engine {
 
     /// The cached tokens of the prompt, which is then remembered.
     fn look_up(&mut self, job: &Job) -> usize {
-        if job.input < SHORTEST_REMEMBERED || job.reply.is_none() || self.profile.has(Defect::NoPrefixReuse) {
+        if job.input < SHORTEST_REMEMBERED || job.reply.is_none() || self.profile.has(Injected::NoPrefixReuse)
+        {
             return 0;
         }
         // In words, since their lengths differ from run to run and a seed must always take the same course.
@@ -201,7 +202,7 @@ impl Engine {
 
     fn corruption(&mut self) -> Option<String> {
         self.profile.defects.iter().find_map(|defect| match *defect {
-            Defect::Corruption { above, share, leaks }
+            Injected::Corruption { above, share, leaks }
                 if self.running.len() >= above && self.rng.random_bool(share) =>
             {
                 // The end of a neighbour's prompt.
@@ -218,11 +219,11 @@ impl Engine {
             self.profile;
         let (mut ms, mut budget, mut place, mut free) = (step_ms, chunk, 0, self.make_room());
         let unified = self.profile.defects.iter().find_map(|defect| match defect {
-            Defect::UnifiedCache { flash, .. } => Some(*flash),
+            Injected::UnifiedCache { flash, .. } => Some(*flash),
             _ => None,
         });
         let all_cells: usize = unified.map_or(0, |_| self.cells.iter().sum());
-        let is_whole = self.profile.has(Defect::WholePrefill);
+        let is_whole = self.profile.has(Injected::WholePrefill);
         while place < self.running.len() || (budget > 0 && self.admit(&mut free).is_some()) {
             let running = &mut self.running[place];
             place += 1;
@@ -259,19 +260,19 @@ impl Engine {
         let mut added_ms = std::mem::take(&mut profile.cold_ms);
         for defect in &profile.defects {
             match *defect {
-                Defect::Drift { per_request, per_second } => {
+                Injected::Drift { per_request, per_second } => {
                     ms *= 1.0 + per_request * self.begun as f64 + per_second * self.now_ms / 1e3
                 }
-                Defect::Cliff { above, slowdown } if self.running.len() > above => ms *= slowdown,
-                Defect::Throttle { after_ms, slowdown } => {
+                Injected::Cliff { above, slowdown } if self.running.len() > above => ms *= slowdown,
+                Injected::Throttle { after_ms, slowdown } => {
                     // One stream leaves much of a device idle, and a rest cools it three times as fast as work heats it.
                     let load = (self.running.len() as f64 / 8.0).min(1.0);
                     let change = ms * (2.0 * load - 1.0) - 3.0 * self.idle_ms;
                     self.heat_ms = (self.heat_ms + change).clamp(0.0, 1.2 * after_ms);
                     ms *= if self.heat_ms >= after_ms { slowdown } else { 1.0 };
                 }
-                Defect::Sleep { after_ms, waking_ms } if self.idle_ms >= after_ms => added_ms += waking_ms,
-                Defect::Pauses { every_ms, ms } if self.now_ms >= self.next_pause_ms => {
+                Injected::Sleep { after_ms, waking_ms } if self.idle_ms >= after_ms => added_ms += waking_ms,
+                Injected::Pauses { every_ms, ms } if self.now_ms >= self.next_pause_ms => {
                     added_ms += if self.idle_ms < 50.0 { ms * rng.random_range(0.7..1.3) } else { 0.0 };
                     self.next_pause_ms = self.now_ms + every_ms * rng.random_range(0.92..1.08);
                 }
@@ -289,8 +290,8 @@ impl Engine {
         let (mut clump, mut token_ms) = (1, 0.0);
         for defect in &self.profile.defects {
             match *defect {
-                Defect::Buffer { tokens } => clump = tokens,
-                Defect::SlowFrontend { token_ms: own } => token_ms = own,
+                Injected::Buffer { tokens } => clump = tokens,
+                Injected::SlowFrontend { token_ms: own } => token_ms = own,
                 _ => {}
             }
         }

@@ -41,11 +41,11 @@ pub struct Profile {
     pub replicas: usize,
     /// Other clients' requests a second.
     pub others_per_s: f64,
-    pub defects: Vec<Defect>,
+    pub defects: Vec<Injected>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Defect {
+pub enum Injected {
     /// With flash attention, only decoding pays for the other slots' cells.
     UnifiedCache {
         is_used: bool,
@@ -125,7 +125,7 @@ pub enum Strength {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Setting {
+pub enum Surroundings {
     Plain,
     Replicas,
     SlowLink,
@@ -207,17 +207,17 @@ impl Profile {
         }
     }
 
-    pub fn set_in(mut self, setting: Setting) -> Self {
+    pub fn set_in(mut self, setting: Surroundings) -> Self {
         let rng = &mut ChaCha8Rng::seed_from_u64(self.seed);
         match setting {
-            Setting::Plain => {}
-            Setting::Replicas => self.replicas = pick(rng, &[2, 3, 4]),
-            Setting::SlowLink => self.round_trip_ms = rng.random_range(60.0..250.0),
+            Surroundings::Plain => {}
+            Surroundings::Replicas => self.replicas = pick(rng, &[2, 3, 4]),
+            Surroundings::SlowLink => self.round_trip_ms = rng.random_range(60.0..250.0),
             // Their prompts take a tenth to a quarter of the server's time.
-            Setting::OtherTraffic => {
+            Surroundings::OtherTraffic => {
                 self.others_per_s = rng.random_range(0.1..0.25) / (0.6 * self.prefill_ms)
             }
-            Setting::NoisyMachine => {
+            Surroundings::NoisyMachine => {
                 (self.jitter, self.pause_every_ms) = (0.25, 4e3);
                 self.neighbour = rng.random_range(1.1..1.5);
             }
@@ -225,7 +225,7 @@ impl Profile {
         self
     }
 
-    pub fn has(&self, defect: Defect) -> bool {
+    pub fn has(&self, defect: Injected) -> bool {
         self.defects.contains(&defect)
     }
 
@@ -248,75 +248,76 @@ impl Profile {
                 if rng.random_bool(0.7) {
                     return self;
                 }
-                Defect::ReservedCache
+                Injected::ReservedCache
             }
-            "prefill-stall" if strength == Strength::Gross => Defect::WholePrefill,
+            "prefill-stall" if strength == Strength::Gross => Injected::WholePrefill,
             "prefill-stall" => {
                 self.chunk = [4096, 8192][third];
                 return self;
             }
             "slot-pollution" => {
                 self.slots = pick(rng, [&[3, 4][..], &[6, 8], &[15, 32]][third]);
-                Defect::UnifiedCache { is_used: rng.random_bool(0.5), flash: rng.random_bool(0.25) }
+                Injected::UnifiedCache { is_used: rng.random_bool(0.5), flash: rng.random_bool(0.25) }
             }
             "drift" if rng.random_bool(0.5) => {
-                Defect::Drift { per_request: within(1e-4, 2e-3), per_second: 0.0 }
+                Injected::Drift { per_request: within(1e-4, 2e-3), per_second: 0.0 }
             }
-            "drift" => Defect::Drift { per_request: 0.0, per_second: within(0.0015, 0.02) },
+            "drift" => Injected::Drift { per_request: 0.0, per_second: within(0.0015, 0.02) },
             "buffered-stream" => {
-                Defect::Buffer { tokens: pick(rng, [&[8, 10][..], &[16, 32, 64], &[usize::MAX]][third]) }
+                Injected::Buffer { tokens: pick(rng, [&[8, 10][..], &[16, 32, 64], &[usize::MAX]][third]) }
             }
             // The share of what the engine makes for 128 users that the frontend carries.
             "streaming-penalty" => {
                 let token_ms = (self.step_ms / 128.0 + self.decode_ms) / self.tokens_a_step as f64;
-                Defect::SlowFrontend { token_ms: token_ms / within(0.75, 0.1) }
+                Injected::SlowFrontend { token_ms: token_ms / within(0.75, 0.1) }
             }
-            "frontend-blocked" => Defect::BlockingTokenizer { token_ms: within(0.02, 0.4) },
-            "short-output" => Defect::OutputCap { tokens: within(100.0, 16.0) as usize },
-            "prefix-cache-miss" => Defect::NoPrefixReuse,
+            "frontend-blocked" => Injected::BlockingTokenizer { token_ms: within(0.02, 0.4) },
+            "short-output" => Injected::OutputCap { tokens: within(100.0, 16.0) as usize },
+            "prefix-cache-miss" => Injected::NoPrefixReuse,
             "truncated-prompt" => {
-                Defect::Truncation { tokens: [4096, 2048, 512][third].min(self.context / 2) }
+                Injected::Truncation { tokens: [4096, 2048, 512][third].min(self.context / 2) }
             }
             "delayed-ack" => {
                 // The wait ends 40 ms after the headers, so only a quicker first token can be held by it.
                 (self.step_ms, self.prefill_ms) =
                     (self.step_ms.min([22.0, 15.0, 8.0][third]), self.prefill_ms.min(0.1));
-                Defect::Nagle
+                Injected::Nagle
             }
-            "abandoned-work" => Defect::IgnoredHangUps,
-            "batch-cliff" => {
-                Defect::Cliff { above: pick(rng, &[8, 16, 24, 32, 64, 96, 128]), slowdown: within(1.2, 3.5) }
-            }
-            "periodic-pauses" => Defect::Pauses { every_ms: within(12e3, 1.2e3), ms: within(80.0, 400.0) },
+            "abandoned-work" => Injected::IgnoredHangUps,
+            "batch-cliff" => Injected::Cliff {
+                above: pick(rng, &[8, 16, 24, 32, 64, 96, 128]),
+                slowdown: within(1.2, 3.5),
+            },
+            "periodic-pauses" => Injected::Pauses { every_ms: within(12e3, 1.2e3), ms: within(80.0, 400.0) },
             "throttling" => {
-                Defect::Throttle { after_ms: log_uniform(rng, 10e3, 60e3), slowdown: within(1.15, 2.2) }
+                Injected::Throttle { after_ms: log_uniform(rng, 10e3, 60e3), slowdown: within(1.15, 2.2) }
             }
-            "cold-start" => Defect::Sleep { after_ms: within(45e3, 5e3), waking_ms: within(800.0, 12e3) },
-            "corrupt-output" => Defect::Corruption {
+            "cold-start" => Injected::Sleep { after_ms: within(45e3, 5e3), waking_ms: within(800.0, 12e3) },
+            "corrupt-output" => Injected::Corruption {
                 above: within(128.0, 4.0) as usize,
                 share: within(0.02, 0.8),
                 leaks: rng.random_bool(0.5),
             },
             "uneven-replicas" => {
                 self.replicas = self.replicas.max(pick(rng, &[2, 3, 4]));
-                Defect::SlowReplica { slowdown: within(1.25, 4.0) }
+                Injected::SlowReplica { slowdown: within(1.25, 4.0) }
             }
             "cache-blind-routing" => {
                 self.replicas = pick(rng, [&[2][..], &[3, 4], &[6, 8]][third]);
-                Defect::BlindRouter { is_random: rng.random_bool(0.5) }
+                Injected::BlindRouter { is_random: rng.random_bool(0.5) }
             }
             "rate-limited" => {
                 let per_s = within(100.0, 2.0);
-                Defect::RateLimit {
+                Injected::RateLimit {
                     per_s,
                     burst: per_s * pick(rng, &[1.0, 2.0]),
                     status: pick(rng, &[429, 429, 503]),
                 }
             }
-            "stream-cut" => Defect::Timeout {
+            "stream-cut" => Injected::Timeout {
                 ms: pick(rng, [&[45e3, 60e3][..], &[15e3, 29e3, 30e3], &[5e3, 10e3]][third]),
             },
-            "errors" => Defect::Failures { share: within(0.004, 0.3) },
+            "errors" => Injected::Failures { share: within(0.004, 0.3) },
             _ => return self,
         };
         self.defects.push(defect);

@@ -3,11 +3,11 @@
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use crate::analysis::document::RunDocument;
 use crate::analysis::run::Run;
 use crate::analysis::stats::StepSummary;
 use crate::data::exit::{Failure, Result};
 use crate::data::folder::Documents;
+use crate::report::RunFile;
 
 /// After a save the saver rests this many times as long, so that it takes a twentieth of a core at most.
 const REST: u32 = 19;
@@ -32,7 +32,7 @@ impl Saver {
     pub fn start(&mut self, documents: Documents, run: Run, running: Option<StepSummary>) -> Result<()> {
         let save = move || {
             let began = Instant::now();
-            documents.save_run(&RunDocument::new(&run, running.as_ref()))?;
+            documents.save_run(&RunFile::so_far(&run, running.as_ref()))?;
             Ok(Instant::now() + began.elapsed() * REST)
         };
         let thread = std::thread::Builder::new().spawn(save);

@@ -2,26 +2,17 @@
 
 use tokio_util::sync::CancellationToken;
 
-use super::profile::{Defect, Profile, Setting, Strength};
-use super::wire::Server;
 use crate::analysis::findings::{CheckOutcome, Finding, Severity, checklist};
 use crate::analysis::run::Run;
 use crate::app::experiments::diagnose::{CALIBRATION_TOKENS, Options, codes, diagnose};
 use crate::app::session::Session;
+use crate::app::tests::simulator::profile::{Injected, Profile, Strength, Surroundings};
+use crate::app::tests::simulator::{Server, on_a_paused_clock};
 use crate::data::plan::Plan;
 use crate::data::units::to_seconds;
 use crate::load::clock::Clock;
 use crate::load::preflight::Needs;
 use crate::load::target::TargetSpec;
-
-pub fn on_a_paused_clock<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap()
-        .block_on(work)
-}
 
 /// With no `only`, a whole diagnosis. Also gives the simulated seconds that it took.
 pub fn diagnosis(profile: &Profile, only: &[&str], options: &Options) -> (Run, f64) {
@@ -46,7 +37,7 @@ pub fn diagnosis(profile: &Profile, only: &[&str], options: &Options) -> (Run, f
 pub struct Case {
     pub faults: Vec<&'static str>,
     pub strength: Strength,
-    pub setting: Setting,
+    pub setting: Surroundings,
     pub seed: u64,
 }
 
@@ -107,7 +98,7 @@ impl Case {
     }
 
     fn is_true(&self, profile: &Profile, finding: &Finding, all: &[Finding]) -> bool {
-        let is_polluted = profile.defects.iter().any(|one| matches!(one, Defect::UnifiedCache { .. }));
+        let is_polluted = profile.defects.iter().any(|one| matches!(one, Injected::UnifiedCache { .. }));
         match finding.code {
             code if self.faults.contains(&code) => true,
             // Few slots are a cap, whatever else is wrong.

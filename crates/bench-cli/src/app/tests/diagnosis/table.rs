@@ -3,12 +3,17 @@
 use std::sync::Mutex;
 
 use super::case::{Case, Marks};
-use super::profile::{FAULTS, Setting, Strength};
 use crate::analysis::stats::quantile;
+use crate::app::tests::simulator::profile::{FAULTS, Strength, Surroundings};
 
 const STRENGTHS: [Strength; 3] = [Strength::Mild, Strength::Moderate, Strength::Gross];
-const SETTINGS: [Setting; 5] =
-    [Setting::Plain, Setting::Replicas, Setting::SlowLink, Setting::OtherTraffic, Setting::NoisyMachine];
+const SETTINGS: [Surroundings; 5] = [
+    Surroundings::Plain,
+    Surroundings::Replicas,
+    Surroundings::SlowLink,
+    Surroundings::OtherTraffic,
+    Surroundings::NoisyMachine,
+];
 /// The documented figures are of four rounds from this one.
 const FIRST_PUBLISHED_ROUND: usize = 5000;
 
@@ -24,11 +29,11 @@ fn round(number: usize) -> Vec<Case> {
         })
     };
     for (place, fault) in FAULTS.into_iter().enumerate() {
-        STRENGTHS.into_iter().for_each(|strength| add(&[fault], strength, Setting::Plain));
+        STRENGTHS.into_iter().for_each(|strength| add(&[fault], strength, Surroundings::Plain));
         add(&[fault], Strength::Moderate, SETTINGS[1 + (place + number) % 4]);
         if (place + number).is_multiple_of(3) {
             let other = FAULTS[(place + 1 + (7 * place + number) % (FAULTS.len() - 1)) % FAULTS.len()];
-            add(&[fault, other], Strength::Moderate, Setting::Plain);
+            add(&[fault, other], Strength::Moderate, Surroundings::Plain);
         }
     }
     (0..4).flat_map(|_| SETTINGS).for_each(|setting| add(&[], Strength::Mild, setting));
@@ -51,7 +56,8 @@ fn named<'a>(marks: impl Iterator<Item = &'a Marks>) -> (usize, usize) {
 }
 
 fn is_alone(marks: &Marks, strength: Strength) -> bool {
-    marks.case.faults.len() == 1 && (marks.case.strength, marks.case.setting) == (strength, Setting::Plain)
+    marks.case.faults.len() == 1
+        && (marks.case.strength, marks.case.setting) == (strength, Surroundings::Plain)
 }
 
 fn print_tables(all: &[Marks]) {

@@ -1,0 +1,5 @@
+//! The production `diagnose` against simulated servers.
+
+mod case;
+mod faults;
+mod table;
