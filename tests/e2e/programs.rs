@@ -68,7 +68,9 @@ fn an_answer_is_the_saved_run_and_nothing_else() {
         ("compare sweep sweep sweep", "ranking"),
         ("history sweep", "history"),
     ] {
-        assert_fits(kind, &printed(sandbox.run(&format!("{line} --format json")).exits(0)));
+        let figures = printed(sandbox.run(&format!("{line} --format json")).exits(0));
+        assert_fits(kind, &figures);
+        assert!(figures["answer"].is_string(), "{line}");
     }
     for (line, key) in [
         ("run", "scenarios"),
@@ -166,4 +168,21 @@ fn vllms_results_are_reported_and_compared() {
         (read["ttft_ms"]["mean"].as_f64().unwrap() - own["service_ttft_ms"]["mean"].as_f64().unwrap()).abs()
             < 0.01
     );
+}
+
+#[test]
+fn a_rate_of_sessions_is_told_from_one_of_requests_and_a_tie_goes_to_the_smaller_cache() {
+    const VLLM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/vllm-filling-its-batch");
+    let load = "--rate 0.5/s --duration 20s --turns 4 --input-tokens 100 --output-tokens 10 --set kv_tokens=900000,300000";
+    let run = printed(Sandbox::new().run(&format!("predict {VLLM} {load} --format json")).exits(0));
+    let answer = run["answer"].as_str().unwrap();
+    assert!(
+        answer.contains("Fastest: kv_tokens=300000") && answer.contains("which gains nothing"),
+        "{answer}"
+    );
+    assert!(
+        answer.contains("A rate counts sessions") && answer.contains("is 2.00 requests a second"),
+        "{answer}"
+    );
+    assert_eq!([&run["steps"][0]["rank"], &run["steps"][1]["rank"]], [2, 1]);
 }

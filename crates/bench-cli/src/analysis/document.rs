@@ -8,6 +8,7 @@ use super::findings::{ChecklistItem, DiagnosisReach, Finding, checklist};
 use super::penalty::{StreamingPenalty, streaming_penalties};
 use super::run::Run;
 use super::stats::StepSummary;
+use super::what_if::Candidate;
 use crate::data::header::Header;
 use crate::data::model::{Breakdown, Interference, ModelFigures, Ranges};
 use crate::data::tuning::Setting;
@@ -59,13 +60,16 @@ struct StepDocument<'a> {
     /// The deployment of `predict --set`.
     #[serde(skip_serializing_if = "Option::is_none")]
     settings: Option<&'a Setting>,
+    /// That deployment's place in the ranking, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rank: Option<usize>,
     /// Which class slows which.
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     interference: &'a [Interference],
 }
 
 impl<'a> StepDocument<'a> {
-    fn new(run: &'a Run, summary: &'a StepSummary, place: usize) -> Self {
+    fn new(run: &'a Run, summary: &'a StepSummary, place: usize, ranked: &[Candidate]) -> Self {
         let predicted = run.predicted(place);
         Self {
             predicted: run.header.prediction.is_some(),
@@ -78,6 +82,9 @@ impl<'a> StepDocument<'a> {
             extrapolated: predicted.map(|step| !step.beyond.is_empty()),
             range: predicted.map(|step| step.range),
             settings: predicted.map(|step| &step.settings).filter(|settings| !settings.is_empty()),
+            rank: predicted.and_then(|step| {
+                Some(1 + ranked.iter().position(|own| own.predicted.settings == step.settings)?)
+            }),
             interference: run.model_fit().interference.get(place).map_or(&[], Vec::as_slice),
         }
     }
@@ -87,13 +94,14 @@ impl<'a> RunDocument<'a> {
     /// `running` are the figures so far of a step that has not ended.
     pub fn new(run: &'a Run, running: Option<&'a StepSummary>) -> Self {
         let summaries = run.steps.iter().map(|step| &step.summary).chain(running);
+        let ranked = run.deployments();
         Self {
             header: &run.header,
             predicted: run.header.prediction.is_some(),
             server_model: run.model_fit().figures.as_ref(),
             steps: summaries
                 .enumerate()
-                .map(|(place, summary)| StepDocument::new(run, summary, place))
+                .map(|(place, summary)| StepDocument::new(run, summary, place, &ranked))
                 .collect(),
             streaming_penalties: streaming_penalties(run),
             findings: run.findings(),

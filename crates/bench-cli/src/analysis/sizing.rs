@@ -56,14 +56,16 @@ impl Run {
 pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>) {
     let Some(step) = capacity.passing_step.and_then(|step| run.steps.get(step)) else { return };
     let at_limit = capacity.failing_step.and_then(|step| run.steps.get(step)).unwrap_or(step);
-    if let Some((slo, _)) = at_limit.summary.tightest_slo().filter(|(slo, _)| slo.class.is_some()) {
+    // Without a range, the search stopped before any limit.
+    let has_limit = capacity.range.is_some();
+    if let Some((slo, _)) =
+        at_limit.summary.tightest_slo().filter(|(slo, _)| slo.class.is_some() && has_limit)
+    {
         capacity.limiting_class.clone_from(&slo.class);
         capacity.summary +=
             &format!(" The class {} limits it, by {slo}.", slo.class.as_deref().unwrap_or_default());
     }
-    let turns = step.summary.requests.sent as f64
-        / step.summary.by_turn.first().map_or(step.summary.requests.sent, |first| first.requests.sent).max(1)
-            as f64;
+    let turns = step.requests_a_session();
     let steady = step.summary.steady.as_ref().map(|steady| steady.requests_per_s);
     let Some(rate) =
         capacity.rate_per_s.or(steady.or(step.summary.requests_per_s).map(|requests| requests / turns))
@@ -87,8 +89,10 @@ pub fn size(capacity: &mut Capacity, run: &Run, target_rate: Option<Rate>) {
         let noun = if replicas == 1 { "replica" } else { "replicas" };
         let needed =
             layout_in_words(layout).filter(|_| prefilling > 0).unwrap_or(format!("{replicas} {noun}"));
-        capacity.summary +=
-            &format!(" A rate of {target} needs {needed}, with {:.0}% headroom.", headroom * 100.0);
+        capacity.summary += &match has_limit {
+            true => format!(" A rate of {target} needs {needed}, with {:.0}% headroom.", headroom * 100.0),
+            false => format!(" A rate of {target} needs at most {needed}."),
+        };
         if capacity.rate_per_s.is_none() {
             capacity.summary +=
                 " Users who wait for their answers never pile up as arrivals do; --by rate is safer.";
@@ -123,7 +127,12 @@ mod tests {
         )]);
         run.header.plan.targets[0].replicas = vec!["a".into(), "b".into()];
         run.header.plan.price_per_hour = "3.6/h".parse().ok();
-        let mut capacity = Capacity { rate_per_s: Some(9.0), passing_step: Some(0), ..Capacity::default() };
+        let mut capacity = Capacity {
+            rate_per_s: Some(9.0),
+            passing_step: Some(0),
+            range: Some([9.0, 10.0]),
+            ..Capacity::default()
+        };
         size(&mut capacity, &run, "40/s".parse().ok());
         assert_eq!(capacity.replicas, Some(9));
         assert_eq!(

@@ -9,7 +9,7 @@ use crate::data::metric::{Metric, Statistic};
 use crate::data::model::PredictedStep;
 use crate::data::verdict::Verdict;
 
-/// Deployments that differ by less than this share keep the order in which they were listed.
+/// Of deployments that differ by less than this share, the one with the smallest settings comes first.
 const TIE: f64 = 0.01;
 
 /// One setting of the sweep, at every load.
@@ -29,6 +29,14 @@ pub struct Candidate<'a> {
 impl Candidate<'_> {
     pub fn workers(&self) -> usize {
         self.layout.iter().sum()
+    }
+
+    pub fn is_as_fast_as(&self, other: &Self) -> bool {
+        self.rank().2 == other.rank().2
+    }
+
+    fn size(&self) -> f64 {
+        self.predicted.settings.values().filter_map(|value| value.parse().ok()).map(f64::ln_1p).sum()
     }
 
     /// The lowest is the best. Those that may hold go by their cost, and the others by how far they miss.
@@ -75,6 +83,6 @@ impl Run {
                 slowness: mean(steps.iter().map(|(step, _)| slowness(step)))?,
             })
         });
-        candidates.sorted_by_key(Candidate::rank).collect()
+        candidates.sorted_by(|a, b| a.rank().cmp(&b.rank()).then(a.size().total_cmp(&b.size()))).collect()
     }
 }

@@ -36,6 +36,7 @@ pub fn of(run: &Run, warnings: Vec<String>, ranking: Option<Answer>) -> Answer {
     if run.header.prediction.is_some() && !answer.headline.to_lowercase().contains("predicted") {
         answer.headline.insert_str(0, "Predicted. ");
     }
+    answer.lines.extend(what_a_rate_counts(run));
     answer.lines.extend(warnings);
     let plan = run.plan();
     let labels = plan.steps.iter().map(|step| step.label.clone().unwrap_or_default());
@@ -50,6 +51,22 @@ pub fn of(run: &Run, warnings: Vec<String>, ranking: Option<Answer>) -> Answer {
     ]
     .concat();
     answer
+}
+
+/// A rate of sessions is easily taken for one of requests, which would size a fleet several times too large.
+fn what_a_rate_counts(run: &Run) -> Option<String> {
+    /// Shares that add up to the whole may miss it by rounding.
+    const ONE_REQUEST: f64 = 1.001;
+    let at_a_rate =
+        |step: &&Step| step.summary.rate_per_s.is_some() || step.plan.load.pattern.shape().is_some();
+    let step = run.steps.iter().rfind(at_a_rate).filter(|step| step.requests_a_session() > ONE_REQUEST)?;
+    let (turns, capacity) = (step.requests_a_session(), run.header.capacity.as_ref());
+    let asked = capacity.and_then(|own| own.target_rate_per_s.or(own.rate_per_s)).or(step.summary.rate_per_s);
+    let example = asked.map(|rate| {
+        let [sessions, requests, fewer] = [rate, rate * turns, rate / turns].map(brief);
+        format!(" So {sessions}/s is {requests} requests a second, and {sessions} requests a second would be {fewer}/s.")
+    });
+    Some(format!("A rate counts sessions, of {} requests each.{}", brief(turns), example.unwrap_or_default()))
 }
 
 fn at(run: &Run, point: &Point, verdict: Option<Verdict>, headline: String) -> Answer {

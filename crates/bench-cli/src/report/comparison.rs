@@ -237,7 +237,7 @@ fn method(comparison: &Comparison) -> Option<String> {
     let is_cautious =
         comparison.verdict.is_some() && !comparison.noise_is_stated && !comparison.is_in_turns();
     let caution =
-        is_cautious.then(|| format!(" A failure must also stand at {:.0}%.", SHARED_MACHINE_NOISE * 100.0));
+        is_cautious.then(|| format!(" Runs on a shared machine can differ by {:.0}%, so a figure that is only a little past its limit is inconclusive. On a quiet machine, --noise 1% settles it.", SHARED_MACHINE_NOISE * 100.0));
     let source = source + &caution.unwrap_or_default();
     Some(format!(
         "Ratios are candidate over baseline, and errors differ in points. Each repeat is one sample. {source}"

@@ -73,7 +73,7 @@ pub fn chart(incident: &Incident) -> String {
         let values: Vec<_> =
             columns().map(|own| own.iter().filter_map(|own| of(&own.figures)).reduce(f64::max)).collect();
         let most = values.iter().flatten().fold(f64::MIN_POSITIVE, |most, own| most.max(*own));
-        format!("{name:<6}{} {}\n", sparkline(&values, 0.0, most), unit(most))
+        format!("{name:<6}{} up to {}\n", sparkline(&values, 0.0, most), unit(most))
     };
     let marks: String =
         columns().map(|own| if own.iter().any(|own| own.is_slow) { '^' } else { ' ' }).collect();

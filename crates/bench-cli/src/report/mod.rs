@@ -32,6 +32,7 @@ use crate::analysis::history::History;
 use crate::analysis::run::Run;
 use crate::data::observed::Incident;
 pub use grid::Grid;
+use run_file::Answered;
 pub use run_file::RunFile;
 pub use schema::schema;
 pub use table::Colour;
@@ -101,7 +102,7 @@ pub fn render_comparison(comparison: &Comparison, format: ComparisonFormat, colo
         ComparisonFormat::Markdown => markdown::render(&comparison::document(comparison)),
         ComparisonFormat::Csv => csv::of_comparison(comparison),
         ComparisonFormat::Junit => junit::of_comparison(comparison),
-        ComparisonFormat::Json => json(comparison),
+        ComparisonFormat::Json => json(&Answered::new(comparison::document(comparison), comparison)),
     }
 }
 
@@ -111,7 +112,7 @@ pub fn render_ranking(ranking: &Ranking, format: OverviewFormat, colour: Colour)
         OverviewFormat::Html => html::of_ranking(ranking).render(),
         OverviewFormat::Markdown => markdown::render(&ranking::document(ranking)),
         OverviewFormat::Csv => ranking::csv(ranking),
-        OverviewFormat::Json => json(ranking),
+        OverviewFormat::Json => json(&Answered::new(ranking::document(ranking), ranking)),
     }
 }
 
@@ -121,7 +122,7 @@ pub fn render_history(history: &History, format: OverviewFormat, colour: Colour)
         OverviewFormat::Html => html::of_history(history).render(),
         OverviewFormat::Markdown => markdown::render(&history::document(history)),
         OverviewFormat::Csv => history::csv(history),
-        OverviewFormat::Json => json(history),
+        OverviewFormat::Json => json(&Answered::new(history::document(history), history)),
     }
 }
 

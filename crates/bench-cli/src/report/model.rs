@@ -57,7 +57,7 @@ pub fn sections(run: &Run) -> [Section; 4] {
             "Server model",
             [deployment_in_words, in_words].into_iter().filter_map(|words| words(figures?)).map(Block::Text),
         ),
-        Section::new("Prediction", prediction(run)),
+        Section::new("80% ranges of the prediction", prediction(run)).titled(),
         Section::new("Cost", [costs(run)]),
     ]
 }
@@ -152,7 +152,7 @@ fn in_words(model: &ModelFigures) -> Option<String> {
         .collect();
     Some(match &model.fit.doubt {
         Some(doubt) => format!(
-            "The server model does not explain the measurements: {doubt}. Its split of the time is a rough one."
+            "The server model does not explain the measurements: {doubt}. That makes only its split of the time rough, and no measured figure."
         ),
         None => format!(
             "Server model: {}; {limits}. The model matches the measured {}.",
@@ -164,14 +164,14 @@ fn in_words(model: &ModelFigures) -> Option<String> {
 
 fn prediction(run: &Run) -> Vec<Block> {
     let Some(prediction) = &run.header.prediction else { return Vec::new() };
-    let mut grid = Grid::new(&["#", "80% range of"], &["TTFT ms", "TPOT ms", "tok/s"]);
+    let mut grid = Grid::new(&["#"], &["mean TTFT ms", "mean TPOT ms", "tok/s"]);
     let mut notes = Vec::new();
     for (number, step) in prediction.steps.iter().enumerate() {
         let range = |range: Option<[f64; 2]>| {
             range.map_or("-".into(), |[low, high]| format!("{} to {}", figure(low), figure(high)))
         };
         let ranges = [step.range.ttft_ms, step.range.tpot_ms, step.range.output_tokens_per_s].map(range);
-        grid.row([number.to_string(), "the mean".into()].into_iter().chain(ranges));
+        grid.row([number.to_string()].into_iter().chain(ranges));
         notes.extend(
             (!step.beyond.is_empty())
                 .then(|| format!("#{number} is extrapolated: {}.", step.beyond.join("; "))),
@@ -181,14 +181,15 @@ fn prediction(run: &Run) -> Vec<Block> {
         prediction
             .measure_next
             .iter()
-            .map(|flags| format!("The measurement that would help most is a sweep with: {flags}")),
+            .map(|flags| format!("The measurement that would help most: llmbench sweep --url URL {flags}")),
     );
     [Block::Table(grid)].into_iter().chain(notes.into_iter().map(Block::Text)).collect()
 }
 
 fn costs(run: &Run) -> Block {
     let mut grid = Grid::new(&["#"], &["cost of a million output tokens"]);
-    for step in &run.steps {
+    // A capacity has a cost of its own, which its steps' would only contradict.
+    for step in run.steps.iter().filter(|_| run.header.capacity.is_none()) {
         if let Some(cost) = run.cost_per_million_output_tokens(step) {
             grid.row([step.summary.step.to_string(), money(cost)]);
         }

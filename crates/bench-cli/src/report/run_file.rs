@@ -1,8 +1,9 @@
-//! `run.json`, which is also what `--format json` prints of a run.
+//! What `--format json` prints: the answer in words, and the figures behind it. Of a run that is `run.json`.
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::document::Document;
 use super::{comparison, content};
 use crate::analysis::compare::{Comparison, Terms};
 use crate::analysis::document::RunDocument;
@@ -21,16 +22,33 @@ pub struct RunFile<'a> {
 
 impl<'a> RunFile<'a> {
     pub fn of(run: &'a Run) -> Self {
-        let answer = match Comparison::within(run, &Terms::of(run)) {
-            Some(sides) => comparison::document(&sides).answer,
-            None => content::document(run).answer,
+        let report = match Comparison::within(run, &Terms::of(run)) {
+            Some(sides) => comparison::document(&sides),
+            None => content::document(run),
         };
-        let answer = [answer.headline].into_iter().chain(answer.lines).collect::<Vec<_>>().join(" ");
-        Self { answer: Some(answer), document: RunDocument::new(run, None) }
+        Self { answer: Some(answer_of(report)), document: RunDocument::new(run, None) }
     }
 
     /// `running` are the figures so far of a step that has not ended.
     pub fn so_far(run: &'a Run, running: Option<&'a StepSummary>) -> Self {
         Self { answer: None, document: RunDocument::new(run, running) }
     }
+}
+
+/// A comparison, a ranking or a history.
+#[derive(Serialize)]
+pub struct Answered<'a, Figures> {
+    answer: String,
+    #[serde(flatten)]
+    figures: &'a Figures,
+}
+
+impl<'a, Figures> Answered<'a, Figures> {
+    pub fn new(report: Document, figures: &'a Figures) -> Self {
+        Self { answer: answer_of(report), figures }
+    }
+}
+
+fn answer_of(Document { answer, .. }: Document) -> String {
+    [answer.headline].into_iter().chain(answer.lines).collect::<Vec<_>>().join(" ")
 }

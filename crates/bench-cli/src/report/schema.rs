@@ -34,7 +34,7 @@ pub fn schema() -> Value {
         "title": "llmbench run.json",
         "description": "A run, or the incident that `explain` saved. Keys may be added within a format, so a reader \
             ignores those that it does not know. The definitions also have a line of requests.jsonl (record) and of \
-            timeline.jsonl (entry), and what `gate`, `compare` and `history` print (comparison, ranking, history).",
+            timeline.jsonl (entry), and what `gate`, `compare` and `history` print beside their `answer` (comparison, ranking, history).",
         "type": "object",
         "if": {"required": ["observed"]},
         "then": reference(&Incident::schema_name()),

@@ -170,7 +170,7 @@ pub fn chart(tuning: &Tuning) -> String {
     let front = tuning.front();
     let most =
         [0, 1].map(|axis| front.iter().map(|(.., speeds)| speeds[axis]).fold(f64::MIN_POSITIVE, f64::max));
-    let mut grid = Grid::new(&["the front", "load", "tok/s for a user", "tok/s in all"], &["SLOs"]);
+    let mut grid = Grid::new(&["the front", "load", "tok/s per user", "throughput, tok/s"], &["SLOs"]);
     for (trial, score, speeds) in &front {
         let bar = |axis: usize| {
             format!(

@@ -59,6 +59,8 @@ fn why_not(candidate: &Candidate) -> Option<String> {
 pub fn answer(run: &Run, ranked: &[Candidate]) -> Answer {
     let (best, mut lines) = (&ranked[0], Vec::new());
     let costs_differ = !ranked.iter().map(Candidate::workers).all_equal();
+    let beyond = best.predicted.beyond.first().filter(|_| best.verdict.is_none());
+    lines.extend(beyond.map(|beyond| format!("That is extrapolated: {beyond}.")));
     let title = match best.verdict {
         None => "Fastest",
         Some(Verdict::Pass) if best.capacity.is_some() => "Most capacity for a worker",
@@ -71,7 +73,16 @@ pub fn answer(run: &Run, ranked: &[Candidate]) -> Answer {
         lines.extend(why_not(best).map(|cause| format!("There, {cause}.")));
     } else {
         let next = ranked.get(1).filter(|next| next.verdict == best.verdict);
-        lines.extend(next.map(|next| format!("Next best: {}.", described(run, next))));
+        lines.extend(next.map(|next| {
+            let is_waste = next.workers() == best.workers()
+                && next.capacity == best.capacity
+                && next.is_as_fast_as(best);
+            format!(
+                "Next best: {}{}.",
+                described(run, next),
+                if is_waste { ", which gains nothing" } else { "" }
+            )
+        }));
         let cheaper =
             ranked.iter().filter(|other| other.workers() < best.workers() && best.capacity.is_none());
         let nearest = cheaper.min_by_key(|other| (other.verdict, best.workers() - other.workers()));
@@ -135,9 +146,9 @@ pub fn ranking(run: &Run, ranked: &[Candidate]) -> Section {
     });
     let next = run.header.prediction.iter().flat_map(|made| &made.measure_next).filter(|_| doubt.is_some());
     let next = next
-        .map(|flags| format!("The measurement that would help most is a sweep with: {flags}"))
+        .map(|flags| format!("The measurement that would help most: llmbench sweep --url URL {flags}"))
         .collect_vec();
-    let notes = ["From the best. A mean TTFT is given as its 80% range.".to_owned()]
+    let notes = ["The best comes first. A mean TTFT is given as its 80% range.".to_owned()]
         .into_iter()
         .chain(doubt)
         .chain(next);

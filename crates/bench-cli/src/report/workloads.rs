@@ -68,7 +68,7 @@ pub fn throughput(run: &Run, load: fn(&Step) -> String) -> [Block; 2] {
 }
 
 pub fn sessions(run: &Run) -> Block {
-    let columns = ["sessions done", "p50 s", "p90 s", "waiting for model", "cache hits", "possible"];
+    let columns = ["sessions done", "p50 s", "p90 s", "waiting for model", "cache hits", "at most"];
     let mut grid = Grid::new(&["#"], &columns);
     for summary in run.steps.iter().map(|step| &step.summary) {
         let Some(sessions) = &summary.work.sessions else { continue };
@@ -90,7 +90,7 @@ pub fn sessions(run: &Run) -> Block {
 pub fn by_depth(run: &Run) -> Block {
     let mut grid = Grid::new(
         &["#", "context"],
-        &["ok/sent", "TTFT p50", "TPOT p50", "E2E p50", "cache hits", "possible"],
+        &["ok/sent", "TTFT p50", "TPOT p50", "E2E p50", "cache hits", "at most"],
     );
     for summary in
         run.steps.iter().map(|step| &step.summary).filter(|summary| summary.work.by_depth.len() > 1)

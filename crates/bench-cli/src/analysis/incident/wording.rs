@@ -252,8 +252,11 @@ impl Words<'_> {
                         format!("{} workers in place of {}", after.workers, before.workers),
                     ),
                 };
-            advice +=
-                &format!(" With {words}{}, all of it would have had {}.", self.flag(change), latency(then));
+            advice += &format!(
+                " With {words}{}, the same traffic would have had {}.",
+                self.flag(change),
+                latency(then)
+            );
             evidence["remedy"] = as_json(then);
             evidence["remedy"]["settings"] = json!(setting_of(&[change]));
         }

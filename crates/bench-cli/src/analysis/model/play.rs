@@ -188,12 +188,18 @@ impl Player<'_, '_> {
     /// Gives the earliest worker its turn, if that is by `until`. What happens at one moment happens after the steps
     /// that end then, and before those that begin.
     fn advance_a_worker(&mut self, until: Micros) -> Result<bool> {
-        let turns = self.pools.iter().enumerate().flat_map(|(pool, own)| {
-            let workers = own.workers.iter().enumerate();
-            workers.filter_map(move |(place, worker)| Some((worker.next_turn()?, pool, place)))
-        });
-        let first = turns.min_by(|a, b| a.0.0.total_cmp(&b.0.0).then(a.0.1.cmp(&b.0.1)));
-        let Some(((at_ms, turn), pool, place)) = first else { return Ok(false) };
+        // A plain loop: with many workers, `min_by` spent most of a prediction's time on copying its tuples.
+        let (mut at_ms, mut turn, mut first) = (f64::INFINITY, Turn::Plan, None);
+        for (pool, own) in self.pools.iter().enumerate() {
+            for (place, worker) in own.workers.iter().enumerate() {
+                if let Some((own_ms, own_turn)) = worker.next_turn()
+                    && (own_ms < at_ms || (own_ms == at_ms && own_turn < turn) || first.is_none())
+                {
+                    (at_ms, turn, first) = (own_ms, own_turn, Some((pool, place)));
+                }
+            }
+        }
+        let Some((pool, place)) = first else { return Ok(false) };
         let (at, PoolInPlay { workers, router, .. }) = (micros(at_ms), &mut self.pools[pool]);
         if workers[place].steps > MOST_STEPS || self.sent > MOST_REQUESTS || at == Micros::MAX {
             return Err(Failure::usage(format!(

@@ -46,6 +46,16 @@ impl Step {
         self.sample.len() as u64 == self.summary.requests.sent
     }
 
+    /// As planned, or for a file's sessions as they were sent.
+    pub fn requests_a_session(&self) -> f64 {
+        let (workload, summary) = (&self.plan.workload, &self.summary);
+        if workload.any(|own| own.dataset.is_some()) {
+            let first_turns = summary.by_turn.first().map_or(summary.requests, |first| first.requests);
+            return (summary.requests.sent as f64 / first_turns.sent.max(1) as f64).max(1.0);
+        }
+        workload.parts().map(|(share, own)| share * f64::from(own.turns.unwrap_or(1).max(1))).sum()
+    }
+
     pub fn cut_at(&self) -> Option<Micros> {
         cut_at(&self.ends)
     }

@@ -18,7 +18,9 @@ pub struct LoadFlags {
     /// Users, who each wait for their last answer; a list is swept [default: 1]
     #[arg(long, short, value_name = "N", value_delimiter = ',', value_parser = value_parser!(u32).range(1..=MOST_USERS))]
     pub concurrency: Vec<u32>,
-    /// Arrivals that do not wait: 2/s; a list is swept
+    /// Sessions that begin whatever the server does: 2/s; a list is swept
+    ///
+    /// A session is one request, or with --turns or an agent's trace, several.
     #[arg(long, value_delimiter = ',', conflicts_with = "concurrency")]
     pub rate: Vec<Rate>,
     /// A rate that changes within one step, as plateaus and ramps: '4/s:1min,4/s..14/s:30s'
@@ -30,7 +32,7 @@ pub struct LoadFlags {
     /// Play the trace so many times as fast; a step for each number [default: 1]
     #[arg(long, value_name = "X", value_delimiter = ',', value_parser = units::positive_number)]
     pub speed: Vec<f64>,
-    /// How a rate's requests are spaced [default: poisson]
+    /// How a rate's arrivals are spaced [default: poisson]
     #[arg(long, ignore_case = true)]
     pub arrivals: Option<Arrivals>,
     /// The shape of gamma arrivals: 1 is Poisson, and lower is burstier [default: 0.5]

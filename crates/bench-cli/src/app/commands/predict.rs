@@ -43,7 +43,7 @@ pub struct Predict {
     /// A CSV of concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms will do too.
     #[arg(value_name = "SOURCE")]
     sources: Vec<PathBuf>,
-    /// Say how many replicas this rate needs: 40/s
+    /// Size a fleet for so many sessions: 40/s
     #[arg(long, value_name = "RATE")]
     target_rate: Option<Rate>,
     /// Change replicas, kv_tokens, max_running or more; a list or 1..8 is ranked

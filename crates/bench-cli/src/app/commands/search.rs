@@ -48,7 +48,7 @@ struct Bounds {
     /// The highest load to try: users, or a rate with its unit [default: 4096, or 10000/s]
     #[arg(long, value_name = "LOAD")]
     max: Option<String>,
-    /// Say how many replicas this rate needs: 40/s
+    /// Size a fleet for so many sessions: 40/s
     #[arg(long, value_name = "RATE")]
     target_rate: Option<Rate>,
 }

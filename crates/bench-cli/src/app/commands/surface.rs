@@ -77,7 +77,7 @@ pub fn shape(command: Command) -> Command {
         .long("quiet")
         .short('q')
         .action(ArgAction::SetTrue)
-        .help("Print only the answer, warnings and errors");
+        .help("Print no progress or notes");
     let has_format = command.get_arguments().any(|flag| flag.get_id() == "format");
     command
         .args((!has_format).then_some(format).into_iter().chain([quiet]).map(|flag| flag.help_heading(None)))

@@ -180,3 +180,41 @@ fn a_searched_rate_holds_and_is_near_the_limit() {
     );
     assert!(held >= 0.9 && near * 2 > servers);
 }
+
+#[test]
+fn a_search_by_rate_among_sessions_holds_in_a_long_run_and_a_short_one_is_not_called_overloaded() {
+    let profile = Profile { slots: 12, counts_cached: true, remembered_prompts: 200, ..plain() };
+    let chat = "--input-tokens 600..900 --turns 4 --turn-tokens 50..200 --output-tokens 30..60 --think-time 3s --slo ttft.p90<700ms";
+    on_a_paused_clock(async {
+        let mut searching = session(&profile, &format!("--rate 1/s {chat}")).await;
+        let template = searching.run.header.plan.steps.remove(0);
+        let load = Load { pattern: template.load.pattern.clone(), ..Load::default() };
+        let request_s = searching.first_guess().seconds_alone(750.0, 45.0);
+        let search = Search {
+            axis: LoadKind::Rate,
+            start: None,
+            highest: 1e4,
+            load,
+            ramp: None,
+            burst: false,
+            template,
+            request_s,
+        };
+        let rate = search.run(&mut searching).await.unwrap().rate_per_s.unwrap();
+        assert!(searching.clock.now() < 300_000_000, "{}", searching.clock.now());
+        for (factor, duration, verdict) in
+            [(1.0, "10min", "pass"), (1.5, "10min", "fail"), (1.0, "20s", "pass")]
+        {
+            let mut fresh = session(
+                &profile,
+                &format!("--rate {}/s --duration {duration} --seed 5 {chat}", rate * factor),
+            )
+            .await;
+            fresh.measure_planned().await.unwrap();
+            assert_eq!(fresh.run.slo_verdict().unwrap().name(), verdict, "{factor} times {rate}/s");
+            assert!(
+                verdict == "fail" || fresh.run.findings().iter().all(|finding| finding.code != "overloaded")
+            );
+        }
+    });
+}

@@ -6,6 +6,7 @@ use crate::analysis::run::Run;
 use crate::data::model::Breakdown;
 use crate::data::text::milliseconds;
 use crate::report::model::{tpot_parts, ttft_parts};
+use crate::report::words;
 
 const MOST_ROWS: usize = 12;
 
@@ -33,7 +34,8 @@ fn chart(run: &Run, metric: &str, caption: &str, of: fn(Breakdown) -> Option<Par
     let steps: Vec<_> = steps.filter_map(|(step, breakdown)| Some((step, of((*breakdown)?)?))).collect();
     let (mut rows, mut series) = (Vec::new(), Vec::new());
     for ((step, parts), row) in spaced(&steps, MOST_ROWS).zip(0_u32..) {
-        let (title, total, mut from) = (step.plan.title(), parts.iter().map(|(_, ms)| ms).sum::<f64>(), 0.0);
+        let (title, total, mut from) =
+            (words::step(&step.plan), parts.iter().map(|(_, ms)| ms).sum::<f64>(), 0.0);
         for ((name, ms), colour) in parts.iter().zip(PALETTE).filter(|((_, ms), _)| *ms > 0.0) {
             let tip =
                 format!("{title}\n{name}: {}, {:.0}% of {metric}", milliseconds(*ms), ms / total * 100.0);

@@ -233,6 +233,7 @@ impl ValueFormatter<f64> for Axis {
                 end if end <= 1800.0 * MOST_CLOCK_TICKS => short(value / 60.0) + " min",
                 _ => short(value / 3600.0) + " h",
             },
+            Scale::Wide if self.range().end < 1e6 => short(*value),
             _ if self.range().end >= 1e7 && *value >= 1e6 => short(value / 1e6) + "M",
             _ if self.range().end >= 1e4 && *value >= 1e3 => short(value / 1e3) + "k",
             _ => short(*value),

@@ -160,12 +160,9 @@ impl<'a> Curves<'a> {
         for (curve, colour) in self.curves.iter().zip(PALETTE) {
             for (statistic, shape) in lines {
                 let marks = spaced(curve, MOST_LOADS).filter_map(|group| mark(group, *statistic));
-                series.push(Series::new(
-                    format!("{} {statistic}", curve[0].curve).trim(),
-                    colour,
-                    *shape,
-                    marks,
-                ));
+                // A search's dots mostly lie under those of their verdicts, so the axis names their statistic.
+                let name = self.capacity_unit.map_or(statistic.to_string(), |_| String::new());
+                series.push(Series::new(format!("{} {name}", curve[0].curve).trim(), colour, *shape, marks));
             }
         }
         let verdict = |group: &Group| {
@@ -183,7 +180,10 @@ impl<'a> Curves<'a> {
             title: format!("{name} against {}", self.capacity_unit.map_or("throughput", |_| "load")),
             caption,
             x: Axis::new(unit, Scale::FromZero),
-            y: Axis::new(format!("{name}, ms"), Scale::Wide),
+            y: Axis::new(
+                self.capacity_unit.map_or(format!("{name}, ms"), |_| format!("{name} {lead}, ms")),
+                Scale::Wide,
+            ),
             series,
             rules: slos
                 .iter()
@@ -197,7 +197,7 @@ impl<'a> Curves<'a> {
             let user = 1e3 / latency(group, Metric::Tpot, Statistic::P50)?;
             let all = value(&group.point, Figure::Throughput)?;
             let tip = format!(
-                "{}\n{} tok/s for a user, {} in all",
+                "{}\n{} tok/s per user, and a throughput of {}",
                 group.point.plan.load.pattern,
                 figure(user),
                 figure(all)

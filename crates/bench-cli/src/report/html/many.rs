@@ -131,7 +131,7 @@ pub fn tuning(tuning: &Tuning) -> Vec<Chart> {
                 *user,
                 *all,
                 format!(
-                    "{} at {load}\n{} tok/s for a user, {} in all",
+                    "{} at {load}\n{} tok/s per user, and a throughput of {}",
                     trial.name(),
                     brief(*user),
                     brief(*all)

@@ -37,7 +37,7 @@ fn marks(step: &Step, of: impl Fn(&WindowSummary) -> Option<f64>) -> Vec<Mark> {
 }
 
 fn time_axis(step: &Step) -> Axis {
-    Axis::new(format!("{} into the step", time_unit(step).1), Scale::FromZero)
+    Axis::new(format!("{} from the start", time_unit(step).1), Scale::FromZero)
 }
 
 fn replicas(step: &Step) -> Chart {

@@ -75,7 +75,14 @@ impl<'a> Backlog<'a> {
         let ended = cut_at.filter(|_| unsent > 0.0).unwrap_or(last_sent).max(last_sent);
         let (span, quickest) = (ended - began, step.summary.service_e2e_ms?.min * 1e3);
         (arrivals.count as usize >= FEWEST_REQUESTS && span >= ANSWERS.0 * quickest).then_some(())?;
-        (span >= ANSWERS.1 * quickest || queue_grows(windows, span)).then_some(())?;
+        // Sessions go on adding requests until the first have ended.
+        let settling = step
+            .summary
+            .work
+            .sessions
+            .as_ref()
+            .map_or(quickest, |own| own.duration_ms.map_or(span, |all| all.min * 1e3));
+        (span >= ANSWERS.1 * settling || queue_grows(windows, span)).then_some(())?;
         let due = |at: f64| {
             count_until(windows, |window| &window.arrivals, at)
                 + unsent * (at - last_sent).max(0.0) / (ended - last_sent).max(1.0)

@@ -109,7 +109,7 @@ impl Predictor<'_> {
             ..Capacity::default()
         };
         if is_lowered {
-            capacity.summary += " More may hold, but would go beyond what was measured.";
+            capacity.summary += " It was also lowered to stay within the loads that were measured.";
         }
         if let Some(floor) = floor {
             capacity.summary +=

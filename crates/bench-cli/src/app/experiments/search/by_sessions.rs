@@ -1,11 +1,12 @@
-//! A search in users whose sessions take too long to try load after load. Probes teach the model the server, the model
+//! A search among sessions that take too long to try load after load. Probes teach the model the server, the model
 //! plays the long runs, and a step of bounded length confirms its answer.
 
-use super::bracket::{Attempt, Bracket};
+use super::bracket::{Attempt, Bracket, LoadKind};
 use super::by_model::trusted;
 use super::steps::Search;
 use super::too_high::{caveat, measure};
 use crate::analysis::model::{Unit, load_limit};
+use crate::analysis::sizing::three_figures;
 use crate::app::experiments::predict::{Question, probe, unit_of_capacity};
 use crate::app::experiments::traffic::Source;
 use crate::app::session::Session;
@@ -14,20 +15,12 @@ use crate::data::exit::Result;
 use crate::data::header::Capacity;
 use crate::data::verdict::Verdict;
 
-/// A search by measurement takes about fifteen steps of two sessions, which must fit into five minutes.
-const LONG_SESSION_S: f64 = 10.0;
 /// With the probes, these take five minutes.
 const MOST_CONFIRMATIONS: usize = 2;
-/// Users that failed are lowered to this share.
+/// A load that failed is lowered to this share.
 const CORRECTION: f64 = 0.85;
 
 impl Search {
-    pub(super) fn has_long_sessions(&self) -> bool {
-        let workload = &self.template.workload;
-        let seconds = workload.mean_turns() * (self.request_s + workload.mean_pause_s());
-        workload.mean_turns() > 1.0 && seconds > LONG_SESSION_S && !self.burst
-    }
-
     /// Absent if the model cannot be trusted with this server. `bracket` then has what was measured.
     pub(super) async fn by_sessions(
         &self,
@@ -38,18 +31,22 @@ impl Search {
         if unit_of_capacity(&self.template, &slos, None) != Unit::Users {
             return Ok(None);
         }
-        terminal::say("Measuring for about two minutes to learn the server's model.");
-        let (steps, limit_under) = (std::slice::from_ref(&self.template), Some((&slos[..], Unit::Users)));
+        let unit = if self.axis == LoadKind::Rate { Unit::SessionsASecond } else { Unit::Users };
+        let rounded =
+            |load: f64| if unit == Unit::Users { load.floor().max(1.0) } else { three_figures(load) };
+        terminal::say(
+            "Measuring for about two minutes to learn the server's model. One longer step then confirms the answer.",
+        );
+        let (steps, limit_under) = (std::slice::from_ref(&self.template), Some((&slos[..], unit)));
         probe(session, Question { steps, limit_under, deployments: &[] }).await?;
         let mut ceiling = self.highest;
         for _ in 0..MOST_CONFIRMATIONS {
             let draw = |run| source.at_unit_rate(&self.template, run);
-            let Some(limit) =
-                trusted(&session.run).and_then(|model| load_limit(model, &slos, Unit::Users, &draw))
+            let Some(limit) = trusted(&session.run).and_then(|model| load_limit(model, &slos, unit, &draw))
             else {
                 break;
             };
-            let attempt = Attempt { load: limit.safe.min(ceiling).floor().max(1.0), confirming: true };
+            let attempt = Attempt { load: rounded(limit.safe.min(ceiling)), confirming: true };
             let passed =
                 measure(session, self.step(attempt, &slos, session.run.steps.len())).await?.is_none();
             bracket.record(attempt, passed);
@@ -57,31 +54,36 @@ impl Search {
                 ceiling = attempt.load * CORRECTION;
                 continue;
             }
-            let (users, highest) = (attempt.load, limit.highest.ceil().max(attempt.load + 1.0));
+            let (load, highest, words) = match (attempt.load, unit) {
+                (users, Unit::Users) => {
+                    (users, limit.highest.ceil().max(users + 1.0), format!("{users} users"))
+                }
+                (rate, _) => (rate, three_figures(limit.highest).max(rate), format!("{rate}/s")),
+            };
             let step = &session.run.steps[session.run.steps.len() - 1];
             let verdict = step.summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
-            let (holds, is_capped) = (verdict != Verdict::Fail, users >= self.highest);
+            let (holds, is_capped) = (verdict != Verdict::Fail, load >= rounded(self.highest));
             let summary = if is_capped {
-                format!("Capacity: at least {users} users, the limit of the search (--max).")
+                format!("Capacity: at least {words}, the limit of the search (--max).")
             } else {
                 format!(
-                    "Capacity: {users} users. A real step confirmed it, and simulated long runs meet the SLOs there."
+                    "Capacity: {words}. A real step confirmed it, and simulated long runs meet the SLOs there."
                 )
             };
             return Ok(Some(Capacity {
-                concurrency: holds.then_some(users as u32),
-                range: (holds && !is_capped).then_some([users, highest]),
+                concurrency: step.summary.concurrency.filter(|_| holds),
+                rate_per_s: step.summary.rate_per_s.filter(|_| holds).map(|_| load),
+                range: (holds && !is_capped).then_some([load, highest]),
                 verdict,
                 passing_step: holds.then_some(step.summary.step),
                 summary: summary + &caveat(step, verdict),
                 ..Capacity::default()
             }));
         }
-        // Even a rough model saves the steps that double the users.
+        // Even a rough model saves the steps that double the load.
         let draw = source.at_unit_rate(&self.template, 0);
-        let rough =
-            session.run.model().and_then(|model| model.server.load_limit(&slos, Unit::Users, draw, None));
-        rough.into_iter().for_each(|(users, _)| bracket.start_at(users));
+        let rough = session.run.model().and_then(|model| model.server.load_limit(&slos, unit, draw, None));
+        rough.into_iter().for_each(|(load, _)| bracket.start_at(load));
         terminal::say("The server's model does not hold here, so the search goes on by measurement alone.");
         Ok(None)
     }

@@ -14,15 +14,12 @@ impl Search {
             (None, LoadKind::Rate) => self.first_rate(session),
         };
         let mut bracket = Bracket::new(self.axis, start, self.highest, self.lowest(start));
-        if self.axis == LoadKind::Rate
-            && let Some(capacity) = self.by_model(session, &mut bracket, start).await?
-        {
-            return Ok(capacity);
-        }
-        if self.axis == LoadKind::Concurrency
-            && self.has_long_sessions()
-            && let Some(capacity) = self.by_sessions(session, &mut bracket).await?
-        {
+        let by_model = match self.axis {
+            _ if self.has_long_sessions() => self.by_sessions(session, &mut bracket).await?,
+            LoadKind::Rate => self.by_model(session, &mut bracket, start).await?,
+            LoadKind::Concurrency => None,
+        };
+        if let Some(capacity) = by_model {
             return Ok(capacity);
         }
         self.by_bracket(session, bracket).await

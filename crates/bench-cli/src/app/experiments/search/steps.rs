@@ -17,6 +17,10 @@ const LONGEST_DRAIN: f64 = 3.0;
 
 /// Among long sessions a probe and a confirmation last so many seconds, of which the users take this share to start.
 const AMONG_SESSIONS: ([u64; 2], f64) = ([30, 75], 0.25);
+/// At a rate, the load is whole only once the first sessions end. So those steps also last so many sessions.
+const SESSIONS_AT_A_RATE: [f64; 2] = [2.0, 3.0];
+/// A search by measurement takes about fifteen steps of two sessions, which must fit into five minutes.
+const LONG_SESSION_S: f64 = 10.0;
 
 pub struct Search {
     pub axis: LoadKind,
@@ -44,8 +48,22 @@ impl Search {
         self.axis == LoadKind::Rate && !matches!(self.load.pattern, Pattern::Rate { burstiness: None, .. })
     }
 
+    /// On the idle server.
+    fn session_s(&self) -> f64 {
+        let workload = &self.template.workload;
+        workload.mean_turns() * (self.request_s + workload.mean_pause_s())
+    }
+
+    pub(super) fn has_long_sessions(&self) -> bool {
+        self.template.workload.mean_turns() > 1.0 && self.session_s() > LONG_SESSION_S && !self.burst
+    }
+
     /// How long a step's arrivals last.
     pub fn seconds(&self, confirming: bool) -> f64 {
+        if self.has_long_sessions() {
+            let stage = usize::from(confirming);
+            return (SESSIONS_AT_A_RATE[stage] * self.session_s()).max(AMONG_SESSIONS.0[stage] as f64);
+        }
         let probe = (self.request_s * PROBE.0).max(PROBE.1);
         let for_queues =
             (self.request_s * CONFIRMATION.0).clamp(*CONFIRMATION.1.start(), *CONFIRMATION.1.end());
@@ -86,6 +104,11 @@ impl Search {
             let ramp = self.ramp.unwrap_or(Span((duration.0 as f64 * AMONG_SESSIONS.1) as u64));
             (load.pattern, load.lead_in) =
                 (Pattern::Closed { concurrency: attempt.load as u32, ramp }, false);
+        }
+        if self.axis == LoadKind::Rate && self.has_long_sessions() && load.requests.is_none() {
+            let to_judge = fewest as f64 / (attempt.load * workload.mean_turns()) + self.session_s();
+            let seconds = self.seconds(attempt.confirming).max(to_judge).ceil() as u64;
+            load.duration.get_or_insert(Span(seconds.saturating_mul(SECOND).min(Span::LONGEST)));
         }
         let measured = (requests.ceil() as u64).saturating_sub(load.lead_in_requests());
         // --requests is a floor: a fixed count would leave the users beyond it idle, and any load would pass.

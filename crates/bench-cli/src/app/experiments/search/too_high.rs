@@ -29,7 +29,10 @@ pub async fn measure(session: &mut Session, step: StepPlan) -> Result<Option<Str
         return Err(Failure::cannot_measure(down));
     }
     let failure = why_too_high(run, index);
-    terminal::say(&format!("  {}", failure.as_deref().unwrap_or("meets the SLOs")));
+    terminal::say(&format!(
+        "  {}",
+        failure.as_ref().map_or("The load is not too high.".into(), |why| format!("The load {why}."))
+    ));
     Ok(failure)
 }
 

@@ -198,8 +198,9 @@ impl Pass<'_> {
         for file in &files {
             self.path.clone_from(file);
             self.read_file(keep)?;
-            let sessions = self.seen.agents.end_file(Some(file) == files.last());
-            for (place, session) in sessions.map_err(|cause| self.bad_file(cause))? {
+            for (name, held) in self.seen.agents.end_file(Some(file) == files.last()) {
+                let (place, session) = (held.first_line, self.seen.agents.row_of(name, held));
+                let Some(session) = session.map_err(|cause| self.bad_file(cause))? else { continue };
                 self.take_session(place, session, keep).map_err(|cause| self.bad_row(place, cause))?;
             }
         }

@@ -23,6 +23,7 @@ mod row;
 mod rules;
 mod sample;
 mod sort;
+mod store;
 mod syntax;
 mod table;
 mod times;

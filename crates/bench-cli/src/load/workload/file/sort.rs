@@ -5,49 +5,24 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+
+use super::store::Store;
 
 /// The bytes of records that wait to be put in order. Disorder within so many makes no new run.
 const WINDOW: usize = 512 << 10;
 /// What a waiting record costs beside its bytes.
 const OVERHEAD: usize = 64;
-/// The bytes that are collected before they are written. A smaller trace never reaches the disk.
-const WRITE_BUFFER: usize = 256 << 10;
 /// The runs that are merged at once, each with a read buffer.
 const FAN_IN: usize = 64;
 
 pub type Key = (i64, u64);
 
-/// Bytes that are only appended to.
-#[derive(Default)]
-struct Store {
-    file: Option<File>,
-    written: u64,
-    tail: Vec<u8>,
-}
-
-impl Store {
-    fn len(&self) -> u64 {
-        self.written + self.tail.len() as u64
-    }
-
-    fn append(&mut self, key: Key, record: &[u8]) -> io::Result<()> {
-        for word in [key.0.cast_unsigned(), key.1, record.len() as u64] {
-            self.tail.extend(word.to_le_bytes());
-        }
-        self.tail.extend_from_slice(record);
-        if self.tail.len() >= WRITE_BUFFER {
-            let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
-            self.file.insert(file).write_all_at(&self.tail, self.written)?;
-            self.written = self.len();
-            self.tail.clear();
-        }
-        Ok(())
-    }
+fn append(store: &mut Store, key: Key, record: &[u8]) -> io::Result<()> {
+    let head = [key.0.cast_unsigned(), key.1, record.len() as u64].map(u64::to_le_bytes);
+    store.append(head.as_flattened()).and_then(|_| store.append(record)).map(drop)
 }
 
 /// One sorted run of a store.
@@ -59,11 +34,7 @@ struct Run {
 impl Read for Run {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let most = (self.rest.end - self.rest.start).min(buffer.len() as u64) as usize;
-        let (buffer, store) = (&mut buffer[..most], &self.store);
-        let read = match &store.file {
-            Some(file) if self.rest.start < store.written => file.read_at(buffer, self.rest.start)?,
-            _ => (&store.tail[(self.rest.start - store.written) as usize..]).read(buffer)?,
-        };
+        let read = self.store.read_at(&mut buffer[..most], self.rest.start)?;
         self.rest.start += read as u64;
         Ok(read)
     }
@@ -95,7 +66,7 @@ impl Sorter {
             if run == self.runs.len() {
                 self.runs.push(self.store.len()..self.store.len());
             }
-            self.store.append(key, &record)?;
+            append(&mut self.store, key, &record)?;
             self.runs[run].end = self.store.len();
             self.last_written = Some((run, key));
         }
@@ -110,7 +81,7 @@ impl Sorter {
             for group in sorted.runs.chunks(FAN_IN) {
                 let (start, mut merge) = (store.len(), Merge::new(&sorted.store, group)?);
                 while let Some((key, record)) = merge.next()? {
-                    store.append(key, &record)?;
+                    append(&mut store, key, &record)?;
                 }
                 runs.push(start..store.len());
             }
@@ -176,7 +147,7 @@ mod tests {
         let mut sorter = Sorter::default();
         for key in keys {
             sorter.push((key, 0), vec![key as u8; WINDOW / 8]).unwrap();
-            assert!(sorter.waiting_bytes <= WINDOW && sorter.store.tail.len() < WRITE_BUFFER);
+            assert!(sorter.waiting_bytes <= WINDOW && sorter.store.is_small_in_memory());
         }
         let runs = sorter.runs.len();
         let sorted = sorter.finish().unwrap();

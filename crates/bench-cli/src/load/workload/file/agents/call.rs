@@ -1,6 +1,7 @@
 //! One record of any layout, as the call to a model that it stands for.
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::layouts::{self, Layout, Records};
@@ -21,6 +22,7 @@ use crate::load::workload::file::times::unit_of_epoch;
 /// part; a template and unrecorded tools account for fewer.
 const MOST_UNRECORDED_TOKENS: usize = 2048;
 
+#[derive(Serialize, Deserialize)]
 pub struct Call {
     pub id: String,
     pub round: u32,

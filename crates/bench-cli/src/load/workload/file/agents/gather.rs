@@ -1,8 +1,11 @@
-//! Recognises the records of agents' layouts, and holds those of a session until its file has been read.
+//! Recognises the records of agents' layouts, and keeps those of a session on disk until its file has been read.
 
 use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::call::{Call, fields_of, take_id};
@@ -13,6 +16,7 @@ use crate::load::workload::file::fields::{Fields, pick, plain};
 use crate::load::workload::file::names::{self, is_among};
 use crate::load::workload::file::parse::RowParser;
 use crate::load::workload::file::row::{Input, Row};
+use crate::load::workload::file::store::Store;
 
 /// Tracers draw 64 or 128 bits for an id.
 const TRACE_ID_DIGITS: usize = 16;
@@ -26,7 +30,8 @@ pub struct Gatherer {
     /// The filled fields of the last flat row that was of no layout. A table has millions alike.
     plain_names: Vec<String>,
     weka_traces: u64,
-    sessions: HashMap<String, Session>,
+    sessions: HashMap<String, HeldSession>,
+    store: Store,
     /// Those that are no model call, or one that failed.
     pub other_spans: u64,
     /// Spans of a call that another span stands for.
@@ -34,12 +39,22 @@ pub struct Gatherer {
     pub texts_replaced: u64,
 }
 
-struct Session {
-    first_line: u64,
+pub struct HeldSession {
+    pub first_line: u64,
     records: Records,
-    calls: Vec<Call>,
-    /// By a span's id. A tool's span has none here, since a call that a tool makes is a call of its own.
-    parents: HashMap<String, String>,
+    /// Where each of its records lies in the store.
+    places: Vec<Range<u64>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct HeldRecord {
+    /// A span's id, and its parent's. A tool's span has none, since a call that a tool makes is a call of its own.
+    parent: Option<(String, String)>,
+    call: Option<Call>,
+}
+
+fn cannot_keep(error: io::Error) -> String {
+    format!("cannot keep its sessions in a temporary file: {error}; set TMPDIR to a folder with room")
 }
 
 impl Gatherer {
@@ -86,65 +101,56 @@ impl Gatherer {
         if layout.records == Records::Rounds && is_among(&name, "total totals sum") {
             return Err(format!("`{name}` is not a session; remove the row of totals"));
         }
-        let empty = || Session {
-            first_line: line,
-            records: layout.records,
-            calls: Vec::new(),
-            parents: HashMap::new(),
-        };
+        let empty = || HeldSession { first_line: line, records: layout.records, places: Vec::new() };
         let session = self.sessions.entry(name).or_insert_with(empty);
         let [id, parent, kind] =
             [layouts::ID, layouts::PARENT, layouts::KIND].map(|names| take_id(&mut fields, names));
-        if !parent.is_empty() && !is_among(&kind, layouts::TOOL_RUNS) {
-            session.parents.insert(id.clone(), parent);
-        }
-        if layout.records == Records::Spans
-            && (!is_model_call(&kind, &fields) || fields.has(layouts::FAILURE))
-        {
-            self.other_spans += 1;
-        } else {
-            session.calls.push(Call::read(id, record, fields, layout, parser)?);
-        }
+        let parent =
+            (!parent.is_empty() && !is_among(&kind, layouts::TOOL_RUNS)).then(|| (id.clone(), parent));
+        let is_other = layout.records == Records::Spans
+            && (!is_model_call(&kind, &fields) || fields.has(layouts::FAILURE));
+        self.other_spans += u64::from(is_other);
+        let call = (!is_other).then(|| Call::read(id, record, fields, layout, parser)).transpose()?;
+        let bytes = serde_json::to_vec(&HeldRecord { parent, call }).map_err(io::Error::from);
+        session.places.push(bytes.and_then(|bytes| self.store.append(&bytes)).map_err(cannot_keep)?);
         Ok(())
     }
 
-    /// The sessions that were held, each with its first line and in that order. The spans of one trace may lie in
+    /// The sessions that were held, each with its name and in the order of their first lines. The spans of one trace may lie in
     /// several files, so they wait for the last, unless the trace has a mere name that another file may use too.
-    pub fn end_file(&mut self, is_last: bool) -> Result<Vec<(u64, Row)>, String> {
+    pub fn end_file(&mut self, is_last: bool) -> Vec<(String, HeldSession)> {
         self.layout = None;
         let is_unique = |id: &str| id.bytes().filter(u8::is_ascii_hexdigit).count() >= TRACE_ID_DIGITS;
         let ended = self
             .sessions
             .extract_if(|id, session| is_last || session.records != Records::Spans || !is_unique(id));
-        let mut rows = Vec::new();
-        for (name, mut session) in ended
-            .filter(|(_, session)| !session.calls.is_empty())
-            .sorted_by_key(|(name, session)| (session.first_line, name.clone()))
+        ended.sorted_by(|a, b| (a.1.first_line, &a.0).cmp(&(b.1.first_line, &b.0))).collect()
+    }
+
+    /// Absent for a session without a call to a model.
+    pub fn row_of(&mut self, name: String, session: HeldSession) -> Result<Option<Row>, String> {
+        let (mut calls, mut parents) = (Vec::new(), HashMap::new());
+        for place in session.places {
+            let held = self.store.get(place).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
+            let HeldRecord { parent, call } = held.map_err(cannot_keep)?;
+            parents.extend(parent);
+            calls.extend(call);
+        }
+        let recorded = calls.len();
+        if session.records == Records::Spans {
+            calls = sessions::distinct(calls, &parents);
+        }
+        if let Some(Call { id, .. }) =
+            calls.iter().find(|call| matches!(call.turn.input, Input::Length { tokens: 0, .. }))
         {
-            let recorded = session.calls.len();
-            if session.records == Records::Spans {
-                session.calls = sessions::distinct(session.calls, &session.parents);
-            }
-            if let Some(call) =
-                session.calls.iter().find(|call| matches!(call.turn.input, Input::Length { tokens: 0, .. }))
-            {
-                let id = &call.id;
-                return Err(format!(
-                    "the call `{id}` of the trace `{name}` has neither its prompt nor its count of input tokens"
-                ));
-            }
-            self.repeats += (recorded - session.calls.len()) as u64;
-            self.texts_replaced += session
-                .calls
-                .iter()
-                .filter(|call| call.is_text_replaced && call.turn.input.messages().is_empty())
-                .count() as u64;
-            rows.push((
-                session.first_line,
-                Row { session: Some(name), ..sessions::row(session.calls, session.records) },
+            return Err(format!(
+                "the call `{id}` of the trace `{name}` has neither its prompt nor its count of input tokens"
             ));
         }
-        Ok(rows)
+        self.repeats += (recorded - calls.len()) as u64;
+        let lacks_text = |call: &&Call| call.is_text_replaced && call.turn.input.messages().is_empty();
+        self.texts_replaced += calls.iter().filter(lacks_text).count() as u64;
+        Ok((recorded > 0).then(|| Row { session: Some(name), ..sessions::row(calls, session.records) }))
     }
 }
 

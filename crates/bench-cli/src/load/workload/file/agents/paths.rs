@@ -20,6 +20,11 @@ pub fn select<'a>(value: &'a Value, path: &str) -> Vec<&'a Value> {
     // Not `str::split`, whose search takes longer to set up than these short paths take to read.
     let field = |value: &'a Value, names: &str| names.split(['|']).find_map(|name| pick(value, name));
     let Some(step) = path.split(['.']).next().filter(|step| !step.is_empty()) else { return vec![value] };
+    let rest = path[step.len()..].trim_start_matches('.');
+    // Most steps are a plain name, which needs no list.
+    if !step.bytes().any(|byte| byte == b'*' || byte == b'=') {
+        return field(value, step).map_or_else(Vec::new, |inner| select(inner, rest));
+    }
     let found: Vec<&Value> = match (step.strip_prefix('*'), step.split_once(['='])) {
         (Some(""), _) => value.as_array().into_iter().flatten().collect(),
         (Some(word), _) => {
@@ -33,9 +38,8 @@ pub fn select<'a>(value: &'a Value, path: &str) -> Vec<&'a Value> {
             let has = |own: String| wanted.split('|').any(|wanted| key(wanted).eq(key(&own)));
             Vec::from_iter(field(value, names).map(plain).is_some_and(has).then_some(value))
         }
-        _ => Vec::from_iter(field(value, step)),
+        _ => Vec::new(),
     };
-    let rest = path[step.len()..].trim_start_matches('.');
     found.into_iter().flat_map(|value| select(value, rest)).collect()
 }
 

@@ -123,7 +123,7 @@ impl Reader {
         while let Some((number, line)) = lines.next()? {
             bytes += line.len();
             batch.extend((!line.trim().is_empty()).then(|| (number, line.to_owned())));
-            if bytes >= BATCH_BYTES || self.holds_spans != Some(false) {
+            if bytes >= BATCH_BYTES || self.holds_spans.is_none() {
                 self.take_lines(&std::mem::take(&mut batch))?;
                 bytes = 0;
             }
@@ -133,6 +133,13 @@ impl Reader {
 
     /// A plain row is never built whole, since most of it is not needed.
     fn take_lines(&mut self, lines: &[(u64, String)]) -> Result<(), BadRow> {
+        if self.holds_spans == Some(true) {
+            let read: Vec<_> =
+                lines.par_iter().map(|(_, line)| json::line(line).and_then(|item| calls_in(&item))).collect();
+            return lines.iter().zip(read).try_for_each(|((number, _), calls)| {
+                calls.and_then(|calls| self.take_calls(calls)).map_err(|cause| (*number, cause))
+            });
+        }
         let pick = |(columns, lines): (&mut Columns, &[(u64, String)])| {
             let mut row = Row::default();
             let entry = |(_, line): &(u64, String)| {
@@ -171,13 +178,8 @@ impl Reader {
     }
 
     fn take_item(&mut self, item: &Value) -> Result<(), String> {
-        let spans = if self.holds_spans == Some(false) { Vec::new() } else { agents::records_in(item) };
-        if *self.holds_spans.get_or_insert(!spans.is_empty()) {
-            self.left_out += u64::from(spans.is_empty());
-            return spans.into_iter().try_for_each(|(layout, span)| {
-                self.row = spans::row(span, layout);
-                self.take_row()
-            });
+        if *self.holds_spans.get_or_insert_with(|| !agents::records_in(item).is_empty()) {
+            return self.take_calls(calls_in(item)?);
         }
         self.columns.fill(&mut self.row, item).map_err(|_| "it is not an object".to_owned())?;
         match item["data"].as_array().filter(|_| self.row.is_empty()) {
@@ -185,6 +187,11 @@ impl Reader {
             Some(rows) => rows.iter().try_for_each(|row| self.take_item(row)),
             None => self.take_row(),
         }
+    }
+
+    fn take_calls(&mut self, calls: Vec<Option<Entry>>) -> Result<(), String> {
+        self.left_out += u64::from(calls.is_empty());
+        calls.into_iter().try_for_each(|call| self.take_entry(call))
     }
 
     fn take_row(&mut self) -> Result<(), String> {
@@ -204,6 +211,11 @@ impl Reader {
         self.requests.push(Logged { labels: self.groups.place(&entry), ..entry.request });
         Ok(())
     }
+}
+
+/// An entry for each of the item's spans that is a call to a model.
+fn calls_in(item: &Value) -> Result<Vec<Option<Entry>>, String> {
+    agents::records_in(item).into_iter().map(|(layout, span)| spans::row(span, layout).entry()).collect()
 }
 
 /// Exports overlap, and a client and a server may each trace one call. The earlier record stands for both.
