@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time each command that works on files, on a usual input and on one ten times as large. Needs GNU time.
+"""Time each command that works on files, on a usual input and on one ten times as large. Needs GNU time and pyarrow.
 
 usage: commands.py [NAME...], where a name is the start of a row's. Exits 1 if a target is missed.
 """
@@ -14,13 +14,15 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
+import pyarrow.csv
+import pyarrow.parquet
 from deployments import LLMBENCH, ROOT, Process
 from prediction import llmbench, running
 
 PORT = 18_900
 MODELLED = ROOT / "tests/samples/vllm-filling-its-batch"
 # Seconds and MiB, for the larger input.
-TARGETS = {"history": (2, 500), "explain, CSV": (60, 500), "explain, LiteLLM": (60, 500)}
+TARGETS = {"history": (2, 500), "explain, CSV": (60, 500), "explain, Parquet": (60, 500), "explain, LiteLLM": (60, 500)}
 WORDS = (ROOT / "crates/ref-engine/fixtures/prose.txt").read_text().split()
 SCRATCH = Path(tempfile.mkdtemp())
 Arguments = list[object]
@@ -66,6 +68,11 @@ def logged(count: int) -> Iterator[tuple[float, float, float, int, int, int]]:
 def table(count: int) -> Path:
     rows = (f"{start:.3f},{first:.3f},{end:.3f},{prompt},{answer},team-{team}" for start, first, end, prompt, answer, team in logged(count))
     return written("log.csv", (row for part in (["start_time,first_token_time,end_time,input_tokens,output_tokens,team"], rows) for row in part))
+
+
+def parquet(count: int) -> Path:
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(table(count)), SCRATCH / "log.parquet")
+    return SCRATCH / "log.parquet"
 
 
 def spend_log(count: int) -> Path:
@@ -118,6 +125,7 @@ ROWS: dict[str, tuple[int, str, Callable[[int], Arguments]]] = {
     "predict": (2000, "requests", lambda size: ["predict", MODELLED, "-c", 32, "-n", size, *OUT]),
     "predict --set": (8, "deployments", lambda size: ["predict", MODELLED, "--rate", "8/s", "--set", f"replicas=1..{size}", *OUT]),
     "explain, CSV": (1_000_000, "rows", lambda size: ["explain", table(size), *OUT]),
+    "explain, Parquet": (1_000_000, "rows", lambda size: ["explain", parquet(size), *OUT]),
     "explain, LiteLLM": (1_000_000, "rows", lambda size: ["explain", spend_log(size), *OUT]),
     "explain, OpenTelemetry": (20_000, "spans", lambda size: ["explain", spans(size), *OUT]),
     "--dataset, ShareGPT": (10_000, "rows", lambda size: [*PLAN, "--dataset", conversations(size)]),

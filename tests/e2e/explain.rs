@@ -160,7 +160,8 @@ fn a_log_gives_the_same_answer_however_it_was_exported() {
         "otel.json",
         json!({"resourceSpans": [{"scopeSpans": [{"spans": spans.collect_vec()}]}]}).to_string(),
     );
-    for log in ["parts", "mixed.jsonl", "zones.csv", "langfuse.jsonl", "otel.json"] {
+    let parquet = format!("{SAMPLES}/spend-log.parquet");
+    for log in ["parts", "mixed.jsonl", "zones.csv", "langfuse.jsonl", "otel.json", &parquet] {
         assert_eq!(explained(&sandbox, log, 0)["answer"], answer, "{log}");
     }
 }

@@ -283,7 +283,7 @@ impl Pass<'_> {
                 );
             }
             (Opened::Parquet(file), _) => {
-                let read = parquet::read(file, &mut |place, item| self.take_item(place, item, keep));
+                let read = parquet::read(&file, &mut |place, item| self.take_item(place, item, keep));
                 return read.map_err(|(place, cause)| self.bad_row(place, cause));
             }
         };

@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 use std::fs::File;
+use std::iter;
+use std::ops::ControlFlow;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once};
 
@@ -24,33 +26,59 @@ use super::parquet_limits::first_too_large;
 /// Values that are decoded ahead in each column. The crate's 1,024 would hold that many long prompts at once.
 const BATCH: usize = 4;
 
+pub type Cells = Vec<(String, Value)>;
+
 /// Rows are numbered from 1.
-pub fn read(file: File, on_item: &mut OnItem) -> Result<(), BadRow> {
-    let reader = guarded(1, || open(&file))?;
+pub fn read(file: &File, on_item: &mut OnItem) -> Result<(), BadRow> {
+    read_columns(file, &|_| true, &mut |number, cells| {
+        on_item(number, Value::from_iter(cells)).map(ControlFlow::Continue)
+    })
+}
+
+pub fn first_row(file: &File) -> Result<Option<Value>, BadRow> {
+    let mut first = None;
+    read_columns(file, &|_| true, &mut |_, cells| {
+        first = Some(Value::from_iter(cells));
+        Ok(ControlFlow::Break(()))
+    })?;
+    Ok(first)
+}
+
+/// The other columns are not unpacked.
+pub fn read_columns(
+    file: &File,
+    is_wanted: &dyn Fn(&str) -> bool,
+    on_row: &mut dyn FnMut(u64, Cells) -> Result<ControlFlow<()>, String>,
+) -> Result<(), BadRow> {
+    let reader = guarded(1, || open(file))?;
     let metadata = reader.metadata().file_metadata();
     let durations = guarded(1, || Ok(durations(metadata).unwrap_or_default()))?;
-    let columns = metadata.schema().get_fields();
+    let all = metadata.schema().get_fields().iter().zip(durations.into_iter().chain(iter::repeat(None)));
+    let columns: Vec<_> = all.filter(|(column, _)| is_wanted(column.name())).collect();
+    let projection = || schema_of(columns.iter().map(|(column, _)| Arc::clone(column)).collect());
     let mut number = 1;
     for group in 0..reader.num_row_groups() {
         let group = guarded(number, || reader.get_row_group(group))?;
-        if let Some(row) = guarded(number, || first_too_large(&file, &*group))? {
+        if let Some(row) = guarded(number, || first_too_large(file, &*group, is_wanted))? {
             return Err((number + row as u64, over_the_limit()));
         }
-        let mut rows = guarded(number, || group.get_row_iter(None))?.with_batch_size(BATCH);
+        let mut rows = guarded(number, || group.get_row_iter(Some(projection()?)))?.with_batch_size(BATCH);
         while let Some(row) = guarded(number, || rows.next().transpose())? {
             let cells =
-                row.get_column_iter().zip(columns).enumerate().map(|(place, ((name, field), column))| {
-                    (
-                        name.clone(),
-                        time(field, column, durations.get(place).copied().flatten())
-                            .unwrap_or_else(|| value(field)),
-                    )
+                row.into_columns().into_iter().zip(&columns).map(|((name, field), (column, unit))| {
+                    (name, time(&field, column, *unit).unwrap_or_else(|| value(&field)))
                 });
-            on_item(number, Value::Object(cells.collect())).map_err(|cause| (number, cause))?;
+            if on_row(number, cells.collect()).map_err(|cause| (number, cause))?.is_break() {
+                return Ok(());
+            }
             number += 1;
         }
     }
     Ok(())
+}
+
+fn schema_of(columns: Vec<TypePtr>) -> ParquetResult<Type> {
+    Type::group_type_builder("rows").with_fields(columns).build()
 }
 
 /// The crate cannot convert DuckDB's intervals, so it is told that they are plain bytes.
@@ -64,8 +92,7 @@ fn open(file: &File) -> ParquetResult<SerializedFileReader<File>> {
         bytes.with_length(12).with_repetition(column.get_basic_info().repetition()).build().map(Arc::new)
     };
     let columns = as_written.metadata().file_metadata().schema().get_fields().iter().map(readable);
-    let schema =
-        Type::group_type_builder("rows").with_fields(columns.collect::<ParquetResult<_>>()?).build()?;
+    let schema = schema_of(columns.collect::<ParquetResult<_>>()?)?;
     let options = ReadOptionsBuilder::new().with_parquet_schema(SchemaDescriptor::new(schema.into()).into());
     SerializedFileReader::new_with_options(file.try_clone()?, options.build())
 }

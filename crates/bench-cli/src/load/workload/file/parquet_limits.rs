@@ -20,10 +20,17 @@ const LARGEST_PAGE: usize = 256 << 20;
 const ITEM_BYTES: usize = 16;
 
 /// The place in `group` of a row that is over the limit.
-pub fn first_too_large(file: &File, group: &dyn RowGroupReader) -> Result<Option<usize>> {
+pub fn first_too_large(
+    file: &File,
+    group: &dyn RowGroupReader,
+    is_wanted: &dyn Fn(&str) -> bool,
+) -> Result<Option<usize>> {
     let (headers, rows) = (Arc::new(PageHeaders(file.try_clone()?)), group.metadata().num_rows() as usize);
     let mut sizes = Vec::new();
     for (place, column) in group.metadata().columns().iter().enumerate() {
+        if !column.column_path().parts().first().is_some_and(|name| is_wanted(name)) {
+            continue;
+        }
         // It cannot tell which, so it names the group's first.
         if (column.num_values() as usize / rows.max(1)).saturating_mul(ITEM_BYTES) > LARGEST_ROW {
             return Ok(Some(0));

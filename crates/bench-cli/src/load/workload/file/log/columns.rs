@@ -81,6 +81,10 @@ fn use_of(name: &str) -> Use {
     NAMES.iter().find_map(of_column).unwrap_or(if is_among(name, HOLDERS) { Use::Holder } else { Use::None })
 }
 
+pub fn is_used(name: &str) -> bool {
+    !matches!(use_of(name), Use::None)
+}
+
 impl Columns {
     fn get(&mut self, name: &str) -> Use {
         self.0.get(name).cloned().unwrap_or_else(|| {

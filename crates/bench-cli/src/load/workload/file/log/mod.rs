@@ -5,10 +5,13 @@ mod groups;
 mod row;
 mod spans;
 
+use std::fs::File;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
 use rayon::prelude::*;
+use serde::de::value::MapDeserializer;
 use serde_json::Value;
 
 use super::datasets::files_of;
@@ -88,7 +91,7 @@ impl Reader {
         let read = match opened {
             Opened::Parquet(file) => {
                 counted = "row";
-                parquet::read(file, &mut |_, item| self.take_item(&item))
+                self.read_parquet(&file)
             }
             Opened::Text(file) if file.head.trim().is_empty() => Ok(()),
             Opened::Text(file) => {
@@ -113,6 +116,19 @@ impl Reader {
         };
         read.map_err(|(place, cause)| {
             Failure::usage(format!("{}, {counted} {place}: {cause}", path.display()))
+        })
+    }
+
+    /// Most of a gateway's table is prompts, which a plain row does not need.
+    fn read_parquet(&mut self, file: &File) -> Result<(), BadRow> {
+        let Some(first) = parquet::first_row(file)? else { return Ok(()) };
+        if !agents::records_in(&first).is_empty() {
+            return parquet::read(file, &mut |_, item| self.take_item(&item));
+        }
+        parquet::read_columns(file, &columns::is_used, &mut |_, cells| {
+            let cells = MapDeserializer::new(cells.into_iter());
+            self.columns.fill(&mut self.row, cells).map_err(|error| error.to_string())?;
+            self.take_row().map(ControlFlow::Continue)
         })
     }
 
