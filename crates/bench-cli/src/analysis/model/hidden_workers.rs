@@ -18,6 +18,8 @@ const STRAY: f64 = 0.1;
 /// A stream is held against so many of each worker's latest, by so many of its chunks.
 const WITNESSES: usize = 3;
 const MOST_CHUNKS: usize = 96;
+/// Logarithms are slow, and a product of this many factors cannot overflow.
+const FACTORS_A_LOGARITHM: usize = 16;
 /// Evidence this strong against every worker, in factors of e, means that there is one more.
 const AGAINST: f64 = -6.0;
 /// A group with less than this part of an even share of the streams is made of strays.
@@ -25,15 +27,17 @@ const LEAST_SHARE: f64 = 0.3;
 
 /// How much likelier the chunks of `own` are if `other` is of the same worker, in factors of e.
 fn evidence(own: &[Micros], other: &[Micros], spread: f64) -> f64 {
-    let of_chunk = |at: &Micros| {
-        let after = other.partition_point(|time| time < at);
-        let (before, after) = (*other.get(after.checked_sub(1)?)?, *other.get(after)?);
-        let distance = (at - before).min(after - at) as f64;
-        let likelier = (after - before) as f64 / (2.0 * spread) * (-distance / spread).exp();
-        Some((STRAY + (1.0 - STRAY) * likelier).ln())
+    let own = &own[own.partition_point(|at| Some(at) <= other.first())..];
+    let mut gaps = other.array_windows().peekable();
+    let mut factor = |at: &Micros| {
+        while gaps.next_if(|[_, after]| after < at).is_some() {}
+        let [before, after] = gaps.peek()?;
+        let distance = at.abs_diff(*before).min(after - at) as f64;
+        let likelier = after.abs_diff(*before) as f64 / (2.0 * spread) * (-distance / spread).exp();
+        Some(STRAY + (1.0 - STRAY) * likelier)
     };
-    let from = own.partition_point(|at| Some(at) <= other.first());
-    own[from..].iter().take(MOST_CHUNKS).map_while(of_chunk).sum()
+    let batches = own[..own.len().min(MOST_CHUNKS)].chunks(FACTORS_A_LOGARITHM);
+    batches.map(|batch| batch.iter().map_while(&mut factor).product::<f64>().ln()).sum()
 }
 
 #[derive(Default)]
@@ -103,7 +107,8 @@ pub fn count_workers(stretches: &[Stretch]) -> Option<usize> {
         let even = streams.iter().sum::<usize>() as f64 / streams.len() as f64;
         streams.iter().filter(|own| **own as f64 >= LEAST_SHARE * even).count()
     };
-    stretches.iter().map(count).max().filter(|workers| *workers <= MOST_INFERRED)
+    let counts = stretches.iter().map(count).map(|workers| (workers <= MOST_INFERRED).then_some(workers));
+    counts.collect::<Option<Vec<usize>>>()?.into_iter().max()
 }
 
 pub fn assign_workers(stretch: &mut Stretch, workers: usize) {

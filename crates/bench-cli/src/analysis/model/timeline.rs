@@ -91,7 +91,7 @@ impl<'a> Timeline<'a> {
             .enumerate()
             .flat_map(|(stream, record)| chunks_of(record, stream, usual_tokens, has_drafts))
             .collect();
-        chunks.sort_by_key(|chunk| chunk.at);
+        chunks.sort_by_cached_key(|chunk| chunk.at);
         let token_gaps = streams.iter().filter_map(|record| {
             let gaps = record.chunks_us.windows(2).map(|pair| pair[1].saturating_sub(pair[0]) as f64);
             Some(median(gaps.take(JOINED_STEPS as usize))? / tokens_per_chunk)
