@@ -74,6 +74,8 @@ class Result:
 class Client:
     command: Callable[[str, Job, Path], list[str]]
     read: Callable[[Path], Report]
+    # One that heeds no proxy is given the proxy's own address, which is the same hop.
+    heeds_proxy: bool = True
 
 
 def llmbench(binary: str, tokenizer: str | None) -> Client:
@@ -106,7 +108,7 @@ def vllm_rs(binary: str, tokenizer: str) -> Client:
         result = json.loads((out / "result.json").read_text())
         return Report(result["mean_ttft_ms"], result["completed"])
 
-    return Client(command, read)
+    return Client(command, read, heeds_proxy=False)
 
 
 def truth(url: str) -> dict[str, Any]:
@@ -145,7 +147,7 @@ def free_port() -> int:
 
 
 @contextmanager
-def routed(route: str, url: str, core: int, folder: Path) -> Iterator[tuple[str, list[str]]]:
+def routed(client: Client, route: str, url: str, core: int, folder: Path) -> Iterator[tuple[str, list[str]]]:
     """The URL for the client, and the start of its command."""
     if route == "direct":
         yield url, []
@@ -158,7 +160,8 @@ def routed(route: str, url: str, core: int, folder: Path) -> Iterator[tuple[str,
         time.sleep(0.5)
         # No client sends a loopback address through a proxy, and only the proxy sees this name.
         proxy = ["env", f"http_proxy=http://127.0.0.1:{port}", f"HTTP_PROXY=http://127.0.0.1:{port}"]
-        yield ("http://metronome.invalid", proxy) if route == "proxy" else (f"https://127.0.0.1:{port}", [])
+        own = f"{'https' if ROUTES[route] else 'http'}://127.0.0.1:{port}"
+        yield ("http://metronome.invalid", proxy) if route == "proxy" and client.heeds_proxy else (own, [])
     finally:
         nginx.kill()
         nginx.wait()
@@ -173,7 +176,7 @@ def measure(client: Client, job: Job, metronome: list[str]) -> Result:
         server = on_core(server_core, [*metronome, *map(str, [port, job.ttft_ms, job.gap_ms])], out / "server.log")
         try:
             truth(url)
-            with routed(job.route, url, server_core, out) as (front, prefix):
+            with routed(client, job.route, url, server_core, out) as (front, prefix):
                 process = on_core(client_core, prefix + client.command(front, job, out), log)
                 status, usage = wait_for(process.pid, job.disturbed)
             told = truth(url)

@@ -126,7 +126,10 @@ fn a_capacity_goes_no_further_than_the_measurements() {
         sandbox.measure("predict table.csv --input-tokens 2000 --output-tokens 20 --slo 'ttft.p90<750ms'");
     assert_eq!(run["steps"][0]["extrapolated"], false);
     assert!(
-        run["capacity"]["summary"].as_str().unwrap().contains("beyond what was measured"),
+        run["capacity"]["summary"]
+            .as_str()
+            .unwrap()
+            .contains("lowered to stay within the loads that were measured"),
         "{}",
         run["capacity"]
     );

@@ -10,12 +10,6 @@ use crate::data::model::Prediction;
 use crate::data::text::figure;
 use crate::data::units::Rate;
 
-/// Rounded down, so that a safe rate stays safe.
-pub fn three_figures(rate: f64) -> f64 {
-    let unit = 10_f64.powf(rate.log10().floor() - 2.0);
-    format!("{:.2e}", (rate / unit + 1e-9).floor() * unit).parse().unwrap_or(rate)
-}
-
 /// With enough decimals for the price of a small model's tokens.
 pub fn money(amount: f64) -> String {
     if amount < 0.1 { format!("{amount:.4}") } else { figure(amount) }
@@ -144,6 +138,9 @@ mod tests {
 
     #[test]
     fn a_rate_is_rounded_down() {
-        assert_eq!([4.567, 0.019_99, 1234.0, 4.5].map(three_figures), [4.56, 0.0199, 1230.0, 4.5]);
+        assert_eq!(
+            [4.567, 0.019_99, 1234.0, 4.5].map(crate::data::units::three_figures),
+            [4.56, 0.0199, 1230.0, 4.5]
+        );
     }
 }

@@ -268,6 +268,12 @@ impl fmt::Display for Lengths {
     }
 }
 
+/// Rounded down, so that a safe rate stays safe.
+pub fn three_figures(rate: f64) -> f64 {
+    let unit = 10_f64.powf(rate.log10().floor() - 2.0);
+    format!("{:.2e}", (rate / unit + 1e-9).floor() * unit).parse().unwrap_or(rate)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

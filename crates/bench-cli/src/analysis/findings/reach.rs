@@ -73,7 +73,7 @@ impl DiagnosisReach {
         }));
         speeds.extend(self.prefill_tokens_per_s.map(|rate| format!("prefill {} tok/s", figure(rate))));
         speeds.extend(self.peak_tokens_per_s.zip(self.peak_at_streams).map(|(rate, streams)| {
-            format!("at most {} tok/s of output, with {streams} streams", figure(rate))
+            format!("the most output measured, {} tok/s with {streams} streams", figure(rate))
         }));
         let idle = self.longest_idle_s;
         let idle = if idle > 2.0 { format!(", {} of idling", roughly(idle)) } else { String::new() };
@@ -90,7 +90,7 @@ impl DiagnosisReach {
             self.requests, self.input_tokens, self.output_tokens
         );
         (!speeds.is_empty())
-            .then(|| format!("IdleSpeed: {}.", speeds.join("; ")))
+            .then(|| format!("Speed: {}.", speeds.join("; ")))
             .into_iter()
             .chain([reach, sent])
             .collect()

@@ -17,7 +17,7 @@ use crate::data::costs::Extras;
 use crate::data::metric::{Figure, Metric, Statistic};
 use crate::data::plan::Pattern;
 use crate::data::slo::Slo;
-use crate::data::units::{Micros, SECOND, to_seconds};
+use crate::data::units::{Micros, SECOND, three_figures, to_seconds};
 
 /// The length of the run that a capacity has to hold for.
 const LONG_RUN: Micros = 600 * SECOND;
@@ -52,6 +52,15 @@ pub enum Unit {
 impl Unit {
     pub fn of(pattern: &Pattern) -> Self {
         if pattern.concurrency().is_some() { Self::Users } else { Self::SessionsASecond }
+    }
+
+    /// To a load that can be run and printed.
+    pub fn rounded(self, load: f64) -> f64 {
+        if self == Self::Users { load.floor().max(1.0) } else { three_figures(load) }
+    }
+
+    pub fn in_words(self, load: f64) -> String {
+        if self == Self::Users { format!("{load} users") } else { format!("{load}/s") }
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Server {
     pub grammar_length_factors: LengthFactors,
 }
 
-/// Equal workers behind a router. WorkerLimits and sizes are those of one.
+/// Equal workers behind a router. Limits and sizes are those of one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pool {
     pub workers: usize,

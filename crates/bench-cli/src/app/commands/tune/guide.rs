@@ -5,13 +5,13 @@ use itertools::Itertools;
 use super::grid;
 use super::trials::Tuner;
 use crate::analysis::model::{Detail, Unit, load_limit};
-use crate::analysis::sizing::three_figures;
 use crate::app::experiments::predict::{Learnt, Predictor};
 use crate::app::experiments::traffic::{Source, at_rate};
 use crate::app::planner::DraftPlan;
 use crate::data::exit::{Failure, Result};
 use crate::data::plan::{Load, Pattern};
 use crate::data::tuning::{Goal, Score, Setting, Trial};
+use crate::data::units::three_figures;
 use crate::data::what_if::Change;
 
 /// One to learn from, and the three best. A grid of no more is tried whole.

@@ -2,7 +2,7 @@
 
 use super::predictor::Predictor;
 use crate::analysis::model::{Reach, Unit, load_limit};
-use crate::analysis::sizing::{self, three_figures};
+use crate::analysis::sizing;
 use crate::app::experiments::traffic::at_rate;
 use crate::data::exit::Result;
 use crate::data::header::Capacity;
@@ -71,10 +71,8 @@ impl Predictor<'_> {
         else {
             return self.fail_even_alone(template, "No load");
         };
-        let rounded =
-            |load: f64| if unit == Unit::Users { load.floor().max(1.0) } else { three_figures(load) };
         let at = |times: i32| {
-            let load = rounded(limit.safe * LOWERING.0.powi(times));
+            let load = unit.rounded(limit.safe * LOWERING.0.powi(times));
             (load, times > 0, self.typical_draw(&step_at(template, unit, load)))
         };
         let is_measured = |(.., (_, reach)): &(f64, bool, (StepPlan, Reach))| {
@@ -82,7 +80,7 @@ impl Predictor<'_> {
         };
         let (load, is_lowered, (step, _)) =
             (0..=LOWERING.1).map(at).find(is_measured).unwrap_or_else(|| at(0));
-        let (pattern, highest) = (step.load.pattern.clone(), rounded(limit.highest).max(load));
+        let (pattern, highest) = (step.load.pattern.clone(), unit.rounded(limit.highest).max(load));
         self.predict(step)?;
         let shown = &self.run.steps[self.run.steps.len() - 1].summary;
         if let Some(defect) = shown.defects.first() {
@@ -93,10 +91,7 @@ impl Predictor<'_> {
         }
         let mut checks = shown.slo.iter().flat_map(|slo| &slo.checks);
         let floor = checks.find(|check| check.slo.figure.more_is_better() && !check.looks_met);
-        let (own, higher) = match unit {
-            Unit::Users => (format!("{load} users"), highest.to_string()),
-            Unit::SessionsASecond => (format!("{load}/s"), format!("{highest}/s")),
-        };
+        let [own, higher] = [load, highest].map(|load| unit.in_words(load));
         let mut capacity = Capacity {
             concurrency: pattern.concurrency(),
             rate_per_s: pattern.rate_per_s().map(|_| load),

@@ -4,12 +4,12 @@ use super::bracket::{Attempt, Bracket, LoadKind};
 use super::steps::Search;
 use super::too_high::{caveat, is_narrow, measure, why_too_high};
 use crate::analysis::run::Run;
-use crate::analysis::sizing::three_figures;
 use crate::analysis::stats::Step;
 use crate::app::session::Session;
 use crate::data::exit::Result;
 use crate::data::header::Capacity;
 use crate::data::metric::Figure;
+use crate::data::units::three_figures;
 use crate::data::verdict::Verdict;
 use crate::report::offered;
 

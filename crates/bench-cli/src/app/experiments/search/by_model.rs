@@ -6,7 +6,6 @@ use super::steps::Search;
 use super::too_high::{caveat, measure, why_too_high};
 use crate::analysis::model::{LoadLimit, Model, Unit, load_limit};
 use crate::analysis::run::Run;
-use crate::analysis::sizing::three_figures;
 use crate::app::experiments::traffic::Source;
 use crate::app::session::Session;
 use crate::app::terminal;
@@ -14,6 +13,7 @@ use crate::data::exit::Result;
 use crate::data::header::Capacity;
 use crate::data::metric::Figure;
 use crate::data::plan::StepPlan;
+use crate::data::units::three_figures;
 use crate::data::verdict::Verdict;
 
 /// The first probe keeps about so many requests in flight at most, since the preflight saw no limit.

@@ -6,7 +6,6 @@ use super::by_model::trusted;
 use super::steps::Search;
 use super::too_high::{caveat, measure};
 use crate::analysis::model::{Unit, load_limit};
-use crate::analysis::sizing::three_figures;
 use crate::app::experiments::predict::{Question, probe, unit_of_capacity};
 use crate::app::experiments::traffic::Source;
 use crate::app::session::Session;
@@ -32,8 +31,6 @@ impl Search {
             return Ok(None);
         }
         let unit = if self.axis == LoadKind::Rate { Unit::SessionsASecond } else { Unit::Users };
-        let rounded =
-            |load: f64| if unit == Unit::Users { load.floor().max(1.0) } else { three_figures(load) };
         terminal::say(
             "Measuring for about two minutes to learn the server's model. One longer step then confirms the answer.",
         );
@@ -46,7 +43,7 @@ impl Search {
             else {
                 break;
             };
-            let attempt = Attempt { load: rounded(limit.safe.min(ceiling)), confirming: true };
+            let attempt = Attempt { load: unit.rounded(limit.safe.min(ceiling)), confirming: true };
             let passed =
                 measure(session, self.step(attempt, &slos, session.run.steps.len())).await?.is_none();
             bracket.record(attempt, passed);
@@ -54,15 +51,14 @@ impl Search {
                 ceiling = attempt.load * CORRECTION;
                 continue;
             }
-            let (load, highest, words) = match (attempt.load, unit) {
-                (users, Unit::Users) => {
-                    (users, limit.highest.ceil().max(users + 1.0), format!("{users} users"))
-                }
-                (rate, _) => (rate, three_figures(limit.highest).max(rate), format!("{rate}/s")),
+            let (load, words) = (attempt.load, unit.in_words(attempt.load));
+            let highest = match unit {
+                Unit::Users => limit.highest.ceil().max(load + 1.0),
+                Unit::SessionsASecond => unit.rounded(limit.highest).max(load),
             };
             let step = &session.run.steps[session.run.steps.len() - 1];
             let verdict = step.summary.slo.as_ref().map_or(Verdict::Inconclusive, |slo| slo.verdict);
-            let (holds, is_capped) = (verdict != Verdict::Fail, load >= rounded(self.highest));
+            let (holds, is_capped) = (verdict != Verdict::Fail, load >= unit.rounded(self.highest));
             let summary = if is_capped {
                 format!("Capacity: at least {words}, the limit of the search (--max).")
             } else {
