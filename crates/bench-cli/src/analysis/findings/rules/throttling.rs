@@ -35,12 +35,16 @@ fn judge(scope: &Scope) -> Outcome {
     let hot = &before[(0..before.len()).rfind(|from| span(&before[*from..]) >= HOT_SPELL).unwrap_or(0)..];
     let [cool_ms, hot_ms] =
         [&after[..], hot].map(|steps| steps.iter().filter_map(|step| step_pace_ms(step)).collect_vec());
+    let hot_probes_ms = checkpoints.iter().rfind(|one| is_before(&one.step)).map_or(0.0, |one| one.pace_ms);
+    let have_probes_cooled = hot_probes_ms >= SLIGHT * rested.pace_ms;
+    // A device can heat up again within a burst, so the quicker one counts where the probes bear it out.
+    let cool_ms = if have_probes_cooled { least(cool_ms) } else { most(cool_ms) };
     // Bursts that follow each other meet the same machine, so the spell counts as two moments and the rest as one.
     let halves = hot_ms
         .chunks(hot_ms.len().div_ceil(2).max(1))
         .filter_map(|half| quantile(half.iter().copied(), QUICK))
         .collect_vec();
-    let effect = Effect::contrast(&Vec::from_iter(most(cool_ms)), &halves, noise(scope))
+    let effect = Effect::contrast(&Vec::from_iter(cool_ms), &halves, noise(scope))
         .ok_or("too little of the sustained load finished")?;
     let load =
         span(&scope.only(&[Ladder, LongAnswers, Sustained]).into_iter().filter(is_before).collect_vec());
@@ -54,9 +58,7 @@ fn judge(scope: &Scope) -> Outcome {
     let has_lasted = span(hot) >= HOT_SPELL && quantile(hot_ms, QUICK) >= Some(SLIGHT * effect.usual_ms);
     has_lasted.then_some(()).ok_or("the server was slower under sustained load, but not for long")?;
     // Short requests also clear out what long ones have left in the slots, which a rest does not.
-    let hot_probes_ms = checkpoints.iter().rfind(|one| is_before(&one.step)).map_or(0.0, |one| one.pace_ms);
-    let has_recovered =
-        rested.pace_ms < SLIGHT * checkpoints[0].pace_ms || hot_probes_ms >= SLIGHT * rested.pace_ms;
+    let has_recovered = rested.pace_ms < SLIGHT * checkpoints[0].pace_ms || have_probes_cooled;
     has_recovered
         .then_some(())
         .ok_or("the load ran faster after the rest, but the probes were still slow")?;
