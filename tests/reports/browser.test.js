@@ -15,7 +15,7 @@ const SWEEP = "sweep --model builtin:simulated --input-tokens 60 --output-tokens
 let browser;
 before(async () => {
   browser = await puppeteer.launch({ executablePath: process.env.CHROMIUM, args: ["--no-sandbox"] });
-  llmbench(`${SWEEP} --concurrency 2,4,16 --requests 24 --mode both --slo ttft.mean<5s --out run`, {
+  llmbench(`${SWEEP} --concurrency 2,4,16 --requests 24 --mode both --slo ttft.mean<5s --allow short-output --out run`, {
     more: ["--engine", "--slots 4 --cap-output 8"],
   });
 });
