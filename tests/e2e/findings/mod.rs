@@ -91,3 +91,12 @@ fn garbage_is_found_in_a_sweep_and_can_be_read_and_traced() {
     assert!(finding_codes(&sandbox.json("plain/run.json")).contains(&"corrupt-output"));
     assert!(!sandbox.read("plain/requests.jsonl").contains("Once upon"));
 }
+
+/// Saved from `run streaming-overload`. First tokens came ever later, while the engine's own queue stayed empty.
+#[test]
+fn a_backlog_in_the_frontend_is_no_limit_of_the_engine() {
+    let run = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/samples/slow-detokenizer");
+    let report = Sandbox::new().run(&format!("report '{run}' --format json"));
+    let run: Value = serde_json::from_str(&report.exits(0).stdout).unwrap();
+    assert_eq!(finding_codes(&run), ["overloaded", "prefix-cache-miss", "streaming-penalty"]);
+}

@@ -18,6 +18,8 @@ const OWN_SHARE: f64 = 0.25;
 const KV_SLACK: f64 = 0.03;
 /// A place is refilled a step or two after it is freed, so this share of them may stand empty at the limit.
 const TURNOVER: f64 = 0.05;
+/// Fewer readings of a gauge may have missed what went on between them.
+const FEWEST_READINGS: usize = 5;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WorkerLimits {
@@ -167,6 +169,19 @@ pub fn limits(rounds: &[RoundState], cache_is_full: bool, stated_pool: Option<u6
     }
 }
 
+/// Requests that seemed to wait while the engine's own queue stayed empty were held up in its frontend, and by
+/// none of its limits.
+pub fn drop_waits_outside(placement: &Placement, rounds: &mut [RoundState], samples: &[ServerSample]) {
+    let is_in_a_wait = |sample: &&ServerSample| {
+        let round = rounds.get(placement.timeline.round_at(to_ms(sample.at_us)));
+        round.is_some_and(|round| round.turned_away.is_some())
+    };
+    let denials = samples.iter().filter(is_in_a_wait).filter(|sample| sample.queued == Some(0.0)).count();
+    if denials >= FEWEST_READINGS && !samples.iter().any(|sample| sample.queued > Some(0.0)) {
+        rounds.iter_mut().for_each(|round| round.turned_away = None);
+    }
+}
+
 /// For each reading of the server's gauge that is large enough to divide by, the size of the cache.
 pub fn pool_sizes<'a>(
     placement: &'a Placement,
@@ -184,7 +199,6 @@ pub fn pool_sizes<'a>(
 
 /// Their median, if they agree.
 pub fn pool_by_metrics(sizes: &[f64]) -> Option<u64> {
-    const FEWEST_READINGS: usize = 5;
     const WIDEST_QUARTILES: f64 = 1.2;
     let [low, middle, high] = [0.25, 0.5, 0.75].map(|part| quantile(sizes.iter().copied(), part));
     (sizes.len() >= FEWEST_READINGS && high? < low? * WIDEST_QUARTILES).then_some(middle? as u64)

@@ -5,7 +5,9 @@ use super::fit_cache::{expect_hits, fit_cache};
 use super::fit_costs::{FittedCosts, Span, spans};
 use super::fit_drafts::fit_drafts;
 use super::fit_frontend::{header_ms, intake_ms, settle};
-use super::fit_limits::{RoundState, WorkerLimits, limits, occupancy, pool_by_metrics, pool_sizes};
+use super::fit_limits::{
+    RoundState, WorkerLimits, drop_waits_outside, limits, occupancy, pool_by_metrics, pool_sizes,
+};
 use super::fit_routing::fit_routing;
 use super::fit_scheduler::{Scheduling, least_budget, place, scheduling};
 use super::fitted::{cost_figures, rounded};
@@ -219,12 +221,13 @@ impl Room {
     fn of(placements: &[Placement], owners: &[usize], observed: &[Stretch], given: Given) -> Self {
         let (mut known, mut pools, mut is_full) = (Vec::<RoundState>::new(), Vec::new(), false);
         for (placement, owner) in placements.iter().zip(owners) {
-            let (rounds, samples) = (occupancy(placement), observed[*owner].server_samples);
-            known.extend(&rounds[placement.timeline.known.clone()]);
+            let (mut rounds, samples) = (occupancy(placement), observed[*owner].server_samples);
             // The gauges of several workers are added up.
             if given.workers == 1 {
+                drop_waits_outside(placement, &mut rounds, samples);
                 pools.extend(pool_sizes(placement, &rounds, samples));
             }
+            known.extend(&rounds[placement.timeline.known.clone()]);
             is_full |= samples
                 .iter()
                 .any(|sample| sample.kv_use >= Some(FULL_CACHE) || sample.preemptions > Some(0.0))
