@@ -118,7 +118,9 @@ fn one_at_a_time(scope: &Scope, ran_alike: bool) -> Option<Outcome> {
     steps.chunk_by(|a, b| is_same_work(a, b)).find_map(|same| {
         let (waits, paces): (Vec<f64>, Vec<f64>) =
             all_finished(same).filter_map(|one| first_output_ms(one).zip(pace_ms(one))).unzip();
-        let (figure, groups) = match dealt_out(&paces, APART) {
+        // One late wake-up is all of a very short answer's pace.
+        let has_paces = all_finished(same).all(|one| one.asked_output_tokens as usize > FEWEST);
+        let (figure, groups) = match dealt_out(&paces, APART).filter(|_| has_paces) {
             Some(groups) => (!ran_alike).then_some(("TPOT", groups))?,
             None => ("TTFT", dealt_out(&waits, LATER)?),
         };
@@ -201,5 +203,12 @@ mod tests {
         };
         assert_eq!(codes(&series(|place| place % 3 == 1)), ["uneven-replicas"]);
         assert_eq!(codes(&series(|place| (6..12).contains(&place))), ["unexplained"]);
+    }
+
+    #[test]
+    fn a_single_gap_is_no_pace() {
+        let chunks = |place| vec![10, if place % 3 == 1 { 40 } else { 20 }];
+        let run = Run::of(vec![(closed(1, 64, 2), one_after_another(18, 64, chunks))]);
+        assert!(!codes(&run).contains(&"uneven-replicas"));
     }
 }
