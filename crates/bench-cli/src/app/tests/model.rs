@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 use super::simulated::{plain, session, sweep};
 use super::simulator::{Injected, Profile, on_a_paused_clock};
 use crate::app::experiments::search::{LoadKind, Search};
-use crate::data::plan::Load;
+use crate::data::plan::{Load, StepPlan};
 use crate::data::verdict::Verdict;
 
 const VARIED: &str = "--input-tokens 100..1500 --output-tokens 20..80";
@@ -120,6 +120,19 @@ fn a_search_among_agents_answers_in_users_within_five_minutes() {
     );
 }
 
+fn rate_search(template: StepPlan, load: Load, request_s: f64) -> Search {
+    Search {
+        axis: LoadKind::Rate,
+        start: None,
+        highest: 1e4,
+        load,
+        ramp: None,
+        burst: false,
+        template,
+        request_s,
+    }
+}
+
 /// Of a search on a seeded server and workload: how many fresh ten-minute runs at its rate meet the SLO, how many at
 /// that rate over 0.85, and whether the model guided it.
 fn search_and_hold(seed: u64, runs: u64) -> ([u64; 2], bool) {
@@ -138,16 +151,7 @@ fn search_and_hold(seed: u64, runs: u64) -> ([u64; 2], bool) {
         let template = session.run.header.plan.steps.remove(0);
         let request_s = session.first_guess().seconds_alone(prompt.into(), answer.into());
         let load = Load { duration: None, ..template.load.clone() };
-        let search = Search {
-            axis: LoadKind::Rate,
-            start: None,
-            highest: 1e4,
-            load,
-            ramp: None,
-            burst: false,
-            template,
-            request_s,
-        };
+        let search = rate_search(template, load, request_s);
         (search.run(&mut session).await.unwrap(), session.clock.now() / 1_000_000)
     });
     let holds = [1.0, 0.85].map(|share| {
@@ -190,16 +194,7 @@ fn a_search_by_rate_among_sessions_holds_in_a_long_run_and_a_short_one_is_not_ca
         let template = searching.run.header.plan.steps.remove(0);
         let load = Load { pattern: template.load.pattern.clone(), ..Load::default() };
         let request_s = searching.first_guess().seconds_alone(750.0, 45.0);
-        let search = Search {
-            axis: LoadKind::Rate,
-            start: None,
-            highest: 1e4,
-            load,
-            ramp: None,
-            burst: false,
-            template,
-            request_s,
-        };
+        let search = rate_search(template, load, request_s);
         let rate = search.run(&mut searching).await.unwrap().rate_per_s.unwrap();
         assert!(searching.clock.now() < 300_000_000, "{}", searching.clock.now());
         for (factor, duration, verdict) in
