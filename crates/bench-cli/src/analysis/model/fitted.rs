@@ -53,10 +53,7 @@ impl Model {
 
     /// The server at the slow end of its 80% interval.
     pub(super) fn slowest_likely(&self) -> Server {
-        let (mut server, factor) =
-            (self.server, (HALF_WIDTH * self.tpot_error.hypot(self.speed_error)).exp());
-        server.prefill.iter_mut().chain([&mut server.decode]).for_each(|pool| pool.slowdown *= factor);
-        server
+        self.server.slower_by((HALF_WIDTH * self.tpot_error.hypot(self.speed_error)).exp())
     }
 
     pub(super) fn draw_any(&self, rng: &mut impl Rng) -> Server {

@@ -37,10 +37,15 @@ const GOODPUT: usize = 6;
 /// rhythms, and a millisecond at the frontend decides which; so does a router's choice what a cache evicts.
 pub fn typical_server(model: &Model, load: &TrafficExcerpt) -> Result<Server> {
     const SEEDS: u64 = 11;
+    /// No server repeats its speed better than this share. Without it most seeds would give the very same order.
+    const SPEED_JITTER: f64 = 0.005;
     if !model.server.has_chance() || !load.is_from_the_start {
         return Ok(model.server);
     }
-    let with = |seed| Server { seed, ..model.server };
+    let with = |seed: u64| {
+        let side = 2.0 * seed as f64 / (SEEDS - 1) as f64 - 1.0;
+        Server { seed, ..model.server.slower_by(1.0 + SPEED_JITTER * side) }
+    };
     let tried = (0..SEEDS).map(|seed| means(&with(seed), load.traffic(), &[])).collect::<Result<Vec<_>>>()?;
     let middles = [TTFT, TPOT, CACHED].map(|figure| (figure, median(tried.iter().map(|own| own[figure]))));
     let distance = |seed: &u64| {

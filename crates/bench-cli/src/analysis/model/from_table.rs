@@ -18,8 +18,15 @@ use crate::data::measured_load::MeasuredLoad;
 use crate::data::model::{Agreement, ModelFigures};
 use crate::data::units::{Micros, SECOND, to_ms};
 
-const TERMS: [Term; 6] =
-    [Term::Step, Term::PromptToken, Term::Request, Term::RootOfBatch, Term::KvToken, Term::RoundTrip];
+const TERMS: [Term; 7] = [
+    Term::Step,
+    Term::PromptStep,
+    Term::PromptToken,
+    Term::Request,
+    Term::RootOfBatch,
+    Term::KvToken,
+    Term::RoundTrip,
+];
 /// The likely errors of a row's TPOT and TTFT, as shares. TTFT depends on much that a table does not say.
 const TPOT_ERROR: f64 = 0.03;
 const TTFT_ERROR: f64 = 0.2;
@@ -203,7 +210,9 @@ fn fit(rows: &[MeasuredLoad], start: Server, habits: Habits) -> Option<Fit> {
         Term::KvToken => Some((prefill * KV_SHARE_OF_PREFILL, 1.5 * prefill * KV_SHARE_OF_PREFILL)),
         Term::Request => Some((prefill.min(step / 4.0), 2.0 * prefill + step / 50.0)),
         Term::RootOfBatch => Some((0.0, step / 3.0)),
-        Term::RoundTrip => Some((0.0, 5.0 * step)),
+        // Prompts of one length cannot show this, and without it longer ones would seem too costly.
+        Term::PromptStep => Some((2.0 * step, step)),
+        Term::RoundTrip => Some((0.0, 10.0 * step)),
         _ => None,
     };
     let of_shapes = shapes.iter().map(|_| Unknown { prior: Some((0.0, SHAPE_ERROR)), may_be_negative: true });

@@ -209,6 +209,11 @@ impl Server {
         self.length_factors.iter().sum::<f64>() / LENGTH_FACTORS as f64
     }
 
+    pub fn slower_by(mut self, factor: f64) -> Self {
+        self.prefill.iter_mut().chain([&mut self.decode]).for_each(|pool| pool.slowdown *= factor);
+        self
+    }
+
     /// Whether two plays of one load differ with their seeds.
     pub fn has_chance(&self) -> bool {
         let mut pools = self.prefill.iter().chain([&self.decode]);

@@ -132,7 +132,10 @@ impl CallWriter {
             }
             // Without a group, what all prompts share is their tools.
             (None, group) => {
-                let (strand, tokens) = (group.unwrap_or(u32::MAX).into(), prompt.shared_tokens.min(text));
+                // Nearly all of the template stands before it, and is cached with it.
+                let head = if prompt.shared_tokens > 0 { self.template } else { 0 };
+                let (strand, tokens) =
+                    (group.unwrap_or(u32::MAX).into(), prompt.shared_tokens.saturating_add(head).min(text));
                 ((tokens > 0).then_some(Segment { strand, tokens }).into_iter().collect(), tokens)
             }
         };
