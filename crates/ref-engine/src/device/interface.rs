@@ -4,6 +4,9 @@ use kernels::{BatchLayout, Output};
 
 use crate::Error;
 
+/// That of a processor with AVX-512, which is assumed where it is not timed.
+pub const USUAL_ROW_COST: f64 = 0.15;
+
 /// The work of one forward pass: a row for each token, prompt and decoding ones alike.
 #[derive(Default)]
 pub struct Step {
@@ -49,6 +52,11 @@ pub trait Device: Send {
 
     /// The token of each output of the last step.
     fn tokens(&self) -> &[u32];
+
+    /// What a row adds to a step, as a share of one that only reads the weights.
+    fn row_cost(&self) -> f64 {
+        USUAL_ROW_COST
+    }
 
     /// What a step of its draft model costs, as a share of the model's.
     fn draft_cost(&self) -> Option<f64> {

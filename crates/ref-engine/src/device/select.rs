@@ -50,6 +50,9 @@ pub fn open(
                 device.keep_idle_prefixes_within(IDLE_CACHE_BYTES);
             }
             device.warm_up(limits);
+            if options.drafts.are_on() {
+                device.time_rows(limits);
+            }
             Box::new(device)
         }
     };

@@ -7,8 +7,6 @@ const USUAL_CHANCES: [f64; LONGEST_MATCH] = [0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75
 /// That usual chance weighs as so many tries, and each new try leaves this share of the weight of those before it.
 const USUAL_WEIGHT: f64 = 3.0;
 const MEMORY: f64 = 0.95;
-/// A row adds about this share of a step that only reads the weights.
-const ROW_COST: f64 = 0.15;
 
 #[derive(Default)]
 pub struct Guesses {
@@ -55,10 +53,9 @@ impl Guesses {
         (*right, *all) = (*right * FORGETTING, *all * FORGETTING);
     }
 
-    /// How many guesses, up to `most`, give the most tokens a second if all `streams` make as many. `model_cost` is
-    /// that of a draft model's step.
-    pub fn worth_checking(&self, most: usize, streams: usize, model_cost: f64) -> usize {
-        let rows_cost = ROW_COST * streams as f64;
+    /// How many guesses, up to `most`, give the most tokens a second if all streams make as many. The costs of a row
+    /// for each stream, and of a draft model's step, are shares of a step that only reads the weights.
+    pub fn worth_checking(&self, most: usize, rows_cost: f64, model_cost: f64) -> usize {
         let (mut chance, mut tokens, mut best) = (1.0, 1.0, (0, 1.0 / (1.0 + rows_cost)));
         for count in 1..=most {
             let place = self.place(count - 1);
@@ -104,12 +101,12 @@ mod tests {
     fn guessing_stops_for_weak_matches_for_large_batches_and_after_misses() {
         let text: Vec<u32> = (0..20).chain(0..10).collect();
         let mut sure = guessed(&text);
-        assert_eq!([1, 200].map(|streams| sure.worth_checking(4, streams, 0.0)), [4, 0]);
-        assert_eq!(guessed(&[2, 3, 2]).worth_checking(4, 1, 0.0), 0);
+        assert_eq!([0.15, 30.0].map(|rows_cost| sure.worth_checking(4, rows_cost, 0.0)), [4, 0]);
+        assert_eq!(guessed(&[2, 3, 2]).worth_checking(4, 0.15, 0.0), 0);
         for _ in 0..60 {
             sure.learn(&[99]);
             sure.look_up(&text, 4);
         }
-        assert!(sure.worth_checking(4, 1, 0.0) <= 1);
+        assert!(sure.worth_checking(4, 0.15, 0.0) <= 1);
     }
 }

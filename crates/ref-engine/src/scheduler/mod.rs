@@ -168,7 +168,7 @@ impl Scheduler {
             }
             let count = guesses.worth_checking(
                 model_cost.map_or(guesses.tokens.len(), |_| most),
-                streams,
+                device.row_cost() * streams as f64,
                 model_cost.unwrap_or(0.0),
             );
             // A guess never takes the page that another request's next token needs.

@@ -4,8 +4,11 @@ mod buffers;
 mod experts;
 mod network;
 
+use std::time::Instant;
+
 use kernels::{Cpu, Output, PAGE_CELLS};
 
+use super::interface::USUAL_ROW_COST;
 use super::{Device, Limits, Step};
 use crate::Error;
 use crate::model::{Config, Weights};
@@ -17,12 +20,13 @@ pub struct CpuDevice {
     draft: Option<Network>,
     pages: usize,
     idle_pages: usize,
+    row_cost: f64,
 }
 
 impl CpuDevice {
     pub fn new(mut cpu: Cpu, weights: &Weights, end_tokens: &[u32], pages: usize) -> Result<Self, Error> {
         let network = Network::new(&mut cpu, weights, end_tokens, pages)?;
-        Ok(Self { cpu, network, draft: None, pages, idle_pages: pages })
+        Ok(Self { cpu, network, draft: None, pages, idle_pages: pages, row_cost: USUAL_ROW_COST })
     }
 
     /// Its cache has the same pages as the model's.
@@ -43,11 +47,35 @@ impl CpuDevice {
         const MOST_MULTIPLICATIONS: usize = 1 << 32;
         let affordable = MOST_MULTIPLICATIONS / self.network.config.layer_weights();
         let rows = limits.prefill_rows.min(limits.context).min(affordable);
-        let Some(row) = rows.checked_sub(1) else { return };
-        let outputs = vec![Output::greedy(row)];
+        if let Some(last) = rows.checked_sub(1) {
+            self.time_step(rows, last);
+        }
+    }
+
+    /// How many guesses pay depends on the processor's arithmetic against its memory, and on the weights' format.
+    pub fn time_rows(&mut self, limits: Limits) {
+        /// About as many as a good draft has. The quickest of so many tries is free of a busy machine's pauses.
+        const ROWS: usize = 8;
+        const TRIES: usize = 3;
+        /// Beyond these, the times are more likely noise than the truth.
+        const PLAUSIBLE: (f64, f64) = (0.02, 0.5);
+        if limits.context < ROWS {
+            return;
+        }
+        let [one, many] =
+            [1, ROWS].map(|rows| (0..TRIES).map(|_| self.time_step(rows, 0)).fold(f64::MAX, f64::min));
+        let each = (many - one) / (ROWS - 1) as f64;
+        self.row_cost = (each / (one - each).max(f64::EPSILON)).clamp(PLAUSIBLE.0, PLAUSIBLE.1);
+    }
+
+    /// The seconds for a new sequence of so many rows, with an output for each from `first_output` on.
+    fn time_step(&mut self, rows: usize, first_output: usize) -> f64 {
+        let outputs = (first_output..rows).map(Output::greedy).collect();
         let mut step = Step { tokens: vec![0; rows], outputs, ..Step::default() };
         step.layout.push(0..rows, 0..rows.div_ceil(PAGE_CELLS) as u32);
+        let began = Instant::now();
         self.network.run(&mut self.cpu, &step);
+        began.elapsed().as_secs_f64()
     }
 
     #[cfg(test)]
@@ -80,6 +108,10 @@ impl Device for CpuDevice {
 
     fn tokens(&self) -> &[u32] {
         self.network.tokens()
+    }
+
+    fn row_cost(&self) -> f64 {
+        self.row_cost
     }
 
     fn draft_cost(&self) -> Option<f64> {
