@@ -135,12 +135,4 @@ mod tests {
         );
         assert!((run.cost_per_million_output_tokens(&run.steps[0]).unwrap() - 20.0).abs() < 1e-9);
     }
-
-    #[test]
-    fn a_rate_is_rounded_down() {
-        assert_eq!(
-            [4.567, 0.019_99, 1234.0, 4.5].map(crate::data::units::three_figures),
-            [4.56, 0.0199, 1230.0, 4.5]
-        );
-    }
 }

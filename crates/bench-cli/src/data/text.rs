@@ -80,6 +80,11 @@ pub fn closest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
 
+/// Whether a list of words with spaces between them holds this one.
+pub fn is_among(list: &str, word: &str) -> bool {
+    list.split_whitespace().any(|known| known == word)
+}
+
 /// An error with the chain of its causes, which is where libraries keep the useful part.
 pub fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
     let mut parts: Vec<String> =

@@ -314,6 +314,11 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_rate_is_rounded_down() {
+        assert_eq!([4.567, 0.019_99, 1234.0, 4.5].map(three_figures), [4.56, 0.0199, 1230.0, 4.5]);
+    }
+
     proptest::proptest! {
         #[test]
         fn no_text_causes_a_panic(text in "[0-9a-z./:%é -]{0,24}") {

@@ -17,7 +17,8 @@ pub(super) fn outcomes(run: &Run) -> Vec<(&'static Rule, Outcome)> {
 fn judged(run: &Run) -> Vec<(&'static str, Outcome)> {
     let (plan, scopes) = (run.plan(), Scope::each(run).collect::<Vec<_>>());
     let applies = |rule: &&Rule| {
-        (!plan.is_diagnosis() || rule.is_among(&plan.checks) || rule.is_always_judged)
+        let needs_asking = plan.is_diagnosis() && !rule.experiments.is_empty() && !rule.is_always_judged;
+        (!needs_asking || rule.is_among(&plan.checks))
             && (plan.partial_shards().is_none() || !matches!(rule.judge, Judge::Load(_)))
             // A model has no fault but too little speed.
             && (run.header.prediction.is_none() || rule.code == overloaded::RULE.code)

@@ -24,7 +24,7 @@ pub struct Rule {
     pub experiments: &'static [Experiment],
     /// Which symptoms it can account for.
     pub(super) harms: &'static [Harm],
-    /// `diagnose --only` reports it whatever was asked for.
+    /// `diagnose --only` reports it whatever was asked for, as it does every rule without experiments.
     pub(super) is_always_judged: bool,
 }
 

@@ -15,7 +15,7 @@ const WORSE: Size = Size { factor: 1.33, ms: 3.0 };
 /// A shorter step shows no course, and a wait for a first token after which users give up.
 const SHORTEST_S: f64 = 5.0;
 
-/// With what could account for it. One that names no harm is news only in steps without another finding.
+/// With what could account for it. One that names no harm is news unless its steps have a finding that does harm.
 type Symptom = (&'static [Harm], Finding);
 
 pub fn unexplained(run: &Run, found: &[(&[Harm], Finding)]) -> Vec<Finding> {
@@ -29,9 +29,11 @@ pub fn unexplained(run: &Run, found: &[(&[Harm], Finding)]) -> Vec<Finding> {
                 let is_local = harms.is_empty() || harmed.contains(&Figures);
                 let is_large_enough =
                     finding.cost.is_none_or(|cost| Some(GROSS * GROSS * cost) >= symptom.cost);
-                finding.is_in_any_of(if is_local { &symptom.steps } else { &own })
-                    && (harms.is_empty()
-                        || (is_large_enough && harms.iter().any(|harm| harmed.contains(harm))))
+                let is_of_that_kind = match harms {
+                    [] => !harmed.is_empty() || finding.severity > Severity::Info,
+                    _ => is_large_enough && harms.iter().any(|harm| harmed.contains(harm)),
+                };
+                is_of_that_kind && finding.is_in_any_of(if is_local { &symptom.steps } else { &own })
             };
             let repeats = harms.is_empty() && left.iter().any(|other| other.is_in_any_of(&symptom.steps));
             left.extend((!repeats && !found.iter().any(accounts)).then_some(symptom));
@@ -372,6 +374,16 @@ mod tests {
         };
         insta::assert_snapshot!(wording(&ladder([16, 17, 54])));
         assert_eq!(codes(&ladder([16, 17, 34])), [""; 0]);
+    }
+
+    #[test]
+    fn a_harmless_note_does_not_hide_a_missed_slo() {
+        let mut run = Run::of(vec![(closed(1, 32, 2), Vec::new())]);
+        run.header.plan.slos = vec!["ttft.p50<100ms".parse().unwrap()];
+        run.steps = vec![Step::of(run.plan(), 0, one_after_another(40, 32, |_| vec![300, 310]))];
+        let left = |finding: Finding| super::unexplained(&run, &[(&[], finding)]).len();
+        let other = Finding::new(String::new(), "", json!({}), &[&run.steps[0]]);
+        assert_eq!([left(other.clone().only_a_note_if(true)), left(other)], [1, 0]);
     }
 
     #[test]

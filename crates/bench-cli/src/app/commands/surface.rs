@@ -4,6 +4,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use crate::data::exit::{Failure, Result};
+use crate::data::text::is_among;
 
 /// Flags that the measuring commands share and some have no use for: the flags, those commands, and the reason.
 const UNUSED: [(&str, &str, &str); 9] = [
@@ -42,10 +43,6 @@ const USUAL: [(&str, &str); 10] = [
          num-prompts request-rate max-concurrency random-input-len random-output-len save-result",
     ),
 ];
-
-fn is_among(names: &str, name: &str) -> bool {
-    names.split_whitespace().any(|own| own == name)
-}
 
 fn why_unused(command: &str, flag: &Arg) -> Option<&'static str> {
     let flag = flag.get_long()?;

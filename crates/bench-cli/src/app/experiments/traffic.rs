@@ -180,6 +180,16 @@ mod tests {
     }
 
     #[test]
+    fn the_template_is_cached_with_the_prefix_that_it_stands_before() {
+        let mut draft = DraftPlan::from_line("--input-tokens 900 --shared-prefix 500 --requests 1");
+        draft.fill_defaults(&[]);
+        let mut source = Source::default();
+        source.calibration.overhead = 30.0;
+        let session = source.traffic(&draft.steps[0]).sessions.next().unwrap();
+        assert_eq!(session.calls[0].prefix[0].tokens, 530);
+    }
+
+    #[test]
     fn each_shared_prefix_is_one_strand_and_each_session_has_another() {
         use itertools::Itertools;
         let sessions = sessions("--shared-prefix 100 --prefix-groups 5 --turns 2 --requests 200");

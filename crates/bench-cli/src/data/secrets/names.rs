@@ -1,5 +1,7 @@
 //! Tells by the name of a flag, variable, header or JSON key whether it holds a credential, or a setting.
 
+use crate::data::text::is_among;
+
 /// Matched at the end of a name, so that `apikey` counts.
 const SECRET_ENDINGS: &str = "key keys token secret secrets password passwords passwd passphrase authorization \
                               credential credentials cookie cookies";
@@ -18,10 +20,6 @@ const LABEL_KEYS: &str = "affinity cache caching column content dedup extra fiel
 const SETTINGS: &str = "algorithm alias backend device devices dir dtype engine executor file format home host image \
                         impl kv len length level m method mode model module name parser path policy port quant quantization \
                         revision routing scheduler size strategy target template tokenizer tokens type";
-
-fn is_among(list: &str, word: &str) -> bool {
-    list.split_whitespace().any(|known| known == word)
-}
 
 /// In lower case, from `snake_case`, `kebab-case` or `camelCase`.
 fn words_of(name: &str) -> Vec<String> {

@@ -3,8 +3,7 @@
 use crate::analysis::findings::prelude::*;
 
 #[distributed_slice(RULES)]
-pub static RULE: Rule =
-    Rule::of_run("client-limited", judge).harms(&[Figures, Waits, Pace, Gaps]).always_judged();
+pub static RULE: Rule = Rule::of_run("client-limited", judge).harms(&[Figures, Waits, Pace, Gaps]);
 
 fn judge(run: &Run) -> Vec<Finding> {
     run.steps.iter().filter(|step| step.summary.client.is_limited()).map(finding).collect()

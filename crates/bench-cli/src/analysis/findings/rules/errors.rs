@@ -8,7 +8,7 @@ use crate::analysis::findings::signals::failures::{AMPLE_IN_FLIGHT, Cut, Failure
 use crate::data::{record::FaultKind::Http, text::excerpt};
 
 #[distributed_slice(RULES)]
-pub static RULE: Rule = Rule::of_requests("errors", judge).harms(&[Pace]).always_judged();
+pub static RULE: Rule = Rule::of_requests("errors", judge).harms(&[Pace]);
 
 /// From this share of all requests, failures are more than a blemish.
 const GRAVE_SHARE: f64 = 0.05;

@@ -6,7 +6,7 @@ use crate::analysis::findings::prelude::*;
 use crate::analysis::stats::{Disagreement, Subject};
 
 #[distributed_slice(RULES)]
-pub static RULE: Rule = Rule::of_run("implausible-counts", judge).harms(&[Figures]).always_judged();
+pub static RULE: Rule = Rule::of_run("implausible-counts", judge).harms(&[Figures]);
 
 /// One for each subject, in the words of the first step that shows it.
 fn judge(run: &Run) -> Vec<Finding> {

@@ -3,7 +3,7 @@
 use crate::analysis::findings::prelude::*;
 
 #[distributed_slice(RULES)]
-pub static RULE: Rule = Rule::of_run("poor-overlap", judge).harms(&[Figures]).always_judged();
+pub static RULE: Rule = Rule::of_run("poor-overlap", judge).harms(&[Figures]);
 
 fn judge(run: &Run) -> Vec<Finding> {
     let poor: Vec<&Step> = run.steps.iter().filter(|step| step.summary.overlaps_poorly()).collect();

@@ -4,7 +4,7 @@ use super::kv_pressure;
 use crate::analysis::findings::prelude::*;
 
 #[distributed_slice(RULES)]
-pub static RULE: Rule = Rule::of_requests("stuck-requests", judge).harms(&[Pace, Gaps]).always_judged();
+pub static RULE: Rule = Rule::of_requests("stuck-requests", judge).harms(&[Pace, Gaps]);
 
 fn judge(scope: &Scope) -> Outcome {
     let steps: Vec<&Step> =

@@ -46,8 +46,8 @@ fn judge(scope: &Scope) -> Outcome {
         .collect_vec();
     let effect = Effect::contrast(&Vec::from_iter(cool_ms), &halves, noise(scope))
         .ok_or("too little of the sustained load finished")?;
-    let load =
-        span(&scope.only(&[Ladder, LongAnswers, Sustained]).into_iter().filter(is_before).collect_vec());
+    let loads = scope.only(&[Ladder, LongAnswers, Sustained]).into_iter().filter(is_before);
+    let load: Micros = loads.map(|step| span(&[step])).sum();
     let ([cool, slow], [loaded, rest]) =
         (effect.in_words(), [load, rested.step.plan.pause.0].map(to_ms).map(milliseconds));
     let seen = format!("a step took {slow} after {loaded} of load, and {cool} after a rest");
@@ -82,8 +82,8 @@ mod tests {
 
     /// Steps of a second each, a rest, and one more.
     fn load_and_rest(gap_ms: fn(u64) -> u64, rested_ms: u64) -> Run {
-        let answer = |second: u64, gap_ms| {
-            vec![request(1000 * second, 32, (1..=20).map(|n| 1000 * second + gap_ms * n))]
+        let answer = |second: u64, gap_ms: u64| {
+            vec![request(1000 * second, 32, (1..=1000 / gap_ms).map(|n| 1000 * second + gap_ms * n))]
         };
         let (plan, rest) = (closed(1, 32, 20), StepPlan { pause: Span(30 * SECOND), ..closed(1, 32, 20) });
         let load = (0..24).map(|second| (Sustained, plan.clone(), answer(second, gap_ms(second))));

@@ -6,7 +6,7 @@ use crate::analysis::findings::prelude::*;
 use crate::analysis::{judge::differ_beyond_chance, point::Point, stats::Moments};
 
 #[distributed_slice(RULES)]
-pub static RULE: Rule = Rule::of_run("unequal-output", judge).always_judged();
+pub static RULE: Rule = Rule::of_run("unequal-output", judge);
 
 /// The answers of two sides that were asked the same.
 pub struct AnswerLengths<'a> {

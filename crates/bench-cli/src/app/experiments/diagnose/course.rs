@@ -1,5 +1,7 @@
 //! The experiments about time: one probe from start to end, a sustained load, an idle spell and long answers.
 
+use itertools::Itertools;
+
 use super::diagnosis::{Diagnosis, Stop};
 use super::gentle;
 use super::steps::{arrival, burst, is_refused, one_by_one, script, span};
@@ -7,7 +9,7 @@ use crate::analysis::findings::effects::SLIGHT;
 use crate::analysis::findings::records::first_output_ms;
 use crate::analysis::findings::rules::throttling::{HOT_SPELL, WARMING, step_pace_ms};
 use crate::analysis::findings::rules::{cold_start, stream_cut};
-use crate::analysis::findings::signals::probes::Checkpoint;
+use crate::analysis::findings::signals::{probes::Checkpoint, stream::Stream};
 use crate::analysis::stats::{Step, quantile};
 use crate::data::experiment::Experiment;
 use crate::data::plan::{Arrival, Mode, StepPlan};
@@ -73,13 +75,8 @@ pub async fn sustained(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     let step = burst(Experiment::Sustained, crowd.min(limits.fitting(short + output)), short, output);
     let rungs = diagnosis.steps_of(Experiment::Ladder).into_iter();
     let cool_ms = rungs.filter(|rung| rung.summary.concurrency >= Some(crowd)).find_map(step_pace_ms);
-    let is_busy = |step: &&Step| step.summary.peak_in_flight >= BUSY_STREAMS.into();
-    let busy_s: f64 = diagnosis
-        .steps_of(Experiment::LongAnswers)
-        .into_iter()
-        .filter(is_busy)
-        .filter_map(|step| step.summary.duration_s)
-        .sum();
+    let busy_s =
+        diagnosis.steps_of(Experiment::LongAnswers).last().and_then(|step| heating_s(step)).unwrap_or(0.0);
     let (mut until_s, mut has_slowed) = (diagnosis.now_s() + to_seconds(WARMING) - busy_s, false);
     for repeat in 1.. {
         let began = diagnosis.now_s();
@@ -108,6 +105,14 @@ pub async fn sustained(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         }
     }
     Ok(())
+}
+
+/// For how long the step kept the device busy, less the time at its end in which it could cool again.
+fn heating_s(step: &Step) -> Option<f64> {
+    let (streams, last) = (Stream::all(step), BUSY_STREAMS as usize - 1);
+    let ends = streams.iter().map(Stream::ends).sorted().rev().collect_vec();
+    let (from, to) = (streams.get(last)?.begins(), *ends.get(last)?);
+    Some(to_seconds(to.saturating_sub(from).saturating_sub(ends[0] - to)))
 }
 
 /// Sends nothing for a while, and then the probes and the sustained load again.

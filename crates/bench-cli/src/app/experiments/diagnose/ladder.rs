@@ -144,7 +144,7 @@ pub async fn tokens(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     for tokens in [first, most].into_iter().filter(|tokens| *tokens > 0).skip(usize::from(wanted == 0)) {
         let step = long_burst(diagnosis, users, tokens, lead_per_token);
         let Some(rung) = measure_long(diagnosis, step.clone()).await? else { continue };
-        diagnosis.limits.held_tokens = rung.tokens;
+        diagnosis.limits.held_tokens = rung.tokens.max(diagnosis.limits.held_tokens);
         if let Some(batch) = rung.batch {
             diagnosis.speed.learn_context(batch.streams, rung.tokens, batch.tpot_ms);
         }

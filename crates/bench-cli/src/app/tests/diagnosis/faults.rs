@@ -5,6 +5,7 @@ use crate::analysis::findings::signals::serial::{Part, Round};
 use crate::analysis::findings::{CheckOutcome, Finding, Scope, Severity, checklist};
 use crate::analysis::run::Run;
 use crate::app::experiments::diagnose::Options;
+use crate::app::planner::DraftPlan;
 use crate::app::session::Session;
 use crate::app::tests::simulator::profile::Injected::*;
 use crate::app::tests::simulator::profile::Surroundings;
@@ -277,4 +278,22 @@ fn a_fault_beyond_the_reach_of_its_experiment_is_not_passed() {
     for (code, profile) in [("kv-pressure", slow_reader), ("stream-cut", short_context)] {
         assert_eq!(checklist(&only(code, &profile))[0].outcome, CheckOutcome::CouldNotTell, "{code}");
     }
+}
+
+#[test]
+fn a_diagnosis_names_the_overload_of_the_load_that_it_was_given() {
+    let mut draft =
+        DraftPlan::from_line("--rate 14/s --duration 20s --input-tokens 40 --output-tokens 4 --seed 1");
+    draft.fill_defaults(&[]);
+    let profile = Profile { slots: 2, prefill_ms: 0.0, decode_ms: 0.0, ..small() };
+    let (run, _) = diagnosis(&profile, &["queueing"], &Options { given: draft.steps, ..Options::default() });
+    assert!(warnings(&run).contains(&"overloaded"), "{:#?}", run.findings());
+}
+
+#[test]
+fn a_slow_server_with_more_replicas_than_quick_repeats_is_not_told_that_its_cache_is_off() {
+    let profile =
+        Profile { replicas: 8, prefill_ms: 2.0, defects: vec![BlindRouter { is_random: false }], ..small() };
+    let (run, _) = diagnosis(&profile, &["prefix-cache-miss", "cache-blind-routing"], &Options::default());
+    assert_eq!(warnings(&run), ["cache-blind-routing"]);
 }
