@@ -97,7 +97,8 @@ pub struct Open {
     pub plans_ahead: Vec<bool>,
     pub round_trip_ms: Vec<f64>,
     pub prompts: Vec<Prompts>,
-    pub token_budget: Vec<u32>,
+    /// Each with whether it is for prompts alone.
+    pub token_budget: Vec<(u32, bool)>,
 }
 
 /// `server` with the values under which the measured requests get their own TTFTs most nearly.
@@ -138,7 +139,7 @@ pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
     let server = best_of(arrivals.collect()).map_or(server, |best| best.0);
     let budgets = open.token_budget.iter().map(|budget| {
         let mut other = server;
-        other.token_budget = *budget;
+        (other.token_budget, other.is_prompt_budget) = *budget;
         other
     });
     let server = best_of(budgets.collect()).map_or(server, |best| best.0);

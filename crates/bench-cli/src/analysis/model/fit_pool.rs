@@ -9,7 +9,7 @@ use super::fit_limits::{
     RoundState, WorkerLimits, drop_waits_outside, limits, occupancy, pool_by_metrics, pool_sizes,
 };
 use super::fit_routing::fit_routing;
-use super::fit_scheduler::{Scheduling, least_budget, place, scheduling};
+use super::fit_scheduler::{Scheduling, evenly_filled_budget, least_budget, place, scheduling};
 use super::fitted::{cost_figures, rounded};
 use super::placement::{Guess, Placement};
 use super::reach::Reach;
@@ -135,6 +135,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
         drafts,
         ..Pool::as_stated(fitted.costs, &stated, workers)
     };
+    let mut even_budget = None;
     if only_decodes {
         // A prompt that comes in steps looks like a scheduler that plans ahead.
         (open.prompts, open.plans_ahead) =
@@ -142,10 +143,16 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     } else if token_budget.is_none() {
         // Where a chunk spans several steps, what looked like one step may have been two or more.
         let factors: &[f64] = if pool.tokens_per_chunk > 1 { &[1.0, 0.5, 0.25, 2.0] } else { &[1.0, 4.0] };
-        open.token_budget =
-            factors.iter().map(|factor| (f64::from(pool.token_budget) * factor) as u32).collect();
+        open.token_budget = factors
+            .iter()
+            .map(|factor| ((f64::from(pool.token_budget) * factor) as u32, pool.is_prompt_budget))
+            .collect();
+        even_budget = evenly_filled_budget(&placements).filter(|_| pool.tokens_per_chunk == 1);
+        open.token_budget.extend(even_budget.map(|tokens| (tokens, true)));
     }
     let pool = settle(pool, &open, stretches);
+    let token_budget =
+        token_budget.or(even_budget.filter(|tokens| *tokens == pool.token_budget && pool.is_prompt_budget));
     let round_trip_ms = pool.costs.each[Term::RoundTrip];
     fitted.set_round_trip(round_trip_ms);
     let budget = if pool.tokens_per_chunk > 1 { pool.token_budget.into() } else { guess.budget };

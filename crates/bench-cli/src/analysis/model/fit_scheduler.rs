@@ -1,5 +1,7 @@
 //! Finds how the scheduler fills its steps: the guess under which the costs explain the rounds best.
 
+use itertools::Itertools;
+
 use super::fit_costs::{FittedCosts, spans};
 use super::fit_frontend::Open;
 use super::placement::{Guess, Placement, STANDING_STILL};
@@ -185,6 +187,24 @@ fn beside_streams<'a>(placements: &'a [Placement]) -> impl Iterator<Item = (f64,
 pub fn least_budget(placements: &[Placement]) -> u32 {
     let largest = beside_streams(placements).map(|(streams, prompts)| streams + prompts).fold(0.0, f64::max);
     (largest as u32).checked_next_power_of_two().unwrap_or(u32::MAX).max(Pool::USUAL_BUDGET)
+}
+
+/// Prompts that divide a budget evenly are never split, so no step's time shows it. But the largest steps then hold
+/// equally many tokens, and leave the next prompt waiting.
+pub fn evenly_filled_budget(placements: &[Placement]) -> Option<u32> {
+    let largest = beside_streams(placements).map(|(_, prompts)| prompts).reduce(f64::max)?;
+    let full_steps = |placement: &Placement| {
+        let passed_over =
+            placement.timeline.stints.iter().zip(&placement.start_rounds).filter_map(|(stint, start)| {
+                start.checked_sub(1).filter(|before| placement.first_chance(stint.arrived_ms) <= *before)
+            });
+        passed_over
+            .filter(|round| placement.prefills[*round].work[Term::PromptToken] == largest)
+            .dedup()
+            .count()
+    };
+    (largest > 0.0 && placements.iter().map(full_steps).sum::<usize>() >= FEWEST_FULL_STEPS)
+        .then_some(largest as u32)
 }
 
 /// `largest` is the most prompt tokens that a round would have if none were split.

@@ -42,6 +42,16 @@ fn a_budget_that_the_streams_take_nothing_of_is_found() {
 }
 
 #[test]
+fn a_budget_that_splits_no_prompt_shows_in_those_that_wait() {
+    let fit = |chunk| {
+        let run = sweep(&Profile { chunk, ..plain() }, "-c 48 -n 144 --input-tokens 64 --output-tokens 16");
+        let model = run.model().unwrap().figures.clone();
+        (model.token_budget, model.fit.explains_run)
+    };
+    assert_eq!([256, 8192].map(fit), [(Some(256), true), (None, true)]);
+}
+
+#[test]
 fn a_full_kv_cache_is_not_taken_for_a_cap() {
     let run = sweep(&Profile { kv_tokens: 9000, ..plain() }, &format!("-c 24 -n 80 {VARIED}"));
     let model = &run.model().unwrap().figures;
