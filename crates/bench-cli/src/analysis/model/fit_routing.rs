@@ -1,9 +1,12 @@
 //! Finds the routing that best foretells which worker each measured request went to.
 
+use itertools::Itertools;
+
 use super::fit_cache::Shadow;
 use super::router::{POLL, Router, Routing, Ticket, is_overloaded};
 use super::server::CacheSettings;
 use super::stretch::{Moment, Stretch};
+use crate::data::units::Micros;
 
 /// The plainer ones first. The shares are the defaults of SMG and of SGLang's earlier router, and the weights are
 /// Dynamo's for workers that do everything, only prefill, and only decode.
@@ -23,6 +26,8 @@ const CANDIDATES: [Routing; 10] = [
 const MISS_RATES: [f64; 3] = [0.03, 0.2, 0.5];
 /// A later candidate has to make the choices so many times e as likely.
 const CLEAR_GAIN: f64 = 3.0;
+/// Requests that are sent this close together may reach the router in another order.
+const BURST: Micros = 10_000;
 /// Fewer requests show no rule.
 const FEWEST_CHOICES: usize = 12;
 
@@ -47,6 +52,7 @@ struct Choice {
     best: Vec<usize>,
     taken: usize,
     follows_overload: bool,
+    is_in_a_burst: bool,
 }
 
 /// Absent if the requests are too few.
@@ -58,7 +64,9 @@ pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) 
     }
     let choices =
         |routing| stretches.iter().flat_map(|own| choices(own, routing, workers, cache)).collect::<Vec<_>>();
-    let likelihood = |choices: &[Choice]| {
+    let likelihood = |all: &[Choice]| {
+        let apart = all.iter().filter(|own| !own.is_in_a_burst).collect_vec();
+        let choices = if apart.len() >= FEWEST_CHOICES { apart } else { all.iter().collect() };
         let chance =
             |Choice { best, taken, .. }: &Choice| f64::from(best.contains(taken)) / best.len() as f64;
         let with = |missed: f64| {
@@ -107,6 +115,8 @@ fn choices(stretch: &Stretch, routing: Routing, workers: usize, cache: CacheSett
     let (mut router, mut shadow) = (Router::new(routing, workers), Shadow::new(cache, workers));
     let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
     let (mut choices, mut waiting, mut overloaded_at) = (Vec::new(), vec![0_usize; workers], None);
+    let starts = stretch.requests.iter().map(|request| request.start_us).sorted().collect_vec();
+    let sent_before = |at: Micros| starts.partition_point(|start| *start < at);
     for (moment, place) in stretch.moments() {
         let request = &stretch.requests[place];
         match moment {
@@ -119,7 +129,10 @@ fn choices(stretch: &Stretch, routing: Routing, workers: usize, cache: CacheSett
                     let follows_overload =
                         overloaded_at.is_some_and(|at| request.start_us.saturating_sub(at) <= POLL);
                     let best = router.best(request.index, &request.path, cached);
-                    choices.push(Choice { best, taken: request.worker, follows_overload });
+                    let around =
+                        [request.start_us.saturating_sub(BURST), request.start_us.saturating_add(BURST)];
+                    let is_in_a_burst = sent_before(around[1]) - sent_before(around[0]) > 1;
+                    choices.push(Choice { best, taken: request.worker, follows_overload, is_in_a_burst });
                 }
                 waiting[request.worker] += 1;
                 tickets[place] = router.send(request.worker, &request.path, cached(request.worker));
@@ -133,4 +146,24 @@ fn choices(stretch: &Stretch, routing: Routing, workers: usize, cache: CacheSett
         shadow.follow(moment, request);
     }
     choices
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::deployment::Deployment;
+    use crate::data::record::Record;
+
+    #[test]
+    fn a_burst_does_not_outvote_the_requests_whose_order_is_known() {
+        // One long answer keeps worker 0 busy, so lone requests go to the other. The burst seems to go in turn.
+        let lone = (1..=30).map(|n| (Record::streamed_at(100 * n, [100 * n + 20]), 1));
+        let burst = (0..300).map(|n| (Record::streamed_at(5000 + 2 * n, [5001 + 2 * n]), n as usize % 2));
+        let long = (Record::streamed_at(0, [20, 9000]), 0);
+        let (records, workers): (Vec<_>, Vec<_>) = [long].into_iter().chain(lone).chain(burst).unzip();
+        let mut stretch = Stretch::as_one_worker(&records);
+        stretch.requests.iter_mut().zip(workers).for_each(|(request, worker)| request.worker = worker);
+        let fitted = fit_routing(&[stretch], 2, CacheSettings::of(&Deployment::default())).unwrap();
+        assert_eq!(fitted.routing, Routing::FewestRequests);
+    }
 }
