@@ -55,8 +55,14 @@ struct Choice {
     is_in_a_burst: bool,
 }
 
-/// Absent if the requests are too few.
-pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) -> Option<FittedRouting> {
+/// Absent if the requests are too few. Unless the workers `are_told` by the replies, bursts are needed: timing tells
+/// workers apart only while they are busy.
+pub fn fit_routing(
+    stretches: &[Stretch],
+    workers: usize,
+    cache: CacheSettings,
+    are_told: bool,
+) -> Option<FittedRouting> {
     let answered =
         stretches.iter().flat_map(|stretch| &stretch.requests).filter(|it| it.ttft().is_some()).count();
     if workers < 2 || answered < FEWEST_CHOICES {
@@ -66,7 +72,7 @@ pub fn fit_routing(stretches: &[Stretch], workers: usize, cache: CacheSettings) 
         |routing| stretches.iter().flat_map(|own| choices(own, routing, workers, cache)).collect::<Vec<_>>();
     let likelihood = |all: &[Choice]| {
         let apart = all.iter().filter(|own| !own.is_in_a_burst).collect_vec();
-        let choices = if apart.len() >= FEWEST_CHOICES { apart } else { all.iter().collect() };
+        let choices = if are_told && apart.len() >= FEWEST_CHOICES { apart } else { all.iter().collect() };
         let chance =
             |Choice { best, taken, .. }: &Choice| f64::from(best.contains(taken)) / best.len() as f64;
         let with = |missed: f64| {
@@ -163,7 +169,7 @@ mod tests {
         let (records, workers): (Vec<_>, Vec<_>) = [long].into_iter().chain(lone).chain(burst).unzip();
         let mut stretch = Stretch::as_one_worker(&records);
         stretch.requests.iter_mut().zip(workers).for_each(|(request, worker)| request.worker = worker);
-        let fitted = fit_routing(&[stretch], 2, CacheSettings::of(&Deployment::default())).unwrap();
+        let fitted = fit_routing(&[stretch], 2, CacheSettings::of(&Deployment::default()), true).unwrap();
         assert_eq!(fitted.routing, Routing::FewestRequests);
     }
 }
