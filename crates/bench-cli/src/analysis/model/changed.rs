@@ -36,7 +36,7 @@ impl Model {
         if has_router(&changed.model) && self.figures.routing.is_none() {
             let is_chosen = changes.iter().any(|change| matches!(change, Change::Routing(_)));
             if !is_chosen {
-                changed.each_pool(|pool| pool.routing = Routing::RoundRobin);
+                changed.model.server.each_pool(|pool| pool.routing = Routing::RoundRobin);
             }
             let rule = if is_chosen { "" } else { "takes the workers in turn and " };
             changed.assume(format!("a router {rule}adds no delay"), SLIGHT);
@@ -52,16 +52,11 @@ impl Changed {
         self.assumes.push(words.into());
     }
 
-    fn each_pool(&mut self, change: impl FnMut(&mut Pool)) {
-        let server = &mut self.model.server;
-        server.prefill.iter_mut().chain([&mut server.decode]).for_each(change);
-    }
-
     fn apply(&mut self, change: Change, is_dynamo: bool) {
         let front = *self.model.server.front();
         match change {
-            Change::MaxRunning(most) => self.each_pool(|pool| pool.max_running = Some(most)),
-            Change::KvTokens(tokens) => self.each_pool(|pool| pool.cache.tokens = Some(tokens)),
+            Change::MaxRunning(most) => self.model.server.each_pool(|pool| pool.max_running = Some(most)),
+            Change::KvTokens(tokens) => self.model.server.each_pool(|pool| pool.cache.tokens = Some(tokens)),
             Change::TokenBudget(budget) => {
                 if f64::from(budget) > f64::from(front.token_budget) * TRUSTED_BUDGET {
                     self.assume(
@@ -72,15 +67,15 @@ impl Changed {
                         SLIGHT,
                     );
                 }
-                self.each_pool(|pool| pool.token_budget = budget);
+                self.model.server.each_pool(|pool| pool.token_budget = budget);
                 self.model.figures.token_budget = Some(budget);
             }
             Change::PrefixCache(false) => {
-                self.each_pool(|pool| (pool.cache.reuse, pool.cache.template_tokens) = (0.0, 0))
+                self.model.server.each_pool(|pool| (pool.cache.reuse, pool.cache.template_tokens) = (0.0, 0))
             }
             Change::PrefixCache(true) if front.cache.reuse < LEAST_REUSE => {
                 self.assume("every prefix in the cache is reused, at no cost", SLIGHT);
-                self.each_pool(|pool| pool.cache.reuse = 1.0);
+                self.model.server.each_pool(|pool| pool.cache.reuse = 1.0);
             }
             Change::Replicas(workers) => self.model.server.decode.workers = workers,
             Change::PrefillWorkers(workers) => self.split(workers),
@@ -90,7 +85,7 @@ impl Changed {
                     "speed scales every step alike, and neither the frontend, the cache's size nor the price",
                     SLIGHT,
                 );
-                self.each_pool(|pool| pool.slowdown /= factor);
+                self.model.server = self.model.server.slower_by(1.0 / factor);
             }
             Change::PrefixCache(true) | Change::Routing(_) | Change::Speed(_) => {}
         }
@@ -110,7 +105,7 @@ impl Changed {
             }
             RoutingKind::CacheAware => Routing::LongestPrefix { least_share: 0.3, weighs_requests: true },
         };
-        self.each_pool(|pool| pool.routing = routing(pool));
+        self.model.server.each_pool(|pool| pool.routing = routing(pool));
         if kind == RoutingKind::CacheAware && !is_dynamo {
             self.assume("the router reads the prompts, which vllm-router does not for chat requests", SLIGHT);
         }

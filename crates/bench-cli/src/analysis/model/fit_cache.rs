@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::cache::{Cache, Found, Segment};
+use super::cache::{Cache, Found};
 use super::server::CacheSettings;
 use super::stretch::{Moment, Request, Stretch};
 use crate::analysis::stats::{median, quantile};
@@ -43,10 +43,8 @@ impl Shadow {
                 Some(found)
             }
             Moment::End => {
-                let (own, answer) = (*request.path.last()?, request.output_tokens.unwrap_or(0));
-                let whole = Segment { tokens: own.tokens.saturating_add(answer), ..own };
-                let apart = Segment { strand: u64::MAX - request.end_us, tokens: answer };
-                cache.release_with(&request.path, if self.settings.keeps_answers { whole } else { apart });
+                let apart = (!self.settings.keeps_answers).then_some(u64::MAX - request.end_us);
+                cache.release_with(&request.path, request.output_tokens.unwrap_or(0), apart);
                 None
             }
         }
@@ -68,7 +66,7 @@ fn lookups(stretch: &Stretch, settings: CacheSettings) -> Vec<Found> {
 
 fn hit(settings: &CacheSettings, request: &Request, found: Found) -> [f64; 2] {
     settings
-        .hit(found, request.shared_tokens.into(), request.prompt_tokens() as u64)
+        .hit(found, request.shared_tokens.max(request.path[0].tokens).into(), request.prompt_tokens() as u64)
         .map(|tokens| tokens as f64)
 }
 

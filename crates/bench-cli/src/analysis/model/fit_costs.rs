@@ -85,8 +85,8 @@ pub struct FittedCosts {
     pub costs: Costs,
     terms: Vec<Term>,
     estimate: Coefficients,
-    /// Added to each draw's round trip.
-    round_trip_shift_ms: f64,
+    /// Added to each draw.
+    shift: Work,
 }
 
 impl FittedCosts {
@@ -96,7 +96,7 @@ impl FittedCosts {
             costs: costs_of(terms, &estimate.values, bend),
             terms: terms.to_vec(),
             estimate,
-            round_trip_shift_ms: 0.0,
+            shift: Work::default(),
         }
     }
 
@@ -182,7 +182,21 @@ impl FittedCosts {
 
     /// For a round trip that is known better than the few requests to an idle engine show it.
     pub fn set_round_trip(&mut self, ms: f64) {
-        self.round_trip_shift_ms += ms - std::mem::replace(&mut self.costs.each[Term::RoundTrip], ms);
+        self.shift_by(Work::of(&[(Term::RoundTrip, ms - self.costs.each[Term::RoundTrip])]));
+    }
+
+    /// The same, where those requests still took as long. The rounds cannot tell a long way with dear mixed steps
+    /// from a short way with a cost for every step that has a prompt.
+    pub fn shorten_round_trip(&mut self, ms: f64) {
+        let each = self.costs.each;
+        let moved = (each[Term::RoundTrip] - ms).min(each[Term::MixedStep]).max(0.0);
+        self.shift_by(Work::of(&[(Term::PromptStep, moved), (Term::MixedStep, -moved)]));
+        self.set_round_trip(ms);
+    }
+
+    fn shift_by(&mut self, change: Work) {
+        self.shift += change;
+        self.costs.each += change;
     }
 
     pub fn has(&self, term: Term) -> bool {
@@ -203,7 +217,8 @@ impl FittedCosts {
         if !self.has(Term::LoadedToken) {
             costs.each[Term::LoadedToken] = self.costs.each[Term::LoadedToken] * rng.random_range(0.0..2.0);
         }
-        costs.each[Term::RoundTrip] = (costs.each[Term::RoundTrip] + self.round_trip_shift_ms).max(0.0);
+        costs.each += self.shift;
+        costs.each[Term::RoundTrip] = costs.each[Term::RoundTrip].max(0.0);
         costs
     }
 }

@@ -96,7 +96,7 @@ pub fn occupancy(placement: &Placement) -> Vec<RoundState> {
 /// For each stint, the tokens of its prompt that others held already. Those take no room again, and so are taken
 /// off the rounds' KV tokens with `add`.
 fn shared_tokens(placement: &Placement, add: &mut impl FnMut(usize, usize, usize, f64)) -> Vec<f64> {
-    let (timeline, mut cache) = (placement.timeline, Cache::new(None, None));
+    let (timeline, mut cache) = (placement.timeline, Cache::default());
     let mut shared = vec![0.0; timeline.stints.len()];
     let has_prefix = |place: &usize| {
         timeline.stints[*place].record.path[0].tokens > 0 && placement.guess.prefix_reuse > 0.0

@@ -78,7 +78,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
         scheduling(&timelines, header_ms(stretches), stated_budget, counted_reuse)?;
     let placements = place(&timelines, guess);
     let mut fitted = FittedCosts::with_all_terms(&placements)?;
-    fitted.set_round_trip(guess.round_trip_ms);
+    fitted.shorten_round_trip(guess.round_trip_ms);
     let pace = Pace::of(&spans(&placements, fitted.costs.bend), &fitted.costs);
 
     let Room { limits, stated_pool, pool_by_metrics, running, kv_tokens } =

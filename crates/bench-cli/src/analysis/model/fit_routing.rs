@@ -68,8 +68,8 @@ pub fn fit_routing(
     if workers < 2 || answered < FEWEST_CHOICES {
         return None;
     }
-    let choices =
-        |routing| stretches.iter().flat_map(|own| choices(own, routing, workers, cache)).collect::<Vec<_>>();
+    let orders = stretches.iter().map(Order::of).collect_vec();
+    let choices = |routing| orders.iter().flat_map(|own| choices(own, routing, workers, cache)).collect_vec();
     let likelihood = |all: &[Choice]| {
         let apart = all.iter().filter(|own| !own.is_in_a_burst).collect_vec();
         let choices = if are_told && apart.len() >= FEWEST_CHOICES { apart } else { all.iter().collect() };
@@ -117,13 +117,30 @@ fn is_erratic(choices: &[Choice], workers: usize) -> bool {
         && sums.map(squared_surplus).sum::<f64>() > MOST_DISPERSION.0 * (freedom * CHOICES_TOGETHER) as f64
 }
 
-fn choices(stretch: &Stretch, routing: Routing, workers: usize, cache: CacheSettings) -> Vec<Choice> {
+/// The order of a stretch's events, which is the same under every rule.
+struct Order<'a> {
+    stretch: &'a Stretch<'a>,
+    moments: Vec<(Moment, usize)>,
+    /// For each request.
+    is_in_a_burst: Vec<bool>,
+}
+
+impl<'a> Order<'a> {
+    fn of(stretch: &'a Stretch<'a>) -> Self {
+        let starts = || stretch.requests.iter().map(|request| request.start_us);
+        let sorted = starts().sorted().collect_vec();
+        let sent_before = |at: Micros| sorted.partition_point(|start| *start < at);
+        let near = |at: Micros| sent_before(at.saturating_add(BURST)) - sent_before(at.saturating_sub(BURST));
+        Self { stretch, moments: stretch.moments(), is_in_a_burst: starts().map(|at| near(at) > 1).collect() }
+    }
+}
+
+fn choices(order: &Order, routing: Routing, workers: usize, cache: CacheSettings) -> Vec<Choice> {
+    let stretch = order.stretch;
     let (mut router, mut shadow) = (Router::new(routing, workers), Shadow::new(cache, workers));
     let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
     let (mut choices, mut waiting, mut overloaded_at) = (Vec::new(), vec![0_usize; workers], None);
-    let starts = stretch.requests.iter().map(|request| request.start_us).sorted().collect_vec();
-    let sent_before = |at: Micros| starts.partition_point(|start| *start < at);
-    for (moment, place) in stretch.moments() {
+    for &(moment, place) in &order.moments {
         let request = &stretch.requests[place];
         match moment {
             Moment::Sent => {
@@ -135,9 +152,7 @@ fn choices(stretch: &Stretch, routing: Routing, workers: usize, cache: CacheSett
                     let follows_overload =
                         overloaded_at.is_some_and(|at| request.start_us.saturating_sub(at) <= POLL);
                     let best = router.best(request.index, &request.path, cached);
-                    let around =
-                        [request.start_us.saturating_sub(BURST), request.start_us.saturating_add(BURST)];
-                    let is_in_a_burst = sent_before(around[1]) - sent_before(around[0]) > 1;
+                    let is_in_a_burst = order.is_in_a_burst[place];
                     choices.push(Choice { best, taken: request.worker, follows_overload, is_in_a_burst });
                 }
                 waiting[request.worker] += 1;

@@ -342,7 +342,7 @@ impl Player<'_, '_> {
             prompt: input.into(),
             output,
             steps: server.decode.drafts.map_or(output, |drafts| steps_with(drafts, output, &mut self.rng)),
-            shared: call.shared_tokens.into(),
+            shared: tokens_of(&call.prefix).max(call.shared_tokens.into()),
             cached: call.known_hit.map(Into::into),
             ..Job::default()
         });

@@ -80,13 +80,8 @@ pub struct Router {
 
 impl Router {
     pub fn new(routing: Routing, workers: usize) -> Self {
-        let view = |_| View {
-            requests: 0,
-            to_compute: 0,
-            last_turn: 0,
-            is_left_out: false,
-            sent: Cache::new(None, None),
-        };
+        let view =
+            |_| View { requests: 0, to_compute: 0, last_turn: 0, is_left_out: false, sent: Cache::default() };
         Self { routing, views: (0..workers).map(view).collect(), serving: workers, turns: 0 }
     }
 

@@ -98,7 +98,7 @@ impl CacheSettings {
     }
 
     pub fn empty_cache(&self) -> Cache {
-        Cache::new(self.tokens, self.host_tokens)
+        Cache::new(self.tokens, self.host_tokens, self.block_tokens)
     }
 
     /// The tokens of a context that need no computing, and those of them that come from the slower tier. At most
@@ -209,8 +209,12 @@ impl Server {
         self.length_factors.iter().sum::<f64>() / LENGTH_FACTORS as f64
     }
 
+    pub fn each_pool(&mut self, change: impl FnMut(&mut Pool)) {
+        self.prefill.iter_mut().chain([&mut self.decode]).for_each(change);
+    }
+
     pub fn slower_by(mut self, factor: f64) -> Self {
-        self.prefill.iter_mut().chain([&mut self.decode]).for_each(|pool| pool.slowdown *= factor);
+        self.each_pool(|pool| pool.slowdown *= factor);
         self
     }
 

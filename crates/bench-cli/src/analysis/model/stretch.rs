@@ -109,12 +109,13 @@ impl<'a> Stretch<'a> {
         no_count_is_a_miss: bool,
     ) -> Self {
         let mut sessions = HashMap::<u64, Vec<Segment>>::default();
+        let template = template_tokens(observed.records);
         let mut request = |(place, record): (usize, &'a Record)| {
             let length = (prompt_tokens(record) as u32).max(1);
             let counted = record.cached_tokens.or((no_count_is_a_miss && record.is_ok()).then_some(0));
             let earlier = sessions.get(&record.index).filter(|_| record.turn > 0).cloned();
             let is_traced = earlier.is_some() || record.prefix_group.is_some() || record.shared_tokens == 0;
-            let mut path = earlier.unwrap_or_else(|| opening_path(record, counted, place));
+            let mut path = earlier.unwrap_or_else(|| opening_path(record, counted, template, place));
             sessions.entry(record.index).or_insert_with(|| path.clone());
             path[0].tokens = path[0].tokens.min(length);
             path[1].tokens = length - path[0].tokens;
@@ -209,10 +210,17 @@ impl<'a> Stretch<'a> {
     }
 }
 
+/// What the hits show of the chat template that stands before a shared prefix.
+fn template_tokens(records: &[Record]) -> u32 {
+    let openings = records.iter().filter(|record| record.turn == 0 && record.prefix_group.is_some());
+    let beyond = openings.filter_map(|record| record.cached_tokens?.checked_sub(record.shared_tokens));
+    median(beyond.map(f64::from)).unwrap_or(0.0) as u32
+}
+
 /// A prefix that other sessions have too, and the session's own strand, whose length is left open.
-fn opening_path(record: &Record, counted: Option<u32>, place: usize) -> Vec<Segment> {
+fn opening_path(record: &Record, counted: Option<u32>, template: u32, place: usize) -> Vec<Segment> {
     let (strand, tokens) = match record.prefix_group {
-        Some(group) => (group.into(), record.shared_tokens),
+        Some(group) => (group.into(), record.shared_tokens.saturating_add(template)),
         None if record.turn > 0 => (UNKNOWN_PREFIX, 0),
         None => (UNKNOWN_PREFIX, counted.unwrap_or(u32::MAX).min(record.shared_tokens)),
     };

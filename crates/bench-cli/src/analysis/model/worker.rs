@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::cache::{Cache, Segment, tokens_of};
+use super::cache::{Cache, tokens_of};
 use super::job::Job;
 use super::router::is_overloaded;
 use super::server::{Pool, Prompts};
@@ -165,10 +165,10 @@ impl<'a> Worker<'a> {
         jobs
     }
 
-    /// What a running job holds beyond its path: its answer, and the unused half of its last block.
+    /// What a running job holds beyond its path: its answer.
     fn claim(&self, job: &Job) -> f64 {
         let answer = if self.pool.reserves_output { job.output as f64 } else { job.made() };
-        answer - (tokens_of(&job.path) - job.prompt) as f64 + f64::from(self.pool.cache.block_tokens / 2)
+        answer - (tokens_of(&job.path) - job.prompt) as f64
     }
 
     fn hold_more(&mut self, tokens: f64) {
@@ -185,13 +185,11 @@ impl<'a> Worker<'a> {
     fn let_go(&mut self, job: &mut Job, resumes: bool) {
         self.hold_more(-self.claim(job));
         let answer = (job.prompt + job.made() as u64).saturating_sub(tokens_of(&job.path)) as u32;
-        let Some(last) = job.path.last().copied() else { return };
-        let whole = Segment { tokens: last.tokens.saturating_add(answer), ..last };
-        let apart = Segment { strand: u64::MAX / 2 - job.id as u64, tokens: answer };
-        self.cache
-            .release_with(&job.path, if resumes || self.pool.cache.keeps_answers { whole } else { apart });
-        job.path.pop();
-        job.path.push(whole);
+        let is_apart = !resumes && !self.pool.cache.keeps_answers;
+        self.cache.release_with(&job.path, answer, is_apart.then_some(u64::MAX / 2 - job.id as u64));
+        if let Some(last) = job.path.last_mut() {
+            last.tokens = last.tokens.saturating_add(answer);
+        }
     }
 
     fn start_decoding(&mut self, mut job: Job) {

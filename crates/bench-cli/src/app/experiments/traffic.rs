@@ -132,11 +132,11 @@ impl CallWriter {
             }
             // Without a group, what all prompts share is their tools.
             (None, group) => {
-                // Nearly all of the template stands before it, and is cached with it.
-                let head = if prompt.shared_tokens > 0 { self.template } else { 0 };
-                let (strand, tokens) =
-                    (group.unwrap_or(u32::MAX).into(), prompt.shared_tokens.saturating_add(head).min(text));
-                ((tokens > 0).then_some(Segment { strand, tokens }).into_iter().collect(), tokens)
+                // The template is cached with it, but for what closes a turn and opens the answer.
+                let head = self.template.saturating_sub(TURN_TEMPLATE_TOKENS / 2);
+                let (strand, shared) = (group.unwrap_or(u32::MAX).into(), prompt.shared_tokens.min(text));
+                let prefix = Segment { strand, tokens: shared.saturating_add(head).min(text) };
+                ((shared > 0).then_some(prefix).into_iter().collect(), shared)
             }
         };
         let history = prompt.is_continued.then(|| self.tree.new_strand());
@@ -186,7 +186,7 @@ mod tests {
         let mut source = Source::default();
         source.calibration.overhead = 30.0;
         let session = source.traffic(&draft.steps[0]).sessions.next().unwrap();
-        assert_eq!(session.calls[0].prefix[0].tokens, 530);
+        assert_eq!((session.calls[0].shared_tokens, session.calls[0].prefix[0].tokens), (500, 525));
     }
 
     #[test]
