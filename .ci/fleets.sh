@@ -2,6 +2,7 @@
 # usage: fleets.sh fleets|deployments|what-if|advice|incidents
 # SGLang and Dynamo through their APIs, or the figures of docs/prediction.md, what-if.md, findings.md or explain.md.
 # MOONCAKE_HOUR names Mooncake's conversation trace, if there is a copy to time `predict` on.
+# KEEP names a folder in which `deployments` leaves what it measured.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=.ci/stage.sh
@@ -46,5 +47,4 @@ if [[ $1 == what-if ]]; then
     exit
 fi
 [[ -z ${MOONCAKE_HOUR:-} ]] || with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
-with_only_loopback benchmarks/prediction.py agents,drafts,sglang 21 22 23 --at-once 4
-with_only_loopback benchmarks/prediction.py router,dynamo,split 21 22 23 31 32 33 --at-once 4
+with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 71 72 73 74 75 --at-once 4 ${KEEP:+--keep "$KEEP"}

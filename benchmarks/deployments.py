@@ -15,7 +15,9 @@ MODEL = str(TOOLS / "llama.cpp/model")
 STEP_SECONDS = 16
 # Long enough for a session to end and its cache to be evicted.
 AGENT_SECONDS = 30
-# Until its first look at the workers' loads, SMG sends nearly everything to one of them.
+# In that time a router's luck alone moves the hit rate by over 2 points either way, and the target is 5.
+FLEET_SECONDS = 60
+# SMG acts on its last look at the workers' loads, and until its first sends nearly everything to one of them.
 SMG_POLL_S = 10
 # A case takes so many ports, from its first one on.
 PORTS = 40
@@ -59,6 +61,8 @@ class Case:
     workers: list[Process] = field(default_factory=list)
     # Values of `server_model`.
     truth: Json = field(default_factory=dict)
+    # After this long, the deployment has forgotten the load before.
+    rest_s: float = 1
 
 
 def start(name: str, *arguments: object) -> list[str]:
@@ -91,7 +95,7 @@ def draw_loads(rng: random.Random, costs: Costs, most_users: int, longest_prompt
     return loads
 
 
-def draw_agents(rng: random.Random, costs: Costs, workers: int = 1) -> Json:
+def draw_agents(rng: random.Random, costs: Costs, workers: int = 1, seconds: int = AGENT_SECONDS) -> Json:
     """Users whose histories come to between half and twice the caches."""
     prompt, answer = round(between(rng, 1500, 3500)), round(between(rng, 20, 48))
     users = max(4, round(between(rng, 0.5, 2) * workers * costs.kv_tokens / prompt))
@@ -99,7 +103,7 @@ def draw_agents(rng: random.Random, costs: Costs, workers: int = 1) -> Json:
     think_ms = round(rng.uniform(0.5, 1) * users / workers * prompt * costs.prefill)
     return {
         "concurrency": users,
-        "duration": f"{AGENT_SECONDS}s",
+        "duration": f"{seconds}s",
         "ramp": "6s",
         "input-tokens": f"{prompt * 4 // 5}..{prompt * 6 // 5}",
         "shared-prefix": round(prompt * rng.uniform(0.15, 0.5)),
@@ -169,7 +173,7 @@ class Deployment:
             pools = {"WORKERS": str(self.decoding), "PREFILL_WORKERS": str(self.prefilling), "ROUTER": self.policy}
             front = Process(port, start("dynamo", port, *limits), pools)
         truth = {"replicas": self.decoding, "prefill_workers": self.prefilling, "kv_tokens": costs.kv_tokens}
-        return Case(str(self), front, loads, workers, truth)
+        return Case(str(self), front, loads, workers, truth, 1 + SMG_POLL_S * (self.router == "smg"))
 
 
 def draw_deployment(kind: str, rng: random.Random) -> Deployment:
@@ -194,7 +198,8 @@ def draw_deployment(kind: str, rng: random.Random) -> Deployment:
 def deployment(kind: str, rng: random.Random, port: int) -> Case:
     own = draw_deployment(kind, rng)
     computing = own.prefilling or own.decoding
-    loads = [draw_agents(rng, own.costs, computing) for _ in range(4 if kind == "agents" else 2)]
+    seconds = FLEET_SECONDS if computing > 1 else AGENT_SECONDS
+    loads = [draw_agents(rng, own.costs, computing, seconds) for _ in range(4 if kind == "agents" else 2)]
     loads += draw_loads(rng, own.costs, 24 * computing, 3000, computing)[2:4] if kind != "agents" else []
     return own.case(port, loads)
 

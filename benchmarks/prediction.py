@@ -136,7 +136,7 @@ def measure(kind: str, seed: int, folder: Path) -> None:
     with serving(case) as url:
         llmbench("predict", "--url", url, "--scenario", folder / "loads.toml", "--out", folder / "live")
         for number, load in enumerate(loads):
-            time.sleep(1)
+            time.sleep(case.rest_s)
             before = vllm_times(url) if kind == "vllm" else []
             llmbench("sweep", "--url", url, *flags_of(load), "--out", folder / str(number))
             if before and "requests" in load:
