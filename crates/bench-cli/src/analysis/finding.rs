@@ -46,8 +46,12 @@ impl Finding {
         Self { severity: Severity::Error, ..self }
     }
 
+    pub fn into_note(self) -> Self {
+        Self { severity: Severity::Info, ..self }
+    }
+
     pub fn only_a_note_if(self, is_harmless: bool) -> Self {
-        Self { severity: if is_harmless { Severity::Info } else { self.severity }, ..self }
+        if is_harmless { self.into_note() } else { self }
     }
 
     pub fn costing(mut self, share: f64, of: &str) -> Self {
@@ -94,6 +98,11 @@ impl<Reason: Into<String>> From<Reason> for Absent {
     fn from(reason: Reason) -> Self {
         Self::Unknown(reason.into())
     }
+}
+
+/// The records cannot tell, for that reason, unless this holds.
+pub fn require(holds: bool, reason: impl Into<String>) -> Result<(), Absent> {
+    if holds { Ok(()) } else { Err(Absent::Unknown(reason.into())) }
 }
 
 pub fn passed<T>(seen: impl Into<String>) -> Result<T, Absent> {

@@ -1,7 +1,5 @@
 //! What to change, in the flags of the server at hand, and what the model says that this would gain.
 
-use itertools::Itertools;
-
 use super::prelude::*;
 use crate::analysis::model::{Replay, replay_step};
 use crate::data::server_notes::Software;

@@ -1,7 +1,5 @@
 //! `unexplained`: what is abnormal in a run's records, where no finding of the right kind and size accounts for it.
 
-use itertools::Itertools;
-
 use super::prelude::*;
 use super::rules::kv_pressure;
 use super::scope::Harm;
@@ -354,7 +352,7 @@ fn missed_slo(scope: &Scope, step: &Step) -> Option<Finding> {
         symptom("missed-slo", seen, json!({"slo": check.slo, "attainment": slo.attainment}), &[step]);
     let finding =
         Finding { advice: "`llmbench search` finds the highest load that meets it.".into(), ..finding };
-    Some(finding.only_a_note_if(true).costing(1.0 - slo.attainment.unwrap_or(1.0), "requests"))
+    Some(finding.into_note().costing(1.0 - slo.attainment.unwrap_or(1.0), "requests"))
 }
 
 #[cfg(test)]
@@ -383,7 +381,7 @@ mod tests {
         run.steps = vec![Step::of(run.plan(), 0, one_after_another(40, 32, |_| vec![300, 310]))];
         let left = |finding: Finding| super::unexplained(&run, &[(&[], finding)]).len();
         let other = Finding::new(String::new(), "", json!({}), &[&run.steps[0]]);
-        assert_eq!([left(other.clone().only_a_note_if(true)), left(other)], [1, 0]);
+        assert_eq!([left(other.clone().into_note()), left(other)], [1, 0]);
     }
 
     #[test]

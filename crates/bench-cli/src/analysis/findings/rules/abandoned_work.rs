@@ -74,9 +74,7 @@ fn judge(scope: &Scope) -> Outcome {
     if !trials.iter().all(|trial| controls.iter().all(|control| trial.is_worse_than(control))) {
         return passed(format!("after {seen}"));
     }
-    (trials.len() > 1)
-        .then_some(())
-        .ok_or("requests were slow after hang-ups, but that was tried only once")?;
+    require(trials.len() > 1, "requests were slow after hang-ups, but that was tried only once")?;
     scope.rule_out(&[&streaming_penalty::RULE])?;
     let steps: Vec<&Step> = trials.iter().map(|trial| trial.step).collect();
     let counts = || trials.iter().map(|trial| trial.is_counted_beside(&controls[0]));
@@ -98,10 +96,10 @@ fn judge(scope: &Scope) -> Outcome {
             pace.decide(Size::SLOWER, &format!("after {seen}"))?;
             let idle_ms =
                 quantile(all_finished(&scope.only(&[Probes, Rest])).filter_map(pace_ms), 1.0 / SLIGHT);
-            idle_ms
-                .is_none_or(|ms| SLIGHT * ms < pace.slow_ms)
-                .then_some(())
-                .ok_or("steps were slow after hang-ups, but at times as slow without")?;
+            require(
+                idle_ms.is_none_or(|ms| SLIGHT * ms < pace.slow_ms),
+                "steps were slow after hang-ups, but at times as slow without",
+            )?;
             scope.rule_out_if(pace.ratio() < CLEAR, &other_traffic::RULE)?;
         }
     }

@@ -1,7 +1,5 @@
 //! `batch-cliff`: past one batch size, every step takes far longer.
 
-use itertools::Itertools;
-
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::{flags, settings};
 use crate::analysis::findings::signals::{batch::Batch, noise::noise};

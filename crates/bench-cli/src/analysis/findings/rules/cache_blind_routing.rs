@@ -3,8 +3,6 @@
 //! One cache misses only the first request. Behind a blind router each replica misses once, so the misses come early
 //! and then stop.
 
-use itertools::Itertools;
-
 use super::other_traffic;
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::Remedy;
@@ -38,7 +36,7 @@ fn by_repeats(scope: &Scope, advice: &str) -> Outcome {
     let mixed = all.iter().filter(|one| (1..one.hits().len()).contains(&one.misses())).collect_vec();
     let (misses, sent) =
         all.iter().fold((0, 0), |sums, one| (sums.0 + one.misses(), sums.1 + one.hits().len()));
-    (misses < sent).then_some(()).ok_or("no repeated prefix was a clear hit")?;
+    require(misses < sent, "no repeated prefix was a clear hit")?;
     // A pause of the server can make one or two hits look like misses.
     if mixed.len() < 2 || CLEAR * (mixed.len() as f64) < all.len() as f64 || misses <= 2 {
         return passed(format!("{} of {sent} repeats on new connections were hits", sent - misses));
@@ -47,9 +45,7 @@ fn by_repeats(scope: &Scope, advice: &str) -> Outcome {
         one.hits().iter().skip(one.hits().len().div_ceil(2)).filter(|(is_hit, _)| !is_hit).count()
     };
     let late = mixed.iter().map(late).sum::<usize>() as f64 / misses as f64;
-    (2.0 * late <= 1.0)
-        .then_some(())
-        .ok_or(format!("{misses} of {sent} repeats missed, late as well as early"))?;
+    require(2.0 * late <= 1.0, format!("{misses} of {sent} repeats missed, late as well as early"))?;
     // Others' prompts delay ours at any time, and not mostly at a prefix's first repeats.
     scope.rule_out_if(late > QUICK, &other_traffic::RULE)?;
     let times = |of_hits| {

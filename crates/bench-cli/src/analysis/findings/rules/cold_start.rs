@@ -1,7 +1,5 @@
 //! `cold-start`: the first request after a time of idling, or the first of its kind, is far slower than the next.
 
-use itertools::Itertools;
-
 use super::other_traffic;
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::{pauses::Pauses, probes::Checkpoint};
@@ -54,9 +52,7 @@ fn after_a_rest(scope: &Scope, step: &Step) -> Outcome {
     let pauses =
         || scope.only(&[LongAnswers]).into_iter().filter_map(Pauses::of).flat_map(|pauses| pauses.all);
     if first_ms < COLD.over(warm_ms) || pauses().any(|pause| first_ms - warm_ms < CLEAR * pause.ms) {
-        (step.plan.pause.0 >= USUAL_TIMEOUT)
-            .then_some(())
-            .ok_or(format!("there was time for only {idle} of idling"))?;
+        require(step.plan.pause.0 >= USUAL_TIMEOUT, format!("there was time for only {idle} of idling"))?;
         return passed(format!("after {seen}"));
     }
     rule_out_lag(&[step], |step| has_stalled(step, first_ms))?;

@@ -1,7 +1,5 @@
 //! `drift`: the same probe keeps getting slower.
 
-use itertools::Itertools;
-
 use super::{other_traffic, throttling};
 use crate::analysis::findings::effects::Trend;
 use crate::analysis::findings::prelude::*;
@@ -32,9 +30,10 @@ fn over_the_diagnosis(scope: &Scope) -> Outcome {
         // One jump, with a little noise around it, is a neighbour that has set in.
         let is_gradual =
             times.array_windows().all(|[earlier, later]| CLEAR * (later - earlier) <= last - first);
-        (is_gradual && checkpoints.last().is_some_and(Checkpoint::is_rested))
-            .then_some(())
-            .ok_or(format!("{seen}, but the loss was not steady"))?;
+        require(
+            is_gradual && checkpoints.last().is_some_and(Checkpoint::is_rested),
+            format!("{seen}, but the loss was not steady"),
+        )?;
         let message = format!(
             "For one small request, repeated between the experiments, {name} rose in stages from {from} to {to} \
              ({:.1}x). A rest did not undo it, so something in the server grows with use.",

@@ -1,6 +1,5 @@
 //! `errors`: failed requests, by kind, that are neither rate-limited nor cut.
 
-use itertools::Itertools;
 use std::collections::BTreeMap;
 
 use crate::analysis::findings::prelude::*;

@@ -1,7 +1,5 @@
 //! `implausible-counts`: what the server says of its work contradicts what was sent, what came, or itself.
 
-use itertools::Itertools;
-
 use crate::analysis::findings::prelude::*;
 use crate::analysis::stats::{Disagreement, Subject};
 

@@ -1,7 +1,5 @@
 //! `kv-pressure`: the server holds only so many tokens, so long requests wait or are preempted.
 
-use itertools::Itertools;
-
 use super::{other_traffic, uneven_replicas};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::{Remedy, cache_advice, larger_cache, raised};

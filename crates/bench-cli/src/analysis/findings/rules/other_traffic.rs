@@ -1,7 +1,5 @@
 //! `other-traffic`: someone else is using the server, so some of what was measured is theirs.
 
-use itertools::Itertools;
-
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::{groups::Groups, pauses::Pauses};
 
@@ -41,7 +39,7 @@ fn judge(scope: &Scope) -> Outcome {
         format!("{seen}. The server seems to be shared, so findings that this could explain are withheld.");
     let advice = "For the server's own limits, measure a replica that is out of rotation. On one that is in use, \
                   prefer `llmbench diagnose --gentle`.";
-    Ok(Finding::new(message, advice, evidence, &steps).only_a_note_if(true))
+    Ok(Finding::new(message, advice, evidence, &steps).into_note())
 }
 
 /// For each reading, how many more requests the server held than llmbench had in flight at any time of the step.

@@ -1,7 +1,5 @@
 //! `prefix-cache-miss`: a long prefix that the server has just seen is computed again.
 
-use itertools::Itertools;
-
 use super::{cache_blind_routing, cache_eviction, frontend_blocked};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::{Remedy, flags};
@@ -13,13 +11,8 @@ pub static RULE: Rule = Rule::of_load("prefix-cache-miss", judge).tested_by(&[Pr
 
 fn judge(scope: &Scope) -> Outcome {
     let is_off = scope.target.extra_body.as_ref().is_some_and(|body| body["cache_prompt"] == false);
-    (!is_off).then_some(()).ok_or("the requests turn the cache off")?;
-    scope
-        .target
-        .replicas
-        .is_empty()
-        .then_some(())
-        .ok_or("llmbench itself sent the prefixes to several replicas")?;
+    require(!is_off, "the requests turn the cache off")?;
+    require(scope.target.replicas.is_empty(), "llmbench itself sent the prefixes to several replicas")?;
     let (identical, lone): (Vec<Repeats>, Vec<Repeats>) =
         Repeats::all(scope).into_iter().partition(|one| one.is_whole_prompt);
     let mut steps = scope.of(&[Prefixes]);

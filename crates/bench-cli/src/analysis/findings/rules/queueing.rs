@@ -1,7 +1,5 @@
 //! `queueing`: the server runs only so many requests at once, whatever their length, and the rest wait.
 
-use itertools::Itertools;
-
 use super::{kv_pressure, other_traffic};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::{Remedy, flags, raised};

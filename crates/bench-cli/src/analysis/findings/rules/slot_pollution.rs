@@ -1,7 +1,5 @@
 //! `slot-pollution`: equal serial requests slow down as slots fill, and then level off.
 
-use itertools::Itertools;
-
 use super::{drift, other_traffic, throttling, uneven_replicas};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::serial::{Part, Round};

@@ -1,7 +1,5 @@
 //! `streaming-penalty`: the same load yields less throughput when it is streamed.
 
-use itertools::Itertools;
-
 use super::{drift, other_traffic, slot_pollution, throttling};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::remedy::settings;

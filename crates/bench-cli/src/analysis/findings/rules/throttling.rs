@@ -1,7 +1,5 @@
 //! `throttling`: the server slows down under sustained load, and is fast again after a rest.
 
-use itertools::Itertools;
-
 use super::other_traffic;
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::{noise::noise, probes::Checkpoint, stream::pace_ms};
@@ -35,8 +33,9 @@ fn judge(scope: &Scope) -> Outcome {
     let hot = &before[(0..before.len()).rfind(|from| span(&before[*from..]) >= HOT_SPELL).unwrap_or(0)..];
     let [cool_ms, hot_ms] =
         [&after[..], hot].map(|steps| steps.iter().filter_map(|step| step_pace_ms(step)).collect_vec());
-    let hot_probes_ms = checkpoints.iter().rfind(|one| is_before(&one.step)).map_or(0.0, |one| one.pace_ms);
-    let have_probes_cooled = hot_probes_ms >= SLIGHT * rested.pace_ms;
+    let last_probes = checkpoints.iter().rfind(|one| is_before(&one.step));
+    let hot_probes = last_probes.filter(|one| one.pace_ms >= SLIGHT * rested.pace_ms).map(|one| one.step);
+    let have_probes_cooled = hot_probes.is_some();
     // A device can heat up again within a burst, so the quicker one counts where the probes bear it out.
     let cool_ms = if have_probes_cooled { least(cool_ms) } else { most(cool_ms) };
     // Bursts that follow each other meet the same machine, so the spell counts as two moments and the rest as one.
@@ -51,17 +50,17 @@ fn judge(scope: &Scope) -> Outcome {
     let ([cool, slow], [loaded, rest]) =
         (effect.in_words(), [load, rested.step.plan.pause.0].map(to_ms).map(milliseconds));
     let seen = format!("a step took {slow} after {loaded} of load, and {cool} after a rest");
-    (load >= WARMING || effect.exceeds(Size::SLOWER))
-        .then_some(())
-        .ok_or(format!("there was time for only {loaded} of load"))?;
+    require(
+        load >= WARMING || effect.exceeds(Size::SLOWER),
+        format!("there was time for only {loaded} of load"),
+    )?;
     effect.decide(Size::SLOWER, &seen)?;
-    let has_lasted = span(hot) >= HOT_SPELL && quantile(hot_ms, QUICK) >= Some(SLIGHT * effect.usual_ms);
-    has_lasted.then_some(()).ok_or("the server was slower under sustained load, but not for long")?;
+    let spell = hot.iter().copied().chain(hot_probes).collect_vec();
+    let has_lasted = span(&spell) >= HOT_SPELL && quantile(hot_ms, QUICK) >= Some(SLIGHT * effect.usual_ms);
+    require(has_lasted, "the server was slower under sustained load, but not for long")?;
     // Short requests also clear out what long ones have left in the slots, which a rest does not.
     let has_recovered = rested.pace_ms < SLIGHT * checkpoints[0].pace_ms || have_probes_cooled;
-    has_recovered
-        .then_some(())
-        .ok_or("the load ran faster after the rest, but the probes were still slow")?;
+    require(has_recovered, "the load ran faster after the rest, but the probes were still slow")?;
     scope.rule_out(&[&other_traffic::RULE])?;
     rule_out_lag(hot, is_swamped)?;
     let message = format!(

@@ -1,7 +1,5 @@
 //! `unequal-output`: two sides of a comparison gave answers of different lengths.
 
-use itertools::Itertools;
-
 use crate::analysis::findings::prelude::*;
 use crate::analysis::{judge::differ_beyond_chance, point::Point, stats::Moments};
 

@@ -3,8 +3,6 @@
 //! One engine makes a token for all of its streams in each step, so streams that run side by side at different paces
 //! are on different engines.
 
-use itertools::Itertools;
-
 use super::{other_traffic, periodic_pauses};
 use crate::analysis::findings::prelude::*;
 use crate::analysis::findings::signals::stream::{Interval, Stream, length_ms, pace_ms, spread};
@@ -50,7 +48,7 @@ fn judge(scope: &Scope) -> Outcome {
         return outcome;
     }
     moments.first().ok_or("too few streams were seen running side by side")?;
-    split.is_empty().then_some(()).ok_or("streams ran at different paces only now and then")?;
+    require(split.is_empty(), "streams ran at different paces only now and then")?;
     passed("streams that ran side by side kept one pace")
 }
 

@@ -1,7 +1,5 @@
 //! Whether requests arrive faster than they finish.
 
-use itertools::Itertools;
-
 use crate::analysis::findings::prelude::*;
 use crate::analysis::stats::{Moments, Window};
 use crate::data::plan::Pattern;

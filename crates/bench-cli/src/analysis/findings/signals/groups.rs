@@ -1,7 +1,5 @@
 //! Whether times that should be alike fall into a fast and a slow group.
 
-use itertools::Itertools;
-
 use crate::analysis::findings::prelude::*;
 
 /// Of the distance between the groups, this much must be empty, and each group's middle may cover no more.

@@ -3,8 +3,6 @@
 //! A server that is short of compute also keeps requests waiting, but it begins another whenever a prefill ends.
 //! One with a limit begins none until a running request is done.
 
-use itertools::Itertools;
-
 use super::clumps::clumps;
 use crate::analysis::findings::prelude::*;
 use crate::analysis::model::{Round, Stint, Stretch, Timeline};

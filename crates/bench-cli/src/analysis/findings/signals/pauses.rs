@@ -1,7 +1,5 @@
 //! Pauses that streams share, and that no prompt of ours accounts for.
 
-use itertools::Itertools;
-
 use super::stream::{ALWAYS, Interval, Stream, length_ms, usual_gap_ms};
 use crate::analysis::findings::effects::Rhythm;
 use crate::analysis::findings::prelude::*;

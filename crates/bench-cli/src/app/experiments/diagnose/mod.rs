@@ -45,11 +45,9 @@ pub fn codes() -> impl Iterator<Item = &'static str> {
 pub fn budget_in_words(options: &Options) -> String {
     match options.is_gentle {
         true => Budget::in_words(),
-        false => {
-            "A whole diagnosis takes about three minutes and at most five, and loads the server fully. For one that is in use, \
-                  pass --gentle."
-                .into()
-        }
+        false => "A whole diagnosis takes about four minutes and at most five, and loads the server fully. \
+             For one that is in use, pass --gentle."
+            .into(),
     }
 }
 

@@ -120,7 +120,7 @@ fn confusion_table() {
         let (named, faults) = named(all.iter());
         let passed: usize = all.iter().map(|one| one.passed.len()).sum();
         let alarms = all.iter().filter(|one| !one.false_alarms.is_empty()).count();
-        assert!(faults == 430 && named >= 397, "{named} of {faults} faults were named");
+        assert!(faults == 430 && named >= 398, "{named} of {faults} faults were named");
         assert!(passed <= 6 && alarms == 0, "{passed} faults passed, and {alarms} servers had a false alarm");
     }
 }
