@@ -139,7 +139,8 @@ pub fn scheduling(
     let when_idle = best.costs.each[Term::RoundTrip];
     let at_most = |plans_ahead, share| {
         let waits = placements.iter().flat_map(|placement| waits(placement, plans_ahead));
-        quantile(waits, share).unwrap_or(f64::INFINITY).clamp(0.0, when_idle)
+        // A prompt that seems to have been chosen before it was sent was misplaced.
+        quantile(waits.filter(|ms| *ms > 0.0), share).unwrap_or(f64::INFINITY).clamp(0.0, when_idle)
     };
     let plans_ahead =
         plans_ahead(&placements, at_most(false, SHORT_WAITS[0]).min(header_ms.unwrap_or(f64::INFINITY)));

@@ -24,7 +24,7 @@ const MOST_STRAY_GROUPS: usize = 2;
 const LEAST_SPEED_ERROR: f64 = 0.003;
 /// What the model misses of TTFT and TPOT on a new load even if it gives its own run back exactly: on one worker, and
 /// behind a router, whose state it only estimates.
-const LEAST_ERRORS: [[f64; 2]; 2] = [[0.025, 0.004], [0.055, 0.012]];
+const LEAST_ERRORS: [[f64; 2]; 2] = [[0.035, 0.004], [0.045, 0.009]];
 /// Probes go past the limits, and usual loads are missed by this share of what they are.
 const SHARE_OF_FIT_ERROR: f64 = 0.7;
 
