@@ -6,6 +6,10 @@ cd "$(dirname "$0")/.."
 
 # The crates that the release profile leaves unoptimised, to build sooner, would add a third to the size.
 mapfile -t smaller < <(sed -n 's/^\([a-z0-9_-]*\.opt-level\) = 0$/--config=profile.release.package.\1="z"/p' Cargo.toml)
+# These never run while a load does.
+smaller+=(--config=profile.release.package.{parquet,lofty,schemars}.opt-level='"z"')
+# Our own crate is half of the file. HTTP, TLS and the runtime stay built for speed.
+smaller+=(--config=profile.release.package.llmbench.opt-level='"s"')
 
 # Packed relocations need glibc 2.36 to build. Only lld, which is Rust's linker on x86-64, folds equal functions.
 target=$(rustc --print host-tuple)
@@ -14,10 +18,10 @@ link=-z,pack-relative-relocs
 
 # Naming the target keeps the flag away from build scripts and macros, which cannot be static. Unless told
 # to use the system call, a static binary reads /dev/urandom.
-RUSTFLAGS='-C target-feature=+crt-static --cfg getrandom_backend="linux_getrandom"' CARGO_PROFILE_RELEASE_STRIP=symbols \
+RUSTFLAGS='-C target-feature=+crt-static --cfg getrandom_backend="linux_getrandom"' CARGO_PROFILE_RELEASE_LTO=fat \
     cargo rustc --release --locked -p llmbench --bin llmbench --no-default-features --target "$target" "${smaller[@]}" \
     -- -C "link-arg=-Wl,$link"
-install -D "${CARGO_TARGET_DIR:-target}/$target/release/llmbench" "$out/llmbench"
+install -D --strip "${CARGO_TARGET_DIR:-target}/$target/release/llmbench" "$out/llmbench"
 
 if readelf --program-headers --dynamic "$out/llmbench" | grep -E 'INTERP|NEEDED'; then
     echo "the binary is not static" >&2
