@@ -6,7 +6,7 @@ daemons=()
 
 stop_daemons() {
     local status=$? index
-    ((status == 0)) || tail -n 20 "$scratch"/*.log >&2
+    ((status == 0)) || find "$scratch" -maxdepth 1 -name "*.log" -exec tail -v -n 20 {} + >&2
     for ((index = ${#daemons[@]} - 1; index >= 0; index--)); do
         kill -KILL "${daemons[index]}" 2>/dev/null || true
         wait "${daemons[index]}" 2>/dev/null || true

@@ -6,7 +6,7 @@ set -euo pipefail
 source .ci/daemons.sh
 arm=aarch64-unknown-linux-gnu
 mac=aarch64-apple-darwin
-# The newest for which conda-forge has both targets. It is older than the project asks for, and compiles it.
+# The newest for which conda-forge has both targets. It is older than the project asks for.
 version=1.94.0
 rust=${TOOLS:?}/rust-$version
 
@@ -21,6 +21,14 @@ if [[ ! -x $TOOLS/zig/bin/python-zig ]]; then
     "$TOOLS/zig/bin/pip" install --quiet --disable-pip-version-check ziglang==0.17.1
 fi
 export RUSTC=$rust/bin/rustc CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-target}/other-targets CARGO_INCREMENTAL=0
+
+# The one thing that it lacks is stable from 1.95 on.
+export RUSTC_WORKSPACE_WRAPPER=$rust/with-if-let-guards
+cat >"$RUSTC_WORKSPACE_WRAPPER" <<'END'
+#!/bin/sh
+RUSTC_BOOTSTRAP=1 exec "$@" '-Zcrate-attr=feature(if_let_guard)'
+END
+chmod +x "$RUSTC_WORKSPACE_WRAPPER"
 
 check_mac() {
     # ring's C needs the system's headers, which zig carries. zig has its own names for the target.
