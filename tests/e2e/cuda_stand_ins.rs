@@ -82,14 +82,14 @@ fn pips_nvrtc_is_found_off_the_library_path_in_the_version_that_the_driver_runs(
 #[ignore = "needs the stand-ins: .ci/cuda.sh"]
 fn the_self_check_refuses_to_serve_whichever_operation_is_broken() {
     for (broken, named) in [
-        ("embed", "the embedding"),
-        ("rms_norm", "RMSNorm"),
-        ("rotations_32", "RoPE"),
-        ("rope_and_store_32", "RoPE"),
-        ("attend_decoding_32", "attention"),
-        ("attend_prompt_32", "attention"),
-        ("merge_32", "attention"),
-        ("swiglu", "SwiGLU"),
+        ("embed_bf16", "the embedding"),
+        ("rms_norm_bf16", "RMSNorm"),
+        ("rotations_32_bf16", "RoPE"),
+        ("rope_and_store_32_bf16", "RoPE"),
+        ("attend_decoding_32_bf16", "attention"),
+        ("attend_prompt_32_bf16", "attention"),
+        ("merge_32_bf16", "attention"),
+        ("swiglu_bf16", "SwiGLU"),
         ("argmax", "argmax"),
         ("sample", "sampling"),
         ("cublas", "the matrix product"),

@@ -17,6 +17,8 @@ REGISTER(sample);
 #include "typed_kernels.h"
 #define HEAD_SIZE 16
 #include "sized_kernels.h"
+#define HEAD_SIZE 32
+#include "sized_kernels.h"
 #define HEAD_SIZE 128
 #include "sized_kernels.h"
 #undef BF16_INPUTS
