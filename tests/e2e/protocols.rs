@@ -74,19 +74,20 @@ fn the_engines_metrics_are_found_saved_and_summed_up() {
 }
 
 /// Gives its URL, and the heads of the requests that it gets.
-fn metrics_page(status: u16) -> (String, Arc<Mutex<String>>) {
+fn metrics_page(status: u16, counter: fn(usize) -> usize) -> (String, Arc<Mutex<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (url, heads) =
         (format!("http://{}", listener.local_addr().unwrap()), Arc::<Mutex<String>>::default());
     let kept = heads.clone();
     std::thread::spawn(move || {
-        for mut socket in listener.incoming().flatten() {
+        for (reading, mut socket) in listener.incoming().flatten().enumerate() {
             let head =
                 BufReader::new(&socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
             kept.lock().unwrap().extend(head);
             let _ = write!(
                 socket,
-                "HTTP/1.1 {status} X\r\nconnection: close\r\n\r\nvllm:num_preemptions_total 5\n"
+                "HTTP/1.1 {status} X\r\nconnection: close\r\n\r\nvllm:num_preemptions_total {}\n",
+                counter(reading)
             );
         }
     });
@@ -95,7 +96,7 @@ fn metrics_page(status: u16) -> (String, Arc<Mutex<String>>) {
 
 #[test]
 fn metrics_elsewhere_get_neither_key_nor_headers() {
-    let (mock, (page, heads)) = (Mock::healthy(), metrics_page(200));
+    let (mock, (page, heads)) = (Mock::healthy(), metrics_page(200, |_| 5));
     let secrets = "--api-key sesame-1 -H 'X-Team: sesame-2'";
     let run =
         Sandbox::new().measure(&format!("sweep --url {} {LOAD} {secrets} --metrics-url {page}", mock.url));
@@ -106,10 +107,21 @@ fn metrics_elsewhere_get_neither_key_nor_headers() {
 }
 
 #[test]
+fn a_page_that_several_servers_answer_in_turn_is_left_alone() {
+    let readings = |duration: &str| {
+        let (mock, (page, heads)) = (Mock::healthy(), metrics_page(200, |reading| 5 + reading % 2));
+        let load = format!("--rate 20/s --duration {duration} --output-tokens 4");
+        Sandbox::new().run(&format!("sweep --url {} {load} --metrics-url {page}", mock.url)).says("in turn");
+        heads.lock().unwrap().matches("GET ").count()
+    };
+    assert!(readings("3s") <= readings("1s") + 1);
+}
+
+#[test]
 fn metrics_that_cannot_be_read_do_not_stop_a_run() {
     let (mock, sandbox) = (Mock::healthy(), Sandbox::new());
     let sweep = |page: &str| sandbox.run(&format!("sweep --url {} {LOAD} --metrics-url {page}", mock.url));
-    sweep(&metrics_page(503).0).exits(0).says("warning: cannot read the metrics at");
+    sweep(&metrics_page(503, |_| 5).0).exits(0).says("warning: cannot read the metrics at");
     sweep("ftp://127.0.0.1").exits(2).says("--metrics-url: the scheme ftp");
 }
 

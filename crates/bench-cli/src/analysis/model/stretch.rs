@@ -213,8 +213,10 @@ impl<'a> Stretch<'a> {
 /// What the hits show of the chat template that stands before a shared prefix.
 fn template_tokens(records: &[Record]) -> u32 {
     let openings = records.iter().filter(|record| record.turn == 0 && record.prefix_group.is_some());
-    let beyond = openings.filter_map(|record| record.cached_tokens?.checked_sub(record.shared_tokens));
-    median(beyond.map(f64::from)).unwrap_or(0.0) as u32
+    let beyond = |record: &Record| {
+        Some(record.cached_tokens.filter(|hit| *hit > 0)?.saturating_sub(record.shared_tokens).into())
+    };
+    median(openings.filter_map(beyond)).unwrap_or(0.0) as u32
 }
 
 /// A prefix that other sessions have too, and the session's own strand, whose length is left open.
@@ -258,5 +260,25 @@ impl<'a> Stretch<'a> {
     pub fn as_one_worker(records: &'a [Record]) -> Self {
         let observed = Observed { records, whole: 0..Micros::MAX, ..Observed::default() };
         Self::new(&observed, &[(); 2].map(|()| Names(BTreeMap::new())), [1, 0], false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_lucky_hit_does_not_lengthen_a_prefix() {
+        let prefix = |hits: [u32; 5]| {
+            let records = hits.map(|hit| Record {
+                input_tokens: Some(2000),
+                prefix_group: Some(0),
+                shared_tokens: 359,
+                cached_tokens: Some(hit),
+                ..Record::streamed_at(0, [20])
+            });
+            Stretch::as_one_worker(&records).requests[0].path[0].tokens
+        };
+        assert_eq!([prefix([0, 0, 383, 383, 383]), prefix([0, 320, 320, 320, 384])], [383, 359]);
     }
 }

@@ -149,20 +149,22 @@ async fn follow(
     let _ = promptly(before_the_step).await;
     let _ = ready.send(());
     let mut note = |pages: Result<Vec<Page>, Fault>, read: fn(&mut Watch, &Page) -> Reading| {
-        let Ok(pages) = pages else { return };
+        let Ok(pages) = pages else { return ServerSample::default() };
         let readings: Vec<Reading> =
             watches.iter_mut().zip(&pages).map(|(watch, page)| read(watch, page)).collect();
         let sample = reading::sample(&readings);
         if sample != ServerSample::default() {
             keep(ServerSample { at_us: clock.now(), ..sample });
         }
+        sample
     };
     let during_the_step = async {
         tokio::time::sleep(FIRST_PAUSE).await;
-        loop {
-            note(source.read(models).await, Watch::during_the_step);
+        // A balancer deals readings out as it does requests, so more of them would only upset its turns.
+        while !note(source.read(models).await, Watch::during_the_step).counters_fell {
             tokio::time::sleep(PAUSE).await;
         }
+        std::future::pending::<()>().await
     };
     stop.run_until_cancelled(during_the_step).await;
     note(promptly(source.read(models)).await, Watch::after_the_step);
