@@ -47,4 +47,4 @@ if [[ $1 == what-if ]]; then
     exit
 fi
 [[ -z ${MOONCAKE_HOUR:-} ]] || with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
-with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 81 82 83 84 85 86 --at-once 4 ${KEEP:+--keep "$KEEP"}
+with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 91 92 93 94 --at-once 4 ${KEEP:+--keep "$KEEP"}
