@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from deployments import SMG_POLL_S, Case, Costs, Deployment, Json, Process, start
+from deployments import Case, Costs, Deployment, Json, Process, start
 from prediction import FIRST_PORTS, llmbench, read_run, serving
 
 MOST_GAIN_ERROR = 0.25
@@ -95,8 +95,9 @@ def is_cured(fault: Fault, keep: Path) -> bool:
     def run(stage: str, flags: list[str]) -> tuple[Json, Json | None]:
         folder = keep / f"{fault.server}-{fault.code}-{stage}"
         if not folder.exists():
-            with serving(fault.case(flags)) as url:
-                time.sleep(SMG_POLL_S * (fault.server == "router"))
+            case = fault.case(flags)
+            with serving(case) as url:
+                time.sleep(case.rest_s)
                 llmbench(*fault.command.split(), "--url", url, "--out", folder)
         own = read_run(folder)
         return own, next((one for one in own["findings"] if one["code"] == fault.code and one["severity"] != "info"), None)

@@ -26,7 +26,7 @@ from pathlib import Path
 from threading import Semaphore
 from typing import TypeVar
 
-from deployments import MODEL, SMG_POLL_S, Deployment, Json, between, draw_agents, draw_deployment, draw_loads, start
+from deployments import MODEL, Deployment, Json, between, draw_agents, draw_deployment, draw_loads, start
 from prediction import FIRST_PORTS, flags_of, llmbench, mean_of, predict, read_run, serving, tables
 
 # Median errors for each key; the share of right answers; of the best goodput; of a class's TTFT p90.
@@ -60,10 +60,10 @@ class Bench:
         """Starts the deployment, and saves the run of each command under its number."""
 
         def work(folder: Path) -> None:
-            with serving(deployment.case(next(FIRST_PORTS), [])) as url:
-                time.sleep(SMG_POLL_S * (deployment.router == "smg"))
+            case = deployment.case(next(FIRST_PORTS), [])
+            with serving(case) as url:
                 for number, command in enumerate(commands):
-                    time.sleep(1)
+                    time.sleep(case.rest_s)
                     llmbench(*command, "--url", url, "--out", folder / str(number))
 
         return self.once(name, work)

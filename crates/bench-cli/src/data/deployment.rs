@@ -24,6 +24,8 @@ pub struct Deployment {
     pub token_budget: Option<u32>,
     /// The most requests in the batch.
     pub max_running: Option<u32>,
+    /// The router is one that by default steers requests away from a busy worker, as SMG does.
+    pub shuns_overload: bool,
 }
 
 impl Deployment {
@@ -37,6 +39,7 @@ impl Deployment {
             host_kv_tokens: self.host_kv_tokens.or(other.host_kv_tokens),
             token_budget: self.token_budget.or(other.token_budget),
             max_running: self.max_running.or(other.max_running),
+            shuns_overload: self.shuns_overload || other.shuns_overload,
         }
     }
 

@@ -218,7 +218,9 @@ impl FittedCosts {
             costs.each[Term::LoadedToken] = self.costs.each[Term::LoadedToken] * rng.random_range(0.0..2.0);
         }
         costs.each += self.shift;
-        costs.each[Term::RoundTrip] = costs.each[Term::RoundTrip].max(0.0);
+        for shifted in [Term::RoundTrip, Term::MixedStep] {
+            costs.each[shifted] = costs.each[shifted].max(0.0);
+        }
         costs
     }
 }

@@ -111,14 +111,12 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     };
     let token_budget = guess.budget.is_finite().then_some(guess.budget as u32);
     let tokens_per_chunk = median(timelines.iter().map(|timeline| timeline.tokens_per_chunk))?;
-    let routing = fit_routing(stretches, workers, cache, are_told);
+    let routing = fit_routing(stretches, given, cache);
     // Timing cannot tell which of several idle workers took a request.
     let routes_erratically = are_told && routing.as_ref().is_some_and(|fitted| fitted.is_erratic);
-    let shuns_overload = are_told && routing.as_ref().is_some_and(|fitted| fitted.shuns_overload);
     let routing = routing.map(|fitted| fitted.routing);
     let pool = Pool {
         routing: routing.unwrap_or(Routing::SessionsInTurn),
-        shuns_overload,
         slowdown: pace.slowdown,
         intake_ms: intake_ms(stretches),
         scheduler: guess.scheduler,

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::fit_cache::Shadow;
+use super::fit_pool::Given;
 use super::router::{POLL, Router, Routing, Ticket, is_overloaded};
 use super::server::CacheSettings;
 use super::stretch::{Moment, Stretch};
@@ -41,8 +42,7 @@ const MOST_DISPERSION: (f64, usize) = (2.2, 12);
 
 pub struct FittedRouting {
     pub routing: Routing,
-    /// The router sends runs of requests where that rule would not: only after an overload, or at any time.
-    pub shuns_overload: bool,
+    /// The router sends runs of requests where that rule would not.
     pub is_erratic: bool,
 }
 
@@ -57,19 +57,15 @@ struct Choice {
 
 /// Absent if the requests are too few. Unless the workers `are_told` by the replies, bursts are needed: timing tells
 /// workers apart only while they are busy.
-pub fn fit_routing(
-    stretches: &[Stretch],
-    workers: usize,
-    cache: CacheSettings,
-    are_told: bool,
-) -> Option<FittedRouting> {
+pub fn fit_routing(stretches: &[Stretch], given: Given, cache: CacheSettings) -> Option<FittedRouting> {
+    let Given { workers, are_told, stated, .. } = given;
     let answered =
         stretches.iter().flat_map(|stretch| &stretch.requests).filter(|it| it.ttft().is_some()).count();
     if workers < 2 || answered < FEWEST_CHOICES {
         return None;
     }
     let orders = stretches.iter().map(Order::of).collect_vec();
-    let choices = |routing| orders.iter().flat_map(|own| choices(own, routing, workers, cache)).collect_vec();
+    let choices = |routing| orders.iter().flat_map(|own| choices(own, routing, given, cache)).collect_vec();
     let likelihood = |all: &[Choice]| {
         let apart = all.iter().filter(|own| !own.is_in_a_burst).collect_vec();
         let choices = if are_told && apart.len() >= FEWEST_CHOICES { apart } else { all.iter().collect() };
@@ -83,13 +79,8 @@ pub fn fit_routing(
     let scored = CANDIDATES.into_iter().map(|routing| (routing, likelihood(&choices(routing))));
     let (routing, _) = scored.reduce(|best, own| if own.1 > best.1 + CLEAR_GAIN { own } else { best })?;
     let mut choices = choices(routing);
-    let shuns_overload = is_erratic(&choices, workers);
-    choices.retain(|choice| !choice.follows_overload);
-    Some(FittedRouting {
-        routing,
-        shuns_overload,
-        is_erratic: shuns_overload && is_erratic(&choices, workers),
-    })
+    choices.retain(|choice| !(stated.shuns_overload && choice.follows_overload));
+    Some(FittedRouting { routing, is_erratic: is_erratic(&choices, workers) })
 }
 
 fn is_erratic(choices: &[Choice], workers: usize) -> bool {
@@ -135,9 +126,10 @@ impl<'a> Order<'a> {
     }
 }
 
-fn choices(order: &Order, routing: Routing, workers: usize, cache: CacheSettings) -> Vec<Choice> {
-    let stretch = order.stretch;
-    let (mut router, mut shadow) = (Router::new(routing, workers), Shadow::new(cache, workers));
+fn choices(order: &Order, routing: Routing, given: Given, cache: CacheSettings) -> Vec<Choice> {
+    let (stretch, workers) = (order.stretch, given.workers);
+    let mut router = Router::new(routing, workers, given.stated.shuns_overload);
+    let mut shadow = Shadow::new(cache, workers);
     let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
     let (mut choices, mut waiting, mut overloaded_at) = (Vec::new(), vec![0_usize; workers], None);
     for &(moment, place) in &order.moments {
@@ -184,7 +176,8 @@ mod tests {
         let (records, workers): (Vec<_>, Vec<_>) = [long].into_iter().chain(lone).chain(burst).unzip();
         let mut stretch = Stretch::as_one_worker(&records);
         stretch.requests.iter_mut().zip(workers).for_each(|(request, worker)| request.worker = worker);
-        let fitted = fit_routing(&[stretch], 2, CacheSettings::of(&Deployment::default()), true).unwrap();
+        let given = Given { stated: Deployment::default(), workers: 2, are_told: true, only_decodes: false };
+        let fitted = fit_routing(&[stretch], given, CacheSettings::of(&given.stated)).unwrap();
         assert_eq!(fitted.routing, Routing::FewestRequests);
     }
 }

@@ -1,11 +1,18 @@
 //! Chooses a worker for each request, from what a router can know of them.
 
+use std::cmp::Reverse;
+
 use super::cache::{Cache, Segment, tokens_of};
+use crate::analysis::stats::mean;
 use crate::data::model::RoutingKind;
 use crate::data::units::{Micros, SECOND};
 
 /// The routers of SGLang and vLLM give up on prefixes once two workers differ by so many requests, and this factor.
-const IMBALANCE: (u32, f64) = (64, 1.5);
+const IMBALANCE: (f64, f64) = (64.0, 1.5);
+
+/// SMG passes over the worker that has a prefix once that has so many more requests than the mean, or two standard
+/// deviations if that is more, and the same factor.
+const LEAST_SPILL_MARGIN: f64 = 4.0;
 
 /// By default SMG reads its workers' loads so often, and leaves out any with so many requests waiting, or that share
 /// of its cache held.
@@ -72,6 +79,7 @@ pub struct Ticket {
 
 pub struct Router {
     routing: Routing,
+    shuns_overload: bool,
     views: Vec<View>,
     /// Only so many of the workers get new requests.
     pub serving: usize,
@@ -79,18 +87,17 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(routing: Routing, workers: usize) -> Self {
+    pub fn new(routing: Routing, workers: usize, shuns_overload: bool) -> Self {
         let view =
             |_| View { requests: 0, to_compute: 0, last_turn: 0, is_left_out: false, sent: Cache::default() };
-        Self { routing, views: (0..workers).map(view).collect(), serving: workers, turns: 0 }
+        Self { routing, shuns_overload, views: (0..workers).map(view).collect(), serving: workers, turns: 0 }
     }
 
     /// The workers among which only chance decides. `cached` is how much of the path a worker has now.
     pub fn best(&self, session: u64, path: &[Segment], cached: impl Fn(usize) -> u64) -> Vec<usize> {
         let views = &self.views[..self.serving];
         let (length, requests) = (tokens_of(path), || views.iter().map(|view| view.requests));
-        let (fewest, most) = (requests().min().unwrap_or(0), requests().max().unwrap_or(0));
-        let is_balanced = most - fewest <= IMBALANCE.0 || f64::from(most) <= f64::from(fewest) * IMBALANCE.1;
+        let (most, is_balanced) = (requests().max().unwrap_or(0), self.is_balanced(path));
         let cost = |(worker, view): (usize, &View)| match self.routing {
             _ if view.is_left_out => f64::INFINITY,
             Routing::SessionsInTurn => f64::from(session % views.len() as u64 != worker as u64),
@@ -111,6 +118,21 @@ impl Router {
         let costs: Vec<f64> = views.iter().enumerate().map(cost).collect();
         let least = costs.iter().copied().fold(f64::INFINITY, f64::min);
         (0..costs.len()).filter(|worker| costs[*worker] == least).collect()
+    }
+
+    /// Whether a router that follows prefixes still does so for this path.
+    fn is_balanced(&self, path: &[Segment]) -> bool {
+        let Routing::LongestPrefix { .. } = self.routing else { return true };
+        let views = || self.views[..self.serving].iter().filter(|view| !view.is_left_out);
+        let requests = || views().map(|view| f64::from(view.requests));
+        let (busy, usual, margin) = if self.shuns_overload {
+            let holder = views().max_by_key(|view| (view.sent.find(path).tokens, Reverse(view.requests)));
+            let mean = mean(requests()).unwrap_or(0.0);
+            (holder.map_or(0, |view| view.requests).into(), mean, LEAST_SPILL_MARGIN.max(2.0 * mean.sqrt()))
+        } else {
+            (requests().fold(0.0, f64::max), requests().fold(f64::INFINITY, f64::min), IMBALANCE.0)
+        };
+        busy <= (usual + margin).max(usual * IMBALANCE.1)
     }
 
     /// Takes in which workers are overloaded. If all are, it keeps the least loaded.
@@ -145,5 +167,24 @@ impl Router {
         let view = &mut self.views[ticket.worker];
         view.requests -= 1;
         view.sent.release(&ticket.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn smg_spills_a_prefix_to_an_idle_worker_long_before_the_other_routers() {
+        let first_spill = |shuns_overload| {
+            let routing = Routing::LongestPrefix { least_share: 0.3, weighs_requests: true };
+            let (mut router, path) =
+                (Router::new(routing, 2, shuns_overload), [Segment { strand: 1, tokens: 500 }]);
+            (1..100).find(|_| {
+                router.send(0, &path, 0);
+                router.best(0, &path, |_| 0) == [1]
+            })
+        };
+        assert_eq!([true, false].map(first_spill), [Some(9), Some(65)]);
     }
 }

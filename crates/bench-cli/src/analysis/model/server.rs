@@ -126,7 +126,7 @@ impl Pool {
         Self {
             workers,
             routing: Routing::RoundRobin,
-            shuns_overload: false,
+            shuns_overload: stated.shuns_overload,
             costs,
             slowdown: 1.0,
             intake_ms: 0.0,

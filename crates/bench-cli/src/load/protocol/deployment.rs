@@ -38,8 +38,10 @@ fn of_router(list: &Value, model: &str) -> Listed {
     let names_models = healthy().any(|worker| worker["model_id"] == model);
     let own: Vec<&Value> = healthy().filter(|worker| !names_models || worker["model_id"] == model).collect();
     let prefilling = own.iter().filter(|worker| worker["worker_type"] == "prefill").count();
+    // SMG does not state its settings. This key came into its list along with its guard against overload.
+    let shuns_overload = own.iter().any(|worker| worker.get("http2").is_some());
     Listed {
-        deployment: of_roles(own.len() - prefilling, prefilling),
+        deployment: Deployment { shuns_overload, ..of_roles(own.len() - prefilling, prefilling) },
         addresses: own.iter().filter_map(|worker| worker["url"].as_str()).map(worker_name).collect(),
         is_dynamo: false,
     }
@@ -154,6 +156,7 @@ mod tests {
         for name in ["smg/workers", "vllm-router/workers"] {
             let listed = of_router(&serde_json::from_str(&capture(name).body).unwrap(), "smollm2");
             assert_eq!((listed.deployment.layout(), listed.addresses.len()), ([2, 0], 2), "{name}");
+            assert_eq!(listed.deployment.shuns_overload, name == "smg/workers");
         }
         let worker = |model, kind, is_healthy| json!({"url": "http://me:sesame@w/?key=k", "model_id": model, "worker_type": kind, "is_healthy": is_healthy});
         let workers =
