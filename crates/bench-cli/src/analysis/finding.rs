@@ -100,11 +100,19 @@ impl<Reason: Into<String>> From<Reason> for Absent {
     }
 }
 
-/// The records cannot tell, for that reason, unless this holds.
-pub fn require(holds: bool, reason: impl Into<String>) -> Result<(), Absent> {
-    if holds { Ok(()) } else { Err(Absent::Unknown(reason.into())) }
+/// Ends a rule: the fault was provoked, and this was seen in its place.
+macro_rules! pass {
+    ($($seen:tt)+) => { return Err(Absent::Passed(format!($($seen)+))) };
 }
 
-pub fn passed<T>(seen: impl Into<String>) -> Result<T, Absent> {
-    Err(Absent::Passed(seen.into()))
+/// Ends a rule: the records cannot tell, for that reason.
+macro_rules! unknown {
+    ($($reason:tt)+) => { return Err(Absent::Unknown(format!($($reason)+))) };
 }
+
+/// The same, unless this holds.
+macro_rules! require {
+    ($holds:expr, $($reason:tt)+) => { let true = ($holds) else { unknown!($($reason)+) }; };
+}
+
+pub(crate) use {pass, require, unknown};

@@ -351,6 +351,6 @@ fn unequal_output(pair: &Pair) -> Option<Finding> {
     } else {
         " Without token counts, throughput and E2E cannot be compared."
     };
-    [finding.evidence["baseline"], finding.evidence["candidate"]] = lengths.means().map(|mean| json!(mean));
+    [finding.evidence["baseline"], finding.evidence["candidate"]] = lengths.means.map(|mean| json!(mean));
     Some(finding)
 }

@@ -51,7 +51,7 @@ impl<'a> Pair<'a> {
         ])?;
         // Words vary in length, so characters differ more than tokens by chance.
         let tolerance = EQUAL_LENGTHS * if lengths.in_tokens { 1.0 } else { 3.0 };
-        let [baseline, candidate] = lengths.means();
+        let [baseline, candidate] = lengths.means;
         ((candidate / baseline - 1.0).abs() > tolerance).then_some(lengths)
     }
 }

@@ -3,10 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::judge::outcomes;
-use super::prelude::*;
-use super::rules::rate_limited;
-use super::signals::failures::Failures;
+use super::{Absent::*, judge::outcomes, prelude::*};
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct ChecklistItem {
@@ -34,36 +31,33 @@ impl CheckOutcome {
 
 /// Empty unless the run is a diagnosis.
 pub fn checklist(run: &Run) -> Vec<ChecklistItem> {
-    let plan = run.plan();
+    let (plan, open) = (run.plan(), |reason: &str| (CheckOutcome::CouldNotTell, reason.to_owned()));
     let check = |(rule, outcome): (&Rule, Outcome)| {
-        let (code, open) = (rule.code, |reason: &str| (CheckOutcome::CouldNotTell, reason.to_owned()));
+        let out_of_time = format!("the time ran out; `--only {}` gives it all the time", rule.code);
         let (outcome, detail) = match outcome {
-            Ok(finding) => {
-                let seen = finding.message.split(". ").next().unwrap_or_default();
-                (CheckOutcome::Found, seen.trim_end_matches('.').to_owned())
-            }
-            _ if rule.is_among(&plan.out_of_time) => {
-                open(&format!("the time ran out; `--only {code}` gives it all the time"))
-            }
+            Ok(one) => (CheckOutcome::Found, first_sentence(&one.message).into()),
+            _ if rule.is_among(&plan.out_of_time) => open(&out_of_time),
             _ if rule.is_among(&plan.left_out) => open("its experiment is beyond what --gentle sends"),
-            Err(Absent::Passed(_)) if mostly_failed(run, rule) => {
-                open("most requests of its experiment failed")
-            }
-            Err(Absent::Passed(seen)) => (CheckOutcome::Passed, seen),
-            Err(Absent::Unknown(reason)) => open(&reason),
-            Err(Absent::Lagged(_)) => open("llmbench itself ran late enough to explain what it saw"),
+            Err(Passed(_)) if mostly_failed(run, rule) => open("most requests of its experiment failed"),
+            Err(Passed(seen)) => (CheckOutcome::Passed, seen),
+            Err(Unknown(reason)) => open(&reason),
+            Err(Lagged(_)) => open("llmbench itself ran late enough to explain what it saw"),
         };
-        ChecklistItem { code, outcome, detail }
+        ChecklistItem { code: rule.code, outcome, detail }
     };
     let all = plan.is_diagnosis().then(|| outcomes(run)).into_iter().flatten();
     all.filter(|(rule, _)| rule.is_among(&plan.checks)).map(check).collect()
 }
 
+fn first_sentence(text: &str) -> &str {
+    text.split_once(". ").map_or(text, |(first, _)| first).trim_end_matches('.')
+}
+
 fn mostly_failed(run: &Run, rule: &Rule) -> bool {
     let experiment = rule.experiments.first().filter(|_| rule.code != rate_limited::RULE.code);
     Scope::each(run).zip(experiment).any(|(scope, experiment)| {
-        let (failures, steps) = (Failures::new(&scope), scope.of(&[*experiment]));
-        let failed: u64 = steps.iter().flat_map(|step| failures.of(step).into_values()).sum();
-        2 * failed > steps.iter().map(|step| step.summary.requests.sent).sum()
+        let steps = scope.of(&[*experiment]);
+        let failed: u64 = failures(&scope, &steps).iter().flat_map(|(_, kinds)| kinds.values()).sum();
+        2 * failed > sent(&steps)
     })
 }

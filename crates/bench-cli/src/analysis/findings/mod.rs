@@ -1,16 +1,16 @@
 //! What a run's records say about the server, or about llmbench.
 //!
-//! A finding is one file in `rules` and one line in its `mod.rs`. Its `Rule` says what it looks at, which experiments
-//! provoke it and what it harms. `records` has the small questions that most rules ask, and `fixtures` the runs for
-//! their tests. A rule about times may also take measurements from `signals`, test them with `effects`, rule out its
-//! rivals by name, and have the model play the cure in `remedy`. `symptoms` needs no theory, and whichever of them no
-//! finding accounts for is reported as `unexplained`.
+//! A finding is one file in `rules` and one line in its `mod.rs`. Its `rule!` says what it looks at, which experiments
+//! provoke it and what it harms, and it ends with a `Finding`, `pass!` or `unknown!`. `prelude` brings the rest: small
+//! questions in `records`, measurements in `signals`, tests on times in `effects`, and in `remedy` the model's play of a
+//! cure. `fixtures` has runs for its tests. Whichever of the `symptoms` no finding accounts for is `unexplained`.
 
 mod checklist;
 pub mod effects;
 #[cfg(test)]
 pub mod fixtures;
 mod judge;
+mod picks;
 mod prelude;
 mod reach;
 pub mod records;

@@ -4,8 +4,6 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::prelude::*;
-use super::signals::{batch::Batch, occupancy::Occupancy, speed::IdleSpeed};
-use crate::data::text::roughly;
 
 /// How far a diagnosis went.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -44,55 +42,43 @@ impl DiagnosisReach {
     /// Absent unless the run is a diagnosis.
     pub fn of(run: &Run) -> Option<Self> {
         let scope = Scope::each(run).next().filter(Scope::is_diagnosis)?;
-        let (steps, speed) = (|| scope.steps.iter().copied(), IdleSpeed::alone(&scope));
-        let occupancies = Occupancy::all(&scope.steps);
-        let batches = scope.of(&[Ladder]).into_iter().filter_map(Batch::of);
-        let peak = batches.max_by(|a, b| a.tokens_per_s().total_cmp(&b.tokens_per_s()));
+        let (steps, speed, held) = (&scope.steps, IdleSpeed::alone(&scope), Occupancy::all(&scope.steps));
+        let peak = highest(scope.of(&[Ladder]).each(Batch::of), Batch::tokens_per_s);
         Some(Self {
             ttft_ms: speed.map(|speed| speed.ttft_ms),
             tpot_ms: speed.map(|speed| speed.tpot_ms),
             prefill_tokens_per_s: speed.and_then(|speed| Some(1e3 / speed.prefill_ms_per_token?)),
             peak_tokens_per_s: peak.map(|batch| batch.tokens_per_s()),
             peak_at_streams: peak.map(|batch| batch.streams),
-            in_flight: steps().map(|step| step.summary.peak_in_flight).max()?,
-            streams: occupancies.iter().map(|one| one.streams).max()?,
-            tokens_at_once: most(occupancies.iter().map(|one| one.tokens))? as u64,
-            longest_prompt: steps().flat_map(finished).filter_map(prompt_tokens).max().unwrap_or(0),
-            longest_answer_s: longest_answer_ms(&scope.steps).unwrap_or(0.0) / 1e3,
-            longest_idle_s: to_seconds(steps().map(|step| step.plan.pause.0).max()?),
-            requests: steps().map(|step| step.summary.requests.sent).sum(),
-            input_tokens: steps().filter_map(|step| step.summary.input_tokens).sum(),
-            output_tokens: steps().filter_map(|step| step.summary.output_tokens).sum(),
+            in_flight: steps.iter().map(|step| step.peak_in_flight).max()?,
+            streams: held.iter().map(|one| one.streams).max()?,
+            tokens_at_once: most(held.iter().map(|one| one.tokens))? as u64,
+            longest_prompt: all_finished(steps).filter_map(prompt_tokens).max().unwrap_or(0),
+            longest_answer_s: longest_answer_ms(steps).unwrap_or(0.0) / 1e3,
+            longest_idle_s: to_seconds(steps.iter().map(|step| step.plan.pause.0).max()?),
+            requests: sent(steps),
+            input_tokens: steps.iter().filter_map(|step| step.input_tokens).sum(),
+            output_tokens: steps.iter().filter_map(|step| step.output_tokens).sum(),
         })
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let mut speeds = Vec::new();
-        speeds.extend(self.ttft_ms.zip(self.tpot_ms).map(|(ttft, tpot)| {
-            format!("for one user, TTFT {} and TPOT {}", milliseconds(ttft), milliseconds(tpot))
-        }));
-        speeds.extend(self.prefill_tokens_per_s.map(|rate| format!("prefill {} tok/s", figure(rate))));
-        speeds.extend(self.peak_tokens_per_s.zip(self.peak_at_streams).map(|(rate, streams)| {
-            format!("the most output measured, {} tok/s with {streams} streams", figure(rate))
-        }));
-        let idle = self.longest_idle_s;
-        let idle = if idle > 2.0 { format!(", {} of idling", roughly(idle)) } else { String::new() };
+        let Self { in_flight, tokens_at_once, longest_prompt, input_tokens, output_tokens, .. } = self;
+        let alone = self.ttft_ms.map(milliseconds).zip(self.tpot_ms.map(milliseconds));
+        let peak = self.peak_tokens_per_s.map(figure).zip(self.peak_at_streams);
+        let speeds = [
+            alone.map(|(ttft, tpot)| format!("for one user, TTFT {ttft} and TPOT {tpot}")),
+            self.prefill_tokens_per_s.map(|rate| format!("prefill {} tok/s", figure(rate))),
+            peak.map(|(rate, size)| format!("the most output measured, {rate} tok/s with {size} streams")),
+        ];
+        let (speeds, count) = (speeds.iter().flatten().join("; "), self.requests);
+        let [answer, idle] = [self.longest_answer_s, self.longest_idle_s].map(roughly);
+        let idle = if self.longest_idle_s > 2.0 { format!(", {idle} of idling") } else { String::new() };
         let reach = format!(
-            "Reach: {} requests in flight, {} tokens held at once, a prompt of {} tokens, an answer of {}{idle}. What \
-             sets in beyond that was not tested.",
-            self.in_flight,
-            self.tokens_at_once,
-            self.longest_prompt,
-            roughly(self.longest_answer_s)
+            "Reach: {in_flight} requests in flight, {tokens_at_once} tokens held at once, a prompt of {longest_prompt} \
+             tokens, an answer of {answer}{idle}. What sets in beyond that was not tested."
         );
-        let sent = format!(
-            "Sent: {} requests, with {} tokens in and {} out.",
-            self.requests, self.input_tokens, self.output_tokens
-        );
-        (!speeds.is_empty())
-            .then(|| format!("Speed: {}.", speeds.join("; ")))
-            .into_iter()
-            .chain([reach, sent])
-            .collect()
+        let sent = format!("Sent: {count} requests, with {input_tokens} tokens in and {output_tokens} out.");
+        (!speeds.is_empty()).then(|| format!("Speed: {speeds}.")).into_iter().chain([reach, sent]).collect()
     }
 }

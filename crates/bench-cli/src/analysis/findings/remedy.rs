@@ -2,8 +2,7 @@
 
 use super::prelude::*;
 use crate::analysis::model::{Replay, replay_step};
-use crate::data::server_notes::Software;
-use crate::data::what_if::{Change, Spelling, setting_of};
+use crate::data::what_if::{Spelling, setting_of};
 
 /// The factors by which a limit is raised.
 const RAISES: [f64; 7] = [1.5, 2.0, 3.0, 4.0, 6.0, 8.0, 16.0];
@@ -15,51 +14,40 @@ pub fn settings(scope: &Scope, all: &[(Software, &str)]) -> String {
     let software = scope.notes().and_then(|notes| notes.software).or(Software::from_api(scope.target.api));
     let command = scope.target.serve.as_deref().unwrap_or_default();
     // Nobody runs the reference engine without knowing it.
-    let applies = |(own, setting): &&(Software, &str)| {
-        software.map_or(*own != Llmbench, |known| known == *own)
-            && !(setting.contains("-enable-") && command.split_whitespace().contains(setting))
-    };
-    let named =
-        all.iter().filter(applies).map(|(own, setting)| format!("{}: {setting}", own.name())).join("; ");
+    let is_at_hand = |own| software.map_or(own != Llmbench, |known| known == own);
+    let is_on = |flag: &str| flag.contains("-enable-") && command.split_whitespace().contains(&flag);
+    let named = all.those(|(own, flag)| is_at_hand(own) && !is_on(flag));
+    let named = named.iter().map(|(own, flag)| format!("{}: {flag}", own.name())).join("; ");
     if named.is_empty() { named } else { format!(" ({named})") }
-}
-
-fn spelling(scope: &Scope, software: Software) -> Spelling {
-    let block_tokens = scope.notes().and_then(|notes| notes.deployment.block_tokens);
-    Spelling { software: Some(software), is_dynamo: scope.target.dialect.asks_for_workers, block_tokens }
 }
 
 /// The same for a change that the model knows, with `others` for the servers whose flags it does not.
 pub fn flags(scope: &Scope, change: Change, others: &[(Software, &str)]) -> String {
-    let flag = |own| Some((own, change.as_flag(spelling(scope, own))?));
-    let known = [Vllm, Sglang, LlamaCpp, Llmbench].into_iter().filter_map(flag).collect_vec();
-    settings(
-        scope,
-        &known.iter().map(|(own, flag)| (*own, &flag[..])).chain(others.iter().copied()).collect_vec(),
-    )
+    let block_tokens = scope.notes().and_then(|notes| notes.deployment.block_tokens);
+    let is_dynamo = scope.target.dialect.asks_for_workers;
+    let spelling = |own| Spelling { software: Some(own), is_dynamo, block_tokens };
+    let known = [Vllm, Sglang, LlamaCpp, Llmbench].each(|own| Some((own, change.as_flag(spelling(own))?)));
+    let all = known.iter().map(|(own, flag)| (*own, &flag[..])).chain(others.iter().copied());
+    settings(scope, &all.collect_vec())
 }
 
-pub fn raised(size: u64) -> impl Iterator<Item = u64> {
-    RAISES.into_iter().map(move |factor| (factor * size as f64).ceil() as u64)
+pub fn raised(size: u64, change: fn(u64) -> Change) -> Vec<Change> {
+    RAISES.iter().map(|factor| (factor * size as f64).ceil() as u64).dedup().map(change).collect()
 }
 
 /// The user's load with the KV cache that would serve it best, and the size that one worker's has now.
 pub fn larger_cache<'a>(scope: &Scope<'a>) -> Option<(Remedy<'a>, u64)> {
     let tokens = scope.model()?.server.front().cache.tokens?;
-    Some((Remedy::for_users_load(scope, &raised(tokens).map(Change::KvTokens).collect_vec())?, tokens))
+    Some((Remedy::for_users_load(scope, &raised(tokens, Change::KvTokens))?, tokens))
 }
 
 pub fn cache_advice(scope: &Scope, change: Option<Change>) -> String {
-    let size =
-        change.map_or("more room".into(), |own| format!("room for {own} tokens{}", flags(scope, own, &[])));
-    let memory = [
-        (Vllm, "--gpu-memory-utilization"),
-        (Sglang, "--mem-fraction-static"),
-        (TensorrtLlm, "free_gpu_memory_fraction"),
-    ];
-    let bits = [(Vllm, "--kv-cache-dtype"), (Sglang, "--kv-cache-dtype"), (LlamaCpp, "--cache-type-k")];
-    let (memory, bits) = (settings(scope, &memory), settings(scope, &bits));
-    format!("Give the KV cache {size}, from more memory{memory} or by fewer bits{bits}.")
+    let size = change.map(|own| format!("room for {own} tokens{}", flags(scope, own, &[])));
+    let (vllm, sglang, dtype) = ("--gpu-memory-utilization", "--mem-fraction-static", "--kv-cache-dtype");
+    let more = settings(scope, &[(Vllm, vllm), (Sglang, sglang), (TensorrtLlm, "free_gpu_memory_fraction")]);
+    let bits = settings(scope, &[(Vllm, dtype), (Sglang, dtype), (LlamaCpp, "--cache-type-k")]);
+    let size = size.unwrap_or("more room".into());
+    format!("Give the KV cache {size}, from more memory{more} or by fewer bits{bits}.")
 }
 
 /// One step, played as it was and with a change.
@@ -73,38 +61,37 @@ pub struct Remedy<'a> {
 
 impl<'a> Remedy<'a> {
     /// With the first of `changes` that gains about as much as any. Absent unless the model gives the step back.
-    pub fn of(scope: &Scope, step: &'a Step, changes: impl IntoIterator<Item = Change>) -> Option<Self> {
+    pub fn of(scope: &Scope, step: &'a Step, changes: &[Change]) -> Option<Self> {
         let model = scope.model()?;
         let [measured, before] = replay_step(step, &model.server, &model.server)?;
-        let is_near = |a: f64, b: f64, size: Size| a.max(b) <= size.over(a.min(b));
-        (is_near(measured.e2e_ms, before.e2e_ms, Size::factor(NOTABLE))
-            && is_near(measured.ttft_p90_ms, before.ttft_p90_ms, Size { factor: CLEAR, ms: HICCUP_MS }))
-        .then_some(())?;
+        let is_near = |a: f64, b: f64, size: Size| (a.max(b) <= size.over(a.min(b))).then_some(());
+        is_near(measured.e2e_ms, before.e2e_ms, Size::factor(NOTABLE))?;
+        is_near(measured.ttft_p90_ms, before.ttft_p90_ms, Size { factor: CLEAR, ms: HICCUP_MS })?;
         let played = |change| {
             let changed = model.with(&[change], scope.target.dialect.asks_for_workers).model.server;
             Some(Self { step, change, before, after: replay_step(step, &model.server, &changed)?[1] })
         };
-        let all = changes.into_iter().filter_map(played).collect_vec();
-        let (gain, hits) =
-            (most(all.iter().map(Self::gain))?, most(all.iter().map(|one| one.after.hit_rate))?);
+        let all = changes.each(played);
+        let (best, hits) = (lowest(&all, |it| -it.gain())?, most(all.iter().map(|it| it.after.hit_rate))?);
         let ttft_ms = least(all.iter().map(|one| one.after.ttft_p90_ms))?;
-        let is_enough = |one: &&Self| {
-            (1.0 - one.gain() / gain).max(hits - one.after.hit_rate) <= NEAR_THE_BEST
-                && one.after.ttft_p90_ms <= NOTABLE * ttft_ms
-        };
-        all.iter().find(is_enough).or(all.iter().rev().max_by(|a, b| a.gain().total_cmp(&b.gain()))).copied()
+        let falls_short = |one: &Self| (1.0 - one.gain() / best.gain()).max(hits - one.after.hit_rate);
+        let mut quick = all.iter().filter(|one| one.after.ttft_p90_ms <= NOTABLE * ttft_ms);
+        Some(*quick.find(|one| falls_short(one) <= NEAR_THE_BEST).unwrap_or(best))
     }
 
     /// The same for the load of the user's own that would gain most.
     pub fn for_users_load(scope: &Scope<'a>, changes: &[Change]) -> Option<Self> {
-        let loads = scope.of(&[GivenLoad]).into_iter().filter(|step| step.plan.repeat == 0);
-        let all = loads.filter_map(|step| Self::of(scope, step, changes.iter().copied()));
-        all.max_by(|a, b| a.gain().total_cmp(&b.gain()))
+        let loads = scope.of(&[GivenLoad]).those(|step| step.plan.repeat == 0);
+        highest(loads.each(|step| Self::of(scope, step, changes)), Self::gain)
     }
 
     /// By what factor requests would be quicker. In a closed loop that is the gain in throughput.
     pub fn gain(&self) -> f64 {
         self.before.e2e_ms / self.after.e2e_ms
+    }
+
+    pub fn helps(&self) -> bool {
+        self.gain() >= SLIGHT
     }
 
     /// Whether a tenth more of the prompt tokens would come from the cache.
@@ -113,32 +100,28 @@ impl<'a> Remedy<'a> {
     }
 
     pub fn hits_in_percent(&self) -> [f64; 2] {
-        [self.step.summary.cache_hit_rate.unwrap_or(self.before.hit_rate), self.after.hit_rate]
-            .map(|rate| 100.0 * rate)
+        [self.step.cache_hit_rate.unwrap_or(self.before.hit_rate), self.after.hit_rate].map(|own| 100.0 * own)
     }
 
     /// Gives the finding its cost, and its advice a promise.
     pub fn cures(&self, mut finding: Finding) -> Finding {
-        let (latencies, after) = (&self.step.summary.latencies, self.after);
-        let ttft_ms = [latencies.ttft_ms.map_or(self.before.ttft_p90_ms, |ttft| ttft.p90), after.ttft_p90_ms];
-        let e2e_ms =
-            [1.0, self.gain()].map(|by| latencies.e2e_ms.map_or(self.before.e2e_ms, |e2e| e2e.mean) / by);
+        let (before, after, measured) = (self.before, self.after, &self.step.latencies);
+        let ttft_ms = [measured.ttft_ms.map_or(before.ttft_p90_ms, |ttft| ttft.p90), after.ttft_p90_ms];
+        let e2e_ms = [1.0, self.gain()].map(|by| measured.e2e_ms.map_or(before.e2e_ms, |e2e| e2e.mean) / by);
         let ([ttft, new_ttft], [e2e, new_e2e]) = (ttft_ms.map(milliseconds), e2e_ms.map(milliseconds));
+        let (title, settings) = (title(self.step), setting_of(&[self.change]));
         finding.advice += &format!(
-            " At {}, by the server's model, TTFT p90 then goes from {ttft} to {new_ttft}, and the mean E2E from \
-             {e2e} to {new_e2e}.",
-            title(self.step)
+            " At {title}, by the server's model, TTFT p90 then goes from {ttft} to {new_ttft}, and the mean E2E from \
+             {e2e} to {new_e2e}."
         );
-        finding.evidence["remedy"] =
-            json!({"settings": setting_of(&[self.change]), "ttft_p90_ms": ttft_ms, "e2e_ms": e2e_ms});
+        finding.evidence["remedy"] = json!({"settings": settings, "ttft_p90_ms": ttft_ms, "e2e_ms": e2e_ms});
         finding.costing(1.0 - 1.0 / self.gain(), "E2E at that load")
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::data::server_notes::ServerNotes;
+    use crate::analysis::findings::fixtures::*;
 
     #[test]
     fn only_the_settings_of_the_server_at_hand_are_named_and_none_that_is_on() {

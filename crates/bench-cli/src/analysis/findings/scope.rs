@@ -1,21 +1,22 @@
 //! A rule, and what it looks at: the steps of one target, and the findings of its rivals there.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 
-use itertools::Itertools;
-
-use crate::analysis::finding::{Absent, Finding, Outcome};
+use super::prelude::*;
 use crate::analysis::model::Model;
-use crate::analysis::run::Run;
-use crate::analysis::stats::Step;
-use crate::data::experiment::Experiment;
-use crate::data::plan::TargetPlan;
-use crate::data::server_notes::ServerNotes;
+use crate::data::{plan::TargetPlan, server_notes::ServerNotes};
 
-/// Each rule's file enters it here.
 #[linkme::distributed_slice]
 pub static RULES: [Rule];
+
+/// Declares a file's `RULE` and enters it in `RULES`: its code, its `Judge`, and any further fields.
+macro_rules! rule {
+    ($code:literal, $judge:expr $(, $field:ident: $value:expr)*) => {
+        #[linkme::distributed_slice(RULES)]
+        pub static RULE: Rule = Rule { $($field: $value,)* ..Rule::new($code, $judge) };
+    };
+}
+pub(super) use rule;
 
 pub struct Rule {
     pub code: &'static str,
@@ -29,10 +30,11 @@ pub struct Rule {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Judge {
-    Run(fn(&Run) -> Vec<Finding>),
-    Load(fn(&Scope) -> Outcome),
-    Requests(fn(&Scope) -> Outcome),
+pub enum Judge {
+    WholeRun(fn(&Run) -> Vec<Finding>),
+    /// It needs one target's whole load, which one shard has not seen.
+    EachLoad(fn(&Scope) -> Outcome),
+    EachRequest(fn(&Scope) -> Outcome),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,36 +50,8 @@ pub enum Harm {
 }
 
 impl Rule {
-    const fn new(code: &'static str, judge: Judge) -> Self {
+    pub(super) const fn new(code: &'static str, judge: Judge) -> Self {
         Self { code, judge, experiments: &[], harms: &[], is_always_judged: false }
-    }
-
-    /// It looks at the run as a whole.
-    pub const fn of_run(code: &'static str, judge: fn(&Run) -> Vec<Finding>) -> Self {
-        Self::new(code, Judge::Run(judge))
-    }
-
-    /// It looks at one target, and needs its whole load, which one shard has not seen.
-    pub const fn of_load(code: &'static str, judge: fn(&Scope) -> Outcome) -> Self {
-        Self::new(code, Judge::Load(judge))
-    }
-
-    /// It looks at one target's requests one by one.
-    pub const fn of_requests(code: &'static str, judge: fn(&Scope) -> Outcome) -> Self {
-        Self::new(code, Judge::Requests(judge))
-    }
-
-    pub const fn tested_by(self, experiments: &'static [Experiment]) -> Self {
-        Self { experiments, ..self }
-    }
-
-    pub const fn harms(self, harms: &'static [Harm]) -> Self {
-        Self { harms, ..self }
-    }
-
-    /// For one that accounts for failures, or casts doubt on what was asked about.
-    pub const fn always_judged(self) -> Self {
-        Self { is_always_judged: true, ..self }
     }
 
     /// In the order of their experiments.
@@ -133,8 +107,7 @@ impl<'a> Scope<'a> {
 
     /// The steps of those experiments; in any run but a diagnosis, none.
     pub fn only(&self, experiments: &[Experiment]) -> Vec<&'a Step> {
-        let belongs = |step: &&Step| step.plan.experiment.is_some_and(|own| experiments.contains(&own));
-        self.steps.iter().copied().filter(belongs).collect()
+        self.steps.those(|step| step.plan.experiment.is_some_and(|own| experiments.contains(&own)))
     }
 
     pub fn outcome(&self, rule: &Rule) -> Outcome {
@@ -142,8 +115,8 @@ impl<'a> Scope<'a> {
             return outcome.clone();
         }
         let outcome = match rule.judge {
-            Judge::Load(judge) | Judge::Requests(judge) => judge(self),
-            Judge::Run(judge) => judge(self.run).pop().ok_or(Absent::Passed(String::new())),
+            EachLoad(judge) | EachRequest(judge) => judge(self),
+            WholeRun(judge) => judge(self.run).pop().ok_or(Absent::Passed(String::new())),
         };
         let outcome = outcome.map(|finding| Finding { code: rule.code, ..finding });
         self.known.borrow_mut().insert(rule.code, outcome.clone());

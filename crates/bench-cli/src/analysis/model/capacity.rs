@@ -243,7 +243,7 @@ impl<'a> LongRun<'a> {
             let computed = f64::from(call.input_tokens.saturating_sub(call.shared_tokens));
             self.server.seconds_alone(computed, call.output_tokens.into())
         };
-        mean(self.drawn.iter().map(|session| session.calls.iter().map(alone).sum())).unwrap_or(0.0)
+        mean(self.drawn.iter().map(|session| session.calls.iter().map(alone).sum::<f64>())).unwrap_or(0.0)
     }
 
     /// Whether requests hardly meet at that load, so that a lower one cannot help.

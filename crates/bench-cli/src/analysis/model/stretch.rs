@@ -214,7 +214,7 @@ impl<'a> Stretch<'a> {
 fn template_tokens(records: &[Record]) -> u32 {
     let openings = records.iter().filter(|record| record.turn == 0 && record.prefix_group.is_some());
     let beyond = |record: &Record| {
-        Some(record.cached_tokens.filter(|hit| *hit > 0)?.saturating_sub(record.shared_tokens).into())
+        Some(f64::from(record.cached_tokens.filter(|hit| *hit > 0)?.saturating_sub(record.shared_tokens)))
     };
     median(openings.filter_map(beyond)).unwrap_or(0.0) as u32
 }

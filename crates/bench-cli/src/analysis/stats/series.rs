@@ -1,5 +1,7 @@
 //! Arithmetic on short series of numbers.
 
+use std::borrow::Borrow;
+
 use crate::data::metric::Statistic;
 
 use crate::data::units::Micros;
@@ -17,8 +19,9 @@ pub fn peak_overlap(spans: impl IntoIterator<Item = (Micros, Micros)>) -> u64 {
     open.max().unwrap_or(0).max(0) as u64
 }
 
-pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let (sum, count) = values.into_iter().fold((0.0, 0_u64), |(sum, count), value| (sum + value, count + 1));
+pub fn mean(values: impl IntoIterator<Item = impl Borrow<f64>>) -> Option<f64> {
+    let (sum, count) =
+        values.into_iter().fold((0.0, 0_u64), |(sum, count), one| (sum + one.borrow(), count + 1));
     (count > 0).then(|| sum / count as f64)
 }
 
@@ -35,13 +38,13 @@ pub fn nearest_rank(quantile: f64, count: u64) -> Option<u64> {
 }
 
 /// For the short series that rules compare. A step's percentiles come from its histograms.
-pub fn quantile(values: impl IntoIterator<Item = f64>, quantile: f64) -> Option<f64> {
-    let mut values: Vec<f64> = values.into_iter().collect();
+pub fn quantile(values: impl IntoIterator<Item = impl Borrow<f64>>, quantile: f64) -> Option<f64> {
+    let mut values: Vec<f64> = values.into_iter().map(|value| *value.borrow()).collect();
     let rank = nearest_rank(quantile, values.len() as u64)?;
     Some(*values.select_nth_unstable_by(rank as usize - 1, f64::total_cmp).1)
 }
 
-pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+pub fn median(values: impl IntoIterator<Item = impl Borrow<f64>>) -> Option<f64> {
     quantile(values, 0.5)
 }
 

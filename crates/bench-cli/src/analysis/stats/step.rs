@@ -41,7 +41,19 @@ pub struct Step {
     pub ends: Vec<StepEnd>,
 }
 
+impl std::ops::Deref for Step {
+    type Target = StepSummary;
+
+    fn deref(&self) -> &StepSummary {
+        &self.summary
+    }
+}
+
 impl Step {
+    pub fn number(&self) -> usize {
+        self.summary.step
+    }
+
     pub fn sample_is_complete(&self) -> bool {
         self.sample.len() as u64 == self.summary.requests.sent
     }

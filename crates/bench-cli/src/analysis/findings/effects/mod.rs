@@ -5,7 +5,4 @@ mod period;
 mod sizes;
 mod trend;
 
-pub use contrast::Effect;
-pub use period::Rhythm;
-pub use sizes::*;
-pub use trend::Trend;
+pub use {contrast::Effect, period::Rhythm, sizes::*, trend::Trend};

@@ -3,9 +3,8 @@
 //! Neighbouring requests meet nearly the same machine, so the fit is to their ratios. One large jump counts little
 //! more than a small one, which keeps a load that sets in from passing for a climb.
 
-use super::contrast::{ABOVE, BELOW, Effect};
-use super::sizes::{GROSS, LEAST_NOISE};
-use crate::analysis::stats::median;
+use super::contrast::{ABOVE, BELOW};
+use crate::analysis::findings::prelude::*;
 
 const FARTHEST_NEIGHBOUR: usize = 3;
 /// Fewer times have no shape.
@@ -21,6 +20,7 @@ const LONGEST: usize = 200;
 #[derive(Clone, Copy, Debug)]
 pub struct Trend {
     pub effect: Effect,
+    pub middle_ms: f64,
     knee: f64,
     length: usize,
 }
@@ -28,38 +28,31 @@ pub struct Trend {
 impl Trend {
     /// The rounds share one shape, each at its own scale.
     pub fn fit(rounds: &[Vec<f64>]) -> Option<Self> {
-        let logs =
-            |times: &Vec<f64>| times.iter().take(LONGEST).map(|ms| ms.max(f64::EPSILON).ln()).collect();
+        let logs = |all: &Vec<f64>| all.iter().take(LONGEST).map(|ms| ms.max(f64::EPSILON).ln()).collect();
         let logs: Vec<Vec<f64>> = rounds.iter().map(logs).collect();
         let length = logs.iter().map(Vec::len).max().filter(|length| *length >= FEWEST)?;
         // The median bend of three times is about as large as the deviation of a difference of two.
-        let bends =
-            logs.iter().flat_map(|logs| logs.array_windows().map(|[a, b, c]| (a + c - 2.0 * b).abs()));
+        let bends = logs.iter().flat_map(|own| own.array_windows()).map(|[a, b, c]| (a + c - 2.0 * b).abs());
         let scatter = median(bends)?.max(LEAST_NOISE);
         let rest = |logs: &[f64], knee: f64, slowdown: f64| -> Vec<f64> {
             let shape = |place: usize| ((slowdown - 1.0) * (place as f64 / knee).min(1.0)).ln_1p();
             logs.iter().enumerate().map(|(place, log)| log - shape(place)).collect()
         };
-        let misfit =
-            |knee, slowdown| logs.iter().map(|logs| roughness(&rest(logs, knee, slowdown), scatter)).sum();
+        let misfit = |knee, by| logs.iter().map(|logs| roughness(&rest(logs, knee, by), scatter)).sum();
         let count = MOST_KNEES.min(KNEES_A_TIME * length);
         let knees = (0..count).map(|step| ((length - 1) as f64).powf(1.0 - step as f64 / (count - 1) as f64));
         // A climb is hardly larger than the times' range.
-        let all = || logs.iter().flatten().copied();
-        let range = all().fold(f64::MIN, f64::max) - all().fold(f64::MAX, f64::min) + scatter;
+        let range = most(logs.iter().flatten())? - least(logs.iter().flatten())? + scatter;
         let steps = MOST_SLOWDOWNS.min((range / SLOWDOWN_STEP.ln()) as i32 + 2);
         let grid = knees.flat_map(|knee| (0..steps).map(move |step| (knee, SLOWDOWN_STEP.powi(step))));
         let fits: Vec<(f64, f64, f64)> = grid.map(|(knee, by)| (misfit(knee, by), knee, by)).collect();
-        let &(best, knee, slowdown) = fits.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let &(best, knee, slowdown) = lowest(&fits, |fit| fit.0)?;
         let likely = |errors: f64| fits.iter().filter(move |fit| fit.0 <= best + errors * errors / 2.0);
         let low = likely(BELOW).map(|fit| fit.2).reduce(f64::min)?;
         let high = likely(ABOVE).filter(|fit| fit.1 == knee).map(|fit| fit.2).reduce(f64::max)?;
         let usual_ms = median(logs.iter().flat_map(|logs| rest(logs, knee, slowdown)))?.exp();
-        Some(Self {
-            effect: Effect { usual_ms, slow_ms: usual_ms * slowdown, bounds: [low, high] },
-            knee,
-            length,
-        })
+        let effect = Effect { usual_ms, slow_ms: usual_ms * slowdown, bounds: [low, high] };
+        Some(Self { effect, middle_ms: usual_ms.midpoint(effect.slow_ms), knee, length })
     }
 
     /// The number of the first request at the level, if enough followed it to call it one.
@@ -68,10 +61,6 @@ impl Trend {
         let requests = (self.knee + 1.3) as usize;
         let fewest = if self.effect.ratio() >= GROSS { 2 } else { FEWEST - 1 };
         (self.length >= requests + fewest).then_some(requests)
-    }
-
-    pub fn midpoint_ms(&self) -> f64 {
-        self.effect.usual_ms.midpoint(self.effect.slow_ms)
     }
 }
 
@@ -84,7 +73,6 @@ fn roughness(values: &[f64], scatter: f64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::findings::effects::Size;
 
     #[test]
     fn a_ramp_levels_off_despite_a_spike_and_neither_a_jump_nor_a_line_does() {

@@ -2,14 +2,10 @@
 //!
 //! They need not fill the slots, which behind a router they seldom do: a larger batch is slower too.
 
-use super::{other_traffic, streaming_penalty};
 use crate::analysis::findings::prelude::*;
-use crate::analysis::findings::signals::{noise::noise, stream::length_ms, stream::pace_ms};
 use crate::data::record::Outcome::CutOff;
 
-#[distributed_slice(RULES)]
-pub static RULE: Rule =
-    Rule::of_load("abandoned-work", judge).tested_by(&[HangUps, Ladder]).harms(&[Waits, Pace]);
+rule!("abandoned-work", EachLoad(judge), experiments: &[HangUps, Ladder], harms: &[Waits, Pace]);
 
 /// A frontend that is short of processor time takes seconds to work through hundreds of requests and their hang-ups.
 pub const NOTICED_AFTER: Micros = 4 * SECOND;
@@ -26,82 +22,61 @@ pub struct HangUpProbes<'a> {
 
 impl<'a> HangUpProbes<'a> {
     pub fn of(step: &'a Step) -> Option<Self> {
-        let tokens = step.sample.iter().map(|record| record.asked_output_tokens).max()?;
-        let abandoned =
-            || step.sample.iter().filter(|one| one.outcome == CutOff && one.asked_output_tokens == tokens);
-        let gone_at = abandoned().map(|record| record.end_us).max().unwrap_or(0);
-        let probes = || step.sample.iter().filter(|record| record.start_us >= gone_at && !record.is_failed());
-        let later = step.server_samples.iter().filter(|sample| sample.at_us >= gone_at + NOTICED_AFTER);
-        let waited =
-            |probe: &Record| first_output_ms(probe).unwrap_or(length_ms((probe.start_us, probe.end_us)));
-        Some(Self {
-            step,
-            abandoned: abandoned().count(),
-            wait_ms: median(probes().map(waited))?,
-            pace_ms: median(probes().filter_map(pace_ms)).unwrap_or(0.0),
-            still_held: median(
-                later.filter_map(|sample| Some(sample.running? + sample.queued.unwrap_or(0.0))),
-            ),
-        })
+        let sent = step.sample.iter().collect_vec();
+        let tokens = sent.iter().map(|record| record.asked_output_tokens).max()?;
+        let abandoned = sent.those(|one| one.outcome == CutOff && one.asked_output_tokens == tokens);
+        let gone_at = abandoned.iter().map(|record| record.end_us).max().unwrap_or(0);
+        let probes = sent.those(|record| record.start_us >= gone_at && !record.is_failed());
+        let wait_ms = median(probes.iter().map(|probe| length_ms((probe.start_us, begun_at(probe)))))?;
+        let later = step.server_samples.those(|sample| sample.at_us >= gone_at + NOTICED_AFTER);
+        let (abandoned, pace_ms) = (abandoned.len(), median(probes.each(pace_ms)).unwrap_or(0.0));
+        Some(Self { step, abandoned, wait_ms, pace_ms, still_held: median(later.each(held)) })
     }
 
-    fn is_counted_beside(&self, control: &Self) -> Option<bool> {
-        Some(self.still_held? - control.still_held.unwrap_or(0.0) > (self.abandoned as f64 / 2.0).max(2.0))
+    fn is_counted_beside(&self, control: &Self) -> bool {
+        self.still_held > Some(control.still_held.unwrap_or(0.0) + (self.abandoned as f64 / 2.0).max(2.0))
     }
 
     pub fn is_worse_than(&self, control: &Self) -> bool {
-        self.wait_ms >= Size::WAIT.over(control.wait_ms)
-            || self.pace_ms >= Size::SLOWER.over(control.pace_ms)
-            || self.is_counted_beside(control) == Some(true)
+        let is_slower = self.pace_ms >= Size::SLOWER.over(control.pace_ms);
+        self.wait_ms >= Size::WAIT.over(control.wait_ms) || is_slower || self.is_counted_beside(control)
     }
 }
 
 fn judge(scope: &Scope) -> Outcome {
     let all = scope.only(&[HangUps]).into_iter().filter_map(HangUpProbes::of);
-    let (trials, controls): (Vec<HangUpProbes>, Vec<HangUpProbes>) =
-        all.partition(|trial| trial.abandoned > 0);
+    let (trials, controls): (Vec<_>, Vec<_>) = all.partition(|trial| trial.abandoned > 0);
     let contrast = |of: fn(&HangUpProbes) -> f64| {
-        let [idle, after] = [&controls, &trials].map(|arm| arm.iter().map(of).collect::<Vec<_>>());
+        let [idle, after] = [&controls, &trials].map(|arm| arm.iter().map(of).collect_vec());
         Effect::contrast(&idle, &after, noise(scope)).ok_or("no client hung up before its answer ended")
     };
     let (wait, pace) = (contrast(|one| one.wait_ms)?, contrast(|one| one.pace_ms)?);
-    let (abandoned, [idle_wait, waited], [idle_pace, paced]) =
-        (trials[0].abandoned, wait.in_words(), pace.in_words());
+    let ([idle_wait, waited], [idle_pace, paced]) = (wait.in_words(), pace.in_words());
+    let (abandoned, control, has_waited) = (trials[0].abandoned, &controls[0], wait.exceeds(Size::WAIT));
     let seen = format!(
         "{abandoned} clients hung up, a new request had a TTFT of {waited} and a step of {paced}, against \
          {idle_wait} and {idle_pace} on the idle server"
     );
     if !trials.iter().all(|trial| controls.iter().all(|control| trial.is_worse_than(control))) {
-        return passed(format!("after {seen}"));
+        pass!("after {seen}");
     }
-    require(trials.len() > 1, "requests were slow after hang-ups, but that was tried only once")?;
+    require!(trials.len() > 1, "requests were slow after hang-ups, but that was tried only once");
     scope.rule_out(&[&streaming_penalty::RULE])?;
-    let steps: Vec<&Step> = trials.iter().map(|trial| trial.step).collect();
-    let counts = || trials.iter().map(|trial| trial.is_counted_beside(&controls[0]));
-    let counted = most(trials.iter().filter_map(|trial| trial.still_held))
-        .filter(|_| counts().all(|is| is == Some(true)));
-    let has_waited = wait.exceeds(Size::WAIT);
-    match counted {
-        Some(_) => {}
-        // A server that is slow for a while after any load would show no such requests.
-        None if trials.iter().any(|trial| {
-            trial.still_held.zip(controls[0].still_held).is_some_and(|(own, idle)| own <= idle)
-        }) =>
-        {
-            return passed(format!("its metrics showed none of {abandoned} abandoned requests"));
-        }
-        None if has_waited => rule_out_lag(&steps, |step| has_stalled(step, wait.added_ms()))?,
-        None => {
-            trials.get(2).ok_or("steps were slow after hang-ups, but a passing load may meet two trials")?;
-            pace.decide(Size::SLOWER, &format!("after {seen}"))?;
-            let idle_ms =
-                quantile(all_finished(&scope.only(&[Probes, Rest])).filter_map(pace_ms), 1.0 / SLIGHT);
-            require(
-                idle_ms.is_none_or(|ms| SLIGHT * ms < pace.slow_ms),
-                "steps were slow after hang-ups, but at times as slow without",
-            )?;
-            scope.rule_out_if(pace.ratio() < CLEAR, &other_traffic::RULE)?;
-        }
+    let steps = trials.iter().map(|trial| trial.step).collect_vec();
+    let held = trials.iter().filter_map(|trial| trial.still_held).collect_vec();
+    let counted = most(&held).filter(|_| trials.iter().all(|trial| trial.is_counted_beside(control)));
+    // A server that is slow for a while after any load would show no such requests.
+    if held.iter().any(|own| Some(*own) <= control.still_held) {
+        pass!("its metrics showed none of {abandoned} abandoned requests");
+    } else if counted.is_none() && has_waited {
+        rule_out_lag(&steps, |step| has_stalled(step, wait.added_ms()))?;
+    } else if counted.is_none() {
+        require!(trials.len() > 2, "steps were slow after hang-ups, but a passing load may meet two trials");
+        pace.decide(Size::SLOWER, &format!("after {seen}"))?;
+        let idle_ms = quantile(all_finished(&scope.only(&[Probes, Rest])).filter_map(pace_ms), 1.0 / SLIGHT);
+        let is_unusual = idle_ms < Some(pace.slow_ms / SLIGHT);
+        require!(is_unusual, "steps were slow after hang-ups, but at times as slow without");
+        scope.rule_out_if(pace.ratio() < CLEAR, &other_traffic::RULE)?;
     }
     let held = counted.map_or(String::new(), |held| format!(" Its metrics still showed {held:.0} requests."));
     let message = format!("After {seen}.{held} The server finishes answers that nobody reads.");
@@ -117,36 +92,23 @@ fn judge(scope: &Scope) -> Outcome {
 mod tests {
     use crate::analysis::findings::fixtures::*;
 
-    /// Controls and trials in turn, whose probes have these TTFTs and gaps.
-    fn hang_ups<const N: usize>(probes: [(u64, u64); N]) -> Run {
-        after_idle_probes(10, probes)
-    }
-
-    fn after_idle_probes<const N: usize>(idle_gap_ms: u64, probes: [(u64, u64); N]) -> Run {
-        let idle = request(0, 32, (0..20).map(|token| 30 + idle_gap_ms * token));
-        let idle = (Probes, closed(1, 32, 20), vec![idle]);
+    /// Idle probes with that gap. Then controls and trials in turn, whose probes have these TTFTs and gaps.
+    fn hang_ups(idle_gap_ms: u64, probes: &[(u64, u64)]) -> Run {
+        let idle = (Probes, burst(1, 32, 20, |_, token| 30 + idle_gap_ms * token));
         let gone = Record { outcome: Outcome::CutOff, asked_output_tokens: 300, ..request(0, 32, [30, 40]) };
-        let step = |(place, (wait_ms, gap_ms)): (usize, (u64, u64))| {
+        let steps = probes.iter().enumerate().map(|(place, (wait_ms, gap_ms))| {
             let probe = request(2000, 32, (0..20).map(|token| 2000 + wait_ms + gap_ms * token));
-            let records = std::iter::repeat_n(gone.clone(), place % 2 * 8).chain([probe]);
-            (HangUps, closed(1, 32, 20), records.collect())
-        };
-        diagnosis(
-            "abandoned-work",
-            [idle].into_iter().chain(probes.into_iter().enumerate().map(step)).collect(),
-        )
+            (HangUps, (closed(1, 32, 20), [vec![gone.clone(); place % 2 * 8], vec![probe]].concat()))
+        });
+        diagnosis("abandoned-work", [idle].into_iter().chain(steps))
     }
 
     #[test]
     fn a_wait_or_a_slower_step_counts_if_it_comes_and_goes_with_the_hang_ups() {
-        insta::assert_snapshot!(wording(&hang_ups([(30, 10), (3000, 10), (30, 10), (3000, 10)])));
-        assert_eq!(
-            codes(&hang_ups([(30, 10), (40, 14), (30, 10), (40, 14), (30, 10), (40, 14)])),
-            ["abandoned-work"]
-        );
-        assert_eq!(codes(&hang_ups([(30, 10), (40, 14), (40, 14), (40, 14), (30, 10), (40, 14)])), [""; 0]);
-        let beside_a_neighbour =
-            after_idle_probes(14, [(30, 10), (40, 14), (30, 10), (40, 14), (30, 10), (40, 14)]);
-        assert_eq!(codes(&beside_a_neighbour), [""; 0]);
+        let (idle, slow) = ((30, 10), (40, 14));
+        assert_snapshot!(wording(&hang_ups(10, &[idle, (3000, 10)].repeat(2))));
+        assert_eq!(codes(&hang_ups(10, &[idle, slow].repeat(3))), ["abandoned-work"]);
+        assert_eq!(codes(&hang_ups(10, &[idle, slow, slow, slow, idle, slow])), NOTHING);
+        assert_eq!(codes(&hang_ups(14, &[idle, slow].repeat(3))), NOTHING, "a neighbour does as much");
     }
 }

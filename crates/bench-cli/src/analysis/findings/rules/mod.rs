@@ -1,4 +1,4 @@
-//! The registry. A finding is one line here and one file, with its `RULE`, its wording and its tests.
+//! The registry. A finding is one line here and one file, with its `rule!`, its wording and its tests.
 
 pub mod abandoned_work;
 pub mod batch_cliff;

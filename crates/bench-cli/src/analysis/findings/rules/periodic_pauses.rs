@@ -1,12 +1,8 @@
 //! `periodic-pauses`: all streams pause again and again, though no prompt arrives.
 
-use super::other_traffic;
-use crate::analysis::findings::effects::Rhythm;
 use crate::analysis::findings::prelude::*;
-use crate::analysis::findings::signals::{clumps::clumps, pauses::Pauses};
 
-#[distributed_slice(RULES)]
-pub static RULE: Rule = Rule::of_load("periodic-pauses", judge).tested_by(&[LongAnswers]).harms(&[Gaps]);
+rule!("periodic-pauses", EachLoad(judge), experiments: &[LongAnswers], harms: &[Gaps]);
 
 /// Without a rhythm, so many long pauses are more than a busy machine's hiccups.
 const FEWEST_IRREGULAR: usize = 5;
@@ -14,44 +10,34 @@ const FEWEST_IRREGULAR: usize = 5;
 const SHORTEST_WATCH_MS: f64 = 30_000.0;
 
 fn judge(scope: &Scope) -> Outcome {
-    let steps = scope.of(&[LongAnswers, GivenLoad]).into_iter().filter(|step| clumps(step).is_none());
-    let watched: Vec<Pauses> = steps.filter_map(Pauses::of).collect();
-    if let Some((pauses, rhythm)) = watched.iter().find_map(|pauses| Some((pauses, pauses.rhythm()?))) {
-        return Ok(finding(pauses, rhythm, "every"));
+    let watched = scope.of(&[LongAnswers, GivenLoad]).those(|step| clumps(step).is_none()).each(Pauses::of);
+    if let Some(finding) = watched.iter().find_map(|own| Some(finding(own, own.rhythm()?, "every"))) {
+        return Ok(finding);
     }
     // Only a diagnosis has looked for the other traffic that pauses streams at random.
     for pauses in watched.iter().filter(|_| scope.is_diagnosis()) {
         // On a CPU a step is long, and a neighbour can double or triple it.
-        let long =
-            || pauses.longer_than(HICCUP_MS.max(GROSS * GROSS * pauses.usual_gap_ms)).map(|pause| pause.ms);
-        if let Some((count @ FEWEST_IRREGULAR.., pause_ms)) = median(long()).map(|ms| (long().count(), ms)) {
+        let long = pauses.lengths_from(HICCUP_MS.max(GROSS * GROSS * pauses.usual_gap_ms));
+        if let (count @ FEWEST_IRREGULAR.., Some(pause_ms)) = (long.len(), median(long)) {
             scope.rule_out(&[&other_traffic::RULE])?;
             rule_out_lag(&[pauses.step], |step| has_stalled(step, pause_ms))?;
-            return Ok(finding(
-                pauses,
-                Rhythm { count, period_ms: pauses.watched_ms / count as f64, pause_ms },
-                "on average every",
-            ));
+            let period_ms = pauses.watched_ms / count as f64;
+            return Ok(finding(pauses, Rhythm { count, period_ms, pause_ms }, "on average every"));
         }
     }
-    let watched_ms =
-        most(watched.iter().map(|pauses| pauses.watched_ms)).filter(|ms| *ms >= SHORTEST_WATCH_MS);
-    passed(format!(
-        "streams ran for {} without recurring pauses",
-        milliseconds(watched_ms.ok_or("no streams could be watched for long")?)
-    ))
+    let watched_ms = most(watched.iter().map(|pauses| pauses.watched_ms)).unwrap_or(0.0);
+    require!(watched_ms >= SHORTEST_WATCH_MS, "no streams could be watched for long");
+    pass!("streams ran for {} without recurring pauses", milliseconds(watched_ms))
 }
 
 fn finding(pauses: &Pauses, Rhythm { count, period_ms, pause_ms }: Rhythm, when: &str) -> Finding {
-    let is_frontend = 2.0 * share_of(pauses.longer_than(pause_ms / 2.0), |pause| pause.caught_up) > 1.0;
-    let place = match is_frontend {
+    let caught_up = share_of(pauses.all.those(|one| 2.0 * one.ms >= pause_ms), |one| one.caught_up) > 0.5;
+    let place = match caught_up {
         true => "The held tokens then came at once, so the frontend or a proxy",
         false => "No tokens were made up for, so the engine's process",
     };
-    let rival = match pauses.step.summary.server {
-        Some(_) => "",
-        None => ". Without its metrics, a client that sends long prompts at that interval is not ruled out",
-    };
+    let rival = ". Without its metrics, a client that sends long prompts at that interval is not ruled out";
+    let rival = if pauses.step.server.is_some() { "" } else { rival };
     let [pause, period, gap] = [pause_ms, period_ms, pauses.usual_gap_ms].map(milliseconds);
     let message = format!(
         "Streams paused together {count} times, for about {pause} {when} {period}, with no prompt of llmbench's to \
@@ -61,7 +47,7 @@ fn finding(pauses: &Pauses, Rhythm { count, period_ms, pause_ms }: Rhythm, when:
     let advice = "Log Python's collections (`gc.callbacks`) and freeze the heap after start-up (`gc.freeze`). Look for \
                   a scraper or a log flush with that period, and for a CPU quota on the container.";
     let evidence =
-        json!({"pauses": count, "pause_ms": pause_ms, "period_ms": period_ms, "caught_up": is_frontend});
+        json!({"pauses": count, "pause_ms": pause_ms, "period_ms": period_ms, "caught_up": caught_up});
     Finding::new(message, advice, evidence, &[pauses.step]).costing(pause_ms / period_ms, "a stream's time")
 }
 
@@ -79,7 +65,7 @@ mod tests {
 
     #[test]
     fn pauses_count_only_where_no_prompt_of_ours_was_being_read() {
-        insta::assert_snapshot!(wording(&paused(false)));
-        assert_eq!(codes(&paused(true)), [""; 0]);
+        assert_snapshot!(wording(&paused(false)));
+        assert_eq!(codes(&paused(true)), NOTHING);
     }
 }

@@ -2,30 +2,22 @@
 
 use crate::analysis::findings::prelude::*;
 
-#[distributed_slice(RULES)]
-pub static RULE: Rule = Rule::of_run("poor-overlap", judge).harms(&[Figures]);
+rule!("poor-overlap", WholeRun(judge), harms: &[Figures]);
 
 fn judge(run: &Run) -> Vec<Finding> {
-    let poor: Vec<&Step> = run.steps.iter().filter(|step| step.summary.overlaps_poorly()).collect();
-    let overlaps = poor.iter().filter_map(|step| Some((step, step.summary.overlap?)));
-    let Some((step, overlap)) = overlaps.min_by(|a, b| a.1.share.total_cmp(&b.1.share)) else {
-        return Vec::new();
-    };
-    let mut cause = format!(
-        "Shard {} began {} after the first",
-        overlap.last_to_begin,
-        milliseconds(overlap.start_skew_ms)
-    );
-    let advice = match run.plan().timetable {
-        _ if overlap.start_skew_ms < QUICK * overlap.apart_ms => {
-            cause = "They began together, and some finished long before the others".into();
-            "End the steps by --duration, not by --requests, so that a slower shard ends with the rest."
-        }
-        None => "Give every shard the same --start-at, far enough ahead for all to be ready.",
-        Some(_) => {
-            "Give every shard the same --start-at, far enough ahead for all to be ready, and check their clocks. If a \
-             step overran its time, raise --step-time or use --duration."
-        }
+    let poor = run.steps.iter().filter(|step| step.overlaps_poorly()).collect_vec();
+    let worst = lowest(poor.each(|step| Some((step, step.overlap?))), |(_, overlap)| overlap.share);
+    let Some((step, overlap)) = worst else { return Vec::new() };
+    let (shard, skew) = (overlap.last_to_begin, milliseconds(overlap.start_skew_ms));
+    let mut cause = format!("Shard {shard} began {skew} after the first");
+    let advice = if overlap.start_skew_ms < QUICK * overlap.apart_ms {
+        cause = "They began together, and some finished long before the others".into();
+        "End the steps by --duration, not by --requests, so that a slower shard ends with the rest."
+    } else if run.plan().timetable.is_none() {
+        "Give every shard the same --start-at, far enough ahead for all to be ready."
+    } else {
+        "Give every shard the same --start-at, far enough ahead for all to be ready, and check their clocks. If a \
+         step overran its time, raise --step-time or use --duration."
     };
     let (title, percent) = (step.plan.title(), overlap.share * 100.0);
     let message = format!(

@@ -1,16 +1,11 @@
 //! `prefill-stall`: running streams pause for long while the engine reads a long prompt.
 
 use crate::analysis::findings::prelude::*;
-use crate::analysis::findings::remedy::settings;
-use crate::analysis::findings::signals::injection::Injection;
-use crate::data::experiment::Experiment;
 
-#[distributed_slice(RULES)]
-pub static RULE: Rule =
-    Rule::of_load("prefill-stall", judge).tested_by(&[Experiment::Injection, Ladder]).harms(&[Gaps]);
+rule!("prefill-stall", EachLoad(judge), experiments: &[Experiment::Injection, Ladder], harms: &[Gaps]);
 
 /// vLLM's default. A pause for not much more than so many tokens is the price of batching.
-const USUAL_PIECE: f64 = 2048.0;
+const USUAL_PIECE: u32 = 2048;
 /// On a slow device, even a usual piece is too large once it takes this long.
 const INTOLERABLE_MS: f64 = 1500.0;
 
@@ -23,76 +18,58 @@ fn is_read_whole(injection: &Injection) -> bool {
 }
 
 fn has_large_pieces(injection: &Injection) -> bool {
-    piece_tokens(injection) > SLIGHT * NOTABLE * USUAL_PIECE
+    piece_tokens(injection) > SLIGHT * NOTABLE * f64::from(USUAL_PIECE)
 }
 
 /// Whether the pause would be a finding, if it came again. One that has no bound matters sooner.
-pub fn is_suspect(injection: &Injection) -> bool {
-    let noticeable_ms = if is_read_whole(injection) { NOTICEABLE_MS / 2.0 } else { NOTICEABLE_MS };
-    injection.is_long(
-        injection.engine_pause_ms,
-        if has_large_pieces(injection) { noticeable_ms } else { INTOLERABLE_MS },
-    )
+pub fn is_suspect(one: &Injection) -> bool {
+    let noticeable_ms = if is_read_whole(one) { NOTICEABLE_MS / 2.0 } else { NOTICEABLE_MS };
+    one.is_long(one.engine_pause_ms, if has_large_pieces(one) { noticeable_ms } else { INTOLERABLE_MS })
 }
 
 fn judge(scope: &Scope) -> Outcome {
     let all = Injection::longest(scope, |one| one.engine_pause_ms)?;
-    let long @ Injection { tokens, engine_pause_ms: pause_ms, wait_ms, usual_gap_ms, .. } = all[0];
-    let ([pause, wait, gap], piece) =
-        ([pause_ms, wait_ms, usual_gap_ms].map(milliseconds), piece_tokens(&long));
-    if !is_suspect(&long) {
+    let long @ &Injection { tokens, engine_pause_ms: pause_ms, wait_ms, usual_gap_ms, .. } = &all[0];
+    let [pause, wait, gap] = [pause_ms, wait_ms, usual_gap_ms].map(milliseconds);
+    let (piece, is_whole, steps) = (piece_tokens(long), is_read_whole(long), all.each(|one| Some(one.step)));
+    if !is_suspect(long) {
         let seen = format!("streams paused for {pause} of the {wait} that a prompt of {tokens} tokens took");
-        return if is_read_whole(&long) {
-            Err(format!("{seen}, and a longer one may be read whole too").into())
-        } else {
-            passed(seen)
-        };
+        require!(!is_whole, "{seen}, and a longer one may be read whole too");
+        pass!("{seen}");
     }
-    all.get(1).ok_or("streams paused, but only one long prompt was read")?;
-    let steps: Vec<&Step> = all.iter().map(|one| one.step).collect();
+    require!(all.len() > 1, "streams paused, but only one long prompt was read");
     rule_out_lag(&steps, |step| has_stalled(step, pause_ms))?;
-    let how = if is_read_whole(&long) {
-        "in one piece".into()
-    } else {
-        format!("in pieces of about {piece:.0} tokens")
-    };
+    let how = if is_whole { "in one piece".into() } else { format!("in pieces of about {piece:.0} tokens") };
     let message = format!(
         "Running streams paused for {pause} when a prompt of {tokens} tokens arrived; their usual gap is {gap}. The \
          server reads a prompt {how}, and decodes nothing meanwhile."
     );
     // A piece costs what its tokens do, beside a usual step.
-    let paused_ms = |tokens: f64| usual_gap_ms + (long.piece_ms - usual_gap_ms) * tokens / piece;
-    let mut sizes =
-        std::iter::successors(Some(USUAL_PIECE), |size| Some(size / 2.0).filter(|size| *size >= 1.0));
-    let size = sizes.find(|size| paused_ms(*size) < NOTICEABLE_MS.max(GROSS * usual_gap_ms)).unwrap_or(1.0);
-    let [vllm, sglang, llama, own] = [
-        "--enable-chunked-prefill --max-num-batched-tokens",
-        "--enable-mixed-chunk --chunked-prefill-size",
-        "--batch-size",
-        "--prefill-chunk",
-    ]
-    .map(|flag| format!("{flag} {size}"));
-    let is_off = is_read_whole(&long);
-    let vllm = if is_off { &vllm } else { vllm.trim_start_matches("--enable-chunked-prefill ") };
-    let own = if is_off { own + ", without --no-chunked-prefill" } else { own };
-    let all = [
-        (Vllm, vllm),
-        (Sglang, &sglang),
-        (LlamaCpp, &llama),
-        (TensorrtLlm, "enable_chunked_context and max_num_tokens"),
-        (Llmbench, &own),
-    ];
+    let paused_ms = |tokens: u32| usual_gap_ms + (long.piece_ms - usual_gap_ms) * f64::from(tokens) / piece;
+    let mut sizes = (0..=USUAL_PIECE.ilog2()).map(|halvings| USUAL_PIECE >> halvings);
+    let size = sizes.find(|size| paused_ms(*size) < NOTICEABLE_MS.max(GROSS * usual_gap_ms)).unwrap_or(1);
+    let (flags, shorter) = (chunking(scope, size, is_whole), milliseconds(paused_ms(size)));
     let advice = format!(
-        "Have prompts read in pieces of {size} tokens, in the same steps as the streams{}. The pause then goes from \
-         {pause} to about {}.",
-        settings(scope, &all),
-        milliseconds(paused_ms(size))
+        "Have prompts read in pieces of {size} tokens, in the same steps as the streams{flags}. The pause then goes \
+         from {pause} to about {shorter}."
     );
     let evidence = json!({"prompt_tokens": tokens, "pause_ms": pause_ms, "piece_tokens": piece.round(),
                           "remedy": {"settings": {"token_budget": size.to_string()}, "pause_ms": [pause_ms, paused_ms(size)]}});
-    let finding =
-        Finding::new(message, advice, evidence, &steps).only_a_note_if(!is_off && !has_large_pieces(&long));
-    Ok(finding.costing(1.0 - paused_ms(size) / pause_ms, "the longest gap"))
+    let (finding, cost) = (Finding::new(message, advice, evidence, &steps), 1.0 - paused_ms(size) / pause_ms);
+    Ok(finding.only_a_note_if(!is_whole && !has_large_pieces(long)).costing(cost, "the longest gap"))
+}
+
+fn chunking(scope: &Scope, size: u32, is_off: bool) -> String {
+    let (vllm, own) =
+        if is_off { ("--enable-chunked-prefill ", ", without --no-chunked-prefill") } else { ("", "") };
+    let all = [
+        (Vllm, &*format!("{vllm}--max-num-batched-tokens {size}")),
+        (Sglang, &format!("--enable-mixed-chunk --chunked-prefill-size {size}")),
+        (LlamaCpp, &format!("--batch-size {size}")),
+        (TensorrtLlm, "enable_chunked_context and max_num_tokens"),
+        (Llmbench, &format!("--prefill-chunk {size}{own}")),
+    ];
+    settings(scope, &all)
 }
 
 #[cfg(test)]
@@ -112,7 +89,7 @@ mod tests {
 
     #[test]
     fn a_whole_prompt_or_a_large_piece_is_a_stall_and_the_usual_piece_is_not() {
-        insta::assert_snapshot!(wording(&injected(32_000)) + &wording(&injected(8000)));
-        assert_eq!(codes(&injected(2000)), [""; 0]);
+        assert_snapshot!(wording(&injected(32_000)) + &wording(&injected(8000)));
+        assert_eq!(codes(&injected(2000)), NOTHING);
     }
 }

@@ -1,12 +1,8 @@
 //! `throttling`: the server slows down under sustained load, and is fast again after a rest.
 
-use super::other_traffic;
 use crate::analysis::findings::prelude::*;
-use crate::analysis::findings::signals::{noise::noise, probes::Checkpoint, stream::pace_ms};
 
-#[distributed_slice(RULES)]
-pub static RULE: Rule =
-    Rule::of_load("throttling", judge).tested_by(&[Sustained, Ladder, Rest]).harms(&[Pace]);
+rule!("throttling", EachLoad(judge), experiments: &[Sustained, Ladder, Rest], harms: &[Pace]);
 
 /// The slow state must have lasted this long, which a neighbour's passing load seldom does.
 pub const HOT_SPELL: Micros = 12 * SECOND;
@@ -20,47 +16,38 @@ pub fn step_pace_ms(step: &Step) -> Option<f64> {
 
 /// From the first request of the steps to the end of the last.
 fn span(steps: &[&Step]) -> Micros {
-    let moments =
-        steps.iter().flat_map(|step| &step.sample).flat_map(|record| [record.start_us, record.end_us]);
+    let moments = all_sent(steps).flat_map(|record| [record.start_us, record.end_us]);
     moments.minmax().into_option().map_or(0, |(first, last)| last - first)
 }
 
 fn judge(scope: &Scope) -> Outcome {
     let checkpoints = Checkpoint::all(scope);
-    let rested = checkpoints.iter().find(|one| one.is_rested()).ok_or("no rest followed a sustained load")?;
-    let is_before = |step: &&Step| step.summary.step < rested.step.summary.step;
-    let (before, after): (Vec<&Step>, Vec<&Step>) = scope.only(&[Sustained]).into_iter().partition(is_before);
+    let rested = checkpoints.iter().find(|one| one.is_rested).ok_or("no rest followed a sustained load")?;
+    let is_before = |step: &Step| step.number() < rested.step.number();
+    let loads = scope.only(&[Sustained]);
+    let (before, after) = loads.split_at(loads.those(is_before).len());
     let hot = &before[(0..before.len()).rfind(|from| span(&before[*from..]) >= HOT_SPELL).unwrap_or(0)..];
-    let [cool_ms, hot_ms] =
-        [&after[..], hot].map(|steps| steps.iter().filter_map(|step| step_pace_ms(step)).collect_vec());
-    let last_probes = checkpoints.iter().rfind(|one| is_before(&one.step));
+    let (cool_ms, hot_ms) = (after.each(step_pace_ms), hot.each(step_pace_ms));
+    let last_probes = checkpoints.iter().rfind(|one| is_before(one.step));
     let hot_probes = last_probes.filter(|one| one.pace_ms >= SLIGHT * rested.pace_ms).map(|one| one.step);
-    let have_probes_cooled = hot_probes.is_some();
     // A device can heat up again within a burst, so the quicker one counts where the probes bear it out.
-    let cool_ms = if have_probes_cooled { least(cool_ms) } else { most(cool_ms) };
+    let cool_ms = if hot_probes.is_some() { least(cool_ms) } else { most(cool_ms) };
     // Bursts that follow each other meet the same machine, so the spell counts as two moments and the rest as one.
-    let halves = hot_ms
-        .chunks(hot_ms.len().div_ceil(2).max(1))
-        .filter_map(|half| quantile(half.iter().copied(), QUICK))
-        .collect_vec();
-    let effect = Effect::contrast(&Vec::from_iter(cool_ms), &halves, noise(scope))
-        .ok_or("too little of the sustained load finished")?;
-    let loads = scope.only(&[Ladder, LongAnswers, Sustained]).into_iter().filter(is_before);
-    let load: Micros = loads.map(|step| span(&[step])).sum();
-    let ([cool, slow], [loaded, rest]) =
-        (effect.in_words(), [load, rested.step.plan.pause.0].map(to_ms).map(milliseconds));
+    let halves = hot_ms.chunks(hot_ms.len().div_ceil(2).max(1)).filter_map(|half| quantile(half, QUICK));
+    let effect = Effect::contrast(cool_ms.as_slice(), &halves.collect_vec(), noise(scope));
+    let effect = effect.ok_or("too little of the sustained load finished")?;
+    let load = scope.only(&[Ladder, LongAnswers, Sustained]).those(is_before).chunks(1).map(span).sum();
+    let [loaded, rest] = [load, rested.step.plan.pause.0].map(to_ms).map(milliseconds);
+    let ([cool, slow], Effect { usual_ms, slow_ms, .. }) = (effect.in_words(), effect);
+    require!(load >= WARMING || effect.exceeds(Size::SLOWER), "there was time for only {loaded} of load");
     let seen = format!("a step took {slow} after {loaded} of load, and {cool} after a rest");
-    require(
-        load >= WARMING || effect.exceeds(Size::SLOWER),
-        format!("there was time for only {loaded} of load"),
-    )?;
     effect.decide(Size::SLOWER, &seen)?;
-    let spell = hot.iter().copied().chain(hot_probes).collect_vec();
-    let has_lasted = span(&spell) >= HOT_SPELL && quantile(hot_ms, QUICK) >= Some(SLIGHT * effect.usual_ms);
-    require(has_lasted, "the server was slower under sustained load, but not for long")?;
+    let spell = span(&[hot, hot_probes.as_slice()].concat());
+    let has_lasted = spell >= HOT_SPELL && quantile(hot_ms, QUICK) >= Some(SLIGHT * usual_ms);
+    require!(has_lasted, "the server was slower under sustained load, but not for long");
     // Short requests also clear out what long ones have left in the slots, which a rest does not.
-    let has_recovered = rested.pace_ms < SLIGHT * checkpoints[0].pace_ms || have_probes_cooled;
-    require(has_recovered, "the load ran faster after the rest, but the probes were still slow")?;
+    let has_recovered = rested.pace_ms < SLIGHT * checkpoints[0].pace_ms || hot_probes.is_some();
+    require!(has_recovered, "the load ran faster after the rest, but the probes were still slow");
     scope.rule_out(&[&other_traffic::RULE])?;
     rule_out_lag(hot, is_swamped)?;
     let message = format!(
@@ -69,10 +56,9 @@ fn judge(scope: &Scope) -> Outcome {
     );
     let advice = "Watch the device's clocks and throttle reasons under load (`nvidia-smi -q -d PERFORMANCE`), and the \
                   machine's CPU credits. Plan capacity from a long run: a short one flatters this server.";
-    let evidence =
-        json!({"loaded_ms": effect.slow_ms, "rested_ms": effect.usual_ms, "slowdown": effect.ratio()});
-    Ok(Finding::new(message, advice, evidence, &[hot, &after].concat())
-        .costing(effect.share(), "TPOT under sustained load"))
+    let evidence = json!({"loaded_ms": slow_ms, "rested_ms": usual_ms, "slowdown": effect.ratio()});
+    let finding = Finding::new(message, advice, evidence, &[hot, after].concat());
+    Ok(finding.costing(effect.share(), "TPOT under sustained load"))
 }
 
 #[cfg(test)]
@@ -81,20 +67,17 @@ mod tests {
 
     /// Steps of a second each, a rest, and one more.
     fn load_and_rest(gap_ms: fn(u64) -> u64, rested_ms: u64) -> Run {
-        let answer = |second: u64, gap_ms: u64| {
-            vec![request(1000 * second, 32, (1..=1000 / gap_ms).map(|n| 1000 * second + gap_ms * n))]
-        };
-        let (plan, rest) = (closed(1, 32, 20), StepPlan { pause: Span(30 * SECOND), ..closed(1, 32, 20) });
-        let load = (0..24).map(|second| (Sustained, plan.clone(), answer(second, gap_ms(second))));
-        let rested = [(Rest, rest, answer(54, rested_ms)), (Sustained, plan.clone(), answer(55, rested_ms))];
-        diagnosis("throttling", load.chain(rested).collect())
+        let answer = |from, gap_ms: u64| request(from, 32, (1..=1000 / gap_ms).map(|n| from + gap_ms * n));
+        let step = |second: u64, gap_ms| (closed(1, 32, 20), vec![answer(1000 * second, gap_ms)]);
+        let rested = [(Rest, after_idling(30, step(54, rested_ms))), (Sustained, step(55, rested_ms))];
+        diagnosis("throttling", (0..24).map(|second| (Sustained, step(second, gap_ms(second)))).chain(rested))
     }
 
     #[test]
     fn the_slowdown_must_last_and_a_rest_must_undo_it() {
-        insta::assert_snapshot!(wording(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 10)));
-        assert_eq!(codes(&load_and_rest(|second| if second < 15 { 10 } else { 16 }, 10)), [""; 0]);
-        assert_eq!(codes(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 16)), [""; 0]);
-        assert_eq!(codes(&load_and_rest(|second| 10 + second % 5 * 2, 10)), [""; 0]);
+        assert_snapshot!(wording(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 10)));
+        assert_eq!(codes(&load_and_rest(|second| if second < 15 { 10 } else { 16 }, 10)), NOTHING);
+        assert_eq!(codes(&load_and_rest(|second| if second < 8 { 10 } else { 16 }, 16)), NOTHING);
+        assert_eq!(codes(&load_and_rest(|second| 10 + second % 5 * 2, 10)), NOTHING);
     }
 }

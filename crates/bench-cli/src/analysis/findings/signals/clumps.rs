@@ -1,7 +1,6 @@
 //! Whether the tokens of a stream arrive in clumps.
 
 use crate::analysis::findings::prelude::*;
-use crate::data::plan::TokenSource;
 
 /// Chunks this close came in one delivery: no model decodes so fast.
 const SAME_DELIVERY: Micros = 150;
@@ -12,7 +11,7 @@ const SHORTEST_ANSWER: f64 = 16.0;
 pub const SHORTEST_HOLD_MS: f64 = 15.0;
 
 #[derive(Clone, Copy)]
-pub struct ChunkBursts {
+pub struct Clump {
     pub tokens: f64,
     pub wait_ms: f64,
     pub is_whole: bool,
@@ -27,40 +26,30 @@ pub fn answer_tokens(record: &Record) -> f64 {
 }
 
 /// The typical clump, if nearly all of the step's answers came in clumps.
-pub fn clumps(step: &Step) -> Option<ChunkBursts> {
+pub fn clumps(step: &Step) -> Option<Clump> {
     let long = finished(step).filter(|record| record.streamed && answer_tokens(record) >= SHORTEST_ANSWER);
-    let answers: Vec<Option<ChunkBursts>> = long.map(clumps_of).collect();
-    let typical = |of: fn(&ChunkBursts) -> f64| median(answers.iter().flatten().map(of));
-    (NOTABLE * share_of(&answers, Option::is_some) >= 1.0).then_some(ChunkBursts {
-        tokens: typical(|clumps| clumps.tokens)?,
-        wait_ms: typical(|clumps| clumps.wait_ms)?,
-        is_whole: typical(|clumps| clumps.is_whole.into())? > 0.0,
-    })
+    let answers: Vec<Option<Clump>> = long.map(clumps_of).collect();
+    let typical = |of: fn(&Clump) -> f64| median(answers.iter().flatten().map(of));
+    let (tokens, wait_ms) = (typical(|own| own.tokens)?, typical(|own| own.wait_ms)?);
+    let is_whole = typical(|own| own.is_whole.into())? > 0.0;
+    (NOTABLE * share_of(&answers, Option::is_some) >= 1.0).then_some(Clump { tokens, wait_ms, is_whole })
 }
 
-fn clumps_of(record: &Record) -> Option<ChunkBursts> {
+fn clumps_of(record: &Record) -> Option<Clump> {
     let (first_ms, tokens) = (first_output_ms(record)?, answer_tokens(record));
-    let span_ms = last_output_ms(record)? - first_ms;
     let deliveries = record.gaps().filter(|gap| *gap > SAME_DELIVERY).count() as f64 + 1.0;
-    let is_whole = span_ms < SHORTEST_HOLD_MS.max(to_ms(SAME_DELIVERY) * tokens)
-        && first_ms + span_ms < SLIGHT * first_ms;
-    let holds = record.gaps().map(to_ms).filter(|gap| *gap >= SHORTEST_HOLD_MS);
-    let (count, held_ms) = holds.fold((0.0, 0.0), |(count, sum), gap| (count + 1.0, sum + gap));
-    let clumps = match is_whole {
-        true => ChunkBursts { tokens, wait_ms: first_ms, is_whole },
-        false if NOTABLE * held_ms > span_ms => {
-            ChunkBursts { tokens: tokens / (count + 1.0), wait_ms: held_ms / count, is_whole }
-        }
-        false => return None,
-    };
-    (tokens / deliveries >= FEWEST_IN_A_CLUMP && clumps.wait_ms >= SHORTEST_HOLD_MS).then_some(clumps)
+    let span_ms = last_output_ms(record).filter(|_| tokens / deliveries >= FEWEST_IN_A_CLUMP)? - first_ms;
+    if span_ms < SHORTEST_HOLD_MS.max(to_ms(SAME_DELIVERY) * tokens).min((SLIGHT - 1.0) * first_ms) {
+        return (first_ms >= SHORTEST_HOLD_MS).then_some(Clump { tokens, wait_ms: first_ms, is_whole: true });
+    }
+    let holds = record.gaps().map(to_ms).filter(|gap| *gap >= SHORTEST_HOLD_MS).collect_vec();
+    let clump = Clump { tokens: tokens / (holds.len() + 1) as f64, wait_ms: mean(&holds)?, is_whole: false };
+    (NOTABLE * holds.iter().sum::<f64>() > span_ms).then_some(clump)
 }
 
 /// Whether the step's answers are tool calls that came in few chunks. A buffer on the way would pass on every chunk
 /// late, where a tool parser writes one for many tokens.
 pub fn is_held_by_tool_parser(step: &Step) -> bool {
-    let is_held = |one: &Record| {
-        one.tool_calls > Some(0) && answer_tokens(one) >= FEWEST_IN_A_CLUMP * one.chunks_us.len() as f64
-    };
-    2.0 * share_of(finished(step), is_held) > 1.0
+    let is_sparse = |one: &Record| answer_tokens(one) >= FEWEST_IN_A_CLUMP * one.chunks_us.len() as f64;
+    2.0 * share_of(finished(step), |one| one.tool_calls > Some(0) && is_sparse(one)) > 1.0
 }

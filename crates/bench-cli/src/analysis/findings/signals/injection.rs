@@ -1,10 +1,6 @@
 //! What a prompt did to the streams that were running when it arrived.
 
-use super::clumps::clumps;
-use super::pauses::catches_up;
-use super::stream::{ALWAYS, Interval, Stream, length_ms, spread};
 use crate::analysis::findings::prelude::*;
-use crate::data::experiment::Experiment;
 
 /// How many of a step's longest prompts are looked at.
 const SAMPLE: usize = 8;
@@ -31,13 +27,11 @@ pub struct Injection<'a> {
 impl<'a> Injection<'a> {
     /// Those of the longest prompts. Noise lengthens pauses, so the one with the shortest comes first.
     pub fn longest(scope: &Scope<'a>, pause_ms: fn(&Self) -> f64) -> Result<Vec<Self>, Absent> {
-        let mut all: Vec<Self> =
-            scope.of(&[Experiment::Injection, GivenLoad]).into_iter().flat_map(Self::all).collect();
-        let longest = most(all.iter().map(|one| one.tokens.into()));
+        let mut all = scope.of(&[Experiment::Injection, GivenLoad]).into_iter().map(Self::all).concat();
+        let longest = all.iter().map(|one| one.tokens).max();
         let longest = longest.ok_or("no long prompt was read while another stream could be seen running")?;
-        all.retain(|one| SLIGHT * f64::from(one.tokens) >= longest);
         all.sort_by(|a, b| pause_ms(a).total_cmp(&pause_ms(b)));
-        Ok(all)
+        Ok(all.those(|one| SLIGHT * f64::from(one.tokens) >= longest.into()))
     }
 
     pub fn all(step: &'a Step) -> Vec<Self> {
@@ -54,44 +48,36 @@ impl<'a> Injection<'a> {
         alone.retain(|record| prompt_tokens(record) >= Some(SHORTEST_PROMPT.max(2 * record.shared_tokens)));
         alone.sort_by_key(|record| std::cmp::Reverse(prompt_tokens(record)));
         alone.truncate(if clumps(step).is_some() { 0 } else { SAMPLE });
-        alone.into_iter().filter_map(|record| Self::of(step, record, &streams)).collect()
+        alone.each(|record| Self::of(step, record, &streams))
     }
 
     fn of(step: &'a Step, prompt: &Record, streams: &[Stream]) -> Option<Self> {
         let (from, to) = (prompt.start_us, *prompt.chunks_us.first()?);
         let goes_on = |stream: &&Stream| stream.record.chunks_us.iter().filter(|at| **at > from).count() > 2;
-        let running: Vec<&Stream> =
-            streams.iter().filter(|one| one.begins() <= from).filter(goes_on).collect();
-        let usual_gap_ms =
-            median(spread(&running, SAMPLE).filter_map(|one| one.gap_ms((0, from)).or(one.gap_ms(ALWAYS))))?;
+        let running = streams.iter().filter(|one| one.begins() <= from).filter(goes_on).collect_vec();
+        let usual = spread(&running, SAMPLE).filter_map(|one| one.gap_ms((0, from)).or(one.gap_ms(ALWAYS)));
+        let usual_gap_ms = median(usual)?;
         // The way there and back is no part of a hang.
         let link = step.health_checks.iter().map(|(from, to)| to.saturating_sub(*from)).min().unwrap_or(0);
         let is_during = |interval: &Interval| interval.0 < to && interval.1 > from;
         let checks = || step.health_checks.iter().map(|(sent, came)| (sent + link, *came)).filter(is_during);
-        let is_frontends = |stream: &Stream, gap: Interval| {
-            let hung = |check: Interval| length_ms((check.0.max(gap.0), check.1.min(gap.1)));
-            catches_up(stream, gap, usual_gap_ms) || checks().any(|check| 2.0 * hung(check) >= length_ms(gap))
+        let overlap_ms = |a: Interval, b: Interval| length_ms((a.0.max(b.0), a.1.min(b.1)));
+        let is_hung = |gap| checks().any(|check| 2.0 * overlap_ms(check, gap) >= length_ms(gap));
+        let longest_ms = |stream: &Stream, in_frontend: bool| {
+            let is_there = |&gap: &_| in_frontend == (catches_up(stream, gap, usual_gap_ms) || is_hung(gap));
+            let own = stream.gaps().filter(is_during).filter(is_there).map(|gap| overlap_ms(gap, (from, to)));
+            most(own).unwrap_or(0.0)
         };
-        let pause_ms = |in_frontend: bool| {
-            let longest = |stream: &&Stream| {
-                let own =
-                    stream.gaps().filter(is_during).filter(|gap| is_frontends(stream, *gap) == in_frontend);
-                own.map(|gap| length_ms((gap.0.max(from), gap.1.min(to)))).fold(0.0, f64::max)
-            };
-            // Behind a router only the streams of the prompt's own replica pause.
-            quantile(running.iter().map(longest), 1.0 - QUICK)
-        };
+        // Behind a router only the streams of the prompt's own replica pause.
+        let pause_ms = |place| quantile(running.iter().map(|one| longest_ms(one, place)), 1.0 - QUICK);
         let (engine_pause_ms, gaps) = (pause_ms(false)?, running.iter().flat_map(|stream| stream.gaps()));
-        let pieces_ms = gaps
-            .filter(is_during)
-            .map(length_ms)
-            .filter(|ms| (QUICK..SLIGHT).contains(&(ms / engine_pause_ms)));
+        let is_piece = |ms: &f64| (QUICK..SLIGHT).contains(&(ms / engine_pause_ms));
         Some(Self {
             step,
             tokens: prompt_tokens(prompt)?.saturating_sub(prompt.shared_tokens),
             wait_ms: first_output_ms(prompt)?,
             engine_pause_ms,
-            piece_ms: mean(pieces_ms).unwrap_or(engine_pause_ms),
+            piece_ms: mean(gaps.filter(is_during).map(length_ms).filter(is_piece)).unwrap_or(engine_pause_ms),
             frontend_pause_ms: pause_ms(true)?,
             health_check_ms: most(checks().map(length_ms)),
             usual_gap_ms,

@@ -42,9 +42,7 @@ impl<'a> Stream<'a> {
 
     /// Those of the step's sample, by their first token.
     pub fn all(step: &'a Step) -> Vec<Self> {
-        let mut streams: Vec<Self> = step.sample.iter().filter_map(Self::of).collect();
-        streams.sort_by_key(Self::begins);
-        streams
+        step.sample.iter().filter_map(Self::of).sorted_by_key(Self::begins).collect()
     }
 
     pub fn begins(&self) -> Micros {
@@ -63,13 +61,13 @@ impl<'a> Stream<'a> {
         self.deliveries.windows(2).map(|pair| (pair[0].0, pair[1].0))
     }
 
-    fn within(&self, (from, to): Interval) -> &[(Micros, f64)] {
+    pub(super) fn within(&self, (from, to): Interval) -> &[(Micros, f64)] {
         let later = &self.deliveries[self.deliveries.partition_point(|(at, _)| *at < from)..];
         &later[..later.partition_point(|(at, _)| *at <= to)]
     }
 
-    pub(super) fn deliveries_in(&self, interval: Interval) -> usize {
-        self.within(interval).len()
+    pub fn gaps_ms(&self, interval: Interval) -> Vec<f64> {
+        self.within(interval).array_windows().map(|[from, to]| length_ms((from.0, to.0))).collect()
     }
 
     pub fn tokens_by(&self, at: Micros) -> f64 {
@@ -78,24 +76,21 @@ impl<'a> Stream<'a> {
 
     /// The typical time between two deliveries.
     pub fn gap_ms(&self, interval: Interval) -> Option<f64> {
-        let deliveries = Some(self.within(interval)).filter(|all| all.len() > FEWEST_GAPS)?;
-        median(deliveries.windows(2).map(|pair| length_ms((pair[0].0, pair[1].0))))
+        Some(self.gaps_ms(interval)).filter(|all| all.len() >= FEWEST_GAPS).and_then(median)
     }
 
     /// The typical time for a token. It is taken over a few gaps at once, so that a late delivery and the quick one
     /// after it cancel out.
     pub fn tpot_ms(&self, interval: Interval) -> Option<f64> {
-        median(self.within(interval).windows(FEWEST_GAPS + 1).map(|run| {
-            let (first, last) = (run[0], run[FEWEST_GAPS]);
-            length_ms((first.0, last.0)) / (last.1 - first.1).max(1.0)
-        }))
+        let runs = self.within(interval).array_windows::<{ FEWEST_GAPS + 1 }>();
+        median(runs.map(|[first, .., last]| length_ms((first.0, last.0)) / (last.1 - first.1).max(1.0)))
     }
 }
 
 /// Whether most gaps are near their median. An engine's steps are, but not what a frontend or a machine that is short
 /// of processor time makes of them.
 pub fn are_even(gaps_ms: &[f64]) -> bool {
-    let Some(usual_ms) = median(gaps_ms.iter().copied()) else { return false };
+    let Some(usual_ms) = median(gaps_ms) else { return false };
     CLEAR * share_of(gaps_ms, |ms| (ms / usual_ms).max(usual_ms / ms) < CLEAR) >= 1.0
 }
 
@@ -104,19 +99,29 @@ pub fn spread<T>(items: &[T], most: usize) -> impl Iterator<Item = &T> {
     items.iter().step_by(items.len().div_ceil(most).max(1))
 }
 
-pub fn usual_gap_ms(streams: &[Stream]) -> Option<f64> {
-    median(spread(streams, TELLING_STREAMS).filter_map(|stream| stream.gap_ms(ALWAYS)))
+/// From the last one's first token to the first one's last.
+pub fn while_all_ran(streams: &[Stream]) -> Option<Interval> {
+    streams.last().map(Stream::begins).zip(streams.iter().map(Stream::ends).min())
 }
 
 pub fn usual_tpot_ms(streams: &[Stream], interval: Interval) -> Option<f64> {
     median(spread(streams, TELLING_STREAMS).filter_map(|stream| stream.tpot_ms(interval)))
 }
 
-/// The engine's pace for one request, for comparing it with an equal one: its typical gap, or where tokens cannot be
-/// watched, its whole time over its tokens.
+/// Unlike the mean, one pause of the server does not double it for a short answer.
+pub fn typical_tpot_ms(record: &Record) -> Option<f64> {
+    Stream::of(record)?.tpot_ms(ALWAYS).or(Some(record.tpot()? / 1e3))
+}
+
+/// Its whole time over its tokens. Chunks that were counted in their place may hold many.
+pub fn whole_pace_ms(record: &Record) -> Option<f64> {
+    let counted = record.output_tokens.filter(|_| record.output_source != Some(TokenSource::Chunks));
+    Some(last_output_ms(record)? / f64::from(counted.unwrap_or(record.asked_output_tokens).max(1)))
+}
+
+/// The engine's pace for one request, for comparing it with an equal one.
 pub fn pace_ms(record: &Record) -> Option<f64> {
-    let whole = || Some(last_output_ms(record)? / f64::from(record.asked_output_tokens.max(1)));
-    Stream::of(record).and_then(|stream| stream.gap_ms(ALWAYS)).or_else(whole)
+    Stream::of(record).and_then(|stream| stream.gap_ms(ALWAYS)).or_else(|| whole_pace_ms(record))
 }
 
 #[cfg(test)]
@@ -124,16 +129,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pause_and_its_catch_up_leave_the_pace_as_it_was() {
-        let record =
-            Record::streamed_at(0, (0..40).map(|n| if (10..20).contains(&n) { 200 } else { 10 * n }));
+    fn neither_a_pause_and_its_catch_up_nor_several_tokens_a_step_blur_the_pace() {
+        let record = Record::streamed_at(0, (0..40).map(|n| if n / 10 == 1 { 200 } else { 10 * n }));
         let stream = Stream::of(&record).unwrap();
         assert_eq!((stream.gap_ms(ALWAYS), stream.tpot_ms(ALWAYS)), (Some(10.0), Some(10.0)));
         assert_eq!(stream.tokens_by(200_000), 21.0);
-    }
-
-    #[test]
-    fn several_tokens_a_step_make_one_gap() {
         let record = Record::streamed_at(0, (0..40).map(|n| n / 4 * 20));
         let stream = Stream::of(&record).unwrap();
         assert_eq!((stream.gap_ms(ALWAYS), stream.tpot_ms(ALWAYS)), (Some(20.0), Some(5.0)));

@@ -72,10 +72,10 @@ pub async fn prefixes(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
             diagnosis.measure_fitting(length, |length| repeating(requests, length, OWN_TOKENS, turn)).await?;
         let all = diagnosis.scope().map(|scope| Repeats::all(&scope)).unwrap_or_default();
         // Without a single hit there may be more replicas than repeats, and the cache would get the router's blame.
-        let never_hit = all.iter().all(|one| one.misses() == one.hits().len());
+        let never_hit = all.iter().all(|one| one.misses() == one.hits.len());
         let wanted = if never_hit { MOST_REPEATS as u32 } else { most };
         let was_short = requests < wanted && all.iter().any(|one| one.misses() > 0);
-        let is_mixed = all.iter().any(|one| (1..one.hits().len()).contains(&one.misses()));
+        let is_mixed = all.iter().any(|one| (1..one.hits.len()).contains(&one.misses()));
         if was_short {
             diagnosis.take_time(2.0 * f64::from(wanted - most) * diagnosis.speed.seconds(1, length, output));
             requests = wanted;

@@ -9,7 +9,7 @@ use crate::analysis::findings::effects::SLIGHT;
 use crate::analysis::findings::records::first_output_ms;
 use crate::analysis::findings::rules::throttling::{HOT_SPELL, WARMING, step_pace_ms};
 use crate::analysis::findings::rules::{cold_start, stream_cut};
-use crate::analysis::findings::signals::{probes::Checkpoint, stream::Stream};
+use crate::analysis::findings::signals::{speed::Checkpoint, stream::Stream};
 use crate::analysis::stats::{Step, quantile};
 use crate::data::experiment::Experiment;
 use crate::data::plan::{Arrival, Mode, StepPlan};

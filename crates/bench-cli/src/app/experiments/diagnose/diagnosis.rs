@@ -4,7 +4,7 @@ use super::gentle::Budget;
 use super::sizing::{ProbedCosts, SeenLimits};
 use super::steps::{FEW_TOKENS, is_refused, one_by_one, quickest, span};
 use crate::analysis::findings::records::{first_output_ms, last_output_ms};
-use crate::analysis::findings::signals::stream::{ALWAYS, Stream};
+use crate::analysis::findings::signals::stream::typical_tpot_ms;
 use crate::analysis::findings::{Absent, Rule, Scope};
 use crate::analysis::stats::{Step, quantile};
 use crate::app::session::Session;
@@ -227,8 +227,7 @@ impl<'a> Diagnosis<'a> {
         let answers = self.measure(one_by_one(Experiment::Sizing, 2, short, OUTPUT)).await?;
         let (whole_s, first_s) = (quickest(answers, last_output_ms), quickest(answers, first_output_ms));
         // Behind a buffer only the whole time tells; behind a delayed acknowledgement, only the gaps.
-        let by_gaps =
-            quickest(answers, |record| Stream::of(record)?.tpot_ms(ALWAYS).or(Some(record.tpot()? / 1e3)));
+        let by_gaps = quickest(answers, typical_tpot_ms);
         let Some((first_token, tiny_s)) = times.or(first_s.zip(first_s)) else {
             return if self.speed.per_input_token() > 0.0 { Ok(()) } else { Err(Stop::NoAnswer) };
         };

@@ -1,7 +1,7 @@
 //! `--gentle`: the little that a server in production is sent, and when to stop sending it.
 
 use super::sizing::size;
-use crate::analysis::findings::signals::probes::Checkpoint;
+use crate::analysis::findings::signals::speed::Checkpoint;
 use crate::analysis::findings::{Scope, records::first_output_ms};
 use crate::analysis::stats::median;
 use crate::data::experiment::Experiment;

@@ -4,7 +4,7 @@ use super::diagnosis::{Diagnosis, Stop};
 use super::steps::{FEW_TOKENS, burst, is_refused, one_by_one, span};
 use crate::analysis::findings::records::is_swamped;
 use crate::analysis::findings::rules::kv_pressure;
-use crate::analysis::findings::signals::{batch::Batch, failures::passing_per_s, occupancy::Occupancy};
+use crate::analysis::findings::signals::{failures::passing_per_s, occupancy::Occupancy, speed::Batch};
 use crate::analysis::stats::Step;
 use crate::data::experiment::Experiment;
 use crate::data::plan::{Pattern, StepPlan};

@@ -2,13 +2,15 @@
 //!
 //! Full slots make a sawtooth of that, drift a staircase, and a healthy server a flat line.
 
+use itertools::Itertools;
+
 use super::course::checkpoint;
 use super::diagnosis::{Diagnosis, Stop};
 use super::steps::{FEW_TOKENS, one_by_one, span, users};
 use crate::analysis::findings::effects::{NOTABLE, Size, Trend};
 use crate::analysis::findings::rules::{drift, other_traffic, slot_pollution};
-use crate::analysis::findings::signals::probes::Checkpoint;
-use crate::analysis::findings::signals::serial::{Part, Round};
+use crate::analysis::findings::signals::serial::Rounds;
+use crate::analysis::findings::signals::speed::Checkpoint;
 use crate::data::experiment::Experiment;
 use crate::data::plan::StepPlan;
 
@@ -41,7 +43,7 @@ pub async fn rounds(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
             }
         }
         length = probe(diagnosis, length, &mut has_borrowed).await?;
-        let trends = trends(&all_rounds(diagnosis));
+        let trends = Vec::from_iter(series(diagnosis).iter().filter_map(|rounds| Trend::fit(rounds)));
         let is_strong = trends.iter().any(|trend| trend.effect.exceeds(Size::factor(NOTABLE)))
             && !diagnosis.has_found(&other_traffic::RULE);
         if is_strong {
@@ -146,25 +148,21 @@ fn later_batch(diagnosis: &Diagnosis, requests: u32, length: u32) -> StepPlan {
 
 /// What the latest probe took, if its round has slowed down strongly.
 fn slowed_to_s(diagnosis: &Diagnosis) -> Option<f64> {
-    let times = all_rounds(diagnosis).pop()?.series(Part::Prefill);
+    let times = series(diagnosis).first_mut()?.pop()?;
     let (first, latest) = times.first().zip(times.last())?;
     (*latest >= NOTABLE * first).then_some(latest / 1e3)
 }
 
-fn all_rounds<'a>(diagnosis: &'a Diagnosis) -> Vec<Round<'a>> {
-    diagnosis.scope().and_then(|scope| Round::all(&scope).pop()).unwrap_or_default()
-}
-
-fn trends(rounds: &[Round]) -> Vec<Trend> {
-    let fit = |part| Trend::fit(&rounds.iter().map(|round| round.series(part)).collect::<Vec<_>>());
-    Part::BOTH.into_iter().filter_map(fit).collect()
+/// For the prefill and the decoding of the latest probe, the times of each round.
+fn series(diagnosis: &Diagnosis) -> Vec<Vec<Vec<f64>>> {
+    let all = diagnosis.scope().map(|scope| Rounds::all(&scope)).unwrap_or_default();
+    all.iter().tail(2).map(Rounds::series).collect()
 }
 
 /// The parts of the latest round that rise.
 fn climbs(diagnosis: &Diagnosis) -> Vec<Trend> {
-    let mut all = trends(all_rounds(diagnosis).pop().as_slice());
-    all.retain(|trend| trend.effect.exceeds(SUSPECT));
-    all
+    let latest = series(diagnosis).into_iter().filter_map(|mut rounds| Trend::fit(rounds.pop().as_slice()));
+    latest.filter(|trend| trend.effect.exceeds(SUSPECT)).collect()
 }
 
 fn keeps_losing(diagnosis: &Diagnosis) -> bool {

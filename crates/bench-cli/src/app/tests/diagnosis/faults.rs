@@ -1,7 +1,7 @@
 //! Each experiment once, on a server small enough for a debug build. `table` has the whole diagnoses.
 
 use super::case::diagnosis;
-use crate::analysis::findings::signals::serial::{Part, Round};
+use crate::analysis::findings::signals::serial::Rounds;
 use crate::analysis::findings::{CheckOutcome, Finding, Scope, Severity, checklist};
 use crate::analysis::run::Run;
 use crate::app::experiments::diagnose::Options;
@@ -111,8 +111,8 @@ fn a_whole_diagnosis_names_the_pollution_of_a_server_that_it_slows_to_a_crawl() 
         for is_unified in [true, false] {
             let (run, seconds) =
                 diagnosis(&on_two_cores(seed, prefill_ms, is_unified), &[], &Options::default());
-            let rounds = Round::all(&Scope::each(&run).next().unwrap()).concat();
-            let probes: Vec<_> = rounds.iter().map(|round| round.series(Part::Prefill)).collect();
+            let all = Rounds::all(&Scope::each(&run).next().unwrap());
+            let probes: Vec<_> = all.iter().filter(|own| !own.is_decode).map(Rounds::series).collect();
             let others: Vec<_> = warnings(&run).into_iter().filter(|code| *code != "queueing").collect();
             let expected = Vec::from_iter(is_unified.then_some("slot-pollution"));
             assert_eq!(others, expected, "{prefill_ms} ms a token: {probes:.0?}\n{:#?}", checklist(&run));
