@@ -2,8 +2,8 @@
 
 pub use super::prelude::*;
 pub use crate::data::plan::{Load, SharedPrefix, StepPlan, Workload};
-pub use crate::data::record::{Fault, Outcome};
-pub use crate::data::{server_notes::ServerNotes, units::Rate, units::Span};
+
+pub use crate::data::{record::Fault, record::Outcome, server_notes::ServerNotes};
 pub use insta::assert_snapshot;
 
 pub const NOTHING: [&str; 0] = [];

@@ -21,6 +21,4 @@ pub mod signals;
 mod symptoms;
 
 pub use super::finding::{Absent, Finding, Severity};
-pub use checklist::{CheckOutcome, ChecklistItem, checklist};
-pub use reach::DiagnosisReach;
-pub use scope::{Rule, Scope};
+pub use {checklist::*, reach::DiagnosisReach, scope::Rule, scope::Scope};

@@ -6,20 +6,21 @@ rule!("buffered-stream", EachRequest(judge), experiments: &[OutputLengths], harm
 
 fn judge(scope: &Scope) -> Outcome {
     let steps = scope.of(&[OutputLengths]).those(|step| step.plan.mode == Mode::Stream);
-    let (clumped, growth) = (steps.those(|step| clumps(step).is_some()), growth(&steps));
-    if let Some((first, true, seen)) = &growth {
+    let (clumped, mut lone) = (steps.each(|step| Some((step, clumps(step)?))), steps.those(is_lone));
+    let prompts = lone.first().and_then(|step| step.plan.workload.input_tokens);
+    lone.retain(|step| step.plan.workload.input_tokens == prompts);
+    let growth = growth(&lone, prompts);
+    if let Some(Growth { first, is_buffering: true, seen }) = &growth {
         scope.rule_out_if(clumped.is_empty(), &other_traffic::RULE)?;
         let cause = "Neither a queue nor prefill does that: the answer is held back until most of it is done";
         let evidence = json!({"whole": true, "ttft_ms": [first.usual_ms, first.slow_ms]});
-        let message = format!("For one user, {seen}. {cause}.");
-        return found(scope, message, evidence, &steps.those(is_lone), first.added_ms());
+        return found(scope, format!("For one user, {seen}. {cause}."), evidence, &lone, first.added_ms());
     }
     // A whole answer that comes no later for being longer was simply made at once.
-    let is_instant = growth.as_ref().is_some_and(|(first, ..)| first.added_ms() < SHORTEST_HOLD_MS);
-    let largest = lowest(clumped.each(|step| Some((step, clumps(step)?))), |one| -one.1.tokens);
-    let held = largest.filter(|(_, clump)| !(clump.is_whole && is_instant));
-    let Some((step, Clump { tokens, wait_ms, is_whole })) = held else {
-        pass!("{}", growth.ok_or("the server gave no answers of clearly different lengths")?.2);
+    let is_instant = growth.as_ref().is_some_and(|own| own.first.added_ms() < SHORTEST_HOLD_MS);
+    let held = lowest(&clumped, |one| -one.1.tokens).filter(|(_, clump)| !(clump.is_whole && is_instant));
+    let Some((step, Clump { tokens, wait_ms, is_whole })) = held.copied() else {
+        pass!("{}", growth.ok_or("the server gave no answers of clearly different lengths")?.seen);
     };
     if wait_ms < NOTABLE * delayed_ack::FLOOR_MS && scope.shows(&delayed_ack::RULE) {
         pass!("tokens were held back only while an acknowledgement was due, which is delayed-ack");
@@ -37,7 +38,7 @@ fn judge(scope: &Scope) -> Outcome {
         ),
     };
     let evidence = json!({"whole": is_whole, "tokens_per_clump": tokens, "wait_ms": wait_ms});
-    found(scope, format!("At {title}, {seen}"), evidence, &clumped, wait_ms)
+    found(scope, format!("At {title}, {seen}"), evidence, &clumped.each(|(step, _)| Some(step)), wait_ms)
 }
 
 fn found(scope: &Scope, mut message: String, mut evidence: Value, steps: &[&Step], held_ms: f64) -> Outcome {
@@ -58,12 +59,17 @@ fn found(scope: &Scope, mut message: String, mut evidence: Value, steps: &[&Step
     Ok(Finding::new(message, advice, evidence, steps).costing(held_ms / longest_ms, "TTFT"))
 }
 
-/// How much later one user's longest answers began than the shortest, to prompts of one length. Also whether that is
-/// most of what they took more, and the same in words.
-fn growth(steps: &[&Step]) -> Option<(Effect, bool, String)> {
-    let (steps, prompts) = (steps.those(is_lone), steps.those(is_lone).first()?.plan.workload.input_tokens);
+/// How much later one user's longest answers began than the shortest, to prompts of one length.
+struct Growth {
+    first: Effect,
+    /// Most of what they took more, they took before their first output.
+    is_buffering: bool,
+    seen: String,
+}
+
+fn growth(steps: &[&Step], prompts: Option<Lengths>) -> Option<Growth> {
     // Reasoning that is not streamed also makes a longer answer begin later.
-    let plain = all_finished(&steps).filter(|one| !one.hidden_reasoning && one.turn == 0);
+    let plain = all_finished(steps).filter(|one| !one.hidden_reasoning && one.turn == 0);
     let all = plain.filter(|one| one.asked_input_tokens.map(Lengths::Fixed) == prompts).collect_vec();
     let (few, many) = all.iter().map(|one| answer_tokens(one)).minmax().into_option()?;
     let near = |size: f64| all.those(|one| (size / CLEAR..=size * CLEAR).contains(&answer_tokens(one)));
@@ -74,7 +80,7 @@ fn growth(steps: &[&Step]) -> Option<(Effect, bool, String)> {
     let first = Effect::contrast(&[from?], &[to?], 0.0)?;
     let ([from, to], least) = (first.in_words(), Size { factor: CLEAR, ms: 2.0 * SHORTEST_HOLD_MS });
     let seen = format!("TTFT was {from} for an answer of {few:.0} tokens and {to} for one of {many:.0}");
-    Some((first, first.exceeds(least) && 2.0 * first.added_ms() >= longer_ms, seen))
+    Some(Growth { first, is_buffering: first.exceeds(least) && 2.0 * first.added_ms() >= longer_ms, seen })
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ fn judge(scope: &Scope) -> Outcome {
     let all = Occupancy::all(&steps.into_iter().unique_by(|step| step.number()).collect_vec());
     // Given more room, the running requests would take it.
     let fitted = larger_cache(scope).filter(|(own, size)| own.after.kv_tokens > SLIGHT * *size as f64);
-    let cure = fitted.map(|(remedy, _)| remedy).filter(Remedy::helps);
+    let (cure, size) = fitted.filter(|(remedy, _)| remedy.helps()).unzip();
     let is_fitted = |one: &Occupancy| cure.is_some_and(|remedy| remedy.step.number() == one.step.number());
     let is_full = |one: &Occupancy| one.is_capped && one.cache_was_full() == Some(true);
     let is_sure = |one: &Occupancy| is_fitted(one) || has_preempted(one.step) || is_full(one);
@@ -30,7 +30,7 @@ fn judge(scope: &Scope) -> Outcome {
     // Beside other traffic, most of the cache is not ours to count.
     let held = most(shown.iter().map(|one| one.tokens)).filter(|_| worst.is_capped || worst.streams > 2);
     let stated = scope.notes().and_then(|notes| notes.deployment.kv_tokens);
-    let pool = cure.and(fitted).map(|(_, size)| size).or(stated).or(held.map(|own| own.round() as u64));
+    let pool = size.or(stated).or(held.map(|tokens| tokens.round() as u64));
     let played = || Remedy::of(scope, worst.step, &raised(pool?, Change::KvTokens));
     Ok(finding(scope, worst, pool, cure.or_else(played).filter(Remedy::helps), &steps))
 }

@@ -17,9 +17,9 @@ fn judge(scope: &Scope) -> Outcome {
     let held = cap.map_or(String::new(), |cap| format!(", held to --max-concurrency {cap},"));
     let (title, cost) = (step.plan.title(), 1.0 - latency_ms[0] / latency_ms[1]);
     // Whoever sends a spike expects a backlog, and asks how large it gets.
-    let severity = if step.plan.load.pattern.shape().is_some() { Severity::Warning } else { Severity::Error };
+    let is_spike = step.plan.load.pattern.shape().is_some();
     let endless = " The queue keeps growing, so the percentiles depend on how long the test runs.";
-    let (during, result) = if severity < Severity::Error { (" during the spike", "") } else { ("", endless) };
+    let (during, result) = if is_spike { (" during the spike", "") } else { ("", endless) };
     let ([offered, sustained], [early, late]) = (rates.map(figure), latency_ms.map(milliseconds));
     let message = format!(
         "At {title}, {offered} requests arrived a second{during} and the server{held} {verb} {sustained}. The backlog \
@@ -36,7 +36,7 @@ fn judge(scope: &Scope) -> Outcome {
         Some(limit) => format!("{} Until then, stay {stay}.", limit.advice),
         None => format!("Stay {stay}, or add capacity. {search}."),
     };
-    Ok(Finding { severity, advice, ..finding })
+    Ok(Finding { severity: if is_spike { Severity::Warning } else { Severity::Error }, advice, ..finding })
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ rule!("queueing", EachLoad(judge), experiments: &[Ladder, TokenLadder], harms: &
 /// Servers come with limits from here up. Such a one must lie well before the knee to be worth a warning.
 const USUAL_DEFAULT: u64 = 128;
 /// A smaller limit, and such a one, lie past the knee where doubling them would raise throughput by less than this.
-const LEAST_GAINS: [f64; 2] = [1.15, 1.4];
+const LEAST_GAINS: (f64, f64) = (1.15, 1.4);
 /// Others can hold the same number of so few slots in two steps by chance.
 const FEW_SLOTS: u64 = 8;
 
@@ -100,8 +100,8 @@ fn gain(scope: &Scope, &Occupancy { step, streams, .. }: &Occupancy) -> Option<f
     let speed = IdleSpeed::alone(scope).filter(|_| !hides_its_tokens(step))?;
     // A ladder's tiny prompts would flatter a batch. The default workload has two for each token of output.
     let prompts_ms = streams as f64 * 2.0 * speed.prefill_ms_per_token.unwrap_or(0.0);
-    let own_ms = step.latencies.tpot_ms.filter(|_| is_users_load(step)).map(|tpot| tpot.p50);
-    Some(speed.gain_from_doubling(own_ms.or_else(|| Some(Batch::of(step)?.tpot_ms + prompts_ms))?))
+    let batch = || Some(Batch::of(step)?.tpot_ms + prompts_ms);
+    Some(speed.gain_from_doubling(if is_users_load(step) { step.latencies.tpot_ms?.p50 } else { batch()? }))
 }
 
 fn raise(scope: &Scope, admitted: u64, remedy: Option<Remedy>) -> String {
@@ -132,7 +132,7 @@ fn found(scope: &Scope, all: &[&Occupancy], admitted: u64, remedy: Option<Remedy
     let (gain, is_usual) = (gain(scope, all[0]), admitted >= USUAL_DEFAULT);
     let is_past_the_knee = match (remedy, gain) {
         (Some(remedy), _) if is_users_load(step) => !remedy.helps(),
-        (_, Some(gain)) => gain < LEAST_GAINS[usize::from(is_usual)],
+        (_, Some(gain)) => gain < if is_usual { LEAST_GAINS.1 } else { LEAST_GAINS.0 },
         _ => is_usual && !is_users_load(step),
     };
     let doubt =

@@ -17,7 +17,7 @@ fn judge(scope: &Scope) -> Outcome {
     let untested = || passing_per_s(worst).filter(|_| scope.only(&[Refusals]).is_empty());
     let served = || served_per_s(worst).or(worst.requests_per_s).filter(|_| is_users_load(worst));
     let rate = proven.or_else(untested).or_else(served);
-    let mut cause = "No steady rate got through, so the limit may be on concurrency or on tokens".into();
+    let mut cause = "No steady rate got through; the limit may be by minute, token or concurrency".into();
     let mut advice = "Look up the gateway's limits, and stay below them or have them raised.".into();
     if let Some((rate, a_minute)) = rate.map(|rate| (figure(rate), 60.0 * rate)) {
         let proof = if proven.is_some() { ", however many were sent and however long they were" } else { "" };

@@ -50,10 +50,7 @@ mod tests {
         assert_snapshot!(wording(&broken(|n| 7500 + n, 40)));
         assert_eq!(codes(&broken(|n| 7700 - 300 * n, 40)), ["errors"]);
         assert_eq!(codes(&broken(|n| 7500 + n, 12_000)), ["errors"], "another request outlasted it");
-    }
-
-    #[test]
-    fn one_length_of_silence_is_a_read_timeout_whenever_it_began() {
+        // One length of silence is a read timeout, whenever it began.
         let cut = |ms: u64| Record { chunks_us: vec![1000 * ms], ..failed(0, ms + 5000, Truncated) };
         let records = [cut(0), cut(2000), cut(4000), cut(6000), request(0, 32, [30, 20_000])];
         let records = records.map(|record| Record { first_byte_us: Some(0), ..record });

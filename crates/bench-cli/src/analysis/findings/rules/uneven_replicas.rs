@@ -92,7 +92,7 @@ fn one_at_a_time(steps: &[&Step], ran_alike: bool) -> Option<(&'static str, Grou
     let timed = all_finished(steps).filter_map(|one| first_output_ms(one).zip(pace_ms(one))).collect_vec();
     let (waits, paces): (Vec<f64>, Vec<f64>) = timed.iter().copied().unzip();
     // One late wake-up is all of a very short answer's pace.
-    let has_paces = all_finished(steps).all(|one| one.asked_output_tokens as usize > FEWEST);
+    let has_paces = all_finished(steps).all(|one| answer_tokens(one) > FEWEST as f64);
     if let Some(groups) = dealt_out(&paces, APART).filter(|_| has_paces) {
         return (!ran_alike).then_some(("TPOT", groups));
     }

@@ -1,6 +1,6 @@
 //! Whether requests arrive faster than they finish.
 
-use crate::analysis::findings::prelude::{Pattern::*, *};
+use crate::analysis::findings::prelude::{Pattern::Ramp, Pattern::Rate, Pattern::Shape, Pattern::Trace, *};
 
 /// Fewer show no trend.
 const FEWEST_REQUESTS: usize = 12;
@@ -38,7 +38,8 @@ fn by_first_tokens(sent: &[&Record]) -> Option<Backlog> {
     const HEAVY: f64 = 0.3;
     let (began, count) = (sent.first()?.planned_us, sent.len() as f64);
     let span = Some(sent.last()?.planned_us - began).filter(|span| *span >= SHORTEST_SPAN)?;
-    let waiting = |at| sent.those(|one| one.planned_us <= at && one.chunks_us.iter().all(|own| *own > at));
+    let waiting =
+        |at| sent.those(|one| one.planned_us <= at && one.chunks_us.first().is_none_or(|first| *first > at));
     let [first, half, third, last] = [1, 2, 3, 4].map(|part| waiting(began + span * part / 4).len() as f64);
     let waits_ms = sent.iter().map(|one| length_ms((one.planned_us, begun_at(one))));
     let latency_ms = [median(waits_ms.clone().take(NEIGHBOURS.1))?, most(waits_ms)?];

@@ -55,7 +55,8 @@ impl<'a> Cut<'a> {
         let elapsed_ms = |one: &Record| length_ms((since(one), one.end_us));
         let sent = steps.iter().flat_map(|step| step.sample.iter().map(move |one| (*step, one)));
         // Gateways are set in seconds. What fails sooner is refused or broken.
-        let broken = sent.collect_vec().those(|(_, it)| was_broken_off(it) && SLIGHT * elapsed_ms(it) >= 1e3);
+        let broken =
+            sent.filter(|one| was_broken_off(one.1) && SLIGHT * elapsed_ms(one.1) >= 1e3).collect_vec();
         let after_ms = median(broken.iter().map(|(_, one)| elapsed_ms(one)))?;
         let tolerance_ms = TOLERANCE * after_ms + HICCUP_MS;
         let requests = broken.those(|(_, one)| (elapsed_ms(one) - after_ms).abs() <= tolerance_ms);

@@ -163,7 +163,7 @@ fn waves(step: &Step) -> Option<(usize, bool)> {
     let service_ms = least(together.each(last_output_ms))?;
     let sizes = together.each(|one| Some(one.output_tokens.map_or(one.output_chars as f64, f64::from)));
     let shortest = |one: &Record| DECODING.0.max(one.asked_input_tokens.unwrap_or(u32::MAX) / DECODING.1);
-    let starts = together.iter().map(|record| record.start_us).minmax().into_option()?;
+    let starts = (step.sample.first()?.start_us, together.iter().map(|record| record.start_us).max()?);
     let are_alike = GROSS * length_ms(starts) < service_ms && NOTABLE * least(&sizes)? >= most(sizes)?;
     let ends = together.iter().map(|record| to_ms(record.end_us)).sorted_by(f64::total_cmp).collect_vec();
     let waves = ends.chunk_by(|earlier, later| later - earlier < BETWEEN_WAVES * service_ms).collect_vec();

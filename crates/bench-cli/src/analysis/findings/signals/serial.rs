@@ -61,7 +61,7 @@ impl<'a> Rounds<'a> {
     }
 
     pub fn figure(&self) -> &'static str {
-        let was_streamed = all_finished(&self.rounds[0]).any(|record| record.streamed);
-        if self.is_decode { "TPOT" } else { ["E2E", "TTFT"][usize::from(was_streamed)] }
+        let first = if all_finished(&self.rounds[0]).any(|record| record.streamed) { "TTFT" } else { "E2E" };
+        if self.is_decode { "TPOT" } else { first }
     }
 }
