@@ -32,6 +32,7 @@ const RESERVED: [(&str, &[&str]); 11] = [
 type Module = Vec<String>;
 
 /// A path that a file names. Test code must keep to the layers, but may form a cycle.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Mention {
     within: Module,
     path: Vec<String>,
@@ -39,9 +40,14 @@ struct Mention {
     is_reexport: bool,
 }
 
+/// Ends the path of a `use` that brings in all of a module's names.
+const GLOB: &str = "*";
+
 #[derive(Default)]
 struct Source {
-    files: BTreeMap<Module, Vec<Mention>>,
+    files: BTreeMap<Module, BTreeSet<Mention>>,
+    /// The names that each file offers to the others.
+    items: BTreeSet<(Module, String)>,
 }
 
 struct Reader<'a> {
@@ -57,6 +63,18 @@ fn is_for_tests(attributes: &[syn::Attribute]) -> bool {
     attributes.iter().any(|attribute| attribute.meta.require_list().is_ok_and(is_test))
 }
 
+fn offered(item: &syn::Item) -> Option<&syn::Ident> {
+    let (visibility, name) = match item {
+        syn::Item::Const(item) => (&item.vis, &item.ident),
+        syn::Item::Enum(item) => (&item.vis, &item.ident),
+        syn::Item::Fn(item) => (&item.vis, &item.sig.ident),
+        syn::Item::Struct(item) => (&item.vis, &item.ident),
+        syn::Item::Type(item) => (&item.vis, &item.ident),
+        _ => return None,
+    };
+    (!matches!(visibility, syn::Visibility::Inherited)).then_some(name)
+}
+
 fn leaves(tree: &syn::UseTree) -> Vec<Vec<String>> {
     match tree {
         syn::UseTree::Path(path) => {
@@ -65,7 +83,7 @@ fn leaves(tree: &syn::UseTree) -> Vec<Vec<String>> {
         syn::UseTree::Name(syn::UseName { ident }) | syn::UseTree::Rename(syn::UseRename { ident, .. }) => {
             vec![vec![ident.to_string()]]
         }
-        syn::UseTree::Glob(_) => vec![Vec::new()],
+        syn::UseTree::Glob(_) => vec![vec![GLOB.to_owned()]],
         syn::UseTree::Group(group) => group.items.iter().flat_map(leaves).collect(),
     }
 }
@@ -73,7 +91,7 @@ fn leaves(tree: &syn::UseTree) -> Vec<Vec<String>> {
 impl Reader<'_> {
     fn mention(&mut self, path: Vec<String>, is_reexport: bool) {
         let mention = Mention { within: self.within.clone(), path, is_test: self.is_test, is_reexport };
-        self.source.files.entry(self.file.clone()).or_default().push(mention);
+        self.source.files.entry(self.file.clone()).or_default().insert(mention);
     }
 
     fn within_item(&mut self, attributes: &[syn::Attribute], visit: impl FnOnce(&mut Self)) {
@@ -125,7 +143,8 @@ impl Visit<'_> for Reader<'_> {
     fn visit_visibility(&mut self, _: &syn::Visibility) {}
 
     fn visit_path(&mut self, path: &syn::Path) {
-        if path.segments.len() > 1 {
+        // A lone name in lower case is more likely a variable, unless it is called.
+        if path.segments.len() > 1 || path.segments[0].ident.to_string().starts_with(char::is_uppercase) {
             self.mention(path.segments.iter().map(|segment| segment.ident.to_string()).collect(), false);
         }
         visit::visit_path(self, path);
@@ -134,6 +153,11 @@ impl Visit<'_> for Reader<'_> {
     fn visit_expr_call(&mut self, call: &syn::ExprCall) {
         if let syn::Expr::Path(function) = &*call.func {
             self.mention(vec![format!("{}()", function.path.segments.last().unwrap().ident)], false);
+            function
+                .path
+                .get_ident()
+                .into_iter()
+                .for_each(|name| self.mention(vec![name.to_string()], false));
         }
         visit::visit_expr_call(self, call);
     }
@@ -149,6 +173,8 @@ impl Source {
     fn read(&mut self, path: &Path, module: Module, is_test: bool) {
         let file = syn::parse_file(&std::fs::read_to_string(path).unwrap()).unwrap();
         self.files.entry(module.clone()).or_default();
+        self.items
+            .extend(file.items.iter().filter_map(offered).map(|name| (module.clone(), name.to_string())));
         Reader { source: self, path: path.to_owned(), file: module.clone(), within: module, is_test }
             .visit_file(&file);
     }
@@ -178,6 +204,24 @@ impl Source {
         Some(module)
     }
 
+    /// The file from which `module` has `name` through its globs, and what those re-export.
+    fn through_globs(&self, module: &Module, name: &String, is_outside: bool) -> Option<Module> {
+        let child = [&module[..], std::slice::from_ref(name)].concat();
+        if self.files.contains_key(&child) {
+            return Some(child);
+        } else if self.items.contains(&(module.clone(), name.clone())) {
+            return Some(module.clone());
+        }
+        let mut uses = self.files[module].iter().filter(|own| !own.is_test && own.is_reexport == is_outside);
+        uses.find_map(|own| match own.path.split_last()? {
+            (last, from) if last == GLOB => {
+                let from = self.resolve(&own.within, from).filter(|from| from != module)?;
+                self.through_globs(&from, name, true)
+            }
+            (last, _) => self.resolve(&own.within, &own.path).filter(|_| is_outside && last == name),
+        })
+    }
+
     fn faults(&self) -> BTreeSet<String> {
         let (mut faults, mut imports) = (BTreeSet::new(), BTreeMap::<Module, BTreeSet<Module>>::new());
         for (file, mentions) in self.files.iter().filter(|(file, _)| !file.is_empty()) {
@@ -192,10 +236,9 @@ impl Source {
                         mention.path.iter().any(|part| part == word) && !layers.contains(layer);
                     faults.extend(is_misplaced.then(|| format!("{name} uses {word}")));
                 }
-                let Some(used) = self.resolve(&mention.within, &mention.path).filter(|used| !used.is_empty())
-                else {
-                    continue;
-                };
+                let used = self.resolve(&mention.within, &mention.path);
+                let used = used.or_else(|| self.through_globs(file, &mention.path[0], false));
+                let Some(used) = used.filter(|used| !used.is_empty()) else { continue };
                 if used[0] != *layer && !below.contains(&used[0].as_str()) {
                     faults.insert(format!("{name} imports upward from {}", used.join("::")));
                 } else if !mention.is_test && !mention.is_reexport && used != *file {
@@ -254,14 +297,16 @@ fn an_upward_import_a_cycle_and_a_print_are_each_named() {
     for (file, text) in [
         ("lib.rs", "mod data; mod load;"),
         ("data.rs", "fn f() { println!(\"{}\", crate::load::A); }"),
-        ("load/mod.rs", "mod a; mod b; pub use a::A;"),
+        ("load/mod.rs", "mod a; mod b; mod c; mod all; pub use a::A;"),
         ("load/a.rs", "use super::b::{self, B};"),
-        ("load/b.rs", "use super::A;"),
+        ("load/b.rs", "use super::all::*; fn f() { g() }"),
+        ("load/c.rs", "use super::A; pub fn g() {}"),
+        ("load/all.rs", "pub use super::c::*;"),
     ] {
         std::fs::write(root.path().join(file), text).unwrap();
     }
     assert_eq!(
         faults_below(root.path()),
-        ["data imports upward from load::a", "data uses println!", "in a cycle: load::a, load::b"]
+        ["data imports upward from load::a", "data uses println!", "in a cycle: load::a, load::b, load::c"]
     );
 }

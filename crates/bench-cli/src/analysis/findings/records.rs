@@ -2,6 +2,14 @@
 
 use super::prelude::*;
 
+/// From one moment to a later one.
+pub type Interval = (Micros, Micros);
+pub const ALWAYS: Interval = (0, Micros::MAX);
+
+pub fn length_ms((from, to): Interval) -> f64 {
+    to_ms(to.saturating_sub(from))
+}
+
 /// How a finding names a step. An experiment's label would mean nothing to the reader.
 pub fn title(step: &Step) -> String {
     match (step.plan.experiment, &step.plan.load.pattern) {

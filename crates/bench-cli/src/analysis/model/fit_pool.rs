@@ -11,6 +11,7 @@ use super::fit_limits::{
 use super::fit_routing::fit_routing;
 use super::fit_scheduler::{Scheduling, evenly_filled_budget, least_budget, place, scheduling};
 use super::fitted::{cost_figures, rounded};
+use super::given::Given;
 use super::placement::{Guess, Placement};
 use super::reach::Reach;
 use super::router::Routing;
@@ -18,35 +19,14 @@ use super::server::{CacheSettings, Pool, Prompts};
 use super::stretch::Stretch;
 use crate::analysis::stats::{deviation, median};
 use crate::data::costs::{Costs, Term};
-use crate::data::deployment::Deployment;
 use crate::data::model::ModelFigures;
 
 /// A gauge this high says that the KV cache is what is full.
 const FULL_CACHE: f64 = 0.9;
-/// Prompts that are placed a round early do not overfill a cache by this factor.
-const OVERFULL: f64 = 1.5;
 /// A run is cut into so many stretches to see how much the server's speed wanders.
 const STRETCHES: usize = 8;
 /// Where no load was seen, bringing a token back from the host is taken to cost this share of computing it.
 const LOADING_SHARE: f64 = 0.1;
-
-/// What is known of a pool before its timing is looked at.
-#[derive(Clone, Copy)]
-pub struct Given {
-    pub stated: Deployment,
-    pub workers: usize,
-    /// The replies name each request's worker.
-    pub are_told: bool,
-    /// Another pool has computed its prompts.
-    pub only_decodes: bool,
-}
-
-impl Given {
-    /// Whether a worker that was seen to hold `most` can have that limit. Timing may put all workers' requests on one.
-    fn bears_out(&self, limit: f64, most: f64) -> bool {
-        most < limit * OVERFULL * if self.are_told { 1.0 } else { self.workers as f64 }
-    }
-}
 
 pub struct FittedPool {
     pub pool: Pool,

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::fit_cache::Shadow;
-use super::fit_pool::Given;
+use super::given::Given;
 use super::router::{POLL, Router, Routing, Ticket, is_overloaded};
 use super::server::CacheSettings;
 use super::stretch::{Moment, Stretch};

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::agreement::{Misses, agreement, replay};
 use super::breakdown::Parts;
-use super::fit_pool::{FittedPool, Given, fit_pool};
+use super::fit_pool::{FittedPool, fit_pool};
 use super::fitted::Model;
+use super::given::Given;
 use super::hidden_workers::{assign_workers, count_workers};
 use super::observed::Observed;
 use super::reach::Reach;

@@ -25,6 +25,7 @@ mod forecast;
 mod from_records;
 mod from_table;
 mod from_timings;
+mod given;
 mod hidden_workers;
 mod interference;
 mod job;

@@ -9,14 +9,6 @@ const FEWEST_GAPS: usize = 3;
 /// So many streams show a step's pace as well as all would.
 pub const TELLING_STREAMS: usize = 16;
 
-/// From one moment to a later one.
-pub type Interval = (Micros, Micros);
-pub const ALWAYS: Interval = (0, Micros::MAX);
-
-pub fn length_ms((from, to): Interval) -> f64 {
-    to_ms(to.saturating_sub(from))
-}
-
 pub struct Stream<'a> {
     pub record: &'a Record,
     /// Each one's time, and the tokens up to and including it. Never empty.

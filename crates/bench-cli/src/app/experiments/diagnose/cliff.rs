@@ -6,8 +6,9 @@
 use super::diagnosis::{Diagnosis, Stop};
 use super::sizing::ProbedCosts;
 use super::steps::{arrival, burst, script};
+use crate::analysis::findings::records::{Interval, length_ms};
 use crate::analysis::findings::signals::speed::Batch;
-use crate::analysis::findings::signals::stream::{Interval, Stream, are_even, length_ms};
+use crate::analysis::findings::signals::stream::{Stream, are_even};
 use crate::analysis::stats::{Step, median};
 use crate::data::experiment::Experiment;
 
