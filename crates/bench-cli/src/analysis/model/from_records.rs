@@ -23,9 +23,8 @@ const WORTH_SPLITTING: (f64, f64) = (0.05, 0.6);
 const MOST_STRAY_GROUPS: usize = 2;
 /// No server repeats its speed better than this.
 const LEAST_SPEED_ERROR: f64 = 0.003;
-/// What the model misses of TTFT and TPOT on a new load even if it gives its own run back exactly: on one worker, and
-/// behind a router, whose state it only estimates.
-const LEAST_ERRORS: [[f64; 2]; 2] = [[0.035, 0.004], [0.045, 0.009]];
+/// What the model misses of TTFT and TPOT on a new load even if it gives its own run back exactly.
+const LEAST_ERRORS: [f64; 2] = [0.035, 0.004];
 /// Probes go past the limits, and usual loads are missed by this share of what they are.
 const SHARE_OF_FIT_ERROR: f64 = 0.7;
 
@@ -102,7 +101,7 @@ fn fit(
         Some(prefill) => joined(prefill, &decode),
         None => (decode.figures, decode.reach, decode.parts),
     };
-    let [least_ttft, least_tpot] = LEAST_ERRORS[usize::from(decoding + prefilling > 1)];
+    let [least_ttft, least_tpot] = LEAST_ERRORS;
     let between_batches = SHARE_OF_BEND * bend(&figures);
     let model = Model {
         ttft_error: (fit.ttft_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR)
