@@ -2,7 +2,7 @@
 # usage: fleets.sh fleets|deployments|what-if|advice|incidents
 # SGLang and Dynamo through their APIs, or the figures of docs/prediction.md, what-if.md, findings.md or explain.md.
 # MOONCAKE_HOUR names Mooncake's conversation trace, if there is a copy to time `predict` on.
-# KEEP names a folder in which `deployments` leaves what it measured.
+# KEEP names a folder in which `deployments` and `advice` leave what they measured.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=.ci/stage.sh
@@ -30,8 +30,8 @@ done
 cargo build --release --locked
 if [[ $1 == advice ]]; then
     tests/servers/llama.cpp/add-simd.sh "$TOOLS/llama.cpp"
-    with_only_loopback benchmarks/advice.py vllm,sglang,router --at-once 3
-    with_only_loopback benchmarks/advice.py llama.cpp
+    with_only_loopback benchmarks/advice.py vllm,sglang,router --at-once 3 ${KEEP:+--keep "$KEEP"}
+    with_only_loopback benchmarks/advice.py llama.cpp ${KEEP:+--keep "$KEEP"}
     exit
 fi
 if [[ $1 == incidents ]]; then
