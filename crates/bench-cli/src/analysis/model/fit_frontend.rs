@@ -29,10 +29,17 @@ fn has_early_header(record: &&Request) -> bool {
         .is_some_and(|(header, first)| header.saturating_add(MILLISECOND) < *first)
 }
 
+/// None, unless most are. SGLang's come with the first token, and seem early only where its frontend was held up.
+fn with_early_headers<'a>(observed: &'a [Stretch]) -> Vec<&'a Request<'a>> {
+    let answered = observed.iter().flat_map(|stretch| &stretch.requests).filter(|one| one.ttft().is_some());
+    let (early, others): (Vec<_>, Vec<_>) = answered.partition(has_early_header);
+    if early.len() > others.len() { early } else { Vec::new() }
+}
+
 /// How long a header takes that no burst holds up. A server that tokenizes first sends it as the request reaches
 /// the scheduler, and then this is about the round trip.
 pub fn header_ms(observed: &[Stretch]) -> Option<f64> {
-    let early = observed.iter().flat_map(|stretch| &stretch.requests).filter(has_early_header);
+    let early = with_early_headers(observed).into_iter();
     quantile(
         early.filter_map(|record| Some(to_ms(record.first_byte_us?.saturating_sub(record.start_us)))),
         0.25,
@@ -43,9 +50,8 @@ pub fn header_ms(observed: &[Stretch]) -> Option<f64> {
 /// each other after a burst, where those are sent before the first token.
 pub fn intake_ms(observed: &[Stretch]) -> f64 {
     let header = |record: &Request| record.first_byte_us.map_or(0.0, to_ms);
-    let early = || observed.iter().flat_map(|stretch| &stretch.requests).filter(has_early_header);
-    let Some(alone_ms) = early().map(|record| header(record) - to_ms(record.start_us)).reduce(f64::min)
-    else {
+    let early = with_early_headers(observed).into_iter();
+    let Some(alone_ms) = early.map(|record| header(record) - to_ms(record.start_us)).reduce(f64::min) else {
         return 0.0;
     };
     let mut gaps = Vec::new();
@@ -153,4 +159,24 @@ pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
     // Waiting for a burst and planning ahead both delay a request, so the one may have been taken for the other.
     let is_likely = || !server.plans_ahead || error(&gathering) < error(&server);
     if gathers_bursts(observed) && is_likely() { gathering } else { server }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::record::Record;
+
+    #[test]
+    fn a_few_headers_that_seem_early_say_nothing_of_the_frontend() {
+        let learnt = |early: u64| {
+            let records = Vec::from_iter((0..30).map(|place| {
+                let header_ms = 100 * (place + 1);
+                let first_ms = header_ms + if place < early { 5 } else { 0 };
+                Record { first_byte_us: Some(header_ms * MILLISECOND), ..Record::streamed_at(0, [first_ms]) }
+            }));
+            let observed = [Stretch::as_one_worker(&records)];
+            (header_ms(&observed).is_some(), intake_ms(&observed))
+        };
+        assert_eq!([learnt(10), learnt(30)], [(false, 0.0), (true, 100.0)]);
+    }
 }
