@@ -39,9 +39,13 @@ impl Parts {
             self.first_tokens += 1.0;
         }
         if let Some((tpot, tokens)) = record.tpot().zip(record.later_tokens().map(f64::from)) {
-            // A preempted request sat some of those steps out, and that time is a pause.
-            let each_token = decoding * (1.0 / (decoding[Term::Step] * tokens_per_step).max(tokens));
-            let others_prefill = costs.ms(&each_token.prefill_alone());
+            // Where prompts go first they have steps of their own, whose fixed cost is theirs too.
+            let prompts_own_steps = |work: &Work| work[Term::PromptStep] - work[Term::MixedStep];
+            // A preempted request sat some of the other steps out, and that time is a pause.
+            let steps = decoding[Term::Step] - prompts_own_steps(&decoding);
+            let each_token = decoding * (1.0 / (steps * tokens_per_step).max(tokens));
+            let others_prefill = costs.ms(&each_token.prefill_alone())
+                + prompts_own_steps(&each_token) * costs.step_ms(1.0, 0.0);
             let base = costs.step_ms(1.0, prompt_tokens(record) + tokens / 2.0) / tokens_per_step;
             let batch = (costs.ms(&each_token) - others_prefill - base).max(0.0);
             self.tpot
@@ -131,4 +135,24 @@ impl Parts {
 
 fn tenths_of_us(ms: f64) -> f64 {
     (ms.max(0.0) * 1e4).round() / 1e4
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prompt_s_own_step_is_prefill_and_a_step_that_was_sat_out_is_not() {
+        let costs = Costs::of_one_user(0.0, 0.1, 10.0);
+        let [step, prompt] = [Work::step(1.0, 0.0, None), Work::prefill(0.0, 100.0, 100.0)];
+        let tpot_parts = |last_ms: u64, meanwhile: Work| {
+            let (record, mut parts) = (Record::streamed_at(0, [10, 20, last_ms]), Parts::default());
+            parts.add(&record, [0.0; 2], step * 2.0 + meanwhile, &costs, 1.0);
+            parts.tpot
+        };
+        assert_eq!(tpot_parts(40, prompt + Work::prompt_steps(1.0, 100.0, true)), [10.0, 0.0, 5.0, 15.0]);
+        let own_step = step + prompt + Work::prompt_steps(1.0, 100.0, false);
+        assert_eq!(tpot_parts(50, own_step), [10.0, 0.0, 10.0, 20.0]);
+        assert_eq!(tpot_parts(50, step * 2.0), [10.0, 0.0, 0.0, 20.0]);
+    }
 }
