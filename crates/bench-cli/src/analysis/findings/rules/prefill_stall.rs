@@ -9,16 +9,12 @@ const USUAL_PIECE: u32 = 2048;
 /// On a slow device, even a usual piece is too large once it takes this long.
 const INTOLERABLE_MS: f64 = 1500.0;
 
-fn piece_tokens(injection: &Injection) -> f64 {
-    f64::from(injection.tokens) * (injection.piece_ms / injection.wait_ms).min(1.0)
-}
-
 fn is_read_whole(injection: &Injection) -> bool {
     SLIGHT * NOTABLE * injection.engine_pause_ms >= injection.wait_ms
 }
 
 fn has_large_pieces(injection: &Injection) -> bool {
-    piece_tokens(injection) > SLIGHT * NOTABLE * f64::from(USUAL_PIECE)
+    injection.piece_tokens > SLIGHT * NOTABLE * f64::from(USUAL_PIECE)
 }
 
 /// Whether the pause would be a finding, if it came again. One that has no bound matters sooner.
@@ -31,7 +27,7 @@ fn judge(scope: &Scope) -> Outcome {
     let all = Injection::longest(scope, |one| one.engine_pause_ms)?;
     let long @ &Injection { tokens, engine_pause_ms: pause_ms, wait_ms, usual_gap_ms, .. } = &all[0];
     let [pause, wait, gap] = [pause_ms, wait_ms, usual_gap_ms].map(milliseconds);
-    let (piece, is_whole, steps) = (piece_tokens(long), is_read_whole(long), all.each(|one| Some(one.step)));
+    let (piece, is_whole, steps) = (long.piece_tokens, is_read_whole(long), all.each(|one| Some(one.step)));
     if !is_suspect(long) {
         let seen = format!("streams paused for {pause} of the {wait} that a prompt of {tokens} tokens took");
         require!(!is_whole, "{seen}, and a longer one may be read whole too");
@@ -45,7 +41,7 @@ fn judge(scope: &Scope) -> Outcome {
          server reads a prompt {how}, and decodes nothing meanwhile."
     );
     // A piece costs what its tokens do, beside a usual step.
-    let paused_ms = |tokens: u32| usual_gap_ms + (long.piece_ms - usual_gap_ms) * f64::from(tokens) / piece;
+    let paused_ms = |size: u32| usual_gap_ms + long.reading_ms * f64::from(size) / f64::from(tokens);
     let mut sizes = (0..=USUAL_PIECE.ilog2()).map(|halvings| USUAL_PIECE >> halvings);
     let size = sizes.find(|size| paused_ms(*size) < NOTICEABLE_MS.max(GROSS * usual_gap_ms)).unwrap_or(1);
     let (flags, shorter) = (chunking(scope, size, is_whole), milliseconds(paused_ms(size)));

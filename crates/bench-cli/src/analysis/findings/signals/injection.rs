@@ -15,8 +15,10 @@ pub struct Injection<'a> {
     pub wait_ms: f64,
     /// The longest silence of the streams while the engine made no tokens for them.
     pub engine_pause_ms: f64,
-    /// The mean of such long silences, of which there is one for each piece of the prompt. Later pieces take longer.
-    pub piece_ms: f64,
+    /// What is read in one such silence, on average. Later pieces take longer.
+    pub piece_tokens: f64,
+    /// What the prompt cost the streams in all. Its own wait also has its upload and its tokenizing.
+    pub reading_ms: f64,
     /// The longest while the frontend stood still: a health check hung too, or held tokens came at its end.
     pub frontend_pause_ms: f64,
     /// How much longer than the quickest the slowest health check meanwhile took, if any was made.
@@ -71,13 +73,19 @@ impl<'a> Injection<'a> {
         // Behind a router only the streams of the prompt's own replica pause.
         let pause_ms = |place| quantile(running.iter().map(|one| longest_ms(one, place)), 1.0 - QUICK);
         let (engine_pause_ms, gaps) = (pause_ms(false)?, running.iter().flat_map(|stream| stream.gaps()));
-        let is_piece = |ms: &f64| (QUICK..SLIGHT).contains(&(ms / engine_pause_ms));
+        let is_piece = |ms: &f64| (QUICK..SLIGHT).contains(&((ms + usual_gap_ms) / engine_pause_ms));
+        let late_ms = |gap| overlap_ms(gap, (from, to)) - usual_gap_ms;
+        let lost_ms = running.iter().map(|one| one.gaps().filter(is_during).map(late_ms).sum::<f64>());
+        let reading_ms = quantile(lost_ms, 1.0 - QUICK)?.max(engine_pause_ms - usual_gap_ms);
+        let piece_ms = mean(gaps.filter(is_during).map(late_ms).filter(is_piece)).unwrap_or(reading_ms);
+        let tokens = prompt_tokens(prompt)?.saturating_sub(prompt.shared_tokens);
         Some(Self {
             step,
-            tokens: prompt_tokens(prompt)?.saturating_sub(prompt.shared_tokens),
+            tokens,
             wait_ms: first_output_ms(prompt)?,
             engine_pause_ms,
-            piece_ms: mean(gaps.filter(is_during).map(length_ms).filter(is_piece)).unwrap_or(engine_pause_ms),
+            piece_tokens: f64::from(tokens) * (piece_ms / reading_ms).clamp(0.0, 1.0),
+            reading_ms,
             frontend_pause_ms: pause_ms(true)?,
             health_check_ms: most(checks().map(length_ms)),
             usual_gap_ms,
