@@ -24,6 +24,7 @@ COSTS = Costs(30, 0.08, 0.1, 0.0001)
 CROWD = "sweep -c 48 -n 240 --input-tokens 100..300 --output-tokens 20..50 --seed 1"
 LONG_PROMPTS = "sweep -c 32 -n 96 --input-tokens 800..1600 --output-tokens 100..200 --seed 2"
 SHARED_PREFIX = "sweep -c 8 -n 64 --input-tokens 2400 --shared-prefix 2000 --output-tokens 10..30 --seed 3"
+ONE_AT_A_TIME = "sweep -c 1 -n 12 --input-tokens 840 --output-tokens 4 --seed 6"
 AGENTS = "sweep -c 16 -n 128 --input-tokens 2000..3000 --turns 4 --turn-tokens 100 --output-tokens 10..30 --think-time 2s --seed 4"
 
 
@@ -61,7 +62,7 @@ FAULTS = [
         )
     ),
     Fault("router", "cache-blind-routing", AGENTS, "--policy random"),
-    Fault("llama.cpp", "slot-pollution", "diagnose --only slot-pollution", "-c 8192 -np 4 --cache-ram 0 -fa off -kvu"),
+    Fault("llama.cpp", "slot-pollution", ONE_AT_A_TIME, "-c 8192 -np 4 --cache-ram 0 -fa off -kvu"),
     Fault("llama.cpp", "queueing", "sweep -c 8 -n 32 --input-tokens 20..40 --output-tokens 60..100 --seed 5", "-c 8192 -np 2"),
 ]
 
@@ -84,8 +85,8 @@ def gains(finding: Json, before: Json, after: Json) -> list[tuple[str, float, fl
     times = [float(ms) for ms in re.findall(r"([\d.]+) ms", detail)]
     if "pause_ms" in remedy and times:
         return [("pause_ms", remedy["pause_ms"][0] / remedy["pause_ms"][1], remedy["pause_ms"][0] / times[0])]
-    if evidence.get("part") == "prefill" and times:
-        return [("ttft_ms", evidence["slowdown"], evidence["level_ms"] / times[1])]
+    if evidence.get("part") == "prefill":
+        return [("ttft_ms", evidence["slowdown"], evidence["level_ms"] / after["steps"][0]["ttft_ms"]["p50"])]
     return []
 
 
