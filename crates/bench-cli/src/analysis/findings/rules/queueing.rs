@@ -8,7 +8,8 @@ rule!("queueing", EachLoad(judge), experiments: &[Ladder, TokenLadder], harms: &
 const USUAL_DEFAULT: u64 = 128;
 /// A smaller limit, and such a one, lie past the knee where doubling them would raise throughput by less than this.
 const LEAST_GAINS: (f64, f64) = (1.15, 1.4);
-/// Others can hold the same number of so few slots in two steps by chance.
+/// So few slots prove little. Others can hold the same number in two steps by chance, and so small a batch has
+/// kernels of its own, which hide the knee: llama.cpp seemed past it at 3 streams, and gained 60% at 8.
 const FEW_SLOTS: u64 = 8;
 
 fn judge(scope: &Scope) -> Outcome {
@@ -129,14 +130,14 @@ fn found(scope: &Scope, all: &[&Occupancy], admitted: u64, remedy: Option<Remedy
     let queued_ms = step.queued_ms.filter(|queued| queued.max > 0.0).map(|queued| queued.p50);
     let behind = queued_ms.map(|ms| format!("{} in llmbench, behind --max-concurrency", milliseconds(ms)));
     message.extend(behind.map(|behind| format!(" Apart from that, the median request waited {behind}.")));
-    let (gain, is_usual) = (gain(scope, all[0]), admitted >= USUAL_DEFAULT);
+    let (gain, is_usual, are_few) = (gain(scope, all[0]), admitted >= USUAL_DEFAULT, admitted < FEW_SLOTS);
     let is_past_the_knee = match (remedy, gain) {
+        _ if are_few => false,
         (Some(remedy), _) if is_users_load(step) => !remedy.helps(),
         (_, Some(gain)) => gain < if is_usual { LEAST_GAINS.1 } else { LEAST_GAINS.0 },
         _ => is_usual && !is_users_load(step),
     };
-    let doubt =
-        " It may be the KV cache that is full; `llmbench diagnose --only queueing,kv-pressure` tells which.";
+    let doubt = " Or the KV cache is full; `llmbench diagnose --only queueing,kv-pressure` tells which.";
     let advice = if is_past_the_knee {
         format!("The limit lies near the knee or past it. For more than {streams} in flight, add a replica.")
     } else {
@@ -147,7 +148,7 @@ fn found(scope: &Scope, all: &[&Occupancy], admitted: u64, remedy: Option<Remedy
     let finding = Finding::new(message, advice, evidence, &steps).only_a_note_if(is_past_the_knee);
     // Those of the first wave waited for no slot.
     let unqueued = mean(waits.iter().take(streams as usize)).zip(mean(&waits)).map(|(own, all)| own / all);
-    Ok(match remedy.filter(|_| !is_past_the_knee) {
+    Ok(match remedy.filter(|own| if are_few { admitted > 1 && own.helps() } else { !is_past_the_knee }) {
         Some(remedy) => remedy.cures(finding),
         None => finding.costing(1.0 - unqueued.unwrap_or(1.0), "TTFT at that load"),
     })

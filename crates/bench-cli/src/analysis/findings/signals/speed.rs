@@ -25,9 +25,8 @@ impl IdleSpeed {
         let ttft_ms = least(all_finished(&steps).filter_map(first_output_ms))?;
         let shortest = all_finished(&steps).filter_map(prompt_tokens).min().unwrap_or(0);
         let per_token = all_finished(&steps).filter(|one| one.shared_tokens == 0).filter_map(|one| {
-            let more =
-                Some(prompt_tokens(one)? - shortest).filter(|more| *more >= SHORTEST_TELLING_PROMPT)?;
-            Some((first_output_ms(one)? - ttft_ms) / f64::from(more))
+            let more = prompt_tokens(one)? - shortest;
+            (more >= SHORTEST_TELLING_PROMPT).then_some((first_output_ms(one)? - ttft_ms) / f64::from(more))
         });
         let tpot_ms = quantile(steps.each(|step| usual_tpot_ms(&Stream::all(step), ALWAYS)), QUICK)?;
         Some(Self { tpot_ms, prefill_ms_per_token: median(per_token).filter(|ms| *ms > 0.0), ttft_ms })

@@ -246,6 +246,22 @@ fn equal_replicas_are_not_uneven_under_unequal_requests() {
     assert_eq!(sweep(Profile { replicas: 3, ..quick() }, load), []);
 }
 
+/// Each of llama.cpp's first streams costs almost a whole step, and later ones a third of that.
+#[test]
+fn few_slots_are_never_taken_for_the_knee_and_promise_only_a_gain_that_was_seen() {
+    let advice = |slots, step_ms| {
+        let profile = Profile { slots, step_ms, decode_ms: 7.0, ..quick() };
+        let findings = sweep(profile, "-c 16 -n 48 --input-tokens 20..40 --output-tokens 60..100");
+        let advice = &findings.iter().find(|one| one.code == "queueing").unwrap().advice;
+        [advice.starts_with("Raise the limit"), advice.contains("by the server's model")]
+    };
+    assert_eq!(
+        [advice(3, 1.0), advice(1, 30.0), advice(3, 30.0)],
+        [[true, false], [true, false], [true, true]]
+    );
+    assert_eq!(advice(8, 1.0), [false, false]);
+}
+
 #[test]
 fn an_overload_behind_few_slots_is_told_to_add_slots() {
     let findings = sweep(
