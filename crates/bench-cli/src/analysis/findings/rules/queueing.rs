@@ -35,8 +35,7 @@ fn judge(scope: &Scope) -> Outcome {
         return by_metrics(scope).map_or_else(|| without_cap(scope, &all, at_once), Ok);
     };
     let mut showing = queued.those(|one| one.streams == admitted);
-    let is_sure = is_in_requests(scope, &showing);
-    let is_sure = is_sure.ok_or(format!("{at_once} streams ran at once, and then the KV cache was full"))?;
+    let is_sure = is_in_requests(scope, &showing).ok_or(format!("{at_once} streams filled the KV cache"))?;
     // With others' requests in some slots, ours fill only the rest.
     let running = most(showing.each(|one| Some(one.step.server?.running?.max)));
     if running.is_none_or(|running| running > SLIGHT * admitted as f64) {
@@ -76,7 +75,7 @@ fn by_metrics(scope: &Scope) -> Option<Finding> {
     );
     let evidence = json!({"admitted": admitted, "seen_in": "metrics", "queued": queued});
     let steps = scope.steps.those(|step| step.server_samples.iter().any(|one| one.queued >= Some(1.0)));
-    let finding = Finding::new(message, raise(scope, admitted, None), evidence, &steps);
+    let finding = Finding::new(message, raise(scope, admitted, None, None), evidence, &steps);
     Some(finding.only_a_note_if(admitted >= USUAL_DEFAULT))
 }
 
@@ -105,8 +104,9 @@ fn gain(scope: &Scope, &Occupancy { step, streams, .. }: &Occupancy) -> Option<f
     Some(speed.gain_from_doubling(if is_users_load(step) { step.latencies.tpot_ms?.p50 } else { batch()? }))
 }
 
-fn raise(scope: &Scope, admitted: u64, remedy: Option<Remedy>) -> String {
-    let change = remedy.map_or(Change::MaxRunning(2 * admitted as u32), |remedy| remedy.change);
+fn raise(scope: &Scope, admitted: u64, demand: Option<u64>, remedy: Option<Remedy>) -> String {
+    let enough = demand.unwrap_or(0).min(USUAL_DEFAULT).max(2 * admitted);
+    let change = remedy.map_or(Change::MaxRunning(enough as u32), |remedy| remedy.change);
     let flags = flags(scope, change, &[(Ollama, "OLLAMA_NUM_PARALLEL"), (TensorrtLlm, "max_batch_size")]);
     format!("Raise the limit on running requests from {admitted} to {change}{flags}, if memory allows.")
 }
@@ -137,21 +137,21 @@ fn found(scope: &Scope, all: &[&Occupancy], admitted: u64, remedy: Option<Remedy
         (_, Some(gain)) => gain < if is_usual { LEAST_GAINS.1 } else { LEAST_GAINS.0 },
         _ => is_usual && !is_users_load(step),
     };
+    let remedy = remedy.filter(|own| if are_few { admitted > 1 && own.helps() } else { !is_past_the_knee });
+    let demand = (in_flight * admitted).checked_div(streams).filter(|_| is_users_load(step));
     let doubt = " Or the KV cache is full; `llmbench diagnose --only queueing,kv-pressure` tells which.";
     let advice = if is_past_the_knee {
         format!("The limit lies near the knee or past it. For more than {streams} in flight, add a replica.")
     } else {
-        raise(scope, admitted, remedy) + if is_sure { "" } else { doubt }
+        raise(scope, admitted, demand, remedy) + if is_sure { "" } else { doubt }
     };
     let evidence = json!({"admitted": admitted, "in_flight": in_flight, "seen_in": seen_in,
                           "first_output_ms": ends_ms, "client_queued_ms": queued_ms, "gain_from_doubling": gain});
     let finding = Finding::new(message, advice, evidence, &steps).only_a_note_if(is_past_the_knee);
     // Those of the first wave waited for no slot.
-    let unqueued = mean(waits.iter().take(streams as usize)).zip(mean(&waits)).map(|(own, all)| own / all);
-    Ok(match remedy.filter(|own| if are_few { admitted > 1 && own.helps() } else { !is_past_the_knee }) {
-        Some(remedy) => remedy.cures(finding),
-        None => finding.costing(1.0 - unqueued.unwrap_or(1.0), "TTFT at that load"),
-    })
+    let lost = mean(waits.iter().take(streams as usize)).zip(mean(&waits)).map(|(own, all)| 1.0 - own / all);
+    let Some(remedy) = remedy else { return Ok(finding.costing(lost.unwrap_or(0.0), "TTFT at that load")) };
+    Ok(remedy.cures(finding))
 }
 
 #[cfg(test)]

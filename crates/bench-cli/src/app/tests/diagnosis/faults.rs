@@ -253,7 +253,8 @@ fn few_slots_are_never_taken_for_the_knee_and_promise_only_a_gain_that_was_seen(
         let profile = Profile { slots, step_ms, decode_ms: 7.0, ..quick() };
         let findings = sweep(profile, "-c 16 -n 48 --input-tokens 20..40 --output-tokens 60..100");
         let advice = &findings.iter().find(|one| one.code == "queueing").unwrap().advice;
-        [advice.starts_with("Raise the limit"), advice.contains("by the server's model")]
+        let admits_all = (16..32).any(|size| advice.contains(&format!("from {slots} to {size} ")));
+        [admits_all, advice.contains("by the server's model")]
     };
     assert_eq!(
         [advice(3, 1.0), advice(1, 30.0), advice(3, 30.0)],
