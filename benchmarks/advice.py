@@ -24,7 +24,6 @@ COSTS = Costs(30, 0.08, 0.1, 0.0001)
 CROWD = "sweep -c 48 -n 240 --input-tokens 100..300 --output-tokens 20..50 --seed 1"
 LONG_PROMPTS = "sweep -c 32 -n 96 --input-tokens 800..1600 --output-tokens 100..200 --seed 2"
 SHARED_PREFIX = "sweep -c 8 -n 64 --input-tokens 2400 --shared-prefix 2000 --output-tokens 10..30 --seed 3"
-ONE_AT_A_TIME = "sweep -c 1 -n 12 --input-tokens 840 --output-tokens 4 --seed 6"
 AGENTS = "sweep -c 16 -n 128 --input-tokens 2000..3000 --turns 4 --turn-tokens 100 --output-tokens 10..30 --think-time 2s --seed 4"
 
 
@@ -62,7 +61,7 @@ FAULTS = [
         )
     ),
     Fault("router", "cache-blind-routing", AGENTS, "--policy random"),
-    Fault("llama.cpp", "slot-pollution", ONE_AT_A_TIME, "-c 8192 -np 4 --cache-ram 0 -fa off -kvu"),
+    Fault("llama.cpp", "slot-pollution", "diagnose --only slot-pollution", "-c 8192 -np 4 --cache-ram 0 -fa off -kvu"),
     Fault("llama.cpp", "queueing", "sweep -c 8 -n 32 --input-tokens 20..40 --output-tokens 60..100 --seed 5", "-c 8192 -np 2"),
 ]
 
@@ -76,7 +75,7 @@ def followed(advice: str, flags: list[str]) -> list[str]:
 
 def gains(finding: Json, before: Json, after: Json) -> list[tuple[str, float, float]]:
     """Each promised figure, with the factor by which it was to fall and that by which it did."""
-    evidence, remedy = finding["evidence"], finding["evidence"].get("remedy", {})
+    remedy = finding["evidence"].get("remedy", {})
     if "e2e_ms" in remedy:
         figures = [("e2e_ms", "e2e_ms", "mean"), ("ttft_p90_ms", "ttft_ms", "p90")]
         old, new = before["steps"][0], after["steps"][0]
@@ -85,21 +84,19 @@ def gains(finding: Json, before: Json, after: Json) -> list[tuple[str, float, fl
     times = [float(ms) for ms in re.findall(r"([\d.]+) ms", detail)]
     if "pause_ms" in remedy and times:
         return [("pause_ms", remedy["pause_ms"][0] / remedy["pause_ms"][1], remedy["pause_ms"][0] / times[0])]
-    if evidence.get("part") == "prefill":
-        return [("ttft_ms", evidence["slowdown"], evidence["level_ms"] / after["steps"][0]["ttft_ms"]["p50"])]
     return []
 
 
 def is_cured(fault: Fault, keep: Path) -> bool:
     name = f"{fault.server} {fault.code}"
 
-    def run(stage: str, flags: list[str]) -> tuple[Json, Json | None]:
+    def run(stage: str, flags: list[str], command: str = fault.command) -> tuple[Json, Json | None]:
         folder = keep / f"{fault.server}-{fault.code}-{stage}"
         if not folder.exists():
             case = fault.case(flags)
             with serving(case) as url:
                 time.sleep(case.rest_s)
-                llmbench(*fault.command.split(), "--url", url, "--out", folder)
+                llmbench(*command.split(), "--url", url, "--out", folder)
         own = read_run(folder)
         return own, next((one for one in own["findings"] if one["code"] == fault.code and one["severity"] != "info"), None)
 
@@ -109,7 +106,12 @@ def is_cured(fault: Fault, keep: Path) -> bool:
         return False
     flags = followed(finding["advice"], fault.flags.split())
     after, left = run("after", flags)
-    factors = gains(finding, before, after)
+    factors, evidence = gains(finding, before, after), finding["evidence"]
+    if evidence.get("part") == "prefill":
+        # A diagnosis gives a quicker server longer probes, so the first ones are sent again.
+        tokens = max(step["mean_lengths"]["asked_input"] for step in before["steps"])
+        probes, _ = run("probes", flags, f"sweep -c 1 -n 12 --input-tokens {tokens:.0f} --output-tokens 4")
+        factors.append(("ttft_ms", evidence["slowdown"], evidence["level_ms"] / probes["steps"][0]["ttft_ms"]["p50"]))
     shown = "".join(f"; {figure} was to fall {promised:.2f} times, and fell {real:.2f}" for figure, promised, real in factors)
     print(f"{name}: with {' '.join(flags)} it is {'still there' if left else 'gone'}{shown}", flush=True)
     return not left and all(abs(promised / real - 1) <= MOST_GAIN_ERROR for _, promised, real in factors)
