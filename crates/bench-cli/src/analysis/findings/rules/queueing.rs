@@ -137,7 +137,7 @@ fn found(scope: &Scope, all: &[&Occupancy], admitted: u64, remedy: Option<Remedy
         (_, Some(gain)) => gain < if is_usual { LEAST_GAINS.1 } else { LEAST_GAINS.0 },
         _ => is_usual && !is_users_load(step),
     };
-    let remedy = remedy.filter(|own| if are_few { admitted > 1 && own.helps() } else { !is_past_the_knee });
+    let remedy = remedy.filter(|_| !are_few && !is_past_the_knee);
     let demand = (in_flight * admitted).checked_div(streams).filter(|_| is_users_load(step));
     let doubt = " Or the KV cache is full; `llmbench diagnose --only queueing,kv-pressure` tells which.";
     let advice = if is_past_the_knee {
@@ -158,12 +158,9 @@ fn found(scope: &Scope, all: &[&Occupancy], admitted: u64, remedy: Option<Remedy
 mod tests {
     use crate::analysis::findings::fixtures::*;
 
-    fn twelve_users(at_ms: fn(u64, u64) -> u64) -> Run {
-        run_of([burst(12, 64, 32, at_ms)])
-    }
-
     #[test]
     fn a_cap_is_counted_in_streams() {
+        let twelve_users = |at_ms: fn(u64, u64) -> u64| run_of([burst(12, 64, 32, at_ms)]);
         let run = twelve_users(|user, token| user / 4 * 360 + 50 + 10 * token);
         assert_eq!(run.findings()[0].evidence["admitted"], 4);
         assert_snapshot!(wording(&run));

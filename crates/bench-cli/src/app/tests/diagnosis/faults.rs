@@ -248,7 +248,7 @@ fn equal_replicas_are_not_uneven_under_unequal_requests() {
 
 /// Each of llama.cpp's first streams costs almost a whole step, and later ones a third of that.
 #[test]
-fn few_slots_are_never_taken_for_the_knee_and_promise_only_a_gain_that_was_seen() {
+fn few_slots_are_raised_for_the_load_and_tell_neither_the_knee_nor_the_gain() {
     let advice = |slots, step_ms| {
         let profile = Profile { slots, step_ms, decode_ms: 7.0, ..quick() };
         let findings = sweep(profile, "-c 16 -n 48 --input-tokens 20..40 --output-tokens 60..100");
@@ -256,11 +256,8 @@ fn few_slots_are_never_taken_for_the_knee_and_promise_only_a_gain_that_was_seen(
         let admits_all = (16..32).any(|size| advice.contains(&format!("from {slots} to {size} ")));
         [admits_all, advice.contains("by the server's model")]
     };
-    assert_eq!(
-        [advice(3, 1.0), advice(1, 30.0), advice(3, 30.0)],
-        [[true, false], [true, false], [true, true]]
-    );
-    assert_eq!(advice(8, 1.0), [false, false]);
+    assert_eq!([advice(3, 1.0), advice(3, 30.0)], [[true, false]; 2]);
+    assert_eq!([advice(8, 1.0), advice(8, 60.0)], [[false; 2], [true; 2]]);
 }
 
 #[test]
