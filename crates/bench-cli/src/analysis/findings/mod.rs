@@ -1,9 +1,9 @@
 //! What a run's records say about the server, or about llmbench.
 //!
 //! A finding is one file in `rules` and one line in its `mod.rs`. Its `rule!` says what it looks at, which experiments
-//! provoke it and what it harms, and it ends with a `Finding`, `pass!` or `unknown!`. `prelude` brings the rest: small
-//! questions in `records`, measurements in `signals`, tests on times in `effects`, and in `remedy` the model's play of a
-//! cure. `fixtures` has runs for its tests. Whichever of the `symptoms` no finding accounts for is `unexplained`.
+//! provoke it and what it harms, and it ends with a `Finding`, `pass!` or `unknown!`. `prelude` brings the rest: `picks` on
+//! lists, small questions in `records`, measurements in `signals`, tests on times in `effects`, and in `remedy` the
+//! model's play of a cure. `fixtures` has runs for its tests. Any of the `symptoms` without a finding is `unexplained`.
 
 mod checklist;
 pub mod effects;

@@ -32,6 +32,12 @@ pub fn is_same_work(a: &Step, b: &Step) -> bool {
     (&a.plan.workload, a.plan.mode) == (&b.plan.workload, b.plan.mode)
 }
 
+/// The steps of each kind of work, in the order in which they ran.
+pub fn by_work<'a>(steps: &[&'a Step]) -> Vec<Vec<&'a Step>> {
+    let firsts = steps.iter().filter_map(|step| steps.iter().position(|other| is_same_work(other, step)));
+    firsts.unique().map(|first| steps.those(|step| is_same_work(step, steps[first]))).collect()
+}
+
 /// Whether it asks one model for one turn of fixed lengths.
 pub fn has_fixed_lengths(step: &Step) -> bool {
     let (own, is_fixed) = (&step.plan.workload, |lengths| matches!(lengths, Some(Lengths::Fixed(_))));

@@ -116,7 +116,7 @@ pub struct StepSummary {
     pub unusual_percentiles: Vec<(Figure, f64)>,
     /// Chunks carried several tokens and the server did not tell the first one's size.
     pub tpot_estimated: bool,
-    /// The time to the headers of a reply.
+    /// The time from when a request was due to be sent to the headers of its reply.
     pub first_byte_ms: Option<Distribution>,
 
     /// The wait behind `--max-concurrency`.

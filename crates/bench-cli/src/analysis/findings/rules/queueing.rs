@@ -35,7 +35,8 @@ fn judge(scope: &Scope) -> Outcome {
         return by_metrics(scope).map_or_else(|| without_cap(scope, &all, at_once), Ok);
     };
     let mut showing = queued.those(|one| one.streams == admitted);
-    let is_sure = is_in_requests(scope, &showing).ok_or(format!("{at_once} streams filled the KV cache"))?;
+    let full = format!("{at_once} streams ran at once, and then the KV cache was full");
+    let is_sure = is_in_requests(scope, &showing).ok_or(full)?;
     // With others' requests in some slots, ours fill only the rest.
     let running = most(showing.each(|one| Some(one.step.server?.running?.max)));
     if running.is_none_or(|running| running > SLIGHT * admitted as f64) {
@@ -75,8 +76,8 @@ fn by_metrics(scope: &Scope) -> Option<Finding> {
     );
     let evidence = json!({"admitted": admitted, "seen_in": "metrics", "queued": queued});
     let steps = scope.steps.those(|step| step.server_samples.iter().any(|one| one.queued >= Some(1.0)));
-    let finding = Finding::new(message, raise(scope, admitted, None, None), evidence, &steps);
-    Some(finding.only_a_note_if(admitted >= USUAL_DEFAULT))
+    let advice = raise(scope, admitted, Change::MaxRunning((2.0 * running) as u32));
+    Some(Finding::new(message, advice, evidence, &steps).only_a_note_if(admitted >= USUAL_DEFAULT))
 }
 
 fn without_cap(scope: &Scope, all: &[Occupancy], at_once: u64) -> Outcome {
@@ -104,9 +105,7 @@ fn gain(scope: &Scope, &Occupancy { step, streams, .. }: &Occupancy) -> Option<f
     Some(speed.gain_from_doubling(if is_users_load(step) { step.latencies.tpot_ms?.p50 } else { batch()? }))
 }
 
-fn raise(scope: &Scope, admitted: u64, demand: Option<u64>, remedy: Option<Remedy>) -> String {
-    let enough = demand.unwrap_or(0).min(USUAL_DEFAULT).max(2 * admitted);
-    let change = remedy.map_or(Change::MaxRunning(enough as u32), |remedy| remedy.change);
+fn raise(scope: &Scope, admitted: u64, change: Change) -> String {
     let flags = flags(scope, change, &[(Ollama, "OLLAMA_NUM_PARALLEL"), (TensorrtLlm, "max_batch_size")]);
     format!("Raise the limit on running requests from {admitted} to {change}{flags}, if memory allows.")
 }
@@ -139,11 +138,12 @@ fn found(scope: &Scope, all: &[&Occupancy], admitted: u64, remedy: Option<Remedy
     };
     let remedy = remedy.filter(|_| !are_few && !is_past_the_knee);
     let demand = (in_flight * admitted).checked_div(streams).filter(|_| is_users_load(step));
-    let doubt = " Or the KV cache is full; `llmbench diagnose --only queueing,kv-pressure` tells which.";
+    let enough = Change::MaxRunning(demand.unwrap_or(0).min(USUAL_DEFAULT).max(2 * admitted) as u32);
+    let doubt = " A full KV cache looks alike; `llmbench diagnose --only queueing,kv-pressure` tells which.";
     let advice = if is_past_the_knee {
         format!("The limit lies near the knee or past it. For more than {streams} in flight, add a replica.")
     } else {
-        raise(scope, admitted, demand, remedy) + if is_sure { "" } else { doubt }
+        raise(scope, admitted, remedy.map_or(enough, |own| own.change)) + if is_sure { "" } else { doubt }
     };
     let evidence = json!({"admitted": admitted, "in_flight": in_flight, "seen_in": seen_in,
                           "first_output_ms": ends_ms, "client_queued_ms": queued_ms, "gain_from_doubling": gain});

@@ -33,10 +33,9 @@ fn judge(scope: &Scope) -> Outcome {
         let who = format!("At {}, streams that ran side by side", title(step));
         return in_groups(scope, &who, "TPOT", groups, &steps);
     }
-    let mut lone = scope.of(&[Probes, Serial]).those(|step| is_lone(step) && has_equal_requests(step));
-    lone.sort_by_key(|step| step.mean_lengths.asked_input.map(f64::to_bits));
+    let lone = scope.of(&[Probes, Serial]).those(|step| is_lone(step) && has_equal_requests(step));
     // A router deals out all rounds of one work. A pair says nothing, since its first may meet the end of a load.
-    for same in lone.those(|step| step.sample.len() >= FEWEST).chunk_by(|a, b| is_same_work(a, b)) {
+    for same in &by_work(&lone.those(|step| step.sample.len() >= FEWEST)) {
         if let Some((figure, groups)) = one_at_a_time(same, moments.len() >= MOMENTS && split.is_empty()) {
             scope.rule_out(&[&other_traffic::RULE])?;
             // A pause would delay some first tokens too.
@@ -149,7 +148,7 @@ mod tests {
         assert_eq!(codes(&run_of([round(20, |place| place % 3 == 1)])), ["uneven-replicas"]);
         assert_eq!(codes(&run_of([round(20, |place| (6..12).contains(&place))])), ["unexplained"]);
         assert!(!codes(&run_of([round(2, |n| n % 3 == 1)])).contains(&"uneven-replicas"), "one gap only");
-        let once = [round(20, |n| n % 6 > 0), in_turn(3, 16, 2, |_, n| n + 1), round(20, |_| false)];
+        let once = [round(20, |n| n % 6 > 0), in_turn(3, 64, 2, |_, n| n + 1), round(20, |_| false)];
         assert!(!codes(&run_of(once)).contains(&"uneven-replicas"), "the next round had one pace");
     }
 }

@@ -13,13 +13,8 @@ impl<'a> Rounds<'a> {
     /// For each probe its prefill, and then its decoding.
     pub fn all(scope: &Scope<'a>) -> Vec<Self> {
         let steps = scope.of(&[Serial]).those(|step| is_lone(step) && has_fixed_lengths(step));
-        let mut probes = Vec::<Vec<Vec<&Step>>>::new();
-        for round in steps.chunk_by(|a, b| a.number() + 1 == b.number() && is_same_work(a, b)) {
-            match probes.iter_mut().find(|rounds| is_same_work(rounds[0][0], round[0])) {
-                Some(rounds) => rounds.push(round.to_vec()),
-                None => probes.push(vec![round.to_vec()]),
-            }
-        }
+        let are_neighbours = |a: &&Step, b: &&Step| a.number() + 1 == b.number();
+        let probes = by_work(&steps).into_iter().map(|all| all.chunk_by(are_neighbours).map_into().collect());
         iproduct!(probes, [false, true]).map(|(rounds, is_decode)| Self { rounds, is_decode }).collect()
     }
 
