@@ -21,7 +21,9 @@ from prediction import FIRST_PORTS, llmbench, read_run, serving
 
 MOST_GAIN_ERROR = 0.25
 COSTS = Costs(30, 0.08, 0.1, 0.0001)
-CROWD = "sweep -c 48 -n 240 --input-tokens 100..300 --output-tokens 20..50 --seed 1"
+# The opening burst is read in a few large steps, and chance decides in which a request lands. It must stay under a
+# tenth of the requests, or TTFT p90 is one of those steps and differs by 30% between equal runs.
+CROWD = "sweep -c 48 -n 720 --input-tokens 100..300 --output-tokens 20..50 --seed 1"
 LONG_PROMPTS = "sweep -c 32 -n 96 --input-tokens 800..1600 --output-tokens 100..200 --seed 2"
 SHARED_PREFIX = "sweep -c 8 -n 64 --input-tokens 2400 --shared-prefix 2000 --output-tokens 10..30 --seed 3"
 AGENTS = "sweep -c 16 -n 128 --input-tokens 2000..3000 --turns 4 --turn-tokens 100 --output-tokens 10..30 --think-time 2s --seed 4"
