@@ -22,7 +22,7 @@ pub fn tokens_of(path: &[Segment]) -> u64 {
 }
 
 /// Only whole blocks are shared or kept, so the block in which two strands meet belongs to the later one.
-fn in_whole_blocks(path: &[Segment], block: u64) -> impl Iterator<Item = Segment> + '_ {
+pub fn in_whole_blocks(path: &[Segment], block: u64) -> impl Iterator<Item = Segment> + '_ {
     path.iter().scan(0, move |left_over, segment| {
         let tokens = *left_over + u64::from(segment.tokens);
         *left_over = tokens % block;

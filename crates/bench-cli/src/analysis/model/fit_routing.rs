@@ -128,7 +128,7 @@ impl<'a> Order<'a> {
 
 fn choices(order: &Order, routing: Routing, given: Given, cache: CacheSettings) -> Vec<Choice> {
     let (stretch, workers) = (order.stretch, given.workers);
-    let mut router = Router::new(routing, workers, given.stated.shuns_overload);
+    let mut router = Router::new(routing, workers, given.stated.shuns_overload, cache.block_tokens);
     let mut shadow = Shadow::new(cache, workers);
     let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
     let (mut choices, mut waiting, mut overloaded_at) = (Vec::new(), vec![0_usize; workers], None);
@@ -140,7 +140,8 @@ fn choices(order: &Order, routing: Routing, given: Given, cache: CacheSettings) 
                 if waiting.iter().zip(&shadow.caches).any(|(waiting, cache)| is_overloaded(*waiting, cache)) {
                     overloaded_at = Some(request.start_us);
                 }
-                if request.is_traced {
+                // Without a reply, nothing shows where a request went.
+                if request.is_traced && request.ttft().is_some() {
                     let follows_overload =
                         overloaded_at.is_some_and(|at| request.start_us.saturating_sub(at) <= POLL);
                     let best = router.best(request.index, &request.path, cached);

@@ -25,7 +25,7 @@ impl<'a> PoolInPlay<'a> {
         let count = pool.workers.max(1);
         Self {
             pool,
-            router: Router::new(pool.routing, count, pool.shuns_overload),
+            router: Router::new(pool.routing, count, pool.shuns_overload, pool.cache.block_tokens),
             workers: (0..count).map(|_| Worker::new(pool, extras, times_every_token)).collect(),
             intake_ends_ms: vec![0.0; count],
             next_poll: None,

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::cache::{Cache, Segment, tokens_of};
+use super::cache::{Cache, Segment, in_whole_blocks, tokens_of};
 use crate::analysis::stats::mean;
 use crate::data::model::RoutingKind;
 use crate::data::units::{Micros, SECOND};
@@ -36,7 +36,8 @@ pub enum Routing {
         least_share: f64,
         weighs_requests: bool,
     },
-    /// To the one with the fewest tokens, with these weights on prompt tokens still to compute, and on contexts.
+    /// To the one with the fewest tokens, with these weights on prompt tokens still to compute, and on the whole
+    /// blocks of the prompts under way.
     FewestTokens {
         to_compute: f64,
         held: f64,
@@ -52,10 +53,6 @@ impl Routing {
             Self::FewestTokens { to_compute, .. } if to_compute > 0.0 => RoutingKind::CacheAware,
             Self::FewestRequests | Self::FewestTokens { .. } => RoutingKind::LeastLoaded,
         }
-    }
-
-    fn follows_prefixes(self) -> bool {
-        matches!(self, Self::LongestPrefix { .. } | Self::FewestTokens { .. })
     }
 }
 
@@ -80,6 +77,7 @@ pub struct Ticket {
 pub struct Router {
     routing: Routing,
     shuns_overload: bool,
+    block_tokens: u32,
     views: Vec<View>,
     /// Only so many of the workers get new requests.
     pub serving: usize,
@@ -87,15 +85,31 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(routing: Routing, workers: usize, shuns_overload: bool) -> Self {
+    pub fn new(routing: Routing, workers: usize, shuns_overload: bool, block_tokens: u32) -> Self {
         let view =
             |_| View { requests: 0, to_compute: 0, last_turn: 0, is_left_out: false, sent: Cache::default() };
-        Self { routing, shuns_overload, views: (0..workers).map(view).collect(), serving: workers, turns: 0 }
+        Self {
+            routing,
+            shuns_overload,
+            block_tokens,
+            views: (0..workers).map(view).collect(),
+            serving: workers,
+            turns: 0,
+        }
+    }
+
+    /// What it notes of a prompt.
+    fn noted(&self, path: &[Segment]) -> Vec<Segment> {
+        match self.routing {
+            Routing::LongestPrefix { .. } => path.to_vec(),
+            Routing::FewestTokens { .. } => in_whole_blocks(path, self.block_tokens.max(1).into()).collect(),
+            _ => Vec::new(),
+        }
     }
 
     /// The workers among which only chance decides. `cached` is how much of the path a worker has now.
     pub fn best(&self, session: u64, path: &[Segment], cached: impl Fn(usize) -> u64) -> Vec<usize> {
-        let views = &self.views[..self.serving];
+        let (views, noted) = (&self.views[..self.serving], self.noted(path));
         let (length, requests) = (tokens_of(path), || views.iter().map(|view| view.requests));
         let (most, is_balanced) = (requests().max().unwrap_or(0), self.is_balanced(path));
         let cost = |(worker, view): (usize, &View)| match self.routing {
@@ -112,7 +126,7 @@ impl Router {
             }
             Routing::FewestTokens { to_compute, held } => {
                 to_compute * (view.to_compute + length - cached(worker)) as f64
-                    + held * (view.sent.held() + view.sent.room_for(path)) as f64
+                    + held * (view.sent.held() + view.sent.room_for(&noted)) as f64
             }
         };
         let costs: Vec<f64> = views.iter().enumerate().map(cost).collect();
@@ -149,8 +163,8 @@ impl Router {
     }
 
     pub fn send(&mut self, worker: usize, path: &[Segment], cached: u64) -> Ticket {
-        let (view, to_compute) = (&mut self.views[worker], tokens_of(path) - cached);
-        let path = if self.routing.follows_prefixes() { path.to_vec() } else { Vec::new() };
+        let (to_compute, path) = (tokens_of(path).saturating_sub(cached), self.noted(path));
+        let view = &mut self.views[worker];
         self.turns += 1;
         (view.requests, view.to_compute, view.last_turn) =
             (view.requests + 1, view.to_compute + to_compute, self.turns);
@@ -179,12 +193,22 @@ mod tests {
         let first_spill = |shuns_overload| {
             let routing = Routing::LongestPrefix { least_share: 0.3, weighs_requests: true };
             let (mut router, path) =
-                (Router::new(routing, 2, shuns_overload), [Segment { strand: 1, tokens: 500 }]);
+                (Router::new(routing, 2, shuns_overload, 1), [Segment { strand: 1, tokens: 500 }]);
             (1..100).find(|_| {
                 router.send(0, &path, 0);
                 router.best(0, &path, |_| 0) == [1]
             })
         };
         assert_eq!([true, false].map(first_spill), [Some(9), Some(65)]);
+    }
+
+    #[test]
+    fn dynamo_counts_only_the_whole_blocks_of_a_prompt() {
+        let mut router = Router::new(Routing::FewestTokens { to_compute: 0.0, held: 1.0 }, 2, false, 64);
+        let prompt = |strand, tokens| [Segment { strand, tokens }];
+        router.send(0, &prompt(1, 63), 0);
+        router.send(0, &prompt(2, 63), 0);
+        router.send(1, &prompt(3, 64), 0);
+        assert_eq!(router.best(0, &prompt(4, 100), |_| 0), [0]);
     }
 }
