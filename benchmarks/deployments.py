@@ -15,8 +15,8 @@ MODEL = str(TOOLS / "llama.cpp/model")
 STEP_SECONDS = 16
 # Long enough for a session to end and its cache to be evicted.
 AGENT_SECONDS = 30
-# In that time a router's luck alone moves the hit rate by over 2 points either way, and the target is 5.
-FLEET_SECONDS = 60
+# The target for a hit rate is 5 points. In one minute a router's luck alone gave equal runs from 63% to 71%.
+FLEET_SECONDS = 120
 # SMG acts on its last look at the workers' loads, and until its first sends nearly everything to one of them.
 SMG_POLL_S = 10
 # A case takes so many ports, from its first one on.

@@ -64,7 +64,7 @@ pub fn replayed<'a>(
     }
     let mut chains: Vec<Vec<&Request>> = chains.into_values().collect();
     chains.sort_by_key(|chain| chain[0].start_us);
-    let sessions = chains.iter().map(|chain| session(chain, keeps_workers, server.front().cache.reuse));
+    let sessions = chains.iter().map(|chain| session(chain, keeps_workers, server));
     let mut pairs: Vec<(&Request, Record)> = Vec::new();
     let mut compare = |Served { record: own, .. }| {
         let measured = chains[own.index as usize][own.turn as usize];
@@ -99,7 +99,7 @@ pub fn replay(server: &Server, observed: &Stretch, keeps_workers: bool) -> Optio
     })
 }
 
-fn session(chain: &[&Request], keeps_workers: bool, reuse: f64) -> Session {
+fn session(chain: &[&Request], keeps_workers: bool, server: &Server) -> Session {
     let at = chain[0].start_us;
     let call = |(turn, record): (usize, &&Request)| {
         // A sub-agent runs beside its user's other requests, and keeps its own time.
@@ -112,7 +112,10 @@ fn session(chain: &[&Request], keeps_workers: bool, reuse: f64) -> Session {
             shared_tokens: record.shared_tokens,
             prefix: record.path[..1].iter().copied().filter(|prefix| prefix.tokens > 0).collect(),
             history: record.path.last().map(|own| own.strand),
-            known_hit: (!record.is_traced).then(|| record.hit(reuse) as u32),
+            known_hit: (!record.is_traced).then(|| record.hit(server.front().cache.reuse) as u32),
+            known_steps: output
+                .filter(|_| server.decode.tokens_per_chunk == 1)
+                .map(|_| record.chunks_us.len() as u32),
             after: before.map(|before| before as u32).into_iter().collect(),
             pause: record.start_us.saturating_sub(before.map_or(at, |before| chain[before].end_us)),
             hang_up_after: (!record.is_ok()).then(|| record.end_us.saturating_sub(record.start_us)),
@@ -148,5 +151,24 @@ pub fn agreement(steps: &[Misses], unexplained: Option<f64>, failed: f64) -> Agr
         tpot_error,
         unexplained: unexplained.map(rounded),
         doubt,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::model::server::{Drafts, Pool};
+    use crate::data::costs::{Costs, Term, Work};
+
+    #[test]
+    fn the_luck_of_measured_drafts_is_no_error_of_the_model() {
+        let costs = Costs { each: Work::of(&[(Term::Step, 10.0)]), bend: None };
+        let drafts = Some(Drafts { mean: 2.0, variance: 1.0, error: 0.0 });
+        let server = Pool { drafts, ..Pool::as_stated(costs, &Default::default(), 1) }.into();
+        let tokens = 13;
+        let lucky = Record::streamed_at(0, [10, 20, 30, 40]);
+        let records = [Record { output_tokens: Some(tokens), asked_output_tokens: tokens, ..lucky }];
+        let misses = replay(&server, &Stretch::as_one_worker(&records), false).unwrap();
+        assert!(misses.tpot.unwrap() < 0.01, "{:?}", misses.tpot);
     }
 }

@@ -33,15 +33,17 @@ pub fn fit_drafts(stretches: &[Stretch]) -> Option<Drafts> {
     let samples = stretches.iter().filter_map(|stretch| stretch.server_samples.last()?.speculation);
     let by_metrics = mean(samples.filter_map(|speculation| speculation.acceptance_length));
     let sizes: Vec<f64> = chunks.iter().map(|(tokens, _)| *tokens).collect();
-    let drafts = if by_gaps {
-        Drafts { mean: mean(sizes.iter().copied())?, variance: deviation(&sizes).powi(2) }
+    let (mean, variance) = if by_gaps {
+        (mean(&sizes)?, deviation(&sizes).powi(2))
     } else {
         // Chunks that hold far more than the server's own figure gather several steps, and stand for as many.
         let each = mean(
             requests().filter_map(|it| Some(f64::from(it.later_tokens()?) / it.gaps().count().max(1) as f64)),
         )?;
         let mean = by_metrics.filter(|tokens| each < tokens * SAME_GAP && *tokens < each * SAME_GAP)?;
-        Drafts { mean, variance: mean - 1.0 }
+        (mean, mean - 1.0)
     };
-    (drafts.mean >= LEAST_TOKENS_PER_STEP).then_some(drafts)
+    let steps: usize = requests().map(|request| request.gaps().count()).sum();
+    let error = (variance / steps.max(1) as f64).sqrt() / mean;
+    (mean >= LEAST_TOKENS_PER_STEP).then_some(Drafts { mean, variance, error })
 }

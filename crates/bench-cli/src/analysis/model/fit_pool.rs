@@ -25,6 +25,8 @@ use crate::data::model::ModelFigures;
 const FULL_CACHE: f64 = 0.9;
 /// A run is cut into so many stretches to see how much the server's speed wanders.
 const STRETCHES: usize = 8;
+/// Half of normal errors are within so many standard deviations.
+const QUARTILE: f64 = 0.6745;
 /// Where no load was seen, bringing a token back from the host is taken to cost this share of computing it.
 const LOADING_SHARE: f64 = 0.1;
 
@@ -59,7 +61,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     let placements = place(&timelines, guess);
     let mut fitted = FittedCosts::with_all_terms(&placements)?;
     fitted.shorten_round_trip(guess.round_trip_ms);
-    let pace = Pace::of(&spans(&placements, fitted.costs.bend), &fitted.costs);
+    let pace = Pace::of(&spans(&placements, fitted.costs.bend), &fitted.costs, are_told);
 
     let Room { limits, stated_pool, pool_by_metrics, running, kv_tokens } =
         Room::of(&placements, &owners, stretches, given);
@@ -167,7 +169,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    fn of(spans: &[Span], costs: &Costs) -> Self {
+    fn of(spans: &[Span], costs: &Costs, are_told: bool) -> Self {
         // A request to an idle engine may have met it cold.
         let busy: Vec<[f64; 2]> = spans
             .iter()
@@ -184,11 +186,17 @@ impl Pace {
             busy.iter().map(|[measured, fitted]| (measured - fitted * slowdown).abs()).sum::<f64>()
                 / busy.iter().map(|span| span[0]).sum::<f64>()
         };
-        Self {
-            slowdown: slowdown.unwrap_or(1.0),
-            speed_noise: deviation(&stretches),
-            unexplained: slowdown.map(misplaced),
-        }
+        let unexplained = slowdown.map(misplaced);
+        // Under a heavy load timing puts some streams on the wrong worker, and that stretch only seems slow.
+        let Some(usual) = median(&stretches).filter(|_| !are_told) else {
+            return Self {
+                slowdown: slowdown.unwrap_or(1.0),
+                speed_noise: deviation(&stretches),
+                unexplained,
+            };
+        };
+        let apart = median(stretches.iter().map(|own| (own - usual).abs())).unwrap_or(0.0);
+        Self { slowdown: usual.exp(), speed_noise: apart / QUARTILE, unexplained }
     }
 }
 
@@ -229,5 +237,21 @@ impl Room {
             running: most(|round| round.running),
             kv_tokens,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::costs::Work;
+
+    #[test]
+    fn a_slow_stretch_counts_only_where_the_workers_are_told() {
+        let costs = Costs { each: Work::of(&[(Term::Step, 10.0)]), bend: None };
+        let span = |ms| Span { ms, work: Work::of(&[(Term::Step, 1.0)]) };
+        let spans = [10.0, 10.0, 10.0, 10.0, 10.0, 14.0, 10.0, 10.0].map(span);
+        let [told, inferred] = [true, false].map(|are_told| Pace::of(&spans, &costs, are_told));
+        assert!((told.slowdown - 1.05).abs() < 1e-9 && told.speed_noise > 0.1);
+        assert_eq!((inferred.slowdown, inferred.speed_noise), (1.0, 0.0));
     }
 }

@@ -39,6 +39,9 @@ impl Model {
         let mut draw = |mut pool: Pool, costs: &FittedCosts| {
             pool.costs = costs.draw(rng);
             pool.slowdown *= (self.speed_error * luck).exp();
+            if let Some(drafts) = &mut pool.drafts {
+                drafts.mean *= (drafts.error * rng.sample::<f64, _>(StandardNormal)).exp();
+            }
             pool.token_budget = pool.token_budget.saturating_mul(if is_budget_known { 1 } else { larger });
             pool
         };

@@ -1,5 +1,8 @@
 //! The 80% intervals of a prediction: the same traffic through servers that fit the measurements about as well.
 
+use std::ops::RangeInclusive;
+
+use itertools::Itertools;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use statrs::distribution::{ContinuousCDF, Normal};
@@ -7,10 +10,9 @@ use statrs::distribution::{ContinuousCDF, Normal};
 use super::excerpt::{LONG_LOAD, TrafficExcerpt};
 use super::fitted::{HALF_WIDTH, Model, rounded};
 use super::play::{Detail, Served, play};
-use super::reach::ERROR_IN_DOUBT;
 use super::server::Server;
 use super::traffic::Traffic;
-use crate::analysis::stats::{StepSummary, is_good, median, quantile};
+use crate::analysis::stats::{StepSummary, deviation, is_good, median, quantile};
 use crate::data::exit::Result;
 use crate::data::model::Ranges;
 use crate::data::slo::Slo;
@@ -21,6 +23,12 @@ const SERVERS: usize = 19;
 /// For a long load so few do.
 const FEW_SERVERS: usize = 7;
 
+/// A short load has more chance in it and is quick to play, so as many seeds are tried as make so many requests.
+const SEEDS: RangeInclusive<usize> = 11..=61;
+const REQUESTS_FOR_SEEDS: usize = 20_000;
+
+/// A model that does not explain its run is off by at least this share.
+const ERROR_IN_DOUBT: f64 = 0.25;
 /// Even at a low rate, the speed decides which requests end within the step.
 const LEAST_BUSY: f64 = 0.1;
 
@@ -36,25 +44,32 @@ const GOODPUT: usize = 6;
 /// The model's server with the luck that gives the most middling figures. Users in lockstep fall into one of several
 /// rhythms, and a millisecond at the frontend decides which; so does a router's choice what a cache evicts.
 pub fn typical_server(model: &Model, load: &TrafficExcerpt) -> Result<Server> {
-    const SEEDS: u64 = 11;
     /// No server repeats its speed better than this share. Without it most seeds would give the very same order.
     const SPEED_JITTER: f64 = 0.005;
     if !model.server.has_chance() || !load.is_from_the_start {
         return Ok(model.server);
     }
-    let with = |seed: u64| {
-        let side = 2.0 * seed as f64 / (SEEDS - 1) as f64 - 1.0;
-        Server { seed, ..model.server.slower_by(1.0 + SPEED_JITTER * side) }
+    let mut requests = 0;
+    let mut count = |_| {
+        requests += 1;
+        Ok(())
     };
-    let tried = (0..SEEDS).map(|seed| means(&with(seed), load.traffic(), &[])).collect::<Result<Vec<_>>>()?;
-    let middles = [TTFT, TPOT, CACHED].map(|figure| (figure, median(tried.iter().map(|own| own[figure]))));
-    let distance = |seed: &u64| {
-        let off = |(figure, middle): &(usize, Option<f64>)| {
-            Some((tried[*seed as usize][*figure] / (*middle)?).ln().powi(2))
-        };
-        middles.iter().filter_map(off).filter(|off| off.is_finite()).sum::<f64>()
+    play(&model.server, load.traffic(), Detail::FirstAndLast, &mut count)?;
+    let seeds = (REQUESTS_FOR_SEEDS / requests.max(1)).clamp(*SEEDS.start(), *SEEDS.end());
+    let with = |seed: usize| {
+        let side = 2.0 * seed as f64 / (seeds - 1) as f64 - 1.0;
+        Server { seed: seed as u64, ..model.server.slower_by(1.0 + SPEED_JITTER * side) }
     };
-    Ok(with((0..SEEDS).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0)))
+    let tried = (0..seeds).map(|seed| means(&with(seed), load.traffic(), &[])).collect::<Result<Vec<_>>>()?;
+    // Each figure counts by how much it varies, or TTFT alone would decide.
+    let squared_scores = [TTFT, TPOT, CACHED, TOKENS].map(|figure| {
+        let all = tried.iter().map(|own| own[figure]).collect_vec();
+        let (middle, spread) = (median(&all).unwrap_or(0.0), deviation(&all));
+        all.iter().map(|own| ((own - middle) / spread).powi(2)).collect_vec()
+    });
+    let distance =
+        |seed: &usize| squared_scores.iter().map(|own| own[*seed]).filter(|own| own.is_finite()).sum::<f64>();
+    Ok(with((0..seeds).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(0)))
 }
 
 /// `step` was played on `typical`, and `beyond` is the error of going past what was measured.

@@ -341,7 +341,10 @@ impl Player<'_, '_> {
             path: path_of(call, input, id, server.front().cache.reuse > 0.0),
             prompt: input.into(),
             output,
-            steps: server.decode.drafts.map_or(output, |drafts| steps_with(drafts, output, &mut self.rng)),
+            steps: server.decode.drafts.map_or(output, |drafts| match call.known_steps {
+                Some(steps) => u64::from(steps).max(2).min(output),
+                None => steps_with(drafts, output, &mut self.rng),
+            }),
             shared: tokens_of(&call.prefix).max(call.shared_tokens.into()),
             cached: call.known_hit.map(Into::into),
             ..Job::default()
@@ -517,7 +520,7 @@ fn path_of(call: &Call, input: u32, id: usize, is_reused: bool) -> Vec<Segment> 
 }
 
 /// The steps that an answer takes. The number of steps in which a sum of draws reaches a length is about normal.
-fn steps_with(Drafts { mean, variance }: Drafts, output: u64, rng: &mut impl Rng) -> u64 {
+fn steps_with(Drafts { mean, variance, .. }: Drafts, output: u64, rng: &mut impl Rng) -> u64 {
     let later = (output - 1) as f64;
     let overshoot = (variance + mean * mean - mean) / (2.0 * mean * mean);
     let deviation = (later * variance / mean.powi(3)).sqrt();

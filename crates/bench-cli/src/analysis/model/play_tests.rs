@@ -90,7 +90,7 @@ fn where_prompts_go_first_the_streams_stand_still() {
 
 #[test]
 fn drafts_shorten_an_answer_and_leave_the_steps_as_long() {
-    let server = Pool { drafts: Some(Drafts { mean: 3.0, variance: 0.0 }), ..server() };
+    let server = Pool { drafts: Some(Drafts { mean: 3.0, variance: 0.0, error: 0.0 }), ..server() };
     assert_eq!(chunks(&server, &[(0, 100, 10)]), [[20, 30, 40, 50]]);
 }
 

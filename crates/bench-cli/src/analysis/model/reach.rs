@@ -10,8 +10,8 @@ use crate::data::record::Record;
 const TRUSTED: f64 = 1.3;
 /// What the model's form is off by, as a share, for each factor of e beyond the measured loads.
 const ERROR_OF_DISTANCE: f64 = 0.03;
-/// One that does not explain its run, or that cannot foresee its router, is off by at least this share.
-pub const ERROR_IN_DOUBT: f64 = 0.25;
+/// The moments at which a router shuns a worker cannot be foreseen. They moved measured throughputs by about this.
+const ERROR_OF_SHUNNING: f64 = 0.1;
 /// Past this share of the time a router soon sees an overload, and by shunning that worker causes the next.
 const MOST_SHUNNING: f64 = 0.01;
 
@@ -111,7 +111,7 @@ impl Reach {
         let unseen = unseen.into_iter().filter(|(holds, _)| *holds);
         let unseen = unseen.map(|(_, what)| Excess::unmeasured(format!("{what}, which was not measured")));
         let shunning = (self.shunning > MOST_SHUNNING).then(|| Excess {
-            error: ERROR_IN_DOUBT,
+            error: ERROR_OF_SHUNNING,
             words: "the router shuns overloaded workers by loads that are seconds old, so such runs differ widely".into(),
         });
         sides.into_iter().filter_map(excess).chain(unseen).chain(shunning).collect()

@@ -83,6 +83,8 @@ pub struct CacheSettings {
 pub struct Drafts {
     pub mean: f64,
     pub variance: f64,
+    /// The standard error of the mean, as a share of it.
+    pub error: f64,
 }
 
 impl CacheSettings {

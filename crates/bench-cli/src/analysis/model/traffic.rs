@@ -20,6 +20,8 @@ pub struct Call {
     pub history: Option<u64>,
     /// What a cache gave it, where the requests that left that there are not known.
     pub known_hit: Option<u32>,
+    /// The steps that its answer took, where drafts would leave that to chance.
+    pub known_steps: Option<u32>,
     /// The earlier calls of its session that must have ended.
     pub after: Vec<u32>,
     pub pause: Micros,
