@@ -152,8 +152,10 @@ pub fn scheduling(
         prompts: vec![Prompts::Computed],
         token_budget: Vec::new(),
     };
-    let idle_starts =
-        placements.iter().flat_map(|placement| &placement.prefills).filter(|round| round.woken_by.is_some());
+    let idle_starts = placements
+        .iter()
+        .flat_map(|placement| &placement.prefills)
+        .filter(|round| round.woken_by.is_some() && !round.is_uncertain);
     if let Some(header_ms) = header_ms.filter(|header_ms| *header_ms < usual) {
         let is_likeliest = idle_starts.count() < FEWEST_VOTES;
         open.round_trip_ms.insert(usize::from(!is_likeliest), header_ms);

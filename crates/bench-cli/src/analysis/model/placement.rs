@@ -39,7 +39,7 @@ pub struct Prefill {
     pub kv_tokens: f64,
     /// A prompt goes on in the next round.
     pub is_unfinished: bool,
-    /// A preempted request computed an unknown part of its context again.
+    /// A preempted request computed an unknown part of its context again, or a spare step may have come first.
     pub is_uncertain: bool,
     /// The engine was idle until a request came: when that was sent, and its length.
     pub woken_by: Option<(f64, f64)>,
@@ -150,6 +150,9 @@ impl<'a> Placement<'a> {
             if is_last || to > done {
                 if own.streams == 0.0 && prefill.requests == 0.0 && stint.arrived_ms >= own.begin_ms {
                     prefill.woken_by = Some((stint.arrived_ms, length));
+                    prefill.is_uncertain |= self.timeline.rounds[..round].last().is_some_and(|last| {
+                        last.ends_by_drafts && stint.arrived_ms - last.end_ms < last.end_ms - last.begin_ms
+                    });
                 }
                 prefill.work += Work::prefill(done, to, length);
                 (prefill.requests, prefill.kv_tokens) = (prefill.requests + 1.0, prefill.kv_tokens + to);

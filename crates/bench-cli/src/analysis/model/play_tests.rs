@@ -94,6 +94,15 @@ fn drafts_shorten_an_answer_and_leave_the_steps_as_long() {
     assert_eq!(chunks(&server, &[(0, 100, 10)]), [[20, 30, 40, 50]]);
 }
 
+#[test]
+fn after_drafts_end_an_answer_the_next_request_waits_for_a_spare_step() {
+    let first_token = |mean, plans_ahead| {
+        let drafts = Some(Drafts { mean, variance: 0.0, error: 0.0 });
+        chunks(&Pool { drafts, plans_ahead, ..server() }, &[(0, 100, 2), (31, 100, 2)])[1][0]
+    };
+    assert_eq!([first_token(2.0, true), first_token(2.0, false), first_token(1.0, true)], [55, 51, 51]);
+}
+
 /// The hits of prompts of 100 tokens, a second apart, each with 80 of the prefix of that number.
 fn hits(server: Pool, prefixes: &[u64]) -> Vec<u32> {
     let session = |(strand, second): (&u64, u64)| {

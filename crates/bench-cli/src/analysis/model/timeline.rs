@@ -27,6 +27,8 @@ pub struct Round {
     /// The requests that were decoding, and the tokens of their contexts.
     pub streams: f64,
     pub kv_tokens: f64,
+    /// Accepted drafts ended an answer, so an engine that plans ahead has one more step under way for it.
+    pub ends_by_drafts: bool,
 }
 
 /// A request's time in the batch. One that was preempted has several.
@@ -238,8 +240,8 @@ fn tally<'a>(
     let (mut decoding, mut kv_tokens, mut ends) = (0.0, 0.0, ends.into_iter());
     for burst in chunks.chunk_by(|a, b| a.round == b.round) {
         let begin_ms = rounds.last().map_or(first_start_ms, |last| last.end_ms);
-        let mut round =
-            Round { begin_ms, end_ms: to_ms(burst[0].at), steps: 0.0, streams: decoding, kv_tokens };
+        let end_ms = to_ms(burst[0].at);
+        let mut round = Round { begin_ms, end_ms, streams: decoding, kv_tokens, ..Round::default() };
         for (chunk, is_last) in burst.iter().zip(&mut ends) {
             let (record, context) = (streams[chunk.stream], &mut contexts[chunk.stream]);
             if chunk.begins {
@@ -260,6 +262,7 @@ fn tally<'a>(
             (*context, kv_tokens) = (*context + chunk.tokens, kv_tokens + chunk.tokens);
             if let Some(stint) = current[chunk.stream].filter(|_| is_last) {
                 stints[stint].last_round = chunk.round;
+                round.ends_by_drafts |= chunk.tokens > chunk.steps && !record.chunk_tokens.is_empty();
                 (decoding, kv_tokens) = (decoding - 1.0, kv_tokens - *context);
             }
         }

@@ -384,6 +384,9 @@ impl<'a> Worker<'a> {
         self.leaving = (ended.len(), held.saturating_sub(self.cache.held()));
         if self.running() == 0 && !self.waiting.is_empty() {
             self.now_ms += self.pool.waking_ms;
+        } else if self.running() == 0 && self.pool.plans_ahead && !ended.is_empty() {
+            // Unless an answer lacked just one token, its end came as a surprise, and a spare step is under way.
+            self.now_ms += (1.0 - 1.0 / self.pool.tokens_per_step()) * self.pool.costs.step_ms(1.0, 0.0);
         }
         (started, ended)
     }
