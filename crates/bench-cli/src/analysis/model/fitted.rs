@@ -29,6 +29,8 @@ pub struct Model {
     /// The same for what the model misses of a mean TTFT, and of the other means.
     pub(super) ttft_error: f64,
     pub(super) tpot_error: f64,
+    /// What it misses of a TTFT however short that is.
+    pub(super) ttft_error_ms: f64,
 }
 
 impl Model {

@@ -103,7 +103,9 @@ pub fn ranges(
             [rounded(value * end(0.1, -1.0)).min(value), rounded(value * end(0.9, 1.0)).max(value)]
         })
     };
-    let (ttft_error, tpot_error) = (model.ttft_error.hypot(2.0 * distance), model.tpot_error.hypot(distance));
+    let of_frontend = step.latencies.ttft_ms.map_or(0.0, |ttft| (model.ttft_error_ms / ttft.mean).min(1.0));
+    let ttft_error = model.ttft_error.hypot(of_frontend).hypot(2.0 * distance);
+    let tpot_error = model.tpot_error.hypot(distance);
     // The server's speed does not change the time that users think, nor a rate that it keeps up with.
     let waiting =
         step.mean_in_flight.zip(step.concurrency).map(|(requests, users)| requests / f64::from(users));

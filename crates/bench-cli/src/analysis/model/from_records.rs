@@ -14,6 +14,7 @@ use super::router::Routing;
 use super::server::{LENGTH_FACTORS, LengthFactors, Server};
 use super::stretch::{Names, Stretch, prefilled_by};
 use crate::analysis::stats::{deviation, mean, median, quantile};
+use crate::data::costs::Term;
 use crate::data::deployment::Deployment;
 use crate::data::model::ModelFigures;
 use crate::data::record::Record;
@@ -24,9 +25,11 @@ const MOST_STRAY_GROUPS: usize = 2;
 /// No server repeats its speed better than this.
 const LEAST_SPEED_ERROR: f64 = 0.003;
 /// What the model misses of TTFT and TPOT on a new load even if it gives its own run back exactly.
-const LEAST_ERRORS: [f64; 2] = [0.035, 0.004];
+const LEAST_ERRORS: [f64; 2] = [0.02, 0.003];
 /// Probes go past the limits, and usual loads are missed by this share of what they are.
-const SHARE_OF_FIT_ERROR: f64 = 0.7;
+const SHARE_OF_FIT_ERROR: f64 = 0.6;
+/// A frontend's delay changes with the load by about this share of it, which the model does not follow.
+const SHARE_OF_ROUND_TRIP: f64 = 0.5;
 
 /// Where kernels take over from each other, batches between the measured ones are off by this share of the bend.
 const SHARE_OF_BEND: f64 = 0.2;
@@ -110,6 +113,7 @@ fn fit(
         tpot_error: (fit.tpot_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR)
             .hypot(least_tpot)
             .hypot(between_batches),
+        ttft_error_ms: SHARE_OF_ROUND_TRIP * server.front().costs.each[Term::RoundTrip],
         speed_error: decode.pace.speed_noise.hypot(LEAST_SPEED_ERROR),
         server,
         figures: ModelFigures { fit, ..figures },

@@ -129,6 +129,7 @@ fn model(rows: &[MeasuredLoad], Fit { server, habits, costs, played, .. }: Fit) 
     Model {
         speed_error: 0.0,
         ttft_error: fit.ttft_error.unwrap_or(1.0).min(1.0).hypot(TTFT_ERROR),
+        ttft_error_ms: 0.0,
         tpot_error: fit.tpot_error.unwrap_or(1.0).hypot(TPOT_ERROR),
         figures: ModelFigures {
             max_running: server.decode.max_running,

@@ -150,6 +150,7 @@ pub fn from_timings(observed: &ObservedServer) -> Option<Model> {
         prefill_costs: None,
         speed_error: 0.0,
         ttft_error: error(observed.fit.ttft_error, LEAST_ERRORS[0]),
+        ttft_error_ms: 0.0,
         tpot_error: error(observed.fit.tpot_error, LEAST_ERRORS[1]),
     })
 }
