@@ -9,7 +9,9 @@ use super::fit_limits::{
     RoundState, WorkerLimits, drop_waits_outside, limits, occupancy, pool_by_metrics, pool_sizes,
 };
 use super::fit_routing::fit_routing;
-use super::fit_scheduler::{Scheduling, evenly_filled_budget, least_budget, place, scheduling};
+use super::fit_scheduler::{
+    Scheduling, USUAL_ROUND_TRIP_MS, evenly_filled_budget, least_budget, place, scheduling,
+};
 use super::fitted::{cost_figures, rounded};
 use super::given::Given;
 use super::placement::{Guess, Placement};
@@ -143,7 +145,9 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     for (placement, owner) in placements.iter().zip(owners) {
         parts[owner].add_placed(placement, &fitted.costs, pool.tokens_per_step());
     }
+    let of_costs = cost_figures(&fitted, &reach, median(stints().map(|stint| stint.prompt_tokens))?);
     let figures = ModelFigures {
+        round_trip_ms: of_costs.round_trip_ms.filter(|_| round_trip_ms != USUAL_ROUND_TRIP_MS),
         token_budget,
         budget_is_for_prompts: token_budget.map(|_| is_prompt_budget),
         max_running: pool.max_running,
@@ -156,7 +160,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
         scheduler,
         replicas: workers,
         routing: routing.map(Routing::kind),
-        ..cost_figures(&fitted, &reach, median(stints().map(|stint| stint.prompt_tokens))?)
+        ..of_costs
     };
     Some(FittedPool { pool, costs: fitted, figures, reach, pace, routes_erratically, parts })
 }

@@ -26,6 +26,8 @@ const OVERFULL: f64 = 1.5;
 const FEWEST_VOTES: usize = 8;
 /// The quantiles of the waits for a step that bound the round trip: one that allows for misplaced prompts, and the least.
 const SHORT_WAITS: [f64; 2] = [0.1, 0.0];
+/// That of vLLM and SGLang nearby. It is assumed where a run fits it as well as any.
+pub const USUAL_ROUND_TRIP_MS: f64 = 10.0;
 
 pub struct Scheduling {
     pub guess: Guess,
@@ -156,9 +158,11 @@ pub fn scheduling(
         .iter()
         .flat_map(|placement| &placement.prefills)
         .filter(|round| round.woken_by.is_some() && !round.is_uncertain);
-    if let Some(header_ms) = header_ms.filter(|header_ms| *header_ms < usual) {
-        let is_likeliest = idle_starts.count() < FEWEST_VOTES;
-        open.round_trip_ms.insert(usize::from(!is_likeliest), header_ms);
+    let idle_starts = idle_starts.count();
+    // A step's first request is held up by its burst, and where all later ones queue, no wait bounds that.
+    let assumed = (idle_starts <= timelines.len()).then_some(USUAL_ROUND_TRIP_MS);
+    if let Some(shorter) = header_ms.or(assumed).filter(|ms| *ms < usual) {
+        open.round_trip_ms.insert(usize::from(idle_starts >= FEWEST_VOTES), shorter);
     }
     Some(Scheduling {
         guess: Guess { plans_ahead: plans_ahead.unwrap_or(false), round_trip_ms: usual, ..best.guess },
