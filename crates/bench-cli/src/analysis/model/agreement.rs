@@ -158,13 +158,12 @@ pub fn agreement(steps: &[Misses], unexplained: Option<f64>, failed: f64) -> Agr
 mod tests {
     use super::*;
     use crate::analysis::model::server::{Drafts, Pool};
-    use crate::data::costs::{Costs, Term, Work};
+    use crate::data::costs::Costs;
 
     #[test]
     fn the_luck_of_measured_drafts_is_no_error_of_the_model() {
-        let costs = Costs { each: Work::of(&[(Term::Step, 10.0)]), bend: None };
         let drafts = Some(Drafts { mean: 2.0, variance: 1.0, error: 0.0 });
-        let server = Pool { drafts, ..Pool::as_stated(costs, &Default::default(), 1) }.into();
+        let server = Pool { drafts, ..Pool::new(Costs::of_one_user(0.0, 0.0, 10.0)) }.into();
         let tokens = 13;
         let lucky = Record::streamed_at(0, [10, 20, 30, 40]);
         let records = [Record { output_tokens: Some(tokens), asked_output_tokens: tokens, ..lucky }];

@@ -9,9 +9,7 @@ use super::fit_limits::{
     RoundState, WorkerLimits, drop_waits_outside, limits, occupancy, pool_by_metrics, pool_sizes,
 };
 use super::fit_routing::fit_routing;
-use super::fit_scheduler::{
-    Scheduling, USUAL_ROUND_TRIP_MS, evenly_filled_budget, least_budget, place, scheduling,
-};
+use super::fit_scheduler::{Scheduling, evenly_filled_budget, least_budget, place, scheduling};
 use super::fitted::{cost_figures, rounded};
 use super::given::Given;
 use super::placement::{Guess, Placement};
@@ -58,7 +56,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
         owners.resize(timelines.len(), owner);
     }
     let stated_budget = if only_decodes { Some(f64::INFINITY) } else { stated.token_budget.map(f64::from) };
-    let Scheduling { guess, prefix_reuse, scheduler, mut open } =
+    let Scheduling { guess, prefix_reuse, scheduler, mut open, assumed_round_trip_ms } =
         scheduling(&timelines, header_ms(stretches), stated_budget, counted_reuse)?;
     let placements = place(&timelines, guess);
     let mut fitted = FittedCosts::with_all_terms(&placements)?;
@@ -147,7 +145,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     }
     let of_costs = cost_figures(&fitted, &reach, median(stints().map(|stint| stint.prompt_tokens))?);
     let figures = ModelFigures {
-        round_trip_ms: of_costs.round_trip_ms.filter(|_| round_trip_ms != USUAL_ROUND_TRIP_MS),
+        round_trip_ms: of_costs.round_trip_ms.filter(|_| Some(round_trip_ms) != assumed_round_trip_ms),
         token_budget,
         budget_is_for_prompts: token_budget.map(|_| is_prompt_budget),
         max_running: pool.max_running,

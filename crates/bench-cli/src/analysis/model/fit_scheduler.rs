@@ -27,7 +27,7 @@ const FEWEST_VOTES: usize = 8;
 /// The quantiles of the waits for a step that bound the round trip: one that allows for misplaced prompts, and the least.
 const SHORT_WAITS: [f64; 2] = [0.1, 0.0];
 /// That of vLLM and SGLang nearby. It is assumed where a run fits it as well as any.
-pub const USUAL_ROUND_TRIP_MS: f64 = 10.0;
+const USUAL_ROUND_TRIP_MS: f64 = 10.0;
 
 pub struct Scheduling {
     pub guess: Guess,
@@ -35,6 +35,8 @@ pub struct Scheduling {
     pub prefix_reuse: Option<f64>,
     pub scheduler: Option<Scheduler>,
     pub open: Open,
+    /// The one among the open round trips that was not measured.
+    pub assumed_round_trip_ms: Option<f64>,
 }
 
 struct SchedulerGuess {
@@ -160,8 +162,9 @@ pub fn scheduling(
         .filter(|round| round.woken_by.is_some() && !round.is_uncertain);
     let idle_starts = idle_starts.count();
     // A step's first request is held up by its burst, and where all later ones queue, no wait bounds that.
-    let assumed = (idle_starts <= timelines.len()).then_some(USUAL_ROUND_TRIP_MS);
-    if let Some(shorter) = header_ms.or(assumed).filter(|ms| *ms < usual) {
+    let is_unseen = header_ms.is_none() && idle_starts <= timelines.len();
+    let assumed_round_trip_ms = is_unseen.then_some(USUAL_ROUND_TRIP_MS);
+    if let Some(shorter) = header_ms.or(assumed_round_trip_ms).filter(|ms| *ms < usual) {
         open.round_trip_ms.insert(usize::from(idle_starts >= FEWEST_VOTES), shorter);
     }
     Some(Scheduling {
@@ -169,6 +172,7 @@ pub fn scheduling(
         prefix_reuse,
         scheduler,
         open,
+        assumed_round_trip_ms,
     })
 }
 

@@ -1,5 +1,6 @@
 //! Chooses a worker for each request, from what a router can know of them.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 
 use super::cache::{Cache, Segment, in_whole_blocks, tokens_of};
@@ -109,7 +110,7 @@ impl Router {
 
     /// The workers among which only chance decides. `cached` is how much of the path a worker has now.
     pub fn best(&self, session: u64, path: &[Segment], cached: impl Fn(usize) -> u64) -> Vec<usize> {
-        let (views, noted) = (&self.views[..self.serving], self.noted(path));
+        let (views, noted) = (&self.views[..self.serving], LazyCell::new(|| self.noted(path)));
         let (length, requests) = (tokens_of(path), || views.iter().map(|view| view.requests));
         let (most, is_balanced) = (requests().max().unwrap_or(0), self.is_balanced(path));
         let cost = |(worker, view): (usize, &View)| match self.routing {

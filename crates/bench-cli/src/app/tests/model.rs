@@ -70,6 +70,15 @@ fn one_user_with_one_length_shows_the_step_and_nothing_else() {
 }
 
 #[test]
+fn a_slow_link_is_not_taken_for_the_usual_one_even_where_requests_queue() {
+    let far = Profile { round_trip_ms: 80.0, slots: 4, ..plain() };
+    for users in [1, 16] {
+        let model = sweep(&far, &format!("-c {users} -n 60 {VARIED}")).model().unwrap().figures.clone();
+        assert!(model.round_trip_ms.is_some_and(|ms| (70.0..90.0).contains(&ms)), "{model:?}");
+    }
+}
+
+#[test]
 fn a_server_that_changes_its_speed_is_not_explained() {
     let run = sweep(&Profile { neighbour: 3.0, ..plain() }, &format!("-c 4 -n 80 {VARIED}"));
     assert!(!run.model().unwrap().figures.fit.explains_run);
