@@ -156,9 +156,12 @@ pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
     let mut gathering = Pool { waking_ms, plans_ahead: false, ..server };
     gathering.costs.each[Term::RoundTrip] =
         (server.costs.each[Term::RoundTrip] - waking_ms).max(LEAST_ROUND_TRIP_MS);
-    // Waiting for a burst and planning ahead both delay a request, so the one may have been taken for the other.
-    let is_likely = || !server.plans_ahead || error(&gathering) < error(&server);
-    if gathers_bursts(observed) && is_likely() { gathering } else { server }
+    match (gathers_bursts(observed), server.plans_ahead) {
+        (false, _) => server,
+        (true, false) => gathering,
+        // Both delay a request, so one may be taken for the other. But a busy frontend also bunches a burst.
+        (true, true) => best_of(vec![server, gathering]).map_or(server, |best| best.0),
+    }
 }
 
 #[cfg(test)]
