@@ -131,19 +131,20 @@ fn choices(order: &Order, routing: Routing, given: Given, cache: CacheSettings) 
     let mut router = Router::new(routing, workers, given.stated.shuns_overload, cache.block_tokens);
     let mut shadow = Shadow::new(cache, workers);
     let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
-    let (mut choices, mut waiting, mut overloaded_at) = (Vec::new(), vec![0_usize; workers], None);
+    let (mut choices, mut waiting) = (Vec::new(), vec![0_usize; workers]);
+    // The router may still act on an overload from before this stretch.
+    let mut overloaded_at = stretch.requests.iter().map(|request| request.start_us).min().unwrap_or(0);
     for &(moment, place) in &order.moments {
         let request = &stretch.requests[place];
         match moment {
             Moment::Sent => {
                 let cached = |worker: usize| shadow.caches[worker].find(&request.path).in_any_tier;
                 if waiting.iter().zip(&shadow.caches).any(|(waiting, cache)| is_overloaded(*waiting, cache)) {
-                    overloaded_at = Some(request.start_us);
+                    overloaded_at = request.start_us;
                 }
                 // Without a reply, nothing shows where a request went.
                 if request.is_traced && request.ttft().is_some() {
-                    let follows_overload =
-                        overloaded_at.is_some_and(|at| request.start_us.saturating_sub(at) <= POLL);
+                    let follows_overload = request.start_us.saturating_sub(overloaded_at) <= POLL;
                     let best = router.best(request.index, &request.path, cached);
                     let is_in_a_burst = order.is_in_a_burst[place];
                     choices.push(Choice { best, taken: request.worker, follows_overload, is_in_a_burst });
@@ -168,17 +169,34 @@ mod tests {
     use crate::data::deployment::Deployment;
     use crate::data::record::Record;
 
+    fn over_two_workers(
+        requests: impl Iterator<Item = (Record, usize)>,
+        stated: Deployment,
+    ) -> FittedRouting {
+        let (records, workers): (Vec<_>, Vec<_>) = requests.unzip();
+        let mut stretch = Stretch::as_one_worker(&records);
+        stretch.requests.iter_mut().zip(workers).for_each(|(request, worker)| request.worker = worker);
+        let given = Given { stated, workers: 2, are_told: true, only_decodes: false };
+        fit_routing(&[stretch], given, CacheSettings::of(&stated)).unwrap()
+    }
+
     #[test]
     fn a_burst_does_not_outvote_the_requests_whose_order_is_known() {
         // One long answer keeps worker 0 busy, so lone requests go to the other. The burst seems to go in turn.
         let lone = (1..=30).map(|n| (Record::streamed_at(100 * n, [100 * n + 20]), 1));
         let burst = (0..300).map(|n| (Record::streamed_at(5000 + 2 * n, [5001 + 2 * n]), n as usize % 2));
         let long = (Record::streamed_at(0, [20, 9000]), 0);
-        let (records, workers): (Vec<_>, Vec<_>) = [long].into_iter().chain(lone).chain(burst).unzip();
-        let mut stretch = Stretch::as_one_worker(&records);
-        stretch.requests.iter_mut().zip(workers).for_each(|(request, worker)| request.worker = worker);
-        let given = Given { stated: Deployment::default(), workers: 2, are_told: true, only_decodes: false };
-        let fitted = fit_routing(&[stretch], given, CacheSettings::of(&given.stated)).unwrap();
+        let fitted = over_two_workers([long].into_iter().chain(lone).chain(burst), Deployment::default());
         assert_eq!(fitted.routing, Routing::FewestRequests);
+    }
+
+    #[test]
+    fn a_worker_may_still_be_shunned_for_the_step_before() {
+        let is_erratic = |(shuns_overload, shunned): (bool, std::ops::Range<u64>)| {
+            let worker = |n| if shunned.contains(&n) { 0 } else { n as usize % 2 };
+            let requests = (0..300).map(|n| (Record::streamed_at(100 * n, [100 * n + 20]), worker(n)));
+            over_two_workers(requests, Deployment { shuns_overload, ..Deployment::default() }).is_erratic
+        };
+        assert_eq!([(true, 0..50), (true, 200..250), (false, 0..50)].map(is_erratic), [false, true, true]);
     }
 }
