@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # usage: prediction.sh prediction|capacity   The figures of docs/prediction.md. GPU_SERVERS names the table of GPU servers, if there is one.
+# KEEP names a folder in which to leave what was measured.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=.ci/stage.sh
@@ -14,7 +15,7 @@ if [[ $1 == capacity ]]; then
     exec benchmarks/prediction.py search
 fi
 tests/servers/llama.cpp/add-peers.sh "$TOOLS/llama.cpp"
-benchmarks/prediction.py vllm 11 12 13 14
-benchmarks/prediction.py llama.cpp 11
-benchmarks/prediction.py engine,engine-drafts,engine-experts 12
+benchmarks/prediction.py vllm 11 12 13 14 ${KEEP:+--keep "$KEEP"}
+benchmarks/prediction.py llama.cpp 11 ${KEEP:+--keep "$KEEP"}
+benchmarks/prediction.py engine,engine-drafts,engine-experts 12 ${KEEP:+--keep "$KEEP"}
 [[ -z ${GPU_SERVERS:-} ]] || benchmarks/prediction.py table "$GPU_SERVERS"
