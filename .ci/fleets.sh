@@ -47,4 +47,5 @@ if [[ $1 == what-if ]]; then
     exit
 fi
 [[ -z ${MOONCAKE_HOUR:-} ]] || with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
-with_only_loopback benchmarks/prediction.py agents,drafts,sglang,router,dynamo,split 121 122 123 124 --at-once 5 ${KEEP:+--keep "$KEEP"}
+with_only_loopback benchmarks/prediction.py router {141..148} --at-once 4 ${KEEP:+--keep "$KEEP"}
+with_only_loopback benchmarks/prediction.py agents,drafts,sglang,dynamo,split {131..138} --at-once 5 ${KEEP:+--keep "$KEEP"}

@@ -15,7 +15,11 @@ if [[ $1 == capacity ]]; then
     exec benchmarks/prediction.py search
 fi
 tests/servers/llama.cpp/add-peers.sh "$TOOLS/llama.cpp"
-benchmarks/prediction.py vllm 11 12 13 14 ${KEEP:+--keep "$KEEP"}
-benchmarks/prediction.py llama.cpp 11 ${KEEP:+--keep "$KEEP"}
-benchmarks/prediction.py engine,engine-drafts,engine-experts 12 ${KEEP:+--keep "$KEEP"}
+# A row that misses its target does not keep the others from being measured.
+status=0
+for row in "vllm 11 12 13 14" "llama.cpp 11 12 13" "engine 12 13 14" "engine-drafts,engine-experts 12"; do
+    read -ra cases <<<"$row"
+    benchmarks/prediction.py "${cases[@]}" ${KEEP:+--keep "$KEEP"} || status=1
+done
 [[ -z ${GPU_SERVERS:-} ]] || benchmarks/prediction.py table "$GPU_SERVERS"
+exit "$status"
