@@ -30,22 +30,23 @@ done
 cargo build --release --locked
 if [[ $1 == advice ]]; then
     tests/servers/llama.cpp/add-simd.sh "$TOOLS/llama.cpp"
-    with_only_loopback benchmarks/advice.py vllm,sglang,router --at-once 3 ${KEEP:+--keep "$KEEP"}
-    with_only_loopback benchmarks/advice.py llama.cpp ${KEEP:+--keep "$KEEP"}
-    exit
+    measure with_only_loopback benchmarks/advice.py vllm,sglang,router --at-once 3 ${KEEP:+--keep "$KEEP"}
+    measure with_only_loopback benchmarks/advice.py llama.cpp ${KEEP:+--keep "$KEEP"}
+    finish
 fi
 if [[ $1 == incidents ]]; then
     type -P prometheus >/dev/null || { apt-get update -q && apt-get install -q -y --no-install-recommends prometheus; }
-    with_only_loopback benchmarks/incidents.py vllm,sglang 4
-    exit
+    measure with_only_loopback benchmarks/incidents.py vllm,sglang 4
+    finish
 fi
 if [[ $1 == what-if ]]; then
-    benchmarks/day.py
-    with_only_loopback benchmarks/what_if.py keys,tune 21
-    with_only_loopback benchmarks/what_if.py classes 21 22 23 24 25
-    with_only_loopback benchmarks/what_if.py cheapest 21 22 23 24 25 26 27 28 29 30
-    exit
+    measure benchmarks/day.py
+    measure with_only_loopback benchmarks/what_if.py keys,tune 21
+    measure with_only_loopback benchmarks/what_if.py classes 21 22 23 24 25
+    measure with_only_loopback benchmarks/what_if.py cheapest 21 22 23 24 25 26 27 28 29 30
+    finish
 fi
-[[ -z ${MOONCAKE_HOUR:-} ]] || with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
-with_only_loopback benchmarks/prediction.py router {141..148} --at-once 4 ${KEEP:+--keep "$KEEP"}
-with_only_loopback benchmarks/prediction.py agents,drafts,sglang,dynamo,split {131..138} --at-once 5 ${KEEP:+--keep "$KEEP"}
+[[ -z ${MOONCAKE_HOUR:-} ]] || measure with_only_loopback benchmarks/replay.py "$MOONCAKE_HOUR"
+measure with_only_loopback benchmarks/prediction.py router {151..158} --at-once 4 ${KEEP:+--keep "$KEEP"}
+measure with_only_loopback benchmarks/prediction.py agents,drafts,sglang,dynamo,split {151..158} --at-once 5 ${KEEP:+--keep "$KEEP"}
+finish

@@ -15,11 +15,9 @@ if [[ $1 == capacity ]]; then
     exec benchmarks/prediction.py search
 fi
 tests/servers/llama.cpp/add-peers.sh "$TOOLS/llama.cpp"
-# A row that misses its target does not keep the others from being measured.
-status=0
 for row in "vllm 11 12 13 14" "llama.cpp 11 12 13" "engine 12 13 14" "engine-drafts,engine-experts 12"; do
     read -ra cases <<<"$row"
-    benchmarks/prediction.py "${cases[@]}" ${KEEP:+--keep "$KEEP"} || status=1
+    measure benchmarks/prediction.py "${cases[@]}" ${KEEP:+--keep "$KEEP"}
 done
-[[ -z ${GPU_SERVERS:-} ]] || benchmarks/prediction.py table "$GPU_SERVERS"
-exit "$status"
+[[ -z ${GPU_SERVERS:-} ]] || measure benchmarks/prediction.py table "$GPU_SERVERS"
+finish

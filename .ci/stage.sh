@@ -8,3 +8,13 @@ stage() {
     echo "=== $1 (at ${SECONDS} s)"
     "${@:2}"
 }
+
+# A benchmark that misses its target does not keep the next from running. `finish` then exits with 1.
+missed=0
+measure() {
+    "$@" || missed=1
+}
+
+finish() {
+    exit "$missed"
+}
