@@ -125,16 +125,16 @@ pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
         other.costs.each[Term::RoundTrip] = round_trip_ms.max(LEAST_ROUND_TRIP_MS);
         other
     };
-    let best_of = |servers: Vec<Pool>| {
+    // `unchanged` stands where there is nothing to try.
+    let best_of = |unchanged: Pool, servers: Vec<Pool>| {
         let tried = servers.into_iter().dedup().map(|server| (server, error(&server)));
-        tried.reduce(|best, own| {
-            if own.1.zip(best.1).is_some_and(|(own, best)| own < best * (1.0 - CLEAR_GAIN)) {
-                own
-            } else {
-                best
-            }
-        })
+        let best = tried.reduce(|best, own| {
+            let is_better = own.1.zip(best.1).is_some_and(|(own, best)| own < best * (1.0 - CLEAR_GAIN));
+            if is_better { own } else { best }
+        });
+        best.map_or(unchanged, |(server, _)| server)
     };
+    let better_of = |likelier: Pool, other: Pool| best_of(likelier, vec![likelier, other]);
     // A longer round trip and a step that is chosen earlier both delay a request, so they are tried together.
     let arrivals = open
         .prompts
@@ -142,26 +142,25 @@ pub fn settle(server: Pool, open: &Open, observed: &[Stretch]) -> Pool {
         .cartesian_product(&open.plans_ahead)
         .cartesian_product(&open.round_trip_ms)
         .map(with);
-    let server = best_of(arrivals.collect()).map_or(server, |best| best.0);
+    let server = best_of(server, arrivals.collect());
     let budgets = open.token_budget.iter().map(|budget| {
         let mut other = server;
         (other.token_budget, other.is_prompt_budget) = *budget;
         other
     });
-    let server = best_of(budgets.collect()).map_or(server, |best| best.0);
+    let server = best_of(server, budgets.collect());
     // Prompts that are as long as the budget fill their steps alike under both kinds, but queue differently.
     let other_kind = Pool { is_prompt_budget: !server.is_prompt_budget, ..server };
-    let server = best_of(vec![server, other_kind]).map_or(server, |best| best.0);
+    let server = better_of(server, other_kind);
+    if !gathers_bursts(observed) {
+        return server;
+    }
     let waking_ms = server.costs.step_ms(1.0, 0.0).min(LONGEST_WAKING_MS);
     let mut gathering = Pool { waking_ms, plans_ahead: false, ..server };
     gathering.costs.each[Term::RoundTrip] =
         (server.costs.each[Term::RoundTrip] - waking_ms).max(LEAST_ROUND_TRIP_MS);
-    match (gathers_bursts(observed), server.plans_ahead) {
-        (false, _) => server,
-        (true, false) => gathering,
-        // Both delay a request, so one may be taken for the other. But a busy frontend also bunches a burst.
-        (true, true) => best_of(vec![server, gathering]).map_or(server, |best| best.0),
-    }
+    // Both delay a request, so one may be taken for the other. But a busy frontend also bunches a burst.
+    if server.plans_ahead { better_of(server, gathering) } else { gathering }
 }
 
 #[cfg(test)]

@@ -112,6 +112,7 @@ fn is_erratic(choices: &[Choice], workers: usize) -> bool {
 struct Order<'a> {
     stretch: &'a Stretch<'a>,
     moments: Vec<(Moment, usize)>,
+    first_start: Micros,
     /// For each request.
     is_in_a_burst: Vec<bool>,
 }
@@ -122,7 +123,12 @@ impl<'a> Order<'a> {
         let sorted = starts().sorted().collect_vec();
         let sent_before = |at: Micros| sorted.partition_point(|start| *start < at);
         let near = |at: Micros| sent_before(at.saturating_add(BURST)) - sent_before(at.saturating_sub(BURST));
-        Self { stretch, moments: stretch.moments(), is_in_a_burst: starts().map(|at| near(at) > 1).collect() }
+        Self {
+            stretch,
+            moments: stretch.moments(),
+            first_start: sorted.first().copied().unwrap_or(0),
+            is_in_a_burst: starts().map(|at| near(at) > 1).collect(),
+        }
     }
 }
 
@@ -133,7 +139,7 @@ fn choices(order: &Order, routing: Routing, given: Given, cache: CacheSettings) 
     let mut tickets: Vec<Ticket> = stretch.requests.iter().map(|_| Ticket::default()).collect();
     let (mut choices, mut waiting) = (Vec::new(), vec![0_usize; workers]);
     // The router may still act on an overload from before this stretch.
-    let mut overloaded_at = stretch.requests.iter().map(|request| request.start_us).min().unwrap_or(0);
+    let mut overloaded_at = order.first_start;
     for &(moment, place) in &order.moments {
         let request = &stretch.requests[place];
         match moment {

@@ -118,7 +118,7 @@ fn note(diagnosis: &mut Diagnosis, users: u32, rung: &Rung) -> bool {
 pub async fn tokens(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
     const MOST_LONG_REQUESTS: u32 = 32;
     /// Servers with so few slots often divide one context among them, and fail a request that finds it full.
-    const FEW_SLOTS: u32 = 8;
+    const MOST_SLOTS_SHARING_A_CONTEXT: u32 = 8;
     let limits = diagnosis.limits;
     // Holding this many shows that the limit on requests was none on tokens.
     let beyond_the_cap = limits.admitted.map_or(0, |_| 5 * limits.admitted_tokens / 2);
@@ -134,7 +134,7 @@ pub async fn tokens(diagnosis: &mut Diagnosis<'_>) -> Result<(), Stop> {
         0
     };
     let mut most = wanted.min(affordable).max(beyond_the_cap);
-    if limits.streams <= FEW_SLOTS {
+    if limits.streams <= MOST_SLOTS_SHARING_A_CONTEXT {
         most = most.min(diagnosis.room(0) / 4 * 3);
     }
     let first = limits.kv_tokens.map_or(most / 6, |pool| 2 * pool);
