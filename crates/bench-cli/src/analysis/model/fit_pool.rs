@@ -25,8 +25,8 @@ use crate::data::model::ModelFigures;
 const FULL_CACHE: f64 = 0.9;
 /// A run is cut into so many stretches to see how much the server's speed wanders.
 const STRETCHES: usize = 8;
-/// Half of normal errors are within so many standard deviations.
-const QUARTILE: f64 = 0.6745;
+/// Even where no header shows it, a frontend passes requests on one at a time.
+const LEAST_INTAKE_MS: f64 = 0.05;
 /// Where no load was seen, bringing a token back from the host is taken to cost this share of computing it.
 const LOADING_SHARE: f64 = 0.1;
 
@@ -100,7 +100,7 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
     let pool = Pool {
         routing: routing.unwrap_or(Routing::SessionsInTurn),
         slowdown: pace.slowdown,
-        intake_ms: intake_ms(stretches),
+        intake_ms: intake_ms(stretches).max(if only_decodes { 0.0 } else { LEAST_INTAKE_MS }),
         scheduler: guess.scheduler,
         token_budget: token_budget.or(stated.token_budget).unwrap_or_else(|| least_budget(&placements)),
         is_prompt_budget: guess.is_prompt_budget,
@@ -166,7 +166,8 @@ pub fn fit_pool(stretches: &mut [Stretch], given: Given) -> Option<FittedPool> {
 /// The measured time against the fitted one.
 pub struct Pace {
     slowdown: f64,
-    pub speed_noise: f64,
+    /// How much the speed differs between the stretches of the run, as a share.
+    pub wander: f64,
     pub unexplained: Option<f64>,
 }
 
@@ -182,23 +183,21 @@ impl Pace {
             let [measured, fitted] = [0, 1].map(|side| spans.iter().map(|span| span[side]).sum::<f64>());
             Some(measured / fitted).filter(|ratio| ratio.is_finite() && *ratio > 0.0)
         };
-        let (slowdown, mut stretches) = (ratio(&busy), Vec::new());
-        stretches.extend(busy.chunks(busy.len().div_ceil(STRETCHES).max(1)).filter_map(ratio).map(f64::ln));
+        let (slowdown, stretches) = (ratio(&busy), || busy.chunks(busy.len().div_ceil(STRETCHES).max(1)));
         let misplaced = |slowdown: f64| {
             busy.iter().map(|[measured, fitted]| (measured - fitted * slowdown).abs()).sum::<f64>()
                 / busy.iter().map(|span| span[0]).sum::<f64>()
         };
-        let unexplained = slowdown.map(misplaced);
         // Under a heavy load timing puts some streams on the wrong worker, and that stretch only seems slow.
-        let Some(usual) = median(&stretches).filter(|_| !are_told) else {
-            return Self {
-                slowdown: slowdown.unwrap_or(1.0),
-                speed_noise: deviation(&stretches),
-                unexplained,
-            };
-        };
-        let apart = median(stretches.iter().map(|own| (own - usual).abs())).unwrap_or(0.0);
-        Self { slowdown: usual.exp(), speed_noise: apart / QUARTILE, unexplained }
+        let usual = if are_told { slowdown } else { median(stretches().filter_map(ratio)) };
+        // Misplaced work moves a few spans of a stretch, and a change of speed moves them all.
+        let speeds: Vec<f64> =
+            stretches().filter_map(|spans| median(spans.chunks(1).filter_map(ratio).map(f64::ln))).collect();
+        Self {
+            slowdown: usual.unwrap_or(1.0),
+            wander: deviation(&speeds),
+            unexplained: slowdown.map(misplaced),
+        }
     }
 }
 
@@ -247,13 +246,21 @@ mod tests {
     use super::*;
     use crate::data::costs::Work;
 
+    fn pace(each_ms: impl Fn(usize) -> f64, are_told: bool) -> Pace {
+        let costs = Costs { each: Work::of(&[(Term::Step, 10.0)]), bend: None };
+        let span = |place| Span { ms: each_ms(place), work: Work::of(&[(Term::Step, 1.0)]) };
+        Pace::of(&Vec::from_iter((0..5 * STRETCHES).map(span)), &costs, are_told)
+    }
+
     #[test]
     fn a_slow_stretch_counts_only_where_the_workers_are_told() {
-        let costs = Costs { each: Work::of(&[(Term::Step, 10.0)]), bend: None };
-        let span = |ms| Span { ms, work: Work::of(&[(Term::Step, 1.0)]) };
-        let spans = [10.0, 10.0, 10.0, 10.0, 10.0, 14.0, 10.0, 10.0].map(span);
-        let [told, inferred] = [true, false].map(|are_told| Pace::of(&spans, &costs, are_told));
-        assert!((told.slowdown - 1.05).abs() < 1e-9 && told.speed_noise > 0.1);
-        assert_eq!((inferred.slowdown, inferred.speed_noise), (1.0, 0.0));
+        let slowdown = |are_told| pace(|place| if place < 5 { 14.0 } else { 10.0 }, are_told).slowdown;
+        assert_eq!([true, false].map(slowdown), [1.05, 1.0]);
+    }
+
+    #[test]
+    fn the_speed_wanders_where_a_whole_stretch_is_slow_and_not_where_one_span_is() {
+        assert_eq!(pace(|place| if place == 0 { 30.0 } else { 10.0 }, true).wander, 0.0);
+        assert!(pace(|place| if place < 5 { 14.0 } else { 10.0 }, true).wander > 0.1);
     }
 }

@@ -70,16 +70,14 @@ impl Model {
 pub fn cost_figures(fitted: &FittedCosts, reach: &Reach, usual_prompt: f64) -> ModelFigures {
     /// A curve is stated if it leaves its line by this share.
     const VISIBLY_BENT: f64 = 0.04;
-    let (costs, most) = (&fitted.costs, reach.running.max(2.0));
+    let (costs, most) = (&fitted.costs, reach.running.max(2.0).round());
     let batch = |requests: f64| costs.step_ms(requests, 0.0);
     let shows_batch = [Term::Request, Term::RootOfBatch, Term::RequestPastBend, Term::StepPastBend]
         .iter()
         .any(|term| fitted.shows(*term));
     let slope = (shows_batch && reach.running > 1.0).then(|| (batch(most) - batch(1.0)) / (most - 1.0));
-    let sizes = || (0..).map(|power| 2_f64.powi(power)).take_while(|size| *size < most).chain([most]);
-    let is_bent = |slope: f64| {
-        sizes().any(|size| ((batch(1.0) + slope * (size - 1.0)) / batch(size) - 1.0).abs() > VISIBLY_BENT)
-    };
+    let sizes = (0..).map(|power| 2_f64.powi(power)).take_while(|size| *size < most).chain([most]);
+    let curve: Vec<(u32, f64)> = sizes.map(|size| (size as u32, rounded(batch(size)))).collect();
     let attention = costs.each[Term::AttendedPair] * usual_prompt / 2.0;
     ModelFigures {
         step_ms: (fitted.shows(Term::Step) || fitted.shows(Term::RootOfBatch))
@@ -90,15 +88,33 @@ pub fn cost_figures(fitted: &FittedCosts, reach: &Reach, usual_prompt: f64) -> M
             .shows(Term::PromptToken)
             .then(|| rounded(costs.each[Term::PromptToken] + attention)),
         round_trip_ms: fitted.shows(Term::RoundTrip).then(|| rounded(costs.each[Term::RoundTrip])),
-        batch_curve_ms: slope
-            .filter(|slope| is_bent(*slope))
-            .map(|_| sizes().map(|size| (size as u32, rounded(batch(size)))).collect()),
+        batch_curve_ms: (slope.is_some() && bend(&curve) > VISIBLY_BENT).then_some(curve),
         replicas: 1,
         ..ModelFigures::default()
     }
 }
 
+/// How far the cost of a step leaves the line between its smallest and its largest batch at most, as a share.
+pub fn bend(curve: &[(u32, f64)]) -> f64 {
+    let [(fewest, first_ms), .., (most, last_ms)] = *curve else { return 0.0 };
+    let slope = (last_ms - first_ms) / (f64::from(most) - f64::from(fewest));
+    let line = |batch: u32| first_ms + slope * (f64::from(batch) - f64::from(fewest));
+    let each = curve.iter().map(|(batch, ms)| (ms / line(*batch)).ln().abs());
+    each.filter(|share| share.is_finite()).fold(0.0, f64::max)
+}
+
 /// To four figures.
 pub fn rounded(value: f64) -> f64 {
     format!("{value:.3e}").parse().unwrap_or(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bend_is_measured_from_the_line_between_the_ends() {
+        assert_eq!(bend(&[(1, 10.0), (4, 24.0), (8, 24.0)]), 1.5_f64.ln());
+        assert_eq!(bend(&[(1, 10.0), (4, 16.0), (8, 24.0)]), 0.0);
+    }
 }

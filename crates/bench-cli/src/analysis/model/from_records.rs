@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::agreement::{Misses, agreement, replay};
 use super::breakdown::Parts;
 use super::fit_pool::{FittedPool, fit_pool};
-use super::fitted::Model;
+use super::fitted::{Model, bend};
 use super::given::Given;
 use super::hidden_workers::{assign_workers, count_workers};
 use super::observed::Observed;
@@ -24,8 +24,6 @@ const WORTH_SPLITTING: (f64, f64) = (0.05, 0.6);
 const MOST_STRAY_GROUPS: usize = 2;
 /// No server repeats its speed better than this.
 const LEAST_SPEED_ERROR: f64 = 0.003;
-/// The stretches of a run differ by up to this share even where the server's speed is constant.
-const STEADY_SPEED_NOISE: f64 = 0.01;
 /// The costs take up most of a real wander, since each load decides some of them. The next run differs by about so
 /// many times what is left, as measured on shared CPUs.
 const WANDER_FACTOR: f64 = 3.0;
@@ -110,7 +108,7 @@ fn fit(
         None => (decode.figures, decode.reach, decode.parts),
     };
     let [least_ttft, least_tpot] = LEAST_ERRORS;
-    let between_batches = SHARE_OF_BEND * bend(&figures);
+    let between_batches = SHARE_OF_BEND * figures.batch_curve_ms.as_deref().map_or(0.0, bend);
     let model = Model {
         ttft_error: (fit.ttft_error.unwrap_or(1.0) * SHARE_OF_FIT_ERROR)
             .hypot(least_ttft)
@@ -119,7 +117,7 @@ fn fit(
             .hypot(least_tpot)
             .hypot(between_batches),
         ttft_error_ms: SHARE_OF_ROUND_TRIP * server.front().costs.each[Term::RoundTrip],
-        speed_error: speed_error(decode.pace.speed_noise),
+        speed_error: (WANDER_FACTOR * decode.pace.wander).hypot(LEAST_SPEED_ERROR),
         server,
         figures: ModelFigures { fit, ..figures },
         reach,
@@ -129,19 +127,6 @@ fn fit(
         prefill_costs: prefill.map(|prefill| prefill.costs),
     };
     Some((model, parts))
-}
-
-/// From one run to the next. `noise` is how the measured time differed from the fitted one within this run.
-fn speed_error(noise: f64) -> f64 {
-    noise.hypot(LEAST_SPEED_ERROR).hypot(WANDER_FACTOR * (noise - STEADY_SPEED_NOISE).max(0.0))
-}
-
-/// How far a step's cost leaves the line between its ends at most, as a share.
-fn bend(figures: &ModelFigures) -> f64 {
-    let Some(curve @ [(_, alone_ms), ..]) = figures.batch_curve_ms.as_deref() else { return 0.0 };
-    let line = |batch: u32| alone_ms + figures.ms_per_request.unwrap_or(0.0) * (f64::from(batch) - 1.0);
-    let each = curve.iter().map(|(batch, ms)| (ms / line(*batch)).ln().abs());
-    each.filter(|share| share.is_finite()).fold(0.0, f64::max)
 }
 
 /// What concerns prompts is that of the pool which computes them.
@@ -216,23 +201,4 @@ fn media_tokens(observed: &[Observed]) -> u32 {
     let added =
         |record: &Record| Some(f64::from(record.input_tokens?.saturating_sub(record.asked_input_tokens?)));
     median(with_media.filter(|record| record.prompt_bytes.is_none()).filter_map(added)).unwrap_or(0.0) as u32
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_bend_is_measured_from_its_line_even_where_the_cost_of_a_step_is_not_shown() {
-        let curve = vec![(1, 10.0), (4, 24.0), (8, 24.0)];
-        let figures =
-            ModelFigures { ms_per_request: Some(2.0), batch_curve_ms: Some(curve), ..Default::default() };
-        assert_eq!(bend(&figures), 1.5_f64.ln());
-    }
-
-    #[test]
-    fn only_a_speed_that_wanders_is_expected_to_differ_more_in_the_next_run() {
-        let [steady, wandering] = [0.008, 0.03].map(|noise| speed_error(noise) / noise);
-        assert!(steady < 1.1 && wandering > 2.0, "{steady} {wandering}");
-    }
 }

@@ -48,6 +48,17 @@ fn planning_ahead_costs_an_arrival_one_more_step() {
 }
 
 #[test]
+fn a_prompt_that_comes_while_the_first_is_launched_goes_before_its_second_token() {
+    let server = Pool { plans_ahead: true, scheduler: Scheduler::PrefillFirst, ..server() };
+    let ends = |second_us| {
+        let session = |at| Session { at, calls: [Call::new(100, 3)].into() };
+        let records = records(server, Traffic::open([0, second_us].into_iter().map(session)));
+        Vec::from_iter(records.iter().map(|record| record.end_us / 1000))
+    };
+    assert_eq!([ends(100), ends(5000)], [[60, 60], [60, 70]]);
+}
+
+#[test]
 fn a_request_waits_for_a_place_and_replicas_each_have_their_own() {
     let (server, calls) = (Pool { max_running: Some(1), ..server() }, [(0, 100, 2), (0, 100, 2)]);
     assert_eq!(chunks(&server, &calls), [[20, 30], [50, 60]]);

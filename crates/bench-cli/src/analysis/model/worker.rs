@@ -12,6 +12,9 @@ use crate::data::model::Scheduler;
 
 /// So that time moves on, whatever the costs.
 const SHORTEST_STEP_MS: f64 = 1e-3;
+/// An idle scheduler takes about so long to launch a step, and only then plans the next. If prompts go first, that
+/// decides whether a burst's first request gets a step ahead of the others.
+const LAUNCH_MS: f64 = 0.5;
 /// Within so many steps, their time is taken to grow along a line.
 const LONGEST_STRIDE: u64 = 1024;
 
@@ -66,6 +69,8 @@ pub struct Worker<'a> {
     pub steps: u64,
     last_token_ms: f64,
     last_began_ms: f64,
+    /// Nothing ran before that step.
+    was_idle: bool,
     /// When the latest of them ended, where every token's time is wanted.
     step_ends_ms: Option<VecDeque<f64>>,
     waiting: VecDeque<Job>,
@@ -96,6 +101,7 @@ impl<'a> Worker<'a> {
             steps: 0,
             last_token_ms: 0.0,
             last_began_ms: 0.0,
+            was_idle: false,
             step_ends_ms: times_every_token.then(VecDeque::new),
             waiting: VecDeque::new(),
             prefilling: None,
@@ -289,7 +295,10 @@ impl<'a> Worker<'a> {
     /// Chooses the next step, and while nothing would change more of them.
     pub fn plan(&mut self) {
         let is_ahead = self.pool.plans_ahead && self.running() > 0;
-        let chosen_ms = if is_ahead { self.last_began_ms } else { self.now_ms };
+        let launch_ms = if self.was_idle { LAUNCH_MS } else { 0.0 };
+        let chosen_ms =
+            if is_ahead { (self.last_began_ms + launch_ms).min(self.now_ms) } else { self.now_ms };
+        self.was_idle = self.running() == 0;
         self.leaving = if is_ahead { self.leaving } else { (0, 0) };
         let has_preempted = self.preempt();
         let (prefill, prefill_contexts) = self.schedule_prompts(chosen_ms, !has_preempted);
