@@ -172,7 +172,7 @@ def servers(kinds: list[str], seeds: list[int], keep: Path, at_once: int) -> boo
     with ThreadPoolExecutor(1 if set(ON_A_CPU) & set(kinds) else at_once) as pool:
         list(pool.map(lambda case: measure(case[0], case[1], folders[case]), [case for case, folder in folders.items() if not folder.exists()]))
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
-    breakdowns, hit_errors, cache_errors, layouts = [], [], [], []
+    breakdowns, hit_errors, hits_in_range, cache_errors, layouts = [], [], [], [], []
     for (kind, seed), folder in folders.items():
         run, case = predict(folder / "live/measured", "--scenario", folder / "loads.toml"), draw(kind, seed, 0)
         model = run["server_model"]
@@ -188,7 +188,9 @@ def servers(kinds: list[str], seeds: list[int], keep: Path, at_once: int) -> boo
             if "turns" in case.loads[number] and (kind != "split" or case.front.environment["ROUTER"] == "kv"):
                 hits = [one["cache_hit_rate"] or 0 for one in (predicted, step)]
                 hit_errors.append(abs(hits[0] - hits[1]))
-                name += f", hits {hits[0]:.0%} for {hits[1]:.0%}"
+                low, high = predicted["range"].get("cache_hit_rate", (0, 0))
+                hits_in_range.append(low <= hits[1] <= high)
+                name += f", hits {hits[0]:.0%} for {hits[1]:.0%}{'*' * (not hits_in_range[-1])}"
             predicted["extrapolated"] |= not model["fit"]["explains_run"]
             outcomes[kind] += compare(name, predicted, {figure: mean_of(step, figure) for figure in FIGURES})
             breakdowns += [breakdown_error(step, times) for times in folder.glob(f"{number}.times")]
@@ -201,6 +203,7 @@ def servers(kinds: list[str], seeds: list[int], keep: Path, at_once: int) -> boo
         met += [statistics.mean(layouts) >= LEAST_RIGHT_LAYOUTS, max(cache_errors) <= MOST_CACHE_ERROR]
     if hit_errors:
         print(f"hit rates of {len(hit_errors)} loads: off by {statistics.median(hit_errors):.1%}, and at worst {max(hit_errors):.1%}")
+        print(f"{sum(hits_in_range)} of those hit rates are in their range")
         met.append(max(hit_errors) <= MOST_HIT_ERROR)
     return all(met)
 

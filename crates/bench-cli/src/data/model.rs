@@ -216,4 +216,7 @@ pub struct Ranges {
     /// The range of the goodput.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub goodput_per_s: Option<[f64; 2]>,
+    /// The range of the cache's hit rate, where there are hits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_hit_rate: Option<[f64; 2]>,
 }

@@ -3,6 +3,7 @@
 use super::document::{Block, Section};
 use super::grid::Grid;
 use super::words;
+use super::workloads::notable_hit_rate;
 use crate::analysis::run::Run;
 use crate::analysis::sizing::money;
 use crate::analysis::stats::Step;
@@ -164,14 +165,18 @@ fn in_words(model: &ModelFigures) -> Option<String> {
 
 fn prediction(run: &Run) -> Vec<Block> {
     let Some(prediction) = &run.header.prediction else { return Vec::new() };
-    let mut grid = Grid::new(&["#"], &["mean TTFT ms", "mean TPOT ms", "tok/s"]);
+    let has_hits = run.steps.iter().any(|step| notable_hit_rate(step).is_some());
+    let columns = ["mean TTFT ms", "mean TPOT ms", "tok/s", "cache hits"];
+    let mut grid = Grid::new(&["#"], &columns[..columns.len() - usize::from(!has_hits)]);
     let mut notes = Vec::new();
     for (number, step) in prediction.steps.iter().enumerate() {
         let range = |range: Option<[f64; 2]>| {
             range.map_or("-".into(), |[low, high]| format!("{} to {}", figure(low), figure(high)))
         };
         let ranges = [step.range.ttft_ms, step.range.tpot_ms, step.range.output_tokens_per_s].map(range);
-        grid.row([number.to_string()].into_iter().chain(ranges));
+        let hits = step.range.cache_hit_rate.map(|ends| ends.map(|end| format!("{:.0}%", 100.0 * end)));
+        let hits = has_hits.then(|| hits.map_or("-".into(), |ends| ends.join(" to ")));
+        grid.row([number.to_string()].into_iter().chain(ranges).chain(hits));
         notes.extend(
             (!step.beyond.is_empty())
                 .then(|| format!("#{number} is extrapolated: {}.", step.beyond.join("; "))),

@@ -29,6 +29,8 @@ const REQUESTS_FOR_SEEDS: usize = 20_000;
 
 /// A model that does not explain its run is off by at least this share.
 const ERROR_IN_DOUBT: f64 = 0.25;
+/// Blocks and chat templates move the hits by about this share, even where nothing is evicted.
+const HIT_ERROR: f64 = 0.01;
 /// Even at a low rate, the speed decides which requests end within the step.
 const LEAST_BUSY: f64 = 0.1;
 
@@ -121,6 +123,12 @@ pub fn ranges(
             let missing = 1.0 - slo.attainment.unwrap_or(0.0);
             range(GOODPUT, slo.goodput_per_s, (tpot_error * busy).hypot(ttft_error * missing))
         }),
+        cache_hit_rate: range(
+            CACHED,
+            step.cache_hit_rate.filter(|rate| *rate > 0.0),
+            HIT_ERROR.hypot(distance),
+        )
+        .map(|ends| ends.map(|end| end.min(1.0))),
     })
 }
 

@@ -11,6 +11,7 @@ use crate::data::plan::StepPlan;
 use crate::data::units::{SECOND, Span};
 use crate::data::verdict::Verdict;
 use crate::data::what_if::{Change, deployments};
+use crate::report::{Colour, Format, render};
 
 const VARIED: &str = "--input-tokens 100..1500 --output-tokens 20..80";
 
@@ -86,6 +87,18 @@ fn pools_that_were_never_split_are_an_assumption_with_a_wider_range_and_no_pass(
             && wide > 1.1 * narrow
     );
     assert_eq!(run.steps[1].summary.slo.as_ref().unwrap().verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn a_predicted_hit_rate_has_a_range_and_a_load_without_hits_has_none() {
+    let [shared, unrelated] = ["--shared-prefix 400 --prefix-groups 4", ""].map(|prefix| {
+        with(&learnt(), &format!("-c 4 -n 40 --input-tokens 600 --output-tokens 20 {prefix}"), &[])
+    });
+    let [low, high] = shared.predicted(0).unwrap().range.cache_hit_rate.unwrap();
+    let rate = shared.steps[0].summary.cache_hit_rate.unwrap();
+    assert!(low < rate && rate < high && high <= 1.0, "{low} {rate} {high}");
+    assert!(render(&shared, Format::Table, Colour::Off).contains(&format!("{:.0}% to ", 100.0 * low)));
+    assert_eq!(unrelated.predicted(0).unwrap().range.cache_hit_rate, None);
 }
 
 #[test]
